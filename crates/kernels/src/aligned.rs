@@ -1,0 +1,68 @@
+//! Bytes that start on a cache line.
+
+use std::ops::{Deref, DerefMut};
+
+/// A zero-initialised byte buffer aligned to 64 bytes, so that no vector load splits a line.
+///
+/// It over-allocates a plain vector because the system allocator hands out untouched zero pages
+/// only at ordinary alignments: room that is never used then costs no memory.
+#[derive(Default)]
+pub struct AlignedBytes {
+    words: Vec<u64>,
+    start: usize,
+    len: usize,
+}
+
+impl AlignedBytes {
+    /// The alignment of the first byte of a buffer that is not empty.
+    pub const ALIGN: usize = 64;
+
+    /// Allocates `len` zero bytes, or returns `None` if the system refuses.
+    pub fn try_zeroed(len: usize) -> Option<Self> {
+        let count = len.checked_add(Self::ALIGN)?.div_ceil(size_of::<u64>());
+        let words: Vec<u64> = bytemuck::allocation::try_zeroed_vec(count).ok()?;
+        let start = words.as_ptr().addr().wrapping_neg() % Self::ALIGN;
+        Some(Self { words, start, len })
+    }
+
+    /// Allocates `len` zero bytes.
+    ///
+    /// # Panics
+    /// If the system refuses.
+    pub fn zeroed(len: usize) -> Self {
+        Self::try_zeroed(len).unwrap_or_else(|| panic!("cannot allocate {len} bytes"))
+    }
+
+    /// At least `len` floats of unspecified value. Growing discards the contents.
+    pub(crate) fn floats(&mut self, len: usize) -> &mut [f32] {
+        let bytes = len * size_of::<f32>();
+        if self.len < bytes {
+            *self = Self::zeroed(bytes);
+        }
+        bytemuck::cast_slice_mut(&mut self[..bytes])
+    }
+}
+
+impl Clone for AlignedBytes {
+    fn clone(&self) -> Self {
+        let mut copy = Self::zeroed(self.len);
+        copy.copy_from_slice(self);
+        copy
+    }
+}
+
+impl Deref for AlignedBytes {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &bytemuck::cast_slice(&self.words)[self.start..self.start + self.len]
+    }
+}
+
+impl DerefMut for AlignedBytes {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut bytemuck::cast_slice_mut(&mut self.words)[self.start..self.start + self.len]
+    }
+}

@@ -1,0 +1,72 @@
+//! Loads, stores and a multiply-add for any instruction set, as thin additions to `pulp`.
+
+use pulp::{MemMask, Simd};
+
+/// The most f32 lanes of any instruction set. Padded rows are multiples of this.
+pub(crate) const MAX_LANES: usize = 16;
+
+pub(crate) trait Lanes: Simd {
+    /// `a * b + c`, rounded once where the hardware can and twice where it would need a library.
+    #[inline(always)]
+    fn fma(self, a: Self::f32s, b: Self::f32s, c: Self::f32s) -> Self::f32s {
+        if Self::F32_LANES > 4 || cfg!(target_arch = "aarch64") {
+            self.mul_add_f32s(a, b, c)
+        } else {
+            self.add_f32s(self.mul_f32s(a, b), c)
+        }
+    }
+
+    /// The mask of the first `count` lanes.
+    #[inline(always)]
+    fn first_lanes(self, count: usize) -> Self::m32s {
+        self.mask_between_m32s(0, count as u32).mask()
+    }
+
+    /// # Safety
+    /// A whole vector must be readable at `from`.
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> Self::f32s {
+        // SAFETY: the caller's obligation; any bits are a valid vector.
+        unsafe { from.cast::<Self::f32s>().read_unaligned() }
+    }
+
+    /// # Safety
+    /// A whole vector must be writable at `to`.
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32, value: Self::f32s) {
+        // SAFETY: the caller's obligation.
+        unsafe { to.cast::<Self::f32s>().write_unaligned(value) }
+    }
+
+    /// Loads the lanes of `mask`, and zeros in the others.
+    ///
+    /// # Safety
+    /// Those lanes must be readable at `from`.
+    #[inline(always)]
+    unsafe fn load_masked(self, mask: Self::m32s, from: *const f32) -> Self::f32s {
+        // SAFETY: the caller's obligation.
+        unsafe { self.mask_load_ptr_f32s(MemMask::new(mask), from) }
+    }
+
+    /// # Safety
+    /// The lanes of `mask` must be writable at `to`.
+    #[inline(always)]
+    unsafe fn store_masked(self, mask: Self::m32s, to: *mut f32, value: Self::f32s) {
+        // SAFETY: the caller's obligation.
+        unsafe { self.mask_store_ptr_f32s(MemMask::new(mask), to, value) }
+    }
+}
+
+impl<S: Simd> Lanes for S {}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(crate) fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 CPU has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

@@ -1,0 +1,23 @@
+//! The f32 SIMD kernels of rillgraph, behind safe functions.
+//!
+//! This crate knows nothing of tensors, programs or threads, and its interface may change in any
+//! release. Each kernel is written once and instantiated for every [`Isa`].
+//!
+//! For one instruction set, a result's bits depend only on the operands: never on how a caller
+//! splits the work, nor on which other work shares the call.
+
+mod aligned;
+mod denormals;
+mod fold;
+mod isa;
+mod lanes;
+mod math;
+pub mod matmul;
+pub mod region;
+mod view;
+
+pub use aligned::AlignedBytes;
+pub use denormals::FlushDenormals;
+pub use fold::{Fold, add_to, fold_rows};
+pub use isa::{Isa, UnknownIsa};
+pub use view::{Cell, Picks, View};

@@ -1,0 +1,176 @@
+//! Cutting a product into blocks that fit the caches, and those into tiles.
+
+use std::ops::Range;
+
+use pulp::{Simd, WithSimd};
+
+use super::pack::{copy_rows, pack_panels};
+use super::tile::{TILE_ROWS, Tile, panel_width};
+use super::{COLUMN_GRAIN, Operand, Right, Scratch, Sink, packed_width};
+use crate::View;
+
+/// The greatest depth of a block.
+const MAX_DEPTH: usize = 512;
+/// Floats in a block of the right operand, which stays in L2 while all rows pass over it.
+const RIGHT_BLOCK: usize = 96 * 1024;
+const MAX_COLS: usize = 1024;
+/// Rows that pass over one panel while it is in L1.
+const GROUP: usize = 8 * TILE_ROWS;
+/// Floats of unfinished sums kept between depth blocks when there is no matrix to hold them.
+const PENDING_SUMS: usize = 192 * 1024;
+/// With no more rows than this, packing a row-major operand costs more than it saves.
+const FEW_ROWS: usize = 2 * TILE_ROWS;
+
+/// Floats of scratch for the left operand, the right operand and the sums.
+pub(super) const SCRATCH: [usize; 3] = [MAX_DEPTH * GROUP, RIGHT_BLOCK, PENDING_SUMS];
+
+/// A product with at least one row and column, whose shapes agree.
+pub(super) struct Product<'a, 'f> {
+    pub(super) a: Operand<'a>,
+    pub(super) b: Right<'a>,
+    pub(super) sink: Sink<'a, 'f>,
+    pub(super) scratch: &'a mut Scratch,
+}
+
+/// Cuts `0..len` into the fewest near-equal ranges of at most `most`, at multiples of `grain`.
+/// Nothing is cut into one empty range.
+#[inline(always)]
+fn cut(len: usize, most: usize, grain: usize) -> impl Iterator<Item = Range<usize>> {
+    let size = if len <= most { len } else { len.div_ceil(len.div_ceil(most)).next_multiple_of(grain) };
+    let mut next = Some(0);
+    std::iter::from_fn(move || {
+        let start = next?;
+        let end = len.min(start + size);
+        next = (end < len).then_some(end);
+        Some(start..end)
+    })
+}
+
+impl WithSimd for Product<'_, '_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, s: S) {
+        let Product { a, b, mut sink, scratch } = self;
+        let ([rows, depth], [_, cols]) = (a.shape(), b.shape());
+        let block_depth = cut(depth, MAX_DEPTH, 1).next().map_or(0, |first| first.len());
+        let block_cols = if block_depth * packed_width(cols) <= RIGHT_BLOCK {
+            MAX_COLS
+        } else {
+            MAX_COLS.min(RIGHT_BLOCK / block_depth / COLUMN_GRAIN * COLUMN_GRAIN)
+        };
+        let keeps_sums = matches!(sink, Sink::Blocks(_)) && depth > MAX_DEPTH;
+        let block_rows = if keeps_sums { PENDING_SUMS / block_cols / GROUP * GROUP } else { rows };
+
+        for js in cut(cols, block_cols, COLUMN_GRAIN) {
+            let (b, width) = (b.cols(js.clone()), packed_width(js.len()));
+            for is in cut(rows, block_rows, TILE_ROWS) {
+                for ks in cut(depth, MAX_DEPTH, 1) {
+                    let panels = Panels::new(s, b, ks.clone(), rows, &mut scratch.right);
+                    for group in cut(is.len(), GROUP, TILE_ROWS) {
+                        let at = is.start + group.start..is.start + group.end;
+                        let c = match &sink {
+                            Sink::Matrix(c) => c.rows(at.clone()).cols(js.clone()),
+                            Sink::Blocks(_) => {
+                                let held = if keeps_sums { group } else { 0..group.len() };
+                                let sums = scratch.sums.floats(held.end * width);
+                                View::new_mut(sums, [held.end, width]).rows(held).cols(0..js.len())
+                            }
+                        };
+                        let mut left = a.rows(at.clone()).cols(ks.clone());
+                        if left.transposed {
+                            // In place, each step in depth would touch another page.
+                            let copy = scratch.left.floats(ks.len() * GROUP);
+                            copy_rows(s, left.view, copy, GROUP);
+                            left.view = View::new(copy, [ks.len(), GROUP]).cols(0..at.len());
+                        }
+                        multiply_group(s, left, &panels, c, ks.start > 0);
+                        if let (Sink::Blocks(finish), true) = (&mut sink, ks.end == depth) {
+                            finish(c, [at.start, js.start]);
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// A block of the right operand, ready for tiles.
+enum Panels<'a> {
+    /// Packed to `depth`, of which the block is the range `rows`.
+    Packed { data: &'a [f32], depth: usize, rows: Range<usize> },
+    /// Row-major, and a whole number of vectors wide.
+    InPlace(View<'a>),
+}
+
+impl<'a> Panels<'a> {
+    /// Prepares the rows `ks` of `b` for a left operand of `users` rows.
+    #[inline(always)]
+    fn new<S: Simd>(s: S, b: Right<'a>, ks: Range<usize>, users: usize, scratch: &'a mut crate::AlignedBytes) -> Self {
+        let [depth, cols] = b.shape();
+        match b {
+            Right::Packed(data, _) => Panels::Packed { data, depth, rows: ks },
+            Right::Plain(b) if users <= FEW_ROWS && !b.transposed && cols % S::F32_LANES == 0 => {
+                Panels::InPlace(b.view.rows(ks))
+            }
+            Right::Plain(b) => {
+                let data = scratch.floats(ks.len() * packed_width(cols));
+                pack_panels(s, b.rows(ks.clone()), data);
+                Panels::Packed { data, depth: ks.len(), rows: 0..ks.len() }
+            }
+        }
+    }
+
+    /// The address and row step of `depth` rows of `width` floats, from column `left`.
+    #[inline(always)]
+    fn panel(&self, left: usize, width: usize, depth: usize) -> (*const f32, usize) {
+        match self {
+            Panels::Packed { data, depth: full, rows } => {
+                (data[left * full + rows.start * width..][..depth * width].as_ptr(), width)
+            }
+            Panels::InPlace(view) => {
+                let panel = view.rows(0..depth).cols(left..left + width);
+                (panel.base.cast(), panel.float_stride())
+            }
+        }
+    }
+}
+
+/// Computes `c = a · b`, or continues the sums in `c`.
+#[inline(always)]
+fn multiply_group<S: Simd>(s: S, a: Operand<'_>, b: &Panels<'_>, c: View<'_>, resume: bool) {
+    let [rows, depth] = a.shape();
+    let a_step = if a.transposed { a.view.float_stride() } else { 1 };
+    let count = rows.div_ceil(TILE_ROWS);
+    for left in (0..c.cols).step_by(panel_width::<S>()) {
+        let cols = panel_width::<S>().min(c.cols - left);
+        let (b, b_step) = b.panel(left, cols.next_multiple_of(S::F32_LANES), depth);
+        let mut top = 0;
+        for remaining in (1..=count).rev() {
+            // Even heights: a tile of one or two rows would wait on the right operand.
+            let height = (rows - top) as u32 / remaining as u32;
+            let mut tile = Tile {
+                rows: height as usize,
+                cols,
+                depth,
+                a: [std::ptr::null(); TILE_ROWS],
+                a_step,
+                b,
+                b_step,
+                c: [std::ptr::null_mut(); TILE_ROWS],
+                resume,
+            };
+            for i in 0..tile.rows {
+                tile.a[i] = match a.transposed {
+                    true => a.view.base.cast::<f32>().wrapping_add(top + i),
+                    false => a.view.row(top + i).cast(),
+                };
+                tile.c[i] = c.row(top + i).cast::<f32>().wrapping_add(left);
+            }
+            // SAFETY: the rows of `a` come from its view and hold `depth` elements. `Panels::panel`
+            // checked the extent of `b`. `c` is writable, and has these rows and columns.
+            unsafe { tile.run(s) };
+            top += tile.rows;
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The f32 matrix product.
+//!
+//! Each element of the result is one chain of multiply-adds in ascending depth, whichever tile,
+//! block or call computes it. So a product may be split by rows or columns at no cost in bits.
+
+mod blocks;
+mod pack;
+mod tile;
+
+use std::ops::Range;
+
+pub use pack::{pack, packed_width};
+
+use crate::{AlignedBytes, Cell, Isa, View};
+
+/// A packed operand can be cut at multiples of this many columns.
+pub const COLUMN_GRAIN: usize = 64;
+/// Cutting a product at multiples of this many rows leaves every tile full.
+pub const ROW_GRAIN: usize = tile::TILE_ROWS;
+
+/// A matrix of floats, or its transpose.
+#[derive(Clone, Copy, Debug)]
+pub struct Operand<'a> {
+    view: View<'a>,
+    transposed: bool,
+}
+
+impl<'a> Operand<'a> {
+    /// Only a left operand that is not transposed may have picked rows.
+    #[inline]
+    pub fn new(view: View<'a>, transposed: bool) -> Self {
+        assert_eq!(view.cell, Cell::Float, "products are of floats");
+        Self { view, transposed }
+    }
+
+    /// The numbers of rows and columns, after any transposition.
+    #[inline]
+    pub fn shape(self) -> [usize; 2] {
+        let [rows, cols] = self.view.shape();
+        if self.transposed { [cols, rows] } else { [rows, cols] }
+    }
+
+    /// A range of the rows.
+    #[inline]
+    pub fn rows(self, range: Range<usize>) -> Self {
+        let view = if self.transposed { self.view.cols(range) } else { self.view.rows(range) };
+        Self { view, ..self }
+    }
+
+    /// A range of the columns.
+    #[inline]
+    pub fn cols(self, range: Range<usize>) -> Self {
+        let view = if self.transposed { self.view.rows(range) } else { self.view.cols(range) };
+        Self { view, ..self }
+    }
+}
+
+/// The right operand of a product.
+#[derive(Clone, Copy, Debug)]
+pub enum Right<'a> {
+    /// Packed during the call, or read in place if few rows use it.
+    Plain(Operand<'a>),
+    /// The output of [`pack`], and the shape of what was packed.
+    Packed(&'a [f32], [usize; 2]),
+}
+
+impl Right<'_> {
+    #[inline]
+    fn shape(self) -> [usize; 2] {
+        match self {
+            Right::Plain(operand) => operand.shape(),
+            Right::Packed(_, shape) => shape,
+        }
+    }
+
+    /// A range of the columns, which starts at a multiple of [`COLUMN_GRAIN`] and ends at one or
+    /// at the last column.
+    #[inline]
+    pub fn cols(self, range: Range<usize>) -> Self {
+        match self {
+            Right::Plain(operand) => Right::Plain(operand.cols(range)),
+            Right::Packed(data, [depth, _]) => Right::Packed(&data[range.start * depth..], [depth, range.len()]),
+        }
+    }
+}
+
+/// Where a product goes.
+pub enum Sink<'a, 'f> {
+    /// Into a matrix.
+    Matrix(View<'a>),
+    /// To a function, block by block while each is in cache, with its first row and column.
+    Blocks(&'f mut dyn FnMut(View<'_>, [usize; 2])),
+}
+
+/// Working memory for one thread's products.
+pub struct Scratch {
+    left: AlignedBytes,
+    right: AlignedBytes,
+    sums: AlignedBytes,
+}
+
+impl Default for Scratch {
+    /// Reserves all that any product needs; pages cost memory only once they are used.
+    fn default() -> Self {
+        let [left, right, sums] = blocks::SCRATCH.map(|n| AlignedBytes::zeroed(n * size_of::<f32>()));
+        Self { left, right, sums }
+    }
+}
+
+/// Computes `a · b`.
+///
+/// # Panics
+/// If the shapes disagree, or the sink is not writable.
+#[inline]
+pub fn matmul(isa: Isa, a: Operand<'_>, b: Right<'_>, sink: Sink<'_, '_>, scratch: &mut Scratch) {
+    let ([rows, depth], [b_depth, cols]) = (a.shape(), b.shape());
+    assert_eq!(depth, b_depth, "the operands have different depths");
+    if let Sink::Matrix(c) = &sink {
+        assert!(c.writable && c.cell == Cell::Float && c.shape() == [rows, cols], "unfit result");
+    }
+    if rows > 0 && cols > 0 {
+        isa.dispatch(blocks::Product { a, b, sink, scratch });
+    }
+}

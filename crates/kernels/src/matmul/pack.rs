@@ -1,0 +1,126 @@
+//! Copying operands into the order in which tiles read them.
+//!
+//! A packed right operand is a run of panels. Each holds a few columns for every depth, row after
+//! row, so a tile reads it front to back. The last panel is padded with zeros to whole vectors.
+
+use pulp::{Simd, WithSimd};
+
+use super::Operand;
+use super::tile::panel_width;
+use crate::lanes::{Lanes, MAX_LANES, prefetch};
+use crate::{Isa, View};
+
+/// How many floats to reserve per row of a packed matrix with `cols` columns.
+pub fn packed_width(cols: usize) -> usize {
+    cols.next_multiple_of(MAX_LANES)
+}
+
+/// Packs `b` into `out`, which holds [`packed_width`] floats for each row of `b`.
+///
+/// The layout depends on `isa`. Ranges of columns that start at multiples of
+/// [`COLUMN_GRAIN`](super::COLUMN_GRAIN) can be packed apart, into consecutive parts of `out`.
+pub fn pack(isa: Isa, b: Operand<'_>, out: &mut [f32]) {
+    struct Pack<'a>(Operand<'a>, &'a mut [f32]);
+
+    impl WithSimd for Pack<'_> {
+        type Output = ();
+
+        #[inline(always)]
+        fn with_simd<S: Simd>(self, s: S) {
+            pack_panels(s, self.0, self.1);
+        }
+    }
+    isa.dispatch(Pack(b, out));
+}
+
+#[inline(always)]
+pub(super) fn pack_panels<S: Simd>(s: S, b: Operand<'_>, out: &mut [f32]) {
+    /// Rows copied to every panel in turn, so that the source is read nearly in order.
+    const BAND: usize = 16;
+
+    let [depth, cols] = b.shape();
+    let band = if b.transposed { depth.max(1) } else { BAND };
+    for top in (0..depth).step_by(band) {
+        let rows = top..depth.min(top + band);
+        for left in (0..cols).step_by(panel_width::<S>()) {
+            let part = b.rows(rows.clone()).cols(left..cols.min(left + panel_width::<S>()));
+            let width = part.shape()[1].next_multiple_of(S::F32_LANES);
+            let panel = &mut out[left * depth + top * width..][..rows.len() * width];
+            if b.transposed {
+                transpose(part.view, panel, width);
+            } else {
+                copy_rows(s, part.view, panel, width);
+            }
+        }
+    }
+}
+
+/// Copies the rows of `from` to `to`, `stride` floats apart and padded to whole vectors.
+#[inline(always)]
+pub(super) fn copy_rows<S: Simd>(s: S, from: View<'_>, to: &mut [f32], stride: usize) {
+    const ROWS_AHEAD: usize = 8;
+
+    let (lanes, step) = (S::F32_LANES, from.float_stride());
+    assert!(from.cols.next_multiple_of(lanes) <= stride && from.rows * stride <= to.len());
+    let whole = from.cols / lanes * lanes;
+    let tail = s.first_lanes(from.cols - whole);
+    for row in 0..from.rows {
+        let (source, target) = (from.row(row).cast::<f32>(), to[row * stride..].as_mut_ptr());
+        // SAFETY: loads stop at the row's last column, and the assertion covers the stores.
+        unsafe {
+            for col in (0..whole).step_by(lanes) {
+                prefetch(source.wrapping_add(ROWS_AHEAD * step + col));
+                s.store(target.add(col), s.load(source.add(col)));
+            }
+            if whole < from.cols {
+                s.store(target.add(whole), s.load_masked(tail, source.add(whole)));
+            }
+        }
+    }
+}
+
+/// Writes column `j` of `from` as row `j` of `to`, whose rows are zero-padded to `stride` floats.
+#[inline(always)]
+fn transpose(from: View<'_>, to: &mut [f32], stride: usize) {
+    assert!(from.rows <= stride && from.cols * stride <= to.len());
+    let step = from.float_stride();
+    let (source, target) = (from.base.cast::<f32>(), to.as_mut_ptr());
+    let [tall, wide] = [from.rows, from.cols].map(|size| size / 4 * 4);
+    // Strips of one cache line of the source, so that each line is read once.
+    for left in (0..wide).step_by(16) {
+        for i in (0..tall).step_by(4) {
+            for j in (left..wide.min(left + 16)).step_by(4) {
+                // SAFETY: the block lies inside `from`, and by the assertion its image in `to`.
+                unsafe { transpose_4x4(source.add(i * step + j), step, target.add(j * stride + i), stride) };
+            }
+        }
+    }
+    for j in 0..from.cols {
+        for i in if j < wide { tall } else { 0 }..stride {
+            // SAFETY: reads only inside `from`.
+            let read = || unsafe { *source.add(i * step + j) };
+            to[j * stride + i] = if i < from.rows { read() } else { 0.0 };
+        }
+    }
+}
+
+/// # Safety
+/// Four floats must be readable in each of four rows of `from`, and writable in those of `to`.
+#[inline(always)]
+unsafe fn transpose_4x4(from: *const f32, from_step: usize, to: *mut f32, to_step: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the caller's obligation; every x86-64 CPU has SSE.
+    unsafe {
+        use std::arch::x86_64::{_MM_TRANSPOSE4_PS, _mm_loadu_ps, _mm_storeu_ps};
+        let [mut a, mut b, mut c, mut d] = [0, 1, 2, 3].map(|i| _mm_loadu_ps(from.add(i * from_step)));
+        _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d);
+        for (j, column) in [a, b, c, d].into_iter().enumerate() {
+            _mm_storeu_ps(to.add(j * to_step), column);
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    for (i, j) in (0..16).map(|n| (n / 4, n % 4)) {
+        // SAFETY: the caller's obligation.
+        unsafe { *to.add(j * to_step + i) = *from.add(i * from_step + j) };
+    }
+}

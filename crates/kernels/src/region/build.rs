@@ -1,0 +1,168 @@
+//! Describing a region as a graph of values.
+
+use super::{Link, Map, Opcode, Region, Width};
+use crate::{Cell, Fold};
+
+/// A value of a region: a matrix with as many rows as every other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Id(pub(super) usize);
+
+#[derive(Clone, Debug)]
+pub(super) enum Def {
+    Input(usize),
+    Constant(f32),
+    Compute(Opcode, Vec<Id>),
+    Slice(Id, usize),
+    /// Each part with its width, which a splat does not know itself.
+    Concat(Vec<(Id, usize)>),
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Value {
+    pub(super) def: Def,
+    pub(super) width: Width,
+    /// Whether all columns are equal, so that one vector per row holds the value.
+    pub(super) splat: bool,
+}
+
+/// Collects the values of a region. Methods panic if widths disagree.
+#[derive(Default)]
+pub struct Builder {
+    pub(super) values: Vec<Value>,
+    pub(super) inputs: Vec<(Cell, Width)>,
+    pub(super) outputs: Vec<(Id, Cell, Width)>,
+}
+
+const ONE: Width = Width::Fixed(1);
+
+impl Builder {
+    fn push(&mut self, def: Def, width: Width, splat: bool) -> Id {
+        self.values.push(Value { def, width, splat });
+        Id(self.values.len() - 1)
+    }
+
+    fn require_width(&self, id: Id, width: Width) {
+        let value = &self.values[id.0];
+        assert!(value.splat || value.width == width, "widths disagree");
+    }
+
+    /// Keeps the rule that a value of width 1 is a splat.
+    fn splat_if_single(&mut self, id: Id) -> Id {
+        match self.values[id.0].width {
+            ONE => self.push(Def::Compute(Opcode::Splat, vec![id]), ONE, true),
+            _ => id,
+        }
+    }
+
+    /// The next input.
+    pub fn input(&mut self, cell: Cell, width: Width) -> Id {
+        let mut id = self.push(Def::Input(self.inputs.len()), width, false);
+        self.inputs.push((cell, width));
+        if cell == Cell::Flag {
+            id = self.push(Def::Compute(Opcode::FromFlags, vec![id]), width, false);
+        }
+        self.splat_if_single(id)
+    }
+
+    /// The same number everywhere.
+    pub fn constant(&mut self, value: f32) -> Id {
+        self.push(Def::Constant(value), ONE, true)
+    }
+
+    /// An elementwise operation on one to three operands, as it needs.
+    pub fn map(&mut self, op: Map, operands: &[Id]) -> Id {
+        assert!((1..=3).contains(&operands.len()), "an operation has one to three operands");
+        let wide = operands.iter().map(|id| &self.values[id.0]).find(|value| !value.splat);
+        let (width, splat) = wide.map_or((ONE, true), |value| (value.width, false));
+        operands.iter().for_each(|&id| self.require_width(id, width));
+        self.push(Def::Compute(Opcode::Map(op), operands.to_vec()), width, splat)
+    }
+
+    /// Folds the `width` columns of each row into one.
+    pub fn fold(&mut self, fold: Fold, x: Id, width: Width) -> Id {
+        self.require_width(x, width);
+        self.push(Def::Compute(Opcode::Fold(fold), vec![x]), width, true)
+    }
+
+    /// `len` columns from `start` on, of a value of fixed width.
+    pub fn slice(&mut self, x: Id, start: usize, len: usize) -> Id {
+        let Value { width, splat, .. } = self.values[x.0];
+        if splat {
+            return x;
+        }
+        assert!(matches!(width, Width::Fixed(cols) if start <= cols && len <= cols - start));
+        let id = self.push(Def::Slice(x, start), Width::Fixed(len), false);
+        self.splat_if_single(id)
+    }
+
+    /// Joins values side by side, each with its width.
+    pub fn concat(&mut self, parts: &[(Id, usize)]) -> Id {
+        parts.iter().for_each(|&(id, cols)| self.require_width(id, Width::Fixed(cols)));
+        let total = parts.iter().try_fold(0usize, |sum, part| sum.checked_add(part.1));
+        let width = Width::Fixed(total.expect("the width overflows"));
+        let id = self.push(Def::Concat(parts.to_vec()), width, false);
+        self.splat_if_single(id)
+    }
+
+    /// Makes `x` the next output.
+    pub fn output(&mut self, x: Id, cell: Cell, width: Width) {
+        self.require_width(x, width);
+        let id = match cell {
+            Cell::Float => x,
+            Cell::Flag => self.push(Def::Compute(Opcode::ToFlags, vec![x]), width, false),
+        };
+        self.outputs.push((id, cell, width));
+    }
+
+    /// Compiles the region.
+    pub fn finish(mut self) -> Region {
+        self.chain();
+        super::compile::compile(&self)
+    }
+
+    /// How often each value is read, counting only values that an output needs.
+    pub(super) fn use_counts(&self) -> Vec<usize> {
+        let mut uses = vec![0; self.values.len()];
+        self.outputs.iter().for_each(|output| uses[output.0.0] += 1);
+        for (index, value) in self.values.iter().enumerate().rev() {
+            match &value.def {
+                _ if uses[index] == 0 => {}
+                Def::Input(_) | Def::Constant(_) => {}
+                Def::Compute(_, operands) => operands.iter().for_each(|id| uses[id.0] += 1),
+                Def::Slice(id, _) => uses[id.0] += 1,
+                Def::Concat(parts) => parts.iter().for_each(|part| uses[part.0.0] += 1),
+            }
+        }
+        uses
+    }
+
+    /// Merges sums, differences and products into their only reader when it is one too, which
+    /// saves a store and a load per element.
+    fn chain(&mut self) {
+        let uses = self.use_counts();
+        for index in 0..self.values.len() {
+            let Some((outer, pair)) = self.as_link(Id(index)) else { continue };
+            for side in 0..2 {
+                let (first, other) = (pair[side], pair[1 - side]);
+                let Some((inner, [a, b])) = self.as_link(first) else { continue };
+                if uses[first.0] == 1 && self.values[first.0].splat == self.values[index].splat {
+                    let outer = if let (Link::Sub, 1) = (outer, side) { Link::SubFrom } else { outer };
+                    let chain = Opcode::Chain { inner, outer };
+                    self.values[index].def = Def::Compute(chain, vec![a, b, other]);
+                    break;
+                }
+            }
+        }
+    }
+
+    fn as_link(&self, id: Id) -> Option<(Link, [Id; 2])> {
+        let Def::Compute(Opcode::Map(op), operands) = &self.values[id.0].def else { return None };
+        let link = match op {
+            Map::Add => Link::Add,
+            Map::Sub => Link::Sub,
+            Map::Mul => Link::Mul,
+            _ => return None,
+        };
+        Some((link, operands.as_slice().try_into().ok()?))
+    }
+}

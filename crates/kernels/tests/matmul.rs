@@ -1,0 +1,86 @@
+//! The product against a plain f64 loop, on every instruction set of this machine.
+
+use rillgraph_kernels::matmul::{Operand, Right, Scratch, Sink, matmul, pack, packed_width};
+use rillgraph_kernels::region::{self, Builder, Width};
+use rillgraph_kernels::{Cell, Isa, Picks, View};
+
+fn random(rng: &mut fastrand::Rng, len: usize) -> Vec<f32> {
+    (0..len).map(|_| rng.f32() - 0.5).collect()
+}
+
+fn transposed(data: &[f32], rows: usize, cols: usize) -> Vec<f32> {
+    (0..rows * cols).map(|at| data[at % rows * cols + at / rows]).collect()
+}
+
+/// Computes the product in every way there is; all must give the same bits.
+fn check(isa: Isa, m: usize, k: usize, n: usize) {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let (a, b) = (random(&mut rng, m * k), random(&mut rng, k * n));
+    let (at, bt) = (transposed(&a, m, k), transposed(&b, k, n));
+    let lefts = [(View::new(&a, [m, k]), false), (View::new(&at, [k, m]), true)];
+    let rights = [(View::new(&b, [k, n]), false), (View::new(&bt, [n, k]), true)];
+    let [lefts, rights] = [lefts, rights].map(|pair| pair.map(|(view, t)| Operand::new(view, t)));
+    let mut packed = vec![f32::NAN; k * packed_width(n)];
+    pack(isa, rights[1], &mut packed);
+
+    let mut copy = Builder::default();
+    let block = copy.input(Cell::Float, Width::Open(0));
+    copy.output(block, Cell::Float, Width::Open(0));
+    let copy = copy.finish();
+
+    let (mut scratch, mut registers) = (Scratch::default(), region::Scratch::default());
+    let mut results = Vec::new();
+    for left in lefts {
+        for right in [Right::Plain(rights[0]), Right::Plain(rights[1]), Right::Packed(&packed, [k, n])] {
+            let (mut direct, mut by_blocks) = (vec![f32::NAN; m * n], vec![f32::NAN; m * n]);
+            matmul(isa, left, right, Sink::Matrix(View::new_mut(&mut direct, [m, n])), &mut scratch);
+            let out = View::new_mut(&mut by_blocks, [m, n]);
+            let mut finish = |block: View<'_>, [i, j]: [usize; 2]| {
+                let [rows, cols] = block.shape();
+                let target = out.rows(i..i + rows).cols(j..j + cols);
+                copy.run(isa, rows, &[cols], |at| [block, target][at], &mut registers);
+            };
+            matmul(isa, left, right, Sink::Blocks(&mut finish), &mut scratch);
+            results.extend([direct, by_blocks]);
+        }
+    }
+    let case = format!("{} {m}x{k}x{n}", isa.name());
+    assert!(results.iter().all(|result| result == &results[0]), "{case}");
+    for (at, &got) in results[0].iter().enumerate() {
+        let terms = (0..k).map(|p| f64::from(a[at / n * k + p]) * f64::from(b[p * n + at % n]));
+        assert!((f64::from(got) - terms.sum::<f64>()).abs() < 2e-5, "{case} at {at}");
+    }
+}
+
+#[test]
+fn every_tile_shape() {
+    for isa in Isa::available() {
+        for m in 0..=13 {
+            for n in [0, 1, 3, 8, 16, 17, 33, 48, 63, 64, 65] {
+                check(isa, m, [0, 1, 5, 18][(m + n) % 4], n);
+            }
+        }
+    }
+}
+
+#[test]
+fn several_blocks_each_way() {
+    for isa in Isa::available() {
+        for [m, k, n] in [[55, 530, 70], [7, 400, 515], [3, 9, 2100], [1100, 515, 5], [5, 1100, 32]] {
+            check(isa, m, k, n);
+        }
+    }
+}
+
+#[test]
+fn picked_rows_are_read_and_written_in_place() {
+    let (a, b) = ([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [1.0, 10.0]);
+    for isa in Isa::available() {
+        let mut c = [0.0; 4];
+        let left = Operand::new(View::new(&a, [3, 2]).pick(Picks::new(&[2, 0])), false);
+        let right = Right::Plain(Operand::new(View::new(&b, [2, 1]), false));
+        let out = View::new_mut(&mut c, [4, 1]).pick(Picks::new(&[1, 3]));
+        matmul(isa, left, right, Sink::Matrix(out), &mut Scratch::default());
+        assert_eq!(c, [0.0, 65.0, 0.0, 21.0]);
+    }
+}

@@ -1,0 +1,146 @@
+//! The one error type.
+
+use std::fmt;
+use std::panic::Location;
+
+/// The user's line that an op or declaration came from.
+pub(crate) type Origin = &'static Location<'static>;
+
+/// A result whose error is an [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, in broad terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A tensor's data, shape and offsets disagree, or it has another dtype than was asked for.
+    Tensor,
+    /// An op cannot take operands of these shapes or dtypes, or a type is malformed.
+    Type,
+    /// The builder was misused: a value left its loop, say, or a memory was never updated.
+    Build,
+    /// A name is unknown, or already taken.
+    Name,
+    /// A gradient cannot be built, or failed its check.
+    Gradient,
+    /// A feed is missing, or does not have the type of its input.
+    Feed,
+    /// Stored state does not have the type that the program declares.
+    State,
+    /// An op met data that it cannot handle, such as an index out of range.
+    Run,
+    /// An option or environment variable has an unusable value.
+    Config,
+}
+
+/// Any failure. Its text names the cause and, where there is one, the user's line.
+#[derive(Clone)]
+pub struct Error(Box<Report>);
+
+#[derive(Clone)]
+struct Report {
+    kind: ErrorKind,
+    message: String,
+    origin: Option<Origin>,
+    notes: Vec<String>,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Report { kind, message: message.into(), origin: None, notes: Vec::new() }))
+    }
+
+    /// The error for a name that is not among `known`, with the nearest ones as a hint.
+    pub(crate) fn unknown_name<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
+        let wanted = name.to_lowercase();
+        let distance = |candidate: &str| {
+            let candidate = candidate.to_lowercase();
+            let unscoped = candidate.strip_suffix(&wanted).is_some_and(|rest| rest.ends_with('.'));
+            if unscoped { 0 } else { strsim::damerau_levenshtein(&wanted, &candidate) }
+        };
+        let limit = name.chars().count().div_ceil(3).min(name.chars().count().saturating_sub(1));
+        let mut near: Vec<_> = known.into_iter().map(|known| (distance(known), known)).collect();
+        near.retain(|&(distance, _)| distance <= limit);
+        near.sort_by_key(|&(distance, _)| distance);
+        let near: Vec<_> = near.iter().take(3).map(|(_, name)| format!("`{name}`")).collect();
+        let error = Self::new(ErrorKind::Name, format!("there is no {what} named `{name}`"));
+        if near.is_empty() { error } else { error.hint(format!("did you mean {}?", near.join(" or "))) }
+    }
+
+    /// Locates the error, unless it already is.
+    pub(crate) fn at(mut self, origin: Origin) -> Self {
+        self.0.origin.get_or_insert(origin);
+        self
+    }
+
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
+    /// Puts `context` and a colon before the message.
+    pub(crate) fn context(mut self, context: impl fmt::Display) -> Self {
+        self.0.message = format!("{context}: {}", self.0.message);
+        self
+    }
+
+    /// Adds a line of detail, above any hints.
+    pub(crate) fn note(mut self, note: impl Into<String>) -> Self {
+        let at = self.0.notes.partition_point(|note| !note.starts_with("hint: "));
+        self.0.notes.insert(at, note.into());
+        self
+    }
+
+    pub(crate) fn hint(mut self, hint: impl fmt::Display) -> Self {
+        self.0.notes.push(format!("hint: {hint}"));
+        self
+    }
+
+    /// What went wrong, in broad terms.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The line that built the offending op or declaration, if there is one.
+    pub fn location(&self) -> Option<&'static Location<'static>> {
+        self.0.origin
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)?;
+        if let Some(origin) = self.0.origin {
+            write!(f, "\n  at {origin}")?;
+        }
+        self.0.notes.iter().try_for_each(|note| write!(f, "\n  {note}"))
+    }
+}
+
+/// The same as `Display`, since `unwrap` and a failing `main` print this.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Makes an [`Error`] of the named kind from a format string.
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)+))
+    };
+}
+
+/// Returns an [`Error`] of the named kind unless a condition holds.
+macro_rules! ensure {
+    ($condition:expr, $kind:ident, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error::error!($kind, $($message)+));
+        }
+    };
+}
+
+pub(crate) use {ensure, error};

@@ -1,0 +1,140 @@
+//! The sizes and offsets that a run's feeds give to symbols and levels.
+
+use super::request::{Feeds, declaration};
+use crate::error::{Origin, Result, ensure};
+use crate::ir::ops::Requirement;
+use crate::ir::{Atom, Block, Dim, Graph, Node, Op, Type};
+use crate::tensor::Tensor;
+
+pub(super) struct Bindings<'a> {
+    /// There are few, so a list beats a map.
+    entries: Vec<Binding<'a>>,
+}
+
+struct Binding<'a> {
+    name: &'a str,
+    size: usize,
+    offsets: Option<&'a [usize]>,
+    /// The input that gave it.
+    input: &'a str,
+}
+
+pub(super) fn dtype_fits(ty: &Type, tensor: &Tensor, any_float: bool) -> bool {
+    ty.dtype() == tensor.dtype() || (any_float && ty.dtype().is_float() && tensor.dtype().is_float())
+}
+
+impl<'a> Bindings<'a> {
+    pub(super) fn none() -> Self {
+        Self { entries: Vec::new() }
+    }
+
+    pub(super) fn new(graph: &'a Graph, feeds: &Feeds<'a>, any_float: bool) -> Result<Self> {
+        let mut bindings = Self::none();
+        for &(position, tensor) in feeds {
+            let (name, ty, declared) = declaration(graph, position);
+            bindings.bind_feed(name, ty, tensor, any_float).map_err(|error| {
+                let error = error.context(format_args!("the feed for `{name}`")).at(declared.origin);
+                error.note(format!("declared  {ty}")).note(format!("fed       {}", tensor.describe()))
+            })?;
+        }
+        Ok(bindings)
+    }
+
+    fn bind_feed(&mut self, input: &'a str, ty: &'a Type, tensor: &'a Tensor, any_float: bool) -> Result<()> {
+        ensure!(dtype_fits(ty, tensor, any_float), Feed, "has the wrong dtype");
+        ensure!(ty.rank() == tensor.shape().len(), Feed, "has the wrong number of axes");
+        let declared = std::iter::successors(ty.shape().first(), |dim| dim.parent()).skip(1).count();
+        let given = tensor.offsets().len();
+        if declared != given {
+            let error = crate::error::error!(Feed, "has {given} sequence levels instead of {declared}");
+            return Err(if given < declared { error.hint("add one with `Tensor::with_lengths`") } else { error });
+        }
+        for (axis, (dim, &size)) in ty.shape().iter().zip(tensor.shape()).enumerate() {
+            self.bind_axis(input, dim, size, if axis == 0 { tensor.offsets() } else { &[] })?;
+        }
+        Ok(())
+    }
+
+    /// Binds an axis that has as many levels as `levels`, outermost first.
+    fn bind_axis(&mut self, input: &'a str, dim: &'a Dim, size: usize, levels: &'a [Vec<usize>]) -> Result<()> {
+        let (name, offsets) = match (dim.atom(), levels.split_last()) {
+            (Some(Atom::Level { parent, name }), Some((offsets, outer))) => {
+                self.bind_axis(input, parent, offsets.len() - 1, outer)?;
+                (name, Some(offsets.as_slice()))
+            }
+            (Some(Atom::Symbol(name)), _) => (name, None),
+            _ => {
+                ensure!(dim.fixed() == Some(size), Feed, "has size {size} where {dim} is declared");
+                return Ok(());
+            }
+        };
+        let Some(known) = self.entries.iter_mut().find(|known| known.name == &**name) else {
+            self.entries.push(Binding { name, size, offsets, input });
+            return Ok(());
+        };
+        let (other, expected) = (known.input, known.size);
+        ensure!(size == expected, Feed, "has {name} = {size}, but `{other}` has {name} = {expected}");
+        let agree = offsets.zip(known.offsets).is_none_or(|(a, b)| a == b);
+        ensure!(agree, Feed, "has other sequence lengths for `{name}` than `{other}` has");
+        known.offsets = known.offsets.or(offsets);
+        Ok(())
+    }
+
+    fn find(&self, name: &str) -> &Binding<'a> {
+        self.entries.iter().find(|known| known.name == name).expect("a task has feeds for all its sizes")
+    }
+
+    /// The size of a symbol or level.
+    pub(super) fn named_size(&self, name: &str) -> usize {
+        self.find(name).size
+    }
+
+    pub(super) fn named_offsets(&self, name: &str) -> &'a [usize] {
+        self.find(name).offsets.expect("a task has feeds for all its levels")
+    }
+
+    /// The value of a size that is not of a loop.
+    pub(super) fn size(&self, dim: &Dim) -> usize {
+        dim.evaluate(&mut |atom| match atom {
+            Atom::Symbol(name) | Atom::Level { name, .. } => self.named_size(name),
+            Atom::Active | Atom::Broadcast(_) => unreachable!("{atom} is not fed"),
+        })
+    }
+
+    /// The offsets of a level that is not of a loop.
+    pub(super) fn offsets(&self, level: &Dim) -> &'a [usize] {
+        self.named_offsets(level.level_name().expect("only levels have offsets"))
+    }
+
+    /// The offsets that a fetched tensor of type `ty` has.
+    pub(super) fn levels(&self, ty: &Type) -> Vec<Vec<usize>> {
+        let levels = ty.shape().first().filter(|rows| rows.is_ragged()).map(Dim::levels).unwrap_or_default();
+        levels.into_iter().map(|level| self.offsets(level).to_vec()).collect()
+    }
+}
+
+/// A requirement of a node, with what its error needs.
+#[derive(Clone, Debug)]
+pub(super) struct Check {
+    pub(super) requirement: Requirement,
+    op: &'static str,
+    origin: Origin,
+}
+
+impl Check {
+    pub(super) fn all_of(block: &Block, node: &Node) -> impl Iterator<Item = Check> + use<> {
+        let op = if let Op::Conform(conform) = &node.op { conform.reason } else { node.op.name() };
+        let (requirements, origin) = (node.op.def().requirements(&block.types_of(&node.operands)), node.origin);
+        requirements.into_iter().map(move |requirement| Check { requirement, op, origin })
+    }
+
+    pub(super) fn run<'a>(&self, size: impl Fn(&Dim) -> usize, offsets: impl Fn(&Dim) -> &'a [usize]) -> Result<()> {
+        let dims = &self.requirement.sizes;
+        self.run_on(dims.each_ref().map(size), |side| offsets(&dims[side]))
+    }
+
+    /// Like [`run`](Self::run), given the sizes and offsets of the two sides.
+    pub(super) fn run_on<'a>(&self, sizes: [usize; 2], offsets: impl Fn(usize) -> &'a [usize]) -> Result<()> {
+        self.requirement.check(sizes, offsets).map_err(|error| error.context(self.op).at(self.origin))
+    }
+}

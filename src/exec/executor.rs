@@ -1,0 +1,222 @@
+//! The executor.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use rillgraph_kernels::Isa;
+use rustc_hash::FxHashMap;
+
+use super::compile::{Explanation, compile};
+use super::prepared::Prepared;
+use super::profile::{Profile, Recorder};
+use super::request::{Feeds, Request};
+use super::run::{Machine, working_bytes};
+use super::{Fetches, NO_FEEDS, Scope};
+use crate::error::{Result, ensure, error};
+use crate::ir::{Key, Program};
+use crate::tensor::Tensor;
+
+/// The environment variable that limits the instruction set.
+const ISA_VARIABLE: &str = "RILLGRAPH_ISA";
+const MAX_THREADS: usize = 1024;
+
+/// Compiles and runs programs, and holds their state.
+///
+/// A program is compiled once for each set of feed names and fetches, and that plan serves every
+/// batch size and every set of lengths. Results have the same bits at any thread count.
+///
+/// ```
+/// # use rillgraph::{Executor, Init, Program, Tensor};
+/// let mut program = Program::new();
+/// program.guard(|g| {
+///     let total = g.state("total", [], Init::Zeros);
+///     g.assign(total, total + g.input("x", "f32[n]").sum());
+/// })?;
+/// let mut executor = Executor::new();
+/// executor.run(&program, [("x", &Tensor::new([2], [1f32, 2.0])?)], ["total"])?;
+/// let [total] = executor.run(&program, [("x", &Tensor::new([1], [4f32])?)], ["total"])?;
+/// assert_eq!(total.item::<f32>()?, 7.0);
+/// # Ok::<(), rillgraph::Error>(())
+/// ```
+pub struct Executor {
+    scope: Scope,
+    engine: Engine,
+}
+
+/// All of an executor but its state.
+struct Engine {
+    isa: Result<Isa>,
+    threads: usize,
+    optimizes: bool,
+    /// Made by the first run.
+    machine: Option<Machine>,
+    /// By the address of the program's graph.
+    plans: FxHashMap<(usize, Request), Prepared>,
+    plans_compiled: usize,
+}
+
+impl Default for Executor {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl std::fmt::Debug for Executor {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Executor").field("threads", &self.engine.threads).finish_non_exhaustive()
+    }
+}
+
+impl Executor {
+    /// An executor with no state, that optimises, and uses all cores for runs that are large enough.
+    ///
+    /// Its kernels use the CPU's best instruction set, unless the environment variable
+    /// `RILLGRAPH_ISA` names a lower one: `avx512`, `avx2`, `neon` or `portable`.
+    pub fn new() -> Self {
+        let limit = std::env::var_os(ISA_VARIABLE).map(|name| name.to_string_lossy().into_owned());
+        let isa = Isa::at_most(limit.as_deref()).map_err(|why| error!(Config, "{ISA_VARIABLE}: {why}"));
+        let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
+        let engine =
+            Engine { isa, threads, optimizes: true, machine: None, plans: FxHashMap::default(), plans_compiled: 0 };
+        Self { scope: Scope::new(), engine }
+    }
+
+    /// Uses at most this many threads, the caller's among them. Runs fail unless it is 1 to 1,024.
+    pub fn with_threads(mut self, threads: usize) -> Self {
+        (self.engine.threads, self.engine.machine) = (threads, None);
+        self.engine.plans.clear();
+        self
+    }
+
+    /// Turns optimisation on or off. Without it, each op that a run needs is computed as written.
+    pub fn with_optimization(mut self, optimizes: bool) -> Self {
+        self.engine.optimizes = optimizes;
+        self.engine.plans.clear();
+        self
+    }
+
+    /// Computes the fetches from the feeds, and applies the program's updates to the state.
+    ///
+    /// Only the inputs that those need must be fed. Feeding a parameter or other state overrides it
+    /// for this run, and leaves the stored value alone. Fetching state gives its value after the
+    /// run. State that is missing is first made by its initializer. A run that fails changes nothing.
+    pub fn run<'a, 'k, 'f, F: Fetches<'f>>(
+        &mut self,
+        program: &Program,
+        feeds: impl IntoIterator<Item = (impl Into<Key<'k>>, &'a Tensor)>,
+        fetches: F,
+    ) -> Result<F::Output> {
+        let (request, feeds) = Request::resolve(&program.graph, feeds, fetches.keys())?;
+        let Self { scope, engine } = self;
+        scope.undo_additions_on_error(|scope| engine.run(scope, program, request, &feeds)).map(F::collect)
+    }
+
+    /// The state store.
+    pub fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    /// The state store, to set values in.
+    pub fn scope_mut(&mut self) -> &mut Scope {
+        &mut self.scope
+    }
+
+    /// Compiles what [`run`](Self::run) would, and tells how, without running it.
+    pub fn explain<'a, 'k, 'f>(
+        &self,
+        program: &Program,
+        feeds: impl IntoIterator<Item = (impl Into<Key<'k>>, &'a Tensor)>,
+        fetches: impl Fetches<'f>,
+    ) -> Result<Explanation> {
+        let graph = &*program.graph;
+        let (request, feeds) = Request::resolve(graph, feeds, fetches.keys())?;
+        let mut explanation = Explanation::default();
+        let observer = &mut |pass, block: &_| explanation.observe(graph, pass, block);
+        let compiled = compile(graph, &request, self.engine.optimizes, observer)?;
+        let bindings = compiled.task.bind(graph, &feeds, false)?;
+        let results = compiled.once.fresh.iter().chain(&compiled.main.fresh);
+        let results = results.map(|ty| bindings.size(&(ty.count() * ty.dtype().size())));
+        explanation.peak_memory = results.fold(working_bytes(&compiled.main.plan, &bindings)?, usize::saturating_add);
+        Ok(explanation)
+    }
+
+    /// Times every op of the runs that `work` makes, and returns its result with the profile.
+    ///
+    /// ```
+    /// # use rillgraph::{Executor, Program, Tensor};
+    /// # let mut program = Program::new();
+    /// # program.guard(|g| _ = g.input("x", [2]).tanh().named("y"))?;
+    /// # let (mut executor, x) = (Executor::new(), Tensor::new([2], [1f32, 2.0])?);
+    /// let (_, profile) = executor.profile(|executor| executor.run(&program, [("x", &x)], ["y"]))?;
+    /// println!("{profile}");
+    /// # Ok::<(), rillgraph::Error>(())
+    /// ```
+    pub fn profile<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<(T, Profile)> {
+        self.engine.machine()?.swap_recorders(Some(Recorder::new()));
+        let outcome = work(self);
+        let recorders = self.engine.machine()?.swap_recorders(None);
+        Ok((outcome?, Profile::new(recorders)))
+    }
+
+    /// How many plans it has compiled. This stops growing once each kind of run has been seen.
+    pub fn plans_compiled(&self) -> usize {
+        self.engine.plans_compiled
+    }
+
+    /// The instruction set of its kernels, or an error if `RILLGRAPH_ISA` names none.
+    pub fn instruction_set(&self) -> Result<&'static str> {
+        self.engine.isa.clone().map(Isa::name)
+    }
+}
+
+impl Engine {
+    fn machine(&mut self) -> Result<&mut Machine> {
+        let (isa, threads) = (self.isa.clone()?, self.threads);
+        ensure!(
+            (1..=MAX_THREADS).contains(&threads),
+            Config,
+            "the thread count must be 1 to {MAX_THREADS}, not {threads}"
+        );
+        Ok(self.machine.get_or_insert_with(|| Machine::new(isa, threads)))
+    }
+
+    fn run(
+        &mut self,
+        scope: &mut Scope,
+        program: &Program,
+        request: Request,
+        feeds: &Feeds<'_>,
+    ) -> Result<Vec<Tensor>> {
+        self.machine()?;
+        let (graph, known) = (&program.graph, self.plans.len());
+        let Self { machine: Some(machine), plans, optimizes, threads, .. } = self else { unreachable!("made above") };
+        let prepare = |program: &Program, request: &Request| -> Result<Prepared> {
+            Ok(Prepared::new(&program.graph, compile(&program.graph, request, *optimizes, &mut |_, _| ())?, *threads))
+        };
+        let prepared = match plans.entry((Arc::as_ptr(graph).addr(), request)) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                let prepared = prepare(program, &entry.key().1)?;
+                self.plans_compiled += 1;
+                entry.insert(prepared)
+            }
+        };
+        let mut attempt = || {
+            let bindings = prepared.task().bind(graph, feeds, false)?;
+            if !prepared.is_linked_to(scope) {
+                if let Some(startup) = prepared.task().startup(program, scope, false)? {
+                    let (request, feeds) = Request::resolve(&startup.graph, NO_FEEDS, std::iter::empty())?;
+                    let mut once = prepare(&startup, &request)?;
+                    once.run(machine, (&startup.graph, scope), (&feeds, &bindings))?;
+                }
+                prepared.link(graph, scope);
+            }
+            prepared.run(machine, (graph, scope), (feeds, &bindings))
+        };
+        let outcome = attempt();
+        if plans.len() > known {
+            plans.retain(|_, prepared| prepared.is_alive());
+        }
+        outcome
+    }
+}

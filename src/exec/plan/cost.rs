@@ -1,0 +1,55 @@
+//! Rough costs of nodes, which decide only how work is spread over threads.
+//!
+//! The unit is one flop of a large product, about a hundredth of a nanosecond.
+
+use crate::ir::ops::{Role, Rowwise};
+use crate::ir::{Block, Dim, Node, Op};
+use crate::tensor::DType;
+
+/// One byte to or from a cache beyond L1.
+pub(super) const BYTE: usize = 4;
+/// One element of one instruction of a region.
+const VECTOR_ELEMENT: usize = 8;
+/// One element of an op that is not vectorised.
+const SCALAR_ELEMENT: usize = 100;
+
+/// The floating-point operations of a node's products, loops aside.
+pub(super) fn flops(block: &Block, node: &Node) -> Dim {
+    match &node.op {
+        Op::MatMul(product) => {
+            let [[_, depth], _] = product.shapes(&block.types[node.operands[0]], &block.types[node.operands[1]]);
+            block.types[node.results[0]].count() * depth * 2
+        }
+        Op::Fused(fused) => flops(&fused.body, &fused.body.nodes[0]),
+        _ => 0.into(),
+    }
+}
+
+pub(super) fn cost(block: &Block, node: &Node) -> Dim {
+    let total = |costs: &mut dyn Iterator<Item = Dim>| costs.fold(Dim::from(0), |sum, cost| sum + cost);
+    let bytes = |values: &[crate::ir::Value]| {
+        total(&mut block.types_of(values).into_iter().map(|ty| ty.count() * ty.dtype().size()))
+    };
+    let result = &block.types[node.results[0]];
+    match &node.op {
+        Op::Scan(scan) => {
+            let costs = scan.body.nodes.iter().map(|node| cost(&scan.body, node));
+            // The rows of a static input are met at every step; once is the lower bound taken here.
+            let over_loop =
+                |cost: Dim| scan.span.outer_dim(&cost, Role::Step).or(scan.span.outer_dim(&cost, Role::Static));
+            total(&mut costs.filter_map(over_loop))
+        }
+        Op::Fused(fused) => {
+            let forms = fused.body.nodes.iter().filter_map(|node| Rowwise::of(&fused.body, node));
+            let elements = total(&mut forms.filter(|form| !form.is_view).map(|form| form.width)) * &fused.rows;
+            flops(block, node) + elements * VECTOR_ELEMENT + (bytes(&node.operands) + bytes(&node.results)) * BYTE
+        }
+        Op::MatMul(_) if result.dtype() != DType::F32 => flops(block, node) * VECTOR_ELEMENT,
+        Op::Reshape(_) | Op::Conform(_) => 0.into(),
+        Op::Gather(_) | Op::Slice(_) => bytes(&node.results) * (2 * BYTE),
+        Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select(_) | Op::Random(_) | Op::Transpose(_) => {
+            result.count() * SCALAR_ELEMENT
+        }
+        _ => flops(block, node) + (bytes(&node.operands) + bytes(&node.results)) * BYTE,
+    }
+}

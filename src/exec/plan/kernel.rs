@@ -1,0 +1,126 @@
+//! The kernels that a step can call, with their arguments.
+
+use rillgraph_kernels::Cell;
+use rillgraph_kernels::region::Region;
+use smallvec::SmallVec;
+
+use super::{LevelId, Plan, SizeId};
+use crate::ir::Op;
+use crate::ir::ops::{MatMul, Role, Yield};
+use crate::tensor::DType;
+
+pub(in crate::exec) enum Kernel {
+    /// Copies its input to its output. Either may have picked rows, of `row_bytes` each.
+    Copy {
+        row_bytes: SizeId,
+    },
+    /// Adds its input, which may have picked rows, to its output.
+    Accumulate {
+        dtype: DType,
+        row_bytes: SizeId,
+    },
+    /// Packs an f32 matrix, whose shape as it is stored is given.
+    Pack {
+        transposed: bool,
+        shape: [usize; 2],
+    },
+    Region(RegionCall),
+    Product(Product),
+    Loop(Box<Loop>),
+    Plain(Box<Plain>),
+}
+
+/// A fused region over the step's inputs and outputs. As an epilogue, its first input is the
+/// product, and the others follow the product's two.
+pub(in crate::exec) struct RegionCall {
+    pub(in crate::exec) region: Region,
+    pub(in crate::exec) rows: SizeId,
+    pub(in crate::exec) open_widths: SmallVec<[SizeId; 2]>,
+    /// Inputs, then outputs.
+    pub(in crate::exec) operands: Vec<RegionOperand>,
+    /// Whether each element is computed alike, so that any width will do if rows are contiguous.
+    pub(in crate::exec) is_flat: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(in crate::exec) struct RegionOperand {
+    pub(in crate::exec) cell: Cell,
+    pub(in crate::exec) width: SizeId,
+    pub(in crate::exec) spacing: Spacing,
+}
+
+/// How an operand of a region lines up with the region's rows and columns.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::exec) enum Spacing {
+    /// One element for each.
+    Full,
+    /// One element for each row.
+    Column,
+    /// One row for all.
+    Row,
+    /// One element for all.
+    Single,
+}
+
+/// A stack of f32 matrix products.
+pub(in crate::exec) struct Product {
+    pub(in crate::exec) layout: MatMul,
+    /// The number of products, and the rows, depth and columns of each.
+    pub(in crate::exec) sizes: [SizeId; 4],
+    pub(in crate::exec) epilogue: Option<RegionCall>,
+}
+
+/// A scan. The step's inputs and outputs are its operands and results.
+pub(in crate::exec) struct Loop {
+    /// Its number among the loops of its plan.
+    pub(in crate::exec) number: usize,
+    pub(in crate::exec) level: LevelId,
+    pub(in crate::exec) reverse: bool,
+    pub(in crate::exec) body: Plan,
+    pub(in crate::exec) params: Vec<(Role, Port)>,
+    pub(in crate::exec) results: Vec<(Yield, Port)>,
+    /// Whether threads can share its sequences, which a sum over all of them rules out.
+    pub(in crate::exec) is_divisible: bool,
+}
+
+/// How a value crosses the edge of a loop body. Sizes and levels are those of the body.
+#[derive(Clone, Copy)]
+pub(in crate::exec) enum Port {
+    /// The body uses the memory outside: all of it, or its picked rows.
+    Shared,
+    /// The body has its own copy of the running sequences' rows.
+    Held { bytes: SizeId, row_bytes: SizeId, level: Option<LevelId> },
+}
+
+/// An op off the tuned path, or one that only moves data.
+pub(in crate::exec) struct Plain {
+    pub(in crate::exec) op: Op,
+    /// The dtype and shape of each input, and then of the output.
+    pub(in crate::exec) types: Vec<(DType, SmallVec<[SizeId; 4]>)>,
+    /// The op's own sizes.
+    pub(in crate::exec) dims: SmallVec<[SizeId; 4]>,
+    /// The level that it works on, if any.
+    pub(in crate::exec) level: Option<LevelId>,
+}
+
+impl Kernel {
+    /// Whether threads can each do a part of it.
+    pub(in crate::exec) fn is_divisible(&self) -> bool {
+        match self {
+            Kernel::Loop(scan) => scan.is_divisible,
+            Kernel::Plain(plain) => !matches!(plain.op, Op::SumTo(_) | Op::Orthonormalize(_) | Op::MatMul(_)),
+            _ => true,
+        }
+    }
+
+    /// Whether an output may be given the very memory of an input of the same size.
+    pub(super) fn may_overwrite(&self, input: usize, output: usize) -> bool {
+        let (call, input) = match self {
+            Kernel::Region(call) => (call, input),
+            Kernel::Product(Product { epilogue: Some(call), .. }) if input >= 2 => (call, input - 1),
+            _ => return false,
+        };
+        matches!(call.operands[input].spacing, Spacing::Full | Spacing::Column)
+            && call.region.may_overwrite(input, output)
+    }
+}

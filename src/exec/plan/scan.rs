@@ -1,0 +1,46 @@
+//! Lowering a scan.
+
+use super::lower::{Call, Lowering};
+use super::{Kernel, Loop, Port, Target};
+use crate::ir::ops::{Role, Scan, Yield};
+use crate::ir::{Node, Type, Value};
+
+impl Lowering<'_> {
+    pub(super) fn scan(&mut self, node: &Node, scan: &Scan) -> Call {
+        let Scan { span, body, .. } = scan;
+        // Steps with one row per sequence are read and written where they lie.
+        let is_dense = |value: Value| body.types[value].shape().first().is_some_and(|rows| !rows.is_ragged());
+        let picked: Vec<_> = scan.params().map(|(param, role)| role == Role::Step && is_dense(param)).collect();
+        let target = |(value, how)| match how {
+            Yield::Stack if is_dense(value) => Target::Picked,
+            Yield::Stack | Yield::Carry(_) => Target::Fresh,
+            Yield::Sum => Target::Sum,
+        };
+        let targets: Vec<_> = scan.results().map(target).collect();
+        let over_all = |(value, how): (Value, Yield)| how == Yield::Sum && !body.types[value].mentions_active();
+
+        let (plan, (params, results)) = Lowering::run(self.tables, Some(span), body, &picked, &targets, |inner| {
+            let params = scan.params().zip(&picked).map(|((param, role), &picked)| {
+                (role, inner.port(&body.types[param], picked || role == Role::Invariant))
+            });
+            let params = params.collect();
+            let results = scan.results().zip(&targets).map(|((value, how), &target)| {
+                (how, inner.port(&body.types[value], target == Target::Picked || over_all((value, how))))
+            });
+            (params, results.collect())
+        });
+        let (number, level) = (self.plan.loops, self.level(&span.level));
+        self.plan.loops += 1;
+        let is_divisible = !scan.results().any(over_all);
+        let kernel = Loop { number, level, reverse: span.reverse, body: plan, params, results, is_divisible };
+        self.dense_call(Kernel::Loop(Box::new(kernel)), node)
+    }
+
+    fn port(&mut self, ty: &Type, shared: bool) -> Port {
+        if shared {
+            return Port::Shared;
+        }
+        let level = ty.shape().first().filter(|rows| rows.is_ragged()).map(|rows| self.level(rows));
+        Port::Held { bytes: self.bytes(ty), row_bytes: self.row_bytes(ty), level }
+    }
+}

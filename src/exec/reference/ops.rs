@@ -1,0 +1,189 @@
+//! What each op without a body computes, before rounding.
+
+use std::ops::Range;
+
+use ndarray::{ArrayView1, ArrayViewD, Axis, Dimension, Zip};
+
+use super::{Array, Env};
+use crate::error::Result;
+use crate::ir::ops::{ArgMax, Binary, MatMul, Orthonormalize, Pooling, RightLayout, checked_index};
+use crate::ir::{Op, Type};
+use crate::tensor::Scalar;
+
+pub(super) fn zeros(shape: &[usize], ty: &Type) -> Array {
+    Array::from_elem(shape, Scalar::of(ty.dtype(), 0.0))
+}
+
+pub(super) fn add(a: Scalar, b: Scalar) -> Scalar {
+    Binary::Add.apply(a, b)
+}
+
+fn reshape(shape: &[usize], elements: impl IntoIterator<Item = Scalar>) -> Array {
+    Array::from_shape_vec(shape, elements.into_iter().collect()).expect("the types fix the element count")
+}
+
+fn rows(x: &Array, range: Range<usize>) -> ArrayViewD<'_, Scalar> {
+    x.slice_axis(Axis(0), range.into())
+}
+
+fn sequences(env: &Env<'_>, level: &crate::ir::Dim) -> Vec<Range<usize>> {
+    env.offsets(level).windows(2).map(|pair| pair[0]..pair[1]).collect()
+}
+
+/// Applies `op` to operands `x` of types `types`. Its first result has type `ty`.
+pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &Type) -> Result<Vec<Array>> {
+    let shape = env.shape(ty);
+    let count = shape.iter().product();
+    let pairwise = |f: &dyn Fn(Scalar, Scalar) -> Scalar| Zip::from(x[0]).and(x[1]).map_collect(|&a, &b| f(a, b));
+    let result = match op {
+        Op::Constant(constant) => super::to_array(&constant.0),
+        Op::Fill(fill) => Array::from_elem(shape, fill.value),
+        Op::Size(size) => Array::from_elem(shape, env.size(&size.dim).into()),
+        Op::Lengths(op) => reshape(&shape, sequences(env, &op.level).iter().map(|range| range.len().into())),
+        Op::Random(random) => reshape(&shape, (0..count).map(|at| Scalar::Real(random.draw(at)))),
+
+        Op::Unary(unary) => x[0].mapv(|x| unary.apply(x)),
+        Op::Binary(binary) => pairwise(&|a, b| binary.apply(a, b)),
+        Op::Compare(compare) => pairwise(&|a, b| compare.apply(a, b)),
+        Op::Select(_) => Zip::from(x[0]).and(x[1]).and(x[2]).map_collect(|c, &a, &b| if c.is_true() { a } else { b }),
+        Op::Cast(_) | Op::StopGradient(_) | Op::Conform(_) => x[0].clone(),
+
+        Op::Reshape(_) => reshape(&shape, x[0].iter().copied()),
+        Op::Broadcast(_) => x[0].broadcast(shape).expect("the requirements hold").to_owned(),
+        Op::SumTo(_) => {
+            let mut sums = zeros(&shape, ty);
+            for (index, &term) in x[0].indexed_iter() {
+                let own = &index.slice()[index.ndim() - shape.len()..];
+                let at: Vec<_> = own.iter().zip(&shape).map(|(&i, &size)| if size == 1 { 0 } else { i }).collect();
+                sums[&at[..]] = add(sums[&at[..]], term);
+            }
+            sums
+        }
+        Op::Transpose(transpose) => x[0].clone().permuted_axes(&transpose.order[..]),
+        Op::Slice(slice) => {
+            let [start, end] = slice.bounds.each_ref().map(|bound| env.size(bound));
+            x[0].slice_axis(Axis(slice.axis), (start..end).into()).to_owned()
+        }
+        Op::Concat(concat) => {
+            let parts: Vec<_> = x.iter().map(|part| part.view()).collect();
+            ndarray::concatenate(Axis(concat.axis), &parts).expect("the types make the shapes agree")
+        }
+
+        Op::Gather(_) => {
+            let picked = indices(x[1], x[0].shape()[0])?;
+            reshape(&shape, picked.into_iter().flat_map(|row| rows(x[0], row..row + 1).into_iter().copied()))
+        }
+        Op::ScatterAdd(_) => {
+            let (mut sums, mut terms) = (zeros(&shape, ty), x[0].iter());
+            for row in indices(x[1], shape[0])? {
+                let mut row = sums.index_axis_mut(Axis(0), row);
+                row.iter_mut().zip(&mut terms).for_each(|(sum, &term)| *sum = add(*sum, term));
+            }
+            sums
+        }
+        Op::OneHot(op) => {
+            let classes = env.size(&op.classes);
+            let row = |index| (0..classes).map(move |class| Scalar::from(class == index));
+            reshape(&shape, indices(x[0], classes)?.into_iter().flat_map(row))
+        }
+
+        Op::Reduce(reduce) => {
+            let (start, combiner) = (reduce.reduction.identity(ty.dtype()), reduce.reduction.combiner());
+            let fold = |x: Array, &axis: &usize| x.fold_axis(Axis(axis), start, |&a, &b| combiner.apply(a, b));
+            reshape(&shape, reduce.axes.iter().rev().fold(x[0].clone(), fold).iter().copied())
+        }
+        Op::ArgMax(op) => lanes(x[0], op.axis, &shape, |lane| ArgMax::of(lane.iter().copied()).unwrap_or(0).into()),
+        Op::Softmax(op) => {
+            let top = reals(x[0], op.axis, |lane| lane.iter().fold(f64::NEG_INFINITY, |a, &b| a.max(b)));
+            let shifted = combine(x[0], &top, |x, top| x - top);
+            let total = reals(&shifted, op.axis, |lane| lane.iter().map(|x| x.exp()).sum());
+            combine(&shifted, &total, |x, total| if op.log { x - total.ln() } else { x.exp() / total })
+        }
+        Op::Normalize(op) => {
+            let mean = |terms: &[f64], f: fn(f64) -> f64| terms.iter().map(|&x| f(x)).sum::<f64>() / terms.len() as f64;
+            let centred = combine(x[0], &reals(x[0], op.axis, |lane| mean(lane, |x| x)), |x, mean| x - mean);
+            let scale = reals(&centred, op.axis, |lane| 1.0 / (mean(lane, |x| x * x) + op.epsilon.real()).sqrt());
+            return Ok(vec![combine(&centred, &scale, |x, scale| x * scale), scale]);
+        }
+        Op::Orthonormalize(_) => {
+            let mut matrix: Vec<_> = x[0].iter().map(|x| x.real()).collect();
+            Orthonormalize::apply(&mut matrix, shape[1]);
+            reshape(&shape, matrix.into_iter().map(Scalar::Real))
+        }
+        Op::MatMul(product) => matmul(*product, x[0], x[1], &shape, ty),
+
+        Op::SegmentReduce(op) => {
+            let pooled = sequences(env, &types[0].shape()[0]).into_iter().flat_map(|range| {
+                let zero = Scalar::of(ty.dtype(), 0.0);
+                lanes(&rows(x[0], range).to_owned(), 0, &shape[1..], |lane| match op.0 {
+                    Pooling::Sum => lane.iter().copied().fold(zero, add),
+                    chosen => choose(chosen, lane).map_or(zero, |row| lane[row]),
+                })
+            });
+            reshape(&shape, pooled)
+        }
+        Op::SegmentMask(op) => {
+            let mut mask = zeros(&shape, ty);
+            for range in sequences(env, &types[0].shape()[0]) {
+                let (values, mut marks) = (rows(x[0], range.clone()), mask.slice_axis_mut(Axis(0), range.into()));
+                for (lane, mut marks) in values.lanes(Axis(0)).into_iter().zip(marks.lanes_mut(Axis(0))) {
+                    choose(op.0, lane).into_iter().for_each(|row| marks[row] = true.into());
+                }
+            }
+            mask
+        }
+        Op::SegmentExpand(op) => {
+            let owners = sequences(env, &op.level).into_iter().enumerate().flat_map(|(i, range)| range.map(move |_| i));
+            reshape(&shape, owners.flat_map(|row| rows(x[0], row..row + 1).into_iter().copied()))
+        }
+        Op::Scan(_) | Op::Fused(_) | Op::Pack(_) => {
+            unreachable!("{} is not interpreted here", op.name())
+        }
+    };
+    Ok(vec![result])
+}
+
+fn indices(x: &Array, count: usize) -> Result<Vec<usize>> {
+    x.iter().map(|&index| checked_index(index, count)).collect()
+}
+
+/// Maps each run of elements along `axis` to one element of an array of `shape`.
+fn lanes(x: &Array, axis: usize, shape: &[usize], f: impl Fn(ArrayView1<'_, Scalar>) -> Scalar) -> Array {
+    reshape(shape, x.lanes(Axis(axis)).into_iter().map(f))
+}
+
+/// Like [`lanes`] for floats, keeping the axis with size 1.
+fn reals(x: &Array, axis: usize, f: impl Fn(&[f64]) -> f64) -> Array {
+    let mut shape = x.shape().to_vec();
+    shape[axis] = 1;
+    lanes(x, axis, &shape, |lane| Scalar::Real(f(&lane.iter().map(|x| x.real()).collect::<Vec<_>>())))
+}
+
+/// Combines floats, broadcasting the second array.
+fn combine(a: &Array, b: &Array, f: impl Fn(f64, f64) -> f64) -> Array {
+    Zip::from(a).and_broadcast(b).map_collect(|a, b| Scalar::Real(f(a.real(), b.real())))
+}
+
+/// The row of a sequence's column that a pooling takes.
+fn choose(pooling: Pooling, lane: ArrayView1<'_, Scalar>) -> Option<usize> {
+    match pooling {
+        Pooling::Max => ArgMax::of(lane.iter().copied()),
+        Pooling::Last => lane.len().checked_sub(1),
+        Pooling::First | Pooling::Sum => (!lane.is_empty()).then_some(0),
+    }
+}
+
+fn matmul(product: MatMul, a: &Array, b: &Array, shape: &[usize], ty: &Type) -> Array {
+    let [row, col] = [shape.len() - 2, shape.len() - 1];
+    // Both with the depth last, so that each element is the dot product of two lanes.
+    let lanes_of = |x: &Array, swap: bool| -> Vec<Vec<Scalar>> {
+        x.lanes(Axis(if swap { row } else { col })).into_iter().map(|lane| lane.to_vec()).collect()
+    };
+    let (a, b) = (lanes_of(a, product.transpose_left), lanes_of(b, product.right == RightLayout::Plain));
+    let element = |at: usize| {
+        let (left, right) = (at / shape[col], at / (shape[row] * shape[col]) * shape[col] + at % shape[col]);
+        let terms = a[left].iter().zip(&b[right]).map(|(&a, &b)| Binary::Mul.apply(a, b));
+        terms.fold(Scalar::of(ty.dtype(), 0.0), add)
+    };
+    reshape(shape, (0..shape.iter().product()).map(element))
+}

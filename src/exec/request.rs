@@ -1,0 +1,199 @@
+//! From the names that a caller feeds and fetches to the block that a run computes.
+
+use smallvec::SmallVec;
+
+use super::Scope;
+use super::bindings::{Bindings, Check};
+use crate::error::{Result, ensure, error};
+use crate::ir::{Atom, Block, Declaration, Dim, Graph, Key, Kind, Program, Type, Value};
+use crate::passes::prune;
+use crate::tensor::Tensor;
+
+/// The feeds of a run that has none.
+pub const NO_FEEDS: [(&str, &Tensor); 0] = [];
+/// The fetches of a run that only updates state.
+pub const NO_FETCHES: [&str; 0] = [];
+
+/// The names or handles to fetch. An array gives an array of tensors, and a slice or `Vec` a `Vec`.
+pub trait Fetches<'k>: sealed::Sealed<'k> {
+    /// The fetched tensors, in order.
+    type Output;
+
+    #[doc(hidden)]
+    fn collect(tensors: Vec<Tensor>) -> Self::Output;
+}
+
+pub(super) mod sealed {
+    pub trait Sealed<'k> {
+        fn keys(&self) -> impl Iterator<Item = super::Key<'k>>;
+    }
+}
+
+macro_rules! fetches {
+    ($([$($generics:tt)*] $list:ty => $output:ty;)+) => {$(
+        impl<'k, K: Into<Key<'k>> + Copy, $($generics)*> sealed::Sealed<'k> for $list {
+            fn keys(&self) -> impl Iterator<Item = Key<'k>> {
+                self.iter().map(|&key| key.into())
+            }
+        }
+
+        impl<'k, K: Into<Key<'k>> + Copy, $($generics)*> Fetches<'k> for $list {
+            type Output = $output;
+
+            fn collect(tensors: Vec<Tensor>) -> $output {
+                <$output>::try_from(tensors).ok().expect("there is a tensor for each fetch")
+            }
+        }
+    )+};
+}
+
+fetches! {
+    [const N: usize] [K; N] => [Tensor; N];
+    [] &[K] => Vec<Tensor>;
+    [] &Vec<K> => Vec<Tensor>;
+    [] Vec<K> => Vec<Tensor>;
+}
+
+/// Fed tensors with the positions of their declarations, by ascending position.
+pub(super) type Feeds<'a> = [(usize, &'a Tensor)];
+type FeedList<'a> = SmallVec<[(usize, &'a Tensor); 8]>;
+
+/// What is fed and fetched. With the program, this decides what a run computes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Request {
+    fed: SmallVec<[usize; 8]>,
+    pub(super) fetches: SmallVec<[Value; 8]>,
+}
+
+impl Request {
+    pub(super) fn resolve<'a, 'k, 'f>(
+        graph: &Graph,
+        feeds: impl IntoIterator<Item = (impl Into<Key<'k>>, &'a Tensor)>,
+        fetches: impl Iterator<Item = Key<'f>>,
+    ) -> Result<(Self, FeedList<'a>)> {
+        let interface = &graph.interface;
+        let feed = |(key, tensor)| Ok((interface.declared(Into::into(key))?, tensor));
+        let mut feeds: FeedList<'a> = feeds.into_iter().map(feed).collect::<Result<_>>()?;
+        feeds.sort_unstable_by_key(|&(position, _)| position);
+        if let Some(pair) = feeds.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+            return Err(error!(Feed, "`{}` is fed twice", declaration(graph, pair[0].0).0));
+        }
+        let fed: SmallVec<[usize; 8]> = feeds.iter().map(|&(position, _)| position).collect();
+        // Fed state is not updated, so its name gives the fed value.
+        let overrides = fed.iter().any(|&position| interface.declarations[position].update.is_some());
+        let fetch = |key| match overrides.then(|| interface.declared(key)) {
+            Some(Ok(position)) if fed.contains(&position) => Ok(interface.declarations[position].value),
+            _ => interface.value(key),
+        };
+        let fetches = fetches.map(fetch).collect::<Result<_>>()?;
+        Ok((Self { fed, fetches }, feeds))
+    }
+}
+
+/// The name, type and rest of the declaration at a position.
+pub(super) fn declaration(graph: &Graph, position: usize) -> (&str, &Type, &Declaration) {
+    let (name, declared) = graph.interface.declarations.get_index(position).expect("a valid position");
+    (name, &graph.block.types[declared.value], declared)
+}
+
+/// A request, checked and cut down to what it needs.
+pub(super) struct Task {
+    /// Takes every declaration, and gives the fetches and then the updates.
+    pub(super) block: Block,
+    /// The positions of the state that is read from the scope.
+    pub(super) reads: Vec<usize>,
+    /// The positions of the state that is updated.
+    pub(super) updates: Vec<usize>,
+    /// Kept apart from the plan, so that optimising away an op does not hide its error.
+    checks: Vec<Check>,
+}
+
+impl Task {
+    pub(super) fn new(graph: &Graph, request: &Request) -> Result<Self> {
+        let declarations = graph.interface.declarations.values().enumerate();
+        let unfed = declarations.filter(|(position, _)| request.fed.binary_search(position).is_err());
+        let updated = unfed.clone().filter_map(|(position, declared)| Some((position, declared.update?)));
+        let (updates, new_values): (Vec<_>, Vec<_>) = updated.unzip();
+        let results = request.fetches.iter().copied().chain(new_values).collect();
+        let block = prune(&Block { results, ..graph.block.clone() });
+
+        let used = block.ancestors(block.results.iter().copied());
+        let unbound = unbound_sizes(graph, request, &block);
+        let (mut reads, mut missing) = (Vec::new(), Vec::new());
+        for (position, declared) in unfed {
+            match declared.kind {
+                Kind::Input if used[declared.value] => missing.push(position),
+                Kind::Parameter(_) | Kind::State(_) if used[declared.value] => reads.push(position),
+                _ => {}
+            }
+        }
+        // An input may be needed for its sizes alone.
+        if let (true, Some(atom)) = (missing.is_empty(), unbound) {
+            let positions = 0..graph.interface.declarations.len();
+            missing.extend(positions.into_iter().find(|&position| binds(declaration(graph, position).1, &atom)));
+        }
+        if let Some(&first) = missing.first() {
+            let (name, ty, declared) = declaration(graph, first);
+            let error = error!(Feed, "the input `{name}`, {ty}, is needed but not fed").at(declared.origin);
+            let others = missing[1..].iter().map(|&position| declaration(graph, position));
+            return Err(others.fold(error, |error, (name, ty, _)| error.note(format!("nor is `{name}`, {ty}"))));
+        }
+        let checks = block.nodes.iter().flat_map(|node| Check::all_of(&block, node)).collect();
+        Ok(Self { block, reads, updates, checks })
+    }
+
+    /// Checks the feeds against their declarations and against what the ops need. If `any_float`
+    /// is set, one float dtype may stand for another.
+    pub(super) fn bind<'a>(&self, graph: &'a Graph, feeds: &Feeds<'a>, any_float: bool) -> Result<Bindings<'a>> {
+        let bindings = Bindings::new(graph, feeds, any_float)?;
+        self.checks.iter().try_for_each(|check| check.run(|dim| bindings.size(dim), |dim| bindings.offsets(dim)))?;
+        Ok(bindings)
+    }
+
+    /// Checks the stored state that the task reads, and returns the program that makes the rest.
+    pub(super) fn startup(&self, program: &Program, scope: &Scope, any_float: bool) -> Result<Option<Program>> {
+        let mut missing = std::collections::BTreeSet::new();
+        for &position in &self.reads {
+            let (name, ty, declared) = declaration(&program.graph, position);
+            match scope.entry(name) {
+                Some(entry) => require_state(name, ty, &entry.tensor, any_float).map_err(|e| e.at(declared.origin))?,
+                None => _ = missing.insert(name),
+            }
+        }
+        Ok((!missing.is_empty()).then(|| program.startup_of(|name| missing.contains(name))))
+    }
+}
+
+fn require_state(name: &str, ty: &Type, tensor: &Tensor, any_float: bool) -> Result<()> {
+    let fits = super::bindings::dtype_fits(ty, tensor, any_float)
+        && tensor.offsets().is_empty()
+        && ty.shape().iter().map(Dim::fixed).eq(tensor.shape().iter().copied().map(Some));
+    ensure!(fits, State, "`{name}` is declared as {ty}, but the scope holds {}", tensor.describe());
+    Ok(())
+}
+
+/// Whether feeding an input of type `ty` gives a symbol's size or a level's offsets.
+fn binds(ty: &Type, wanted: &Atom) -> bool {
+    let gives = &mut |own: &Atom| match (wanted, own) {
+        (Atom::Symbol(name), Atom::Symbol(other) | Atom::Level { name: other, .. }) => name == other,
+        (Atom::Level { name, .. }, Atom::Level { name: other, .. }) => name == other,
+        _ => false,
+    };
+    ty.shape().iter().any(|dim| dim.any_atom(gives))
+}
+
+/// A size that `block` uses and no feed gives.
+fn unbound_sizes(graph: &Graph, request: &Request, block: &Block) -> Option<Atom> {
+    let mut unbound = None;
+    let mut note = |atom: &Atom| {
+        let fed = || request.fed.iter().any(|&position| binds(declaration(graph, position).1, atom));
+        if matches!(atom, Atom::Symbol(_) | Atom::Level { .. }) && !fed() {
+            unbound.get_or_insert_with(|| atom.clone());
+        }
+        false
+    };
+    block.walk(&mut |block| {
+        block.nodes.iter().flat_map(|node| node.op.dims()).for_each(|dim| _ = dim.any_atom(&mut note));
+    });
+    unbound
+}

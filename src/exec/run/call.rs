@@ -1,0 +1,135 @@
+//! One part of one step, and the only door from kernels to a frame's memory.
+//!
+//! The accessors are sound because of three facts. A frame is bound to live memory while its steps
+//! run. Steps that run together share no buffer that one of them writes, and only a region, which
+//! uses views alone, writes over its own input. The parts of a step write different elements.
+
+use std::ops::Range;
+
+use rillgraph_kernels::{Cell, Isa, Picks, View, matmul, region};
+
+use super::frame::Frame;
+use super::memory::Bytes;
+use crate::error::Result;
+use crate::exec::plan::{Access, Kernel, Plan, Step};
+use crate::exec::profile::Recorder;
+
+/// What one thread needs to run steps.
+pub(super) struct Worker {
+    pub(super) isa: Isa,
+    pub(super) products: matmul::Scratch,
+    pub(super) regions: region::Scratch,
+    pub(super) recorder: Option<Recorder>,
+}
+
+impl Worker {
+    pub(super) fn new(isa: Isa) -> Self {
+        Self { isa, products: Default::default(), regions: Default::default(), recorder: None }
+    }
+}
+
+/// One of the near-equal shares of a step's work.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Part {
+    pub(super) index: usize,
+    pub(super) count: usize,
+}
+
+impl Part {
+    pub(super) const WHOLE: Part = Part { index: 0, count: 1 };
+
+    /// This share of `0..len`, cut at multiples of `grain`.
+    #[inline]
+    pub(super) fn of(self, len: usize, grain: usize) -> Range<usize> {
+        let edge = |index: usize| match index {
+            0 => 0,
+            _ if index == self.count => len,
+            _ => len.min((len.div_ceil(self.count) * index + grain / 2) / grain * grain),
+        };
+        edge(self.index)..edge(self.index + 1)
+    }
+}
+
+pub(super) struct Call<'a> {
+    pub(super) plan: &'a Plan,
+    pub(super) frame: &'a Frame,
+    pub(super) step: &'a Step,
+    /// In a loop, the row of a stack of steps that each running sequence is at.
+    pub(super) picks: Picks<'a>,
+    pub(super) part: Part,
+}
+
+impl<'a> Call<'a> {
+    pub(super) fn run(&self, worker: &mut Worker) -> Result<()> {
+        let step = self.step;
+        // Without elements, an axis can be longer than any loop over it could last.
+        if step.outputs.iter().all(|&output| self.place(output).len() == 0) && !step.can_fail {
+            return Ok(());
+        }
+        let started = worker.recorder.as_ref().map(|_| std::time::Instant::now());
+        match &step.kernel {
+            &Kernel::Copy { row_bytes } => self.transfer(self.frame[row_bytes], |from, to| to.copy_from_slice(from)),
+            &Kernel::Accumulate { dtype, row_bytes } => {
+                self.transfer(self.frame[row_bytes], |from, to| super::plain::add_to(worker.isa, dtype, from, to));
+            }
+            &Kernel::Pack { transposed, shape } => super::product::pack(self, transposed, shape, worker.isa),
+            Kernel::Region(region) => super::region::run(self, region, worker),
+            Kernel::Product(product) => super::product::run(self, product, worker),
+            Kernel::Loop(scan) => super::scan::run(self, scan, worker)?,
+            Kernel::Plain(plain) => super::plain::run(self, plain, worker.isa)
+                .map_err(|error| error.context(step.label.op).at(step.label.origin))?,
+        }
+        if let (Some(recorder), Some(started)) = (&mut worker.recorder, started) {
+            let whole = (self.part.index == 0).then(|| self.frame[step.flops]);
+            recorder.record(&step.label, started, whole);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn place(&self, access: Access) -> Bytes {
+        self.frame.place(access.buffer)
+    }
+
+    #[inline]
+    pub(super) fn is_picked(&self, access: Access) -> bool {
+        self.plan.buffers[access.buffer.0].picked
+    }
+
+    /// All of an input that no output overwrites.
+    pub(super) fn input(&self, index: usize) -> &'a [u8] {
+        // SAFETY: by the module's facts the memory lives, and nothing writes it during this step.
+        unsafe { self.place(self.step.inputs[index]).read() }
+    }
+
+    /// Lends `write` some bytes of the only output, which must be this part's alone.
+    pub(super) fn with_output<T>(&self, bytes: Range<usize>, write: impl FnOnce(&mut [u8]) -> T) -> T {
+        // SAFETY: by the module's facts the memory lives, and no other step or part uses it.
+        write(unsafe { self.place(self.step.outputs[0]).part(bytes).write() })
+    }
+
+    /// An input or output as a matrix, which begins `skip` elements into the buffer.
+    #[inline]
+    pub(super) fn matrix(&self, access: Access, cell: Cell, skip: usize, [rows, cols]: [usize; 2]) -> View<'a> {
+        let (place, picked) = (self.place(access), self.is_picked(access));
+        let rows = if picked { place.len().checked_div(cols * cell.size()).unwrap_or(usize::MAX) } else { rows };
+        // SAFETY: by the module's facts the memory lives, and other threads neither write what this
+        // part reads nor use what it writes. No reference to an output exists beside a view.
+        let view = unsafe { place.part(skip * cell.size()..place.len()).view(cell, [rows, cols]) };
+        if picked { view.pick(self.picks) } else { view }
+    }
+
+    /// Applies `apply` to corresponding stretches of the only input and output.
+    fn transfer(&self, row_bytes: usize, apply: impl Fn(&[u8], &mut [u8])) {
+        let (from, to) = (self.step.inputs[0], self.step.outputs[0]);
+        let (source, picked) = (self.input(0), [self.is_picked(from), self.is_picked(to)]);
+        if picked == [false; 2] {
+            let share = self.part.of(source.len(), rillgraph_kernels::AlignedBytes::ALIGN);
+            return self.with_output(share.clone(), |target| apply(&source[share], target));
+        }
+        for (row, &pick) in self.picks.rows().iter().enumerate() {
+            let [from, to] = picked.map(|picked| if picked { pick } else { row } * row_bytes);
+            self.with_output(to..to + row_bytes, |target| apply(&source[from..from + row_bytes], target));
+        }
+    }
+}

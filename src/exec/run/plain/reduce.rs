@@ -1,0 +1,70 @@
+//! Reductions along one axis.
+
+use std::ops::Range;
+
+use rillgraph_kernels::{Isa, View, fold_rows};
+
+use super::movement::{offset, stretched_steps};
+use super::{Input, Output, count};
+use crate::exec::plan::fold_of;
+use crate::ir::ops::{ArgMax, Binary, Reduction};
+use crate::tensor::{DType, Stored, elements, elements_mut, with_stored};
+
+/// Reduces some rows of `x`, seen as a matrix `width` wide, into `target` for the columns `cols`.
+pub(super) fn fold(
+    reduction: Reduction,
+    (x, width): (&Input<'_>, usize),
+    [rows, cols]: [Range<usize>; 2],
+    target: &mut [u8],
+    isa: Isa,
+) {
+    let matrix = x.part(rows.start * width..rows.end * width);
+    if x.dtype == DType::F32 {
+        let matrix = View::new(elements(matrix), [rows.len(), width]).cols(cols);
+        return fold_rows(isa, fold_of(reduction), matrix, elements_mut(target));
+    }
+    let combiner = reduction.combiner();
+    with_stored!(x.dtype, T => {
+        let totals = elements_mut::<T>(target);
+        totals.fill(T::from_scalar(reduction.identity(x.dtype)));
+        for row in elements::<T>(matrix).chunks(width) {
+            for (total, term) in totals.iter_mut().zip(&row[cols.clone()]) {
+                *total = T::from_scalar(combiner.apply(total.to_scalar(), term.to_scalar()));
+            }
+        }
+    });
+}
+
+pub(super) fn reduce(reduction: Reduction, x: &Input<'_>, axis: usize, mut out: Output<'_>, isa: Isa) {
+    let (len, width) = (x.shape[axis], count(&x.shape[axis + 1..]));
+    for (block, cols, target) in out.blocks(width) {
+        fold(reduction, (x, width), [block * len..(block + 1) * len, cols], target, isa);
+    }
+}
+
+/// Which of some rows of `x`, seen as a matrix `width` wide, has the first maximum of a column.
+pub(super) fn first_maximum((x, width): (&Input<'_>, usize), rows: Range<usize>, col: usize) -> Option<usize> {
+    with_stored!(x.dtype, T => {
+        let matrix = elements::<T>(x.bytes);
+        ArgMax::of(rows.map(|row| matrix[row * width + col].to_scalar()))
+    })
+}
+
+pub(super) fn argmax(x: &Input<'_>, axis: usize, mut out: Output<'_>) {
+    let (len, width) = (x.shape[axis], count(&x.shape[axis + 1..]));
+    let rows = |block: usize| block * len..(block + 1) * len;
+    out.set(&|at| first_maximum((x, width), rows(at / width), at % width).unwrap_or(0).into());
+}
+
+/// The whole of a sum over the axes that a broadcast stretched.
+pub(super) fn sum_to(x: &Input<'_>, out: Output<'_>) {
+    let steps = stretched_steps(&out.shape, x.shape.len());
+    out.bytes.fill(0);
+    with_stored!(x.dtype, T => {
+        let sums = elements_mut::<T>(out.bytes);
+        for (at, term) in elements::<T>(x.bytes).iter().enumerate() {
+            let sum = &mut sums[offset(at, &x.shape, &steps)];
+            *sum = T::from_scalar(Binary::Add.apply(sum.to_scalar(), term.to_scalar()));
+        }
+    });
+}

@@ -1,0 +1,72 @@
+//! Running f32 matrix products, and packing their operands.
+
+use std::ops::Range;
+
+use rillgraph_kernels::matmul::{self, COLUMN_GRAIN, Operand, ROW_GRAIN, Right, Sink, packed_width};
+use rillgraph_kernels::{Cell, Isa, View};
+
+use super::call::{Call, Part, Worker};
+use super::region::operand_rows;
+use crate::exec::plan::{Product, Spacing};
+use crate::ir::ops::RightLayout;
+use crate::tensor::{elements, elements_mut};
+
+pub(super) fn pack(call: &Call<'_>, transposed: bool, shape: [usize; 2], isa: Isa) {
+    let b = Operand::new(call.matrix(call.step.inputs[0], Cell::Float, 0, shape), transposed);
+    let [depth, cols] = b.shape();
+    let share = call.part.of(cols, COLUMN_GRAIN);
+    let [start, end] = [share.start, share.end].map(|col| packed_width(col) * depth * size_of::<f32>());
+    call.with_output(start..end, |out| matmul::pack(isa, b.cols(share), elements_mut(out)));
+}
+
+pub(super) fn run(call: &Call<'_>, product: &Product, worker: &mut Worker) {
+    let [count, rows, _, cols] = product.sizes.map(|size| call.frame[size]);
+    let (matrices, part) = match call.part {
+        part if count >= part.count => (part.of(count, 1), Part::WHOLE),
+        part => (0..count, part),
+    };
+    // Each part reads all of one operand, and packs what it reads of the right one.
+    let block = match product.layout.right {
+        RightLayout::Packed(_) if rows < 4 * ROW_GRAIN * part.count => [0..rows, part.of(cols, COLUMN_GRAIN)],
+        RightLayout::Plain | RightLayout::Transposed if cols > rows => [0..rows, part.of(cols, packed_width(1))],
+        _ => [part.of(rows, ROW_GRAIN), 0..cols],
+    };
+    if !block.iter().any(Range::is_empty) {
+        matrices.for_each(|matrix| multiply(call, product, matrix, block.clone(), worker));
+    }
+}
+
+/// Computes a block of one product of the stack.
+#[inline]
+fn multiply(call: &Call<'_>, product: &Product, matrix: usize, [is, js]: [Range<usize>; 2], worker: &mut Worker) {
+    let Worker { isa, products, regions, .. } = worker;
+    let (step, [_, rows, depth, cols]) = (call.step, product.sizes.map(|size| call.frame[size]));
+    let view = |access, shape: [usize; 2]| call.matrix(access, Cell::Float, matrix * shape[0] * shape[1], shape);
+    let factor = |input: usize, [rows, cols]: [usize; 2], transposed: bool| {
+        Operand::new(view(step.inputs[input], if transposed { [cols, rows] } else { [rows, cols] }), transposed)
+    };
+    let a = factor(0, [rows, depth], product.layout.transpose_left).rows(is.clone());
+    let b = match product.layout.right {
+        RightLayout::Packed(_) => Right::Packed(elements(call.input(1)), [depth, cols]),
+        layout => Right::Plain(factor(1, [depth, cols], layout == RightLayout::Transposed)),
+    }
+    .cols(js.clone());
+
+    let Some(epilogue) = &product.epilogue else {
+        let c = view(step.outputs[0], [rows, cols]).rows(is).cols(js);
+        return matmul::matmul(*isa, a, b, Sink::Matrix(c), products);
+    };
+    let finish = &mut |block: View<'_>, [top, left]: [usize; 2]| {
+        let ([height, width], top, left) = (block.shape(), is.start + top, js.start + left);
+        let operand = |index: usize| {
+            if index == 0 {
+                return block;
+            }
+            let operand = epilogue.operands[index];
+            let view = operand_rows(call, step.access(index + 1), operand, rows, top..top + height);
+            if matches!(operand.spacing, Spacing::Full | Spacing::Row) { view.cols(left..left + width) } else { view }
+        };
+        epilogue.region.run(*isa, height, &[width], operand, regions);
+    };
+    matmul::matmul(*isa, a, b, Sink::Blocks(finish), products);
+}

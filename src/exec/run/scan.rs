@@ -1,0 +1,279 @@
+//! Running a loop over some of the sequences of a batch.
+//!
+//! The sequences are taken longest first, so those still running are always a prefix. Stacks of
+//! steps stay in the caller's order, and each step *picks* its rows from them. Everything else that
+//! has rows is *held*: copied to contiguous memory in the order of the running sequences.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+use std::sync::PoisonError;
+
+use rillgraph_kernels::Picks;
+
+use super::call::{Call, Part, Worker};
+use super::frame::{Frame, Surroundings};
+use super::memory::{Arena, Bytes};
+use crate::error::Result;
+use crate::exec::plan::{Kernel, Level, Loop, Plan, Port};
+use crate::ir::ops::{Role, Yield};
+
+/// What a step costs beyond its rows, in rows: mostly reading the weights once more.
+const STEP_OVERHEAD: usize = 3;
+
+pub(super) fn run(call: &Call<'_>, scan: &Loop, worker: &mut Worker) -> Result<()> {
+    let mut state = call.frame.loops[scan.number][call.part.index].lock().unwrap_or_else(PoisonError::into_inner);
+    let state = state.get_or_insert_with(|| Box::new(LoopState::new(scan)));
+    state.cursor.choose(&call.frame[scan.level], call.part);
+    state.enter(call, scan)?;
+    for time in 0.. {
+        let before = state.cursor.items.len();
+        state.cursor.move_to(&call.frame[scan.level], time, scan.reverse);
+        let active = state.cursor.items.len();
+        state.retire(call, scan, active..before);
+        if active == 0 {
+            break;
+        }
+        if time == 0 || active < before || !scan.body.sizes.levels.is_empty() {
+            state.cursor.measure(scan, call.frame, &mut state.frame, true);
+            state.frame.check(&scan.body)?;
+        }
+        state.step(call, scan, worker)?;
+    }
+    state.leave(call, scan);
+    Ok(())
+}
+
+/// The bytes that the loops of a plan work in at their first step, if none is split.
+pub(super) fn working_bytes(plan: &Plan, frame: &Frame) -> usize {
+    let of_loop = |scan: &Loop| {
+        let LoopState { mut cursor, frame: mut inner, .. } = LoopState::new(scan);
+        cursor.choose(&frame[scan.level], Part::WHOLE);
+        cursor.move_to(&frame[scan.level], 0, scan.reverse);
+        cursor.measure(scan, frame, &mut inner, true);
+        let ports = scan.params.iter().map(|param| param.1).chain(scan.results.iter().map(|result| result.1));
+        let held = ports.map(|port| if let Port::Held { bytes, .. } = port { inner[bytes] } else { 0 });
+        held.chain([inner.arena_bytes(), working_bytes(&scan.body, &inner)]).fold(0, usize::saturating_add)
+    };
+    let loops = plan.steps.iter().map(|step| if let Kernel::Loop(scan) = &step.kernel { of_loop(scan) } else { 0 });
+    loops.fold(0, usize::saturating_add)
+}
+
+/// Which sequences are running, and where they are.
+#[derive(Default)]
+struct Cursor {
+    /// This part's sequences, longest first.
+    sequences: Vec<usize>,
+    /// For each running sequence, its current entry in the loop's level.
+    items: Vec<usize>,
+    /// For each level of the body and each running sequence, its entries of that level outside.
+    entries: Vec<Vec<Range<usize>>>,
+}
+
+impl Cursor {
+    /// Takes a part's sequences: a run of similar lengths, so that its steps have many rows.
+    fn choose(&mut self, offsets: &[usize], part: Part) {
+        let length = |sequence: usize| offsets[sequence + 1] - offsets[sequence];
+        let all = &mut self.sequences;
+        all.clear();
+        all.extend(0..offsets.len() - 1);
+        all.sort_unstable_by_key(|&sequence| (Reverse(length(sequence)), sequence));
+        self.items.clear();
+        self.items.reserve(all.len());
+        if part.count > 1 {
+            let share = balanced_run(all.len(), |rank| length(all[rank]), part);
+            all.truncate(share.end);
+            all.drain(..share.start);
+        }
+        self.rewind();
+    }
+
+    /// Counts all sequences as running, at no step in particular.
+    fn rewind(&mut self) {
+        self.items.resize(self.sequences.len(), 0);
+    }
+
+    fn move_to(&mut self, offsets: &[usize], time: usize, reverse: bool) {
+        let items = self.sequences.iter().map_while(|&sequence| {
+            let (start, end) = (offsets[sequence], offsets[sequence + 1]);
+            (start + time < end).then(|| if reverse { end - 1 - time } else { start + time })
+        });
+        self.items.clear();
+        self.items.extend(items);
+    }
+
+    /// Gives the body's frame its levels and sizes. Those of steps are empty unless `at_step`.
+    fn measure(&mut self, scan: &Loop, outer: &Frame, frame: &mut Frame, at_step: bool) {
+        for (index, level) in scan.body.sizes.levels.iter().enumerate() {
+            let &Level::Inner { outer: source, parent, role } = level else { unreachable!("a loop is not fed") };
+            let (above, own) = self.entries.split_at_mut(index);
+            let (source, entries, offsets) = (&outer[source], &mut own[0], &mut frame.levels[index]);
+            entries.clear();
+            offsets.clear();
+            offsets.push(0);
+            for (rank, (&item, &sequence)) in self.items.iter().zip(&self.sequences).enumerate() {
+                let groups = match (parent, role) {
+                    (_, Role::Step) if !at_step => break,
+                    (Some(parent), _) => above[parent.0][rank].clone(),
+                    (None, Role::Step) => item..item + 1,
+                    (None, _) => sequence..sequence + 1,
+                };
+                let (first, base) = (source[groups.start], offsets[offsets.len() - 1]);
+                entries.push(first..source[groups.end]);
+                offsets.extend(source[groups.start + 1..=groups.end].iter().map(|offset| base + offset - first));
+            }
+        }
+        frame.evaluate(&scan.body, Surroundings::Loop { outer, active: self.items.len() });
+    }
+
+    /// Copies the rows of the running sequences from `ranks.start` on, which must be 0 if they are
+    /// ragged, between a value outside and its held copy.
+    fn exchange(&self, frame: &Frame, port: Port, ranks: Range<usize>, [outside, held]: [Bytes; 2], way: Way) {
+        let Port::Held { row_bytes, level, .. } = port else { return };
+        let (row_bytes, mut next) = (frame[row_bytes], ranks.start);
+        for rank in ranks {
+            let dense = || self.sequences[rank]..self.sequences[rank] + 1;
+            let rows = level.map_or_else(dense, |level| self.entries[level.0][rank].clone());
+            let (held, outside) =
+                (held.rows(next..next + rows.len(), row_bytes), outside.rows(rows.clone(), row_bytes));
+            let (from, to) = if way == Way::In { (outside, held) } else { (held, outside) };
+            // SAFETY: held memory is this part's own. Outside, nothing writes a loop's inputs while
+            // it runs, and the rows of its outputs belong to one sequence each.
+            unsafe { to.write().copy_from_slice(from.read()) };
+            next += rows.len();
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Way {
+    In,
+    Out,
+}
+
+/// A part's share of `count` sequences of descending lengths, so that the dearest part is cheapest.
+fn balanced_run(count: usize, length: impl Fn(usize) -> usize, part: Part) -> Range<usize> {
+    let end_of_run = |start: usize, budget: usize| {
+        let mut spent = if start < count { STEP_OVERHEAD * length(start) } else { 0 };
+        (start..count).find(|&rank| (spent += length(rank), spent > budget).1).unwrap_or(count)
+    };
+    let end_of = |parts: usize, budget: usize| (0..parts).fold(0, |start, _| end_of_run(start, budget));
+    let (mut low, mut enough) = (0, (STEP_OVERHEAD + 1) * (0..count).map(&length).sum::<usize>());
+    while low < enough {
+        let budget = low.midpoint(enough);
+        if end_of(part.count, budget) == count { enough = budget } else { low = budget + 1 }
+    }
+    end_of(part.index, enough)..end_of(part.index + 1, enough)
+}
+
+/// What one part of a loop keeps from run to run, so that it need not allocate.
+pub(super) struct LoopState {
+    cursor: Cursor,
+    frame: Frame,
+    arena: Arena,
+    /// The memory behind each held parameter and result.
+    stores: [Vec<Arena>; 2],
+    /// What the body is given for each parameter and result.
+    params: Vec<Bytes>,
+    results: Vec<Bytes>,
+}
+
+impl LoopState {
+    fn new(scan: &Loop) -> Self {
+        let counts = [scan.params.len(), scan.results.len()];
+        Self {
+            cursor: Cursor { entries: vec![Vec::new(); scan.body.sizes.levels.len()], ..Cursor::default() },
+            frame: Frame::new(&scan.body, 1),
+            arena: Arena::default(),
+            stores: counts.map(|count| (0..count).map(|_| Arena::default()).collect()),
+            params: vec![Bytes::EMPTY; counts[0]],
+            results: vec![Bytes::EMPTY; counts[1]],
+        }
+    }
+
+    /// Brings in what each sequence starts with, and clears the sums.
+    fn enter(&mut self, call: &Call<'_>, scan: &Loop) -> Result<()> {
+        let Self { cursor, frame, stores: [param_stores, result_stores], params, results, .. } = self;
+        cursor.measure(scan, call.frame, frame, false);
+        let memory = |port: Port, outside: Bytes, store: &mut Arena| match port {
+            Port::Shared => Ok(outside),
+            Port::Held { bytes, .. } => store.reserve(frame[bytes]),
+        };
+        for (index, &(role, port)) in scan.params.iter().enumerate() {
+            let outside = call.place(call.step.inputs[index]);
+            params[index] = memory(port, outside, &mut param_stores[index])?;
+            if role != Role::Step {
+                cursor.exchange(frame, port, 0..cursor.items.len(), [outside, params[index]], Way::In);
+            }
+        }
+        for (index, &(how, port)) in scan.results.iter().enumerate() {
+            results[index] = memory(port, call.place(call.step.outputs[index]), &mut result_stores[index])?;
+            if how == Yield::Sum {
+                // SAFETY: held memory is this part's own, and a loop with a shared sum has one part.
+                unsafe { results[index].write().fill(0) };
+            }
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, call: &Call<'_>, scan: &Loop, worker: &mut Worker) -> Result<()> {
+        let Self { cursor, frame, arena, stores: [param_stores, result_stores], params, results } = self;
+        let (plan, running) = (&scan.body, 0..cursor.items.len());
+        for (index, &param) in scan.params.iter().enumerate() {
+            if let (Role::Step, port @ Port::Held { bytes, .. }) = param {
+                params[index] = param_stores[index].reserve(frame[bytes])?;
+                let outside = call.place(call.step.inputs[index]);
+                cursor.exchange(frame, port, running.clone(), [outside, params[index]], Way::In);
+            }
+        }
+        for (index, &result) in scan.results.iter().enumerate() {
+            if let (Yield::Stack, Port::Held { bytes, .. }) = result {
+                results[index] = result_stores[index].reserve(frame[bytes])?;
+            }
+        }
+        frame.bind(plan, arena.reserve(frame.arena_bytes())?, params, results);
+
+        let picks = Picks::new(&cursor.items);
+        plan.steps.iter().try_for_each(|step| Call { plan, frame, step, picks, part: Part::WHOLE }.run(worker))?;
+
+        for (index, &result) in scan.results.iter().enumerate() {
+            match result {
+                (Yield::Carry(param), _) => std::mem::swap(&mut params[param], &mut results[index]),
+                (Yield::Stack, port @ Port::Held { .. }) => {
+                    let outside = call.place(call.step.outputs[index]);
+                    cursor.exchange(frame, port, running.clone(), [outside, results[index]], Way::Out);
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Hands out the final carries of sequences that have ended.
+    fn retire(&self, call: &Call<'_>, scan: &Loop, ranks: Range<usize>) {
+        for (&(how, port), &output) in scan.results.iter().zip(&call.step.outputs) {
+            if let (Yield::Carry(param), false) = (how, ranks.is_empty()) {
+                self.cursor.exchange(
+                    &self.frame,
+                    port,
+                    ranks.clone(),
+                    [call.place(output), self.params[param]],
+                    Way::Out,
+                );
+            }
+        }
+    }
+
+    /// Hands out the sums of each sequence.
+    fn leave(&mut self, call: &Call<'_>, scan: &Loop) {
+        let Self { cursor, frame, results, .. } = self;
+        cursor.rewind();
+        if !scan.body.sizes.levels.is_empty() {
+            cursor.measure(scan, call.frame, frame, false);
+        }
+        for ((&(how, port), &output), &held) in scan.results.iter().zip(&call.step.outputs).zip(&*results) {
+            if how == Yield::Sum {
+                cursor.exchange(frame, port, 0..cursor.items.len(), [call.place(output), held], Way::Out);
+            }
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Straight-line code in SSA form.
+
+use std::hash::{Hash, Hasher};
+use std::ops::{Index, IndexMut};
+
+use smallvec::SmallVec;
+
+use super::{Op, Type};
+use crate::error::Origin;
+
+/// A parameter of a block or a result of one of its nodes. It means nothing in any other block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Value(u32);
+
+pub(crate) type Values = SmallVec<[Value; 4]>;
+
+/// A side table with an entry for each value of a block.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct PerValue<T>(Vec<T>);
+
+impl<T> Default for PerValue<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> PerValue<T> {
+    pub(crate) fn push(&mut self, entry: T) -> Value {
+        self.0.push(entry);
+        Value(u32::try_from(self.0.len() - 1).expect("a block has fewer than 2³² values"))
+    }
+}
+
+impl<T> Index<Value> for PerValue<T> {
+    type Output = T;
+
+    fn index(&self, value: Value) -> &T {
+        &self.0[value.0 as usize]
+    }
+}
+
+impl<T> IndexMut<Value> for PerValue<T> {
+    fn index_mut(&mut self, value: Value) -> &mut T {
+        &mut self.0[value.0 as usize]
+    }
+}
+
+/// One application of an op. Where it came from plays no part in comparisons.
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    pub(crate) op: Op,
+    pub(crate) operands: Values,
+    pub(crate) results: Values,
+    pub(crate) origin: Origin,
+}
+
+impl PartialEq for Node {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.op, &self.operands, &self.results) == (&other.op, &other.operands, &other.results)
+    }
+}
+
+impl Eq for Node {}
+
+impl Hash for Node {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (&self.op, &self.operands, &self.results).hash(state);
+    }
+}
+
+/// A pure function. It is closed: its nodes read only its own parameters and earlier nodes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Block {
+    /// May have entries for values that nothing defines any more.
+    pub(crate) types: PerValue<Type>,
+    pub(crate) params: Vec<Value>,
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) results: Vec<Value>,
+}
+
+impl Block {
+    /// A side table with `entry` for every value.
+    pub(crate) fn table<T: Clone>(&self, entry: T) -> PerValue<T> {
+        PerValue(vec![entry; self.types.0.len()])
+    }
+
+    pub(crate) fn add_param(&mut self, ty: Type) -> Value {
+        let value = self.types.push(ty);
+        self.params.push(value);
+        value
+    }
+
+    pub(crate) fn types_of(&self, values: &[Value]) -> SmallVec<[&Type; 4]> {
+        values.iter().map(|&value| &self.types[value]).collect()
+    }
+
+    /// The node that defines each value; none for parameters.
+    pub(crate) fn producers(&self) -> PerValue<Option<&Node>> {
+        let mut producers = self.table(None);
+        for node in &self.nodes {
+            node.results.iter().for_each(|&result| producers[result] = Some(node));
+        }
+        producers
+    }
+
+    /// The values that `roots` are computed from, themselves included.
+    pub(crate) fn ancestors(&self, roots: impl IntoIterator<Item = Value>) -> PerValue<bool> {
+        let mut marked = self.table(false);
+        roots.into_iter().for_each(|root| marked[root] = true);
+        for node in self.nodes.iter().rev() {
+            if node.results.iter().any(|&result| marked[result]) {
+                node.operands.iter().for_each(|&operand| marked[operand] = true);
+            }
+        }
+        marked
+    }
+
+    /// Calls `visit` with this block and every block nested in it.
+    pub(crate) fn walk<'a>(&'a self, visit: &mut dyn FnMut(&'a Block)) {
+        visit(self);
+        self.nodes.iter().filter_map(|node| node.op.body()).for_each(|body| body.walk(visit));
+    }
+}

@@ -1,0 +1,328 @@
+//! Symbolic sizes.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::{Add, Mul, Sub};
+use std::sync::Arc;
+
+/// The size of an axis: a number, or an expression in sizes that are known only in a run.
+///
+/// Expressions are kept as canonical polynomials, so sizes that are equal by ordinary algebra
+/// compare equal. A sequence level such as `seqs/words` is a size too, the total number of words,
+/// and an axis of exactly that size is *ragged*.
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Dim(Repr);
+
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Repr {
+    Number(i64),
+    /// Sorted, with distinct factors, no zero coefficient, and at least one atom.
+    Sum(Arc<[Term]>),
+}
+
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Term {
+    /// Sorted.
+    pub(crate) factors: Vec<Atom>,
+    pub(crate) coefficient: i64,
+}
+
+/// A size that algebra does not look into.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum Atom {
+    /// How many sequences of the innermost enclosing loop are still running.
+    Active,
+    /// A size that inputs bind.
+    Symbol(Arc<str>),
+    /// The total length of `parent` sequences, whose offsets inputs bind.
+    Level { parent: Dim, name: Arc<str> },
+    /// The one size among these that is not 1, or else 1. Sorted and distinct.
+    Broadcast(Vec<Dim>),
+}
+
+impl Dim {
+    pub(crate) const ONE: Dim = Dim(Repr::Number(1));
+
+    pub(crate) fn active() -> Dim {
+        Atom::Active.into()
+    }
+
+    fn from_terms(terms: impl IntoIterator<Item = Term>) -> Dim {
+        let mut sums = BTreeMap::<Vec<Atom>, i64>::new();
+        for Term { mut factors, coefficient } in terms {
+            factors.sort();
+            let sum = sums.entry(factors).or_default();
+            *sum = sum.saturating_add(coefficient);
+        }
+        sums.retain(|_, coefficient| *coefficient != 0);
+        if sums.keys().all(Vec::is_empty) {
+            return Dim(Repr::Number(sums.values().sum()));
+        }
+        let terms = sums.into_iter().map(|(factors, coefficient)| Term { factors, coefficient });
+        Dim(Repr::Sum(terms.collect()))
+    }
+
+    pub(crate) fn terms(&self) -> Vec<Term> {
+        match &self.0 {
+            &Repr::Number(coefficient) => vec![Term { factors: Vec::new(), coefficient }],
+            Repr::Sum(terms) => terms.to_vec(),
+        }
+    }
+
+    /// The size, if it is the same in every run.
+    pub fn fixed(&self) -> Option<usize> {
+        self.number().and_then(|number| usize::try_from(number).ok())
+    }
+
+    /// Like [`fixed`](Self::fixed), for differences, which may be negative.
+    pub(crate) fn number(&self) -> Option<i64> {
+        if let Repr::Number(number) = self.0 { Some(number) } else { None }
+    }
+
+    pub(crate) fn is_one(&self) -> bool {
+        *self == Dim::ONE
+    }
+
+    pub(crate) fn atom(&self) -> Option<&Atom> {
+        let Repr::Sum(terms) = &self.0 else { return None };
+        let [Term { factors, coefficient: 1 }] = &terms[..] else { return None };
+        if let [atom] = &factors[..] { Some(atom) } else { None }
+    }
+
+    /// For a ragged axis, how many sequences its innermost level has.
+    pub(crate) fn parent(&self) -> Option<&Dim> {
+        if let Atom::Level { parent, .. } = self.atom()? { Some(parent) } else { None }
+    }
+
+    pub(crate) fn level_name(&self) -> Option<&Arc<str>> {
+        if let Atom::Level { name, .. } = self.atom()? { Some(name) } else { None }
+    }
+
+    pub(crate) fn is_ragged(&self) -> bool {
+        self.parent().is_some()
+    }
+
+    /// The levels of a ragged axis, outermost first and ending with itself.
+    pub(crate) fn levels(&self) -> Vec<&Dim> {
+        let chain = std::iter::successors(Some(self), |dim| dim.parent());
+        let mut levels: Vec<_> = chain.filter(|dim| dim.is_ragged()).collect();
+        levels.reverse();
+        levels
+    }
+
+    /// The number of outermost sequences of a ragged axis; any other axis itself.
+    pub(crate) fn root(&self) -> &Dim {
+        self.parent().map_or(self, Dim::root)
+    }
+
+    /// Whether `test` holds for any atom, at any depth.
+    pub(crate) fn any_atom(&self, test: &mut dyn FnMut(&Atom) -> bool) -> bool {
+        let Repr::Sum(terms) = &self.0 else { return false };
+        terms.iter().flat_map(|term| &term.factors).any(|atom| {
+            test(atom)
+                || match atom {
+                    Atom::Active | Atom::Symbol(_) => false,
+                    Atom::Level { parent, .. } => parent.any_atom(test),
+                    Atom::Broadcast(dims) => dims.iter().any(|dim| dim.any_atom(test)),
+                }
+        })
+    }
+
+    pub(crate) fn mentions_active(&self) -> bool {
+        self.any_atom(&mut |atom| *atom == Atom::Active)
+    }
+
+    /// Replaces `old`, which is an atom or the root of a level, wherever it occurs.
+    pub(crate) fn replace(&self, old: &Dim, new: &Dim) -> Dim {
+        let replace = |atom: &Atom| match atom {
+            _ if old.atom() == Some(atom) => new.clone(),
+            Atom::Active | Atom::Symbol(_) => atom.clone().into(),
+            Atom::Level { parent, name } => Atom::Level { parent: parent.replace(old, new), name: name.clone() }.into(),
+            Atom::Broadcast(dims) => Dim::broadcast(dims.iter().map(|dim| dim.replace(old, new))),
+        };
+        match &self.0 {
+            _ if self == old => new.clone(),
+            Repr::Number(_) => self.clone(),
+            Repr::Sum(terms) => terms.iter().fold(Dim::from(0), |sum, term| {
+                let coefficient = Dim(Repr::Number(term.coefficient));
+                sum + term.factors.iter().map(replace).fold(coefficient, Mul::mul)
+            }),
+        }
+    }
+
+    /// The size that results from broadcasting sizes of which any may turn out to be 1.
+    pub(crate) fn broadcast(dims: impl IntoIterator<Item = Dim>) -> Dim {
+        let flatten = |dim: Dim| match dim.atom() {
+            Some(Atom::Broadcast(dims)) => dims.clone(),
+            _ => vec![dim],
+        };
+        let mut dims: Vec<_> = dims.into_iter().flat_map(flatten).collect();
+        dims.sort();
+        dims.dedup();
+        if dims.len() == 1 { dims.remove(0) } else { Atom::Broadcast(dims).into() }
+    }
+
+    /// The quotient, if `divisor` is a single term that divides each term of this size.
+    pub(crate) fn divide(&self, divisor: &Dim) -> Option<Dim> {
+        if self == divisor {
+            return Some(Dim::ONE);
+        }
+        let [divisor] = <[Term; 1]>::try_from(divisor.terms()).ok()?;
+        let divide = |mut term: Term| {
+            (term.coefficient.checked_rem(divisor.coefficient)? == 0).then_some(())?;
+            term.coefficient /= divisor.coefficient;
+            for factor in &divisor.factors {
+                term.factors.remove(term.factors.iter().position(|atom| atom == factor)?);
+            }
+            Some(term)
+        };
+        self.terms().into_iter().map(divide).collect::<Option<Vec<_>>>().map(Dim::from_terms)
+    }
+
+    /// Whether some run could make the two equal.
+    pub(crate) fn may_equal(&self, other: &Dim) -> bool {
+        (self.clone() - other.clone()).number().is_none_or(|difference| difference == 0)
+    }
+
+    pub(crate) fn product<'a>(dims: impl IntoIterator<Item = &'a Dim>) -> Dim {
+        dims.into_iter().cloned().fold(Dim::ONE, Mul::mul)
+    }
+
+    /// The value for given values of the atoms. A size that would be negative is zero, and one that
+    /// would overflow saturates.
+    pub(crate) fn evaluate(&self, atom: &mut dyn FnMut(&Atom) -> usize) -> usize {
+        let Repr::Sum(terms) = &self.0 else { return self.fixed().unwrap_or(0) };
+        let mut sum = 0i128;
+        for Term { factors, coefficient } in terms.iter() {
+            let values = factors.iter().map(|factor| match factor {
+                Atom::Broadcast(dims) => dims.iter().map(|dim| dim.evaluate(atom)).find(|&size| size != 1).unwrap_or(1),
+                _ => atom(factor),
+            });
+            let term = values.fold(i128::from(*coefficient), |a, b| a.saturating_mul(b as i128));
+            sum = sum.saturating_add(term);
+        }
+        usize::try_from(sum.max(0)).unwrap_or(usize::MAX)
+    }
+}
+
+impl From<usize> for Dim {
+    fn from(size: usize) -> Self {
+        Dim(Repr::Number(size.try_into().unwrap_or(i64::MAX)))
+    }
+}
+
+impl From<&Dim> for Dim {
+    fn from(dim: &Dim) -> Self {
+        dim.clone()
+    }
+}
+
+impl From<Atom> for Dim {
+    fn from(atom: Atom) -> Self {
+        Dim(Repr::Sum([Term { factors: vec![atom], coefficient: 1 }].into()))
+    }
+}
+
+impl<T: Into<Dim>> Add<T> for Dim {
+    type Output = Dim;
+
+    fn add(self, other: T) -> Dim {
+        let other = other.into();
+        match (self.number(), other.number()) {
+            (Some(a), Some(b)) => Dim(Repr::Number(a.saturating_add(b))),
+            _ => Dim::from_terms(self.terms().into_iter().chain(other.terms())),
+        }
+    }
+}
+
+impl<T: Into<Dim>> Sub<T> for Dim {
+    type Output = Dim;
+
+    fn sub(self, other: T) -> Dim {
+        self.add(other.into().mul(Dim(Repr::Number(-1))))
+    }
+}
+
+impl<T: Into<Dim>> Mul<T> for Dim {
+    type Output = Dim;
+
+    fn mul(self, other: T) -> Dim {
+        let other = other.into();
+        match (self.number(), other.number()) {
+            (Some(a), Some(b)) => Dim(Repr::Number(a.saturating_mul(b))),
+            (Some(1), _) => other,
+            (_, Some(1)) => self,
+            _ => {
+                let (left, right) = (self.terms(), other.terms());
+                let pairs = left.iter().flat_map(|a| right.iter().map(move |b| (a, b)));
+                Dim::from_terms(pairs.map(|(a, b)| Term {
+                    factors: [&a.factors[..], &b.factors[..]].concat(),
+                    coefficient: a.coefficient.saturating_mul(b.coefficient),
+                }))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Atom {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Atom::Active => f.write_str("active"),
+            Atom::Symbol(name) => f.write_str(name),
+            Atom::Level { parent, name } => write!(f, "{parent}/{name}"),
+            Atom::Broadcast(dims) => write!(f, "broadcast({})", super::print::list(dims)),
+        }
+    }
+}
+
+impl fmt::Display for Dim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut terms = self.terms();
+        terms.sort_by_key(|term| term.factors.is_empty());
+        for (index, Term { factors, coefficient }) in terms.iter().enumerate() {
+            f.write_str(match (index, *coefficient < 0) {
+                (0, false) => "",
+                (0, true) => "-",
+                (_, false) => " + ",
+                (_, true) => " - ",
+            })?;
+            let size = coefficient.unsigned_abs();
+            let number = (size != 1 || factors.is_empty()).then(|| size.to_string());
+            let parts: Vec<_> = number.into_iter().chain(factors.iter().map(Atom::to_string)).collect();
+            f.write_str(&parts.join("*"))?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Dim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn symbol(name: &str) -> Dim {
+        Atom::Symbol(name.into()).into()
+    }
+
+    #[test]
+    fn algebra_is_canonical() {
+        let (n, m) = (symbol("n"), symbol("m"));
+        let product = (n.clone() + &m) * (n.clone() - &m);
+        assert_eq!(product, n.clone() * &n - m.clone() * &m);
+        assert_eq!((n.clone() + 2 - &n).fixed(), Some(2));
+        assert_eq!((Dim::from(3) - n * 2 + m).to_string(), "m - 2*n + 3");
+    }
+
+    #[test]
+    fn division_is_exact_or_refused() {
+        let n = symbol("n");
+        assert_eq!((n.clone() * 6).divide(&(n.clone() * 2)), Some(3.into()));
+        assert_eq!((n.clone() * 6 + 1).divide(&2.into()), None);
+        assert_eq!(n.divide(&0.into()), None);
+    }
+}

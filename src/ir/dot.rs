@@ -1,0 +1,93 @@
+//! Programs as Graphviz digraphs.
+
+use super::ops::{Role, Scan, Yield};
+use super::print::{self, Names};
+use super::{Block, Graph, Op, PerValue};
+
+pub(super) fn render(graph: &Graph) -> String {
+    let Graph { block, interface } = graph;
+    let mut dot = Dot { text: "digraph program {\n  node [shape=box];\n".to_owned(), next: 0 };
+    let (names, mut ids) = (print::names(graph), block.table(0));
+    for declared in interface.declarations.values() {
+        let title = format!("{} {}", declared.kind.noun(), names[declared.value]);
+        ids[declared.value] = dot.node("ellipse", &[title, block.types[declared.value].to_string()]);
+    }
+    dot.nodes(block, &names, &mut ids);
+    for declared in interface.declarations.values() {
+        if let Some(update) = declared.update {
+            dot.back_edge(ids[update], ids[declared.value]);
+        }
+    }
+    dot.text + "}\n"
+}
+
+/// A quoted label that shows `lines` as they are.
+fn label(lines: &[String]) -> String {
+    let escape = |line: &String| line.replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;");
+    let lines: Vec<_> = lines.iter().filter(|line| !line.is_empty()).map(escape).collect();
+    format!("\"{}\"", lines.join("\\n"))
+}
+
+struct Dot {
+    text: String,
+    next: usize,
+}
+
+impl Dot {
+    fn node(&mut self, shape: &str, lines: &[String]) -> usize {
+        self.next += 1;
+        let shape = if shape.is_empty() { String::new() } else { format!(", shape={shape}") };
+        self.text += &format!("  n{} [label={}{shape}];\n", self.next, label(lines));
+        self.next
+    }
+
+    fn edge(&mut self, from: usize, to: usize) {
+        self.text += &format!("  n{from} -> n{to};\n");
+    }
+
+    fn back_edge(&mut self, from: usize, to: usize) {
+        self.text += &format!("  n{from} -> n{to} [style=dashed, constraint=false];\n");
+    }
+
+    fn nodes(&mut self, block: &Block, names: &Names, ids: &mut PerValue<usize>) {
+        for node in &block.nodes {
+            let operands: Vec<_> = node.operands.iter().map(|&operand| ids[operand]).collect();
+            let title = format!("{} {}", node.op.name(), node.op.def().attributes()).trim_end().to_owned();
+            let results = node.results.iter().map(|&value| [names[value].clone(), block.types[value].to_string()]);
+            if let Op::Scan(scan) = &node.op {
+                let exits = self.scan(scan, title, &operands);
+                for ((&value, lines), exit) in node.results.iter().zip(results).zip(exits) {
+                    ids[value] = self.node("ellipse", &lines);
+                    self.edge(exit, ids[value]);
+                }
+            } else {
+                let id = self.node("", &[title].into_iter().chain(results.flatten()).collect::<Vec<_>>());
+                operands.iter().for_each(|&operand| self.edge(operand, id));
+                node.results.iter().for_each(|&value| ids[value] = id);
+            }
+        }
+    }
+
+    /// Draws the body as a cluster, and returns the nodes that it yields.
+    fn scan(&mut self, scan: &Scan, title: String, operands: &[usize]) -> Vec<usize> {
+        let body = &scan.body;
+        self.text += &format!("  subgraph cluster{} {{\n  label={};\n", self.next, label(&[title]));
+        self.next += 1;
+        let mut ids = body.table(0);
+        for (param, role) in scan.params() {
+            let ty = if role == Role::Invariant { String::new() } else { body.types[param].to_string() };
+            ids[param] = self.node("ellipse", &[print::role_keyword(role).to_owned(), ty]);
+        }
+        self.nodes(body, &body.table(String::new()), &mut ids);
+        self.text += "  }\n";
+        for (&param, &operand) in body.params.iter().zip(operands) {
+            self.edge(operand, ids[param]);
+        }
+        for (value, how) in scan.results() {
+            if let Yield::Carry(param) = how {
+                self.back_edge(ids[value], ids[body.params[param]]);
+            }
+        }
+        body.results.iter().map(|&value| ids[value]).collect()
+    }
+}

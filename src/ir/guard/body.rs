@@ -1,0 +1,98 @@
+//! Building the body of a scan, and adding results to a finished one.
+
+use std::sync::Arc;
+
+use super::builder::{FrameId, Import, Slot, Source};
+use super::{Guard, Vars};
+use crate::error::ensure;
+use crate::ir::ops::{Role, Scan, Span, Yield};
+use crate::ir::{Op, Type, Value, Var};
+
+/// An open loop body. Bodies close in the reverse of the order in which they were opened.
+pub(crate) struct Body<'g> {
+    pub(super) guard: &'g Guard,
+    pub(super) frame: FrameId,
+}
+
+impl Guard {
+    pub(crate) fn open_body(&self) -> Body<'_> {
+        Body { guard: self, frame: self.builder.borrow_mut().open_frame(false) }
+    }
+
+    /// Makes the scan that computed `result` yield a value of its body too, and returns that.
+    pub(crate) fn extend_scan(&self, result: Var<'_>, value: Value, how: Yield) -> Var<'_> {
+        self.wrap(self.attempt(|builder, _| {
+            let Slot { frame: id, value: result } = self.slot(builder, result)?;
+            let frame = builder.frame_mut(id);
+            let Some(Source::Node(index)) = frame.sources[result] else { unreachable!("no scan") };
+            let node = &mut frame.block.nodes[index];
+            let Op::Scan(scan) = &mut node.op else { unreachable!("no scan") };
+            if let Some(known) = scan.results().position(|known| known == (value, how)) {
+                return Ok(Slot { frame: id, value: node.results[known] });
+            }
+            let scan = Arc::make_mut(scan);
+            let ty = Scan::result_type(&scan.span, &scan.body.types[value], how)?;
+            scan.body.results.push(value);
+            scan.yields.push(how);
+            Ok(Slot { frame: id, value: frame.add_result(index, ty) })
+        }))
+    }
+}
+
+impl<'g> Body<'g> {
+    /// Makes `outer` available in the body of a loop over `span`.
+    pub(crate) fn import(&self, span: &Span, role: Role, outer: Var<'g>) -> Var<'g> {
+        match span.inner_type(&outer.ty(), role) {
+            Ok(_) if role == Role::Invariant => outer,
+            Ok(ty) => self.param(role, Some(outer), ty),
+            Err(error) => self.guard.fail(error),
+        }
+    }
+
+    /// Adds a parameter. If it stands for nothing yet, [`rebind`](Self::rebind) must follow.
+    #[track_caller]
+    pub(super) fn param(&self, role: Role, outer: Option<Var<'g>>, ty: Type) -> Var<'g> {
+        let (guard, frame) = (self.guard, self.frame);
+        guard.wrap(guard.attempt(|builder, origin| {
+            let outer = outer.map(|outer| guard.slot(builder, outer)).transpose()?;
+            let outside = outer.is_none_or(|outer| outer.frame < frame);
+            ensure!(outside, Build, "an input of a loop must come from outside it");
+            Ok(Slot { frame, value: builder.import(frame, Import { role, outer, origin }, ty) })
+        }))
+    }
+
+    /// The number of a parameter.
+    pub(crate) fn position(&self, param: Var<'g>) -> usize {
+        let builder = self.guard.builder.borrow();
+        let slot = self.guard.slot(&builder, param).ok();
+        match slot.and_then(|slot| builder.frame(slot.frame).sources[slot.value]) {
+            Some(Source::Param(index)) => index,
+            _ => 0,
+        }
+    }
+
+    /// Changes what a parameter stands for.
+    pub(super) fn rebind(&self, param: Var<'g>, outer: Var<'g>) {
+        let index = self.position(param);
+        self.guard.attempt(|builder, _| {
+            let outer = self.guard.slot(builder, outer)?;
+            Ok(builder.frame_mut(self.frame).imports[index].outer.replace(outer))
+        });
+    }
+
+    /// Ends the body. Returns the scan and its operands, unless building has failed.
+    pub(crate) fn close(self, span: Span, results: &[(Var<'g>, Yield)]) -> Option<(Scan, Vars<'g>)> {
+        let guard = self.guard;
+        let values = guard.attempt(|builder, origin| {
+            let localise =
+                |&(result, _): &(Var<'g>, Yield)| builder.localise(self.frame, guard.slot(builder, result)?, origin);
+            results.iter().map(localise).collect()
+        });
+        let mut frame = guard.builder.borrow_mut().close_frame();
+        frame.block.results = values?;
+        let roles = frame.imports.iter().map(|import| import.role).collect();
+        let operands = frame.imports.iter().map(|import| guard.wrap(import.outer)).collect();
+        let yields = results.iter().map(|&(_, how)| how).collect();
+        Some((Scan { span, body: frame.block, roles, yields }, operands))
+    }
+}

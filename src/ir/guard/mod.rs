@@ -1,0 +1,207 @@
+//! The guard: the builder as users and passes hold it.
+
+mod body;
+mod builder;
+mod declare;
+mod rnn;
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::panic::Location;
+
+use smallvec::{SmallVec, smallvec};
+
+pub(crate) use self::builder::FrameId;
+pub(super) use self::builder::Ref;
+use self::builder::{Builder, Slot, Source};
+pub use self::rnn::{Memory, Rnn};
+use super::ops::Role;
+use super::{Block, Graph, Op, Type, Value, Var};
+use crate::error::{Error, Origin, Result, ensure};
+use crate::tensor::DType;
+
+pub(crate) type Vars<'g> = SmallVec<[Var<'g>; 4]>;
+
+/// Adds to a program for the length of [`Program::guard`](super::Program::guard).
+///
+/// It makes inputs, parameters, constants and loops. All other ops are methods of [`Var`].
+pub struct Guard {
+    builder: RefCell<Builder>,
+    failure: OnceCell<Error>,
+    /// The name scopes, each followed by a dot.
+    prefix: RefCell<String>,
+    /// The location that ops get instead of their caller's.
+    pinned: Cell<Option<Origin>>,
+}
+
+impl Guard {
+    pub(super) fn resume(graph: Graph) -> Self {
+        let builder = RefCell::new(Builder::new(graph));
+        Self { builder, failure: OnceCell::new(), prefix: RefCell::default(), pinned: Cell::new(None) }
+    }
+
+    pub(super) fn finish(self) -> Result<Graph> {
+        self.failure.into_inner().map_or_else(|| Ok(self.builder.into_inner().finish()), Err)
+    }
+
+    /// Builds a block from the results that `build` gives for parameters of these types. Equal
+    /// nodes are made only once if `merges` is set.
+    #[track_caller]
+    pub(crate) fn function<'t>(
+        params: impl IntoIterator<Item = &'t Type>,
+        merges: bool,
+        build: impl for<'g> FnOnce(&'g Guard, &[Var<'g>]) -> Vec<Var<'g>>,
+    ) -> Result<Block> {
+        let mut graph = Graph::default();
+        let params: Vec<_> = params.into_iter().map(|ty| graph.block.add_param(ty.clone())).collect();
+        let guard = Guard::resume(graph);
+        guard.builder.borrow_mut().merges = merges;
+        let params: Vec<_> = params.into_iter().map(|param| guard.top(param)).collect();
+        let results = build(&guard, &params).into_iter().filter_map(|result| guard.top_value(result));
+        let results = results.collect();
+        Ok(Block { results, ..guard.finish()?.block })
+    }
+
+    /// Records a failure of the caller's own, such as a layer's. Returns an inert value.
+    #[track_caller]
+    pub(crate) fn fail(&self, error: Error) -> Var<'_> {
+        _ = self.failure.set(error.at(self.origin()));
+        Var::new(self, Ref::Poison)
+    }
+
+    /// Fails for an op that cannot take these operands, and shows them.
+    #[track_caller]
+    pub(crate) fn reject(&self, op: &str, mut error: Error, operands: &[Var<'_>]) -> Var<'_> {
+        let builder = self.builder.borrow();
+        for (index, &operand) in operands.iter().enumerate() {
+            let label = if operands.len() == 2 { ["left ", "right"][index] } else { "operand" };
+            if let Ok(slot) = self.slot(&builder, operand) {
+                error = error.note(format!("{label}  {}", builder.describe(slot)));
+            }
+        }
+        self.fail(error.context(op))
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.failure.get().is_some()
+    }
+
+    /// Runs a step of building, unless an earlier one failed, and records its failure.
+    #[track_caller]
+    fn attempt<T>(&self, step: impl FnOnce(&mut Builder, Origin) -> Result<T>) -> Option<T> {
+        if self.has_failed() {
+            return None;
+        }
+        let origin = self.origin();
+        let outcome = step(&mut self.builder.borrow_mut(), origin);
+        outcome.map_err(|error| self.fail(error.at(origin))).ok()
+    }
+
+    #[track_caller]
+    fn origin(&self) -> Origin {
+        self.pinned.get().unwrap_or(Location::caller())
+    }
+
+    /// Runs `build`, locating all that it builds at `origin`.
+    pub(crate) fn at<R>(&self, origin: Origin, build: impl FnOnce() -> R) -> R {
+        let outer = self.pinned.replace(Some(origin));
+        let output = build();
+        self.pinned.set(outer);
+        output
+    }
+
+    /// Runs `build`, locating all that it builds at the caller, since closures would lose that.
+    #[track_caller]
+    pub(crate) fn here<R>(&self, build: impl FnOnce() -> R) -> R {
+        self.at(self.origin(), build)
+    }
+
+    fn slot(&self, builder: &Builder, var: Var<'_>) -> Result<Slot> {
+        ensure!(std::ptr::eq(self, var.guard()), Build, "a value of another program is used here");
+        builder.resolve(var.id)
+    }
+
+    fn wrap(&self, slot: Option<Slot>) -> Var<'_> {
+        Var::new(self, slot.map_or(Ref::Poison, Ref::Defined))
+    }
+
+    /// A value of the outermost block.
+    pub(crate) fn top(&self, value: Value) -> Var<'_> {
+        self.wrap(Some(Slot { frame: FrameId::ROOT, value }))
+    }
+
+    /// The value of the outermost block that `var` is. Fails if it is of a loop body.
+    #[track_caller]
+    fn top_value(&self, var: Var<'_>) -> Option<Value> {
+        self.attempt(|builder, _| {
+            let slot = self.slot(builder, var)?;
+            if slot.frame != FrameId::ROOT {
+                let error = crate::error::error!(Build, "a value of a loop body exists only for one step");
+                return Err(error.hint("return it with `rnn.output`, and use that after the loop"));
+            }
+            Ok(slot.value)
+        })
+    }
+
+    pub(super) fn type_of(&self, id: Ref) -> Type {
+        let builder = self.builder.borrow();
+        match id {
+            Ref::Defined(slot) => builder.type_of(slot).clone(),
+            Ref::Promised(index) => builder.promises[index].0.clone(),
+            Ref::Poison => Type::scalar(DType::F32),
+        }
+    }
+
+    pub(crate) fn frame_of(&self, var: Var<'_>) -> FrameId {
+        self.slot(&self.builder.borrow(), var).map_or(FrameId::ROOT, |slot| slot.frame)
+    }
+
+    pub(crate) fn innermost(&self) -> FrameId {
+        self.builder.borrow().innermost()
+    }
+
+    /// The op and operands that computed `var`, with captured operands as they are outside.
+    pub(super) fn producer(&self, var: Var<'_>) -> Option<(Op, Vars<'_>)> {
+        let builder = self.builder.borrow();
+        let Slot { frame, value } = self.slot(&builder, var).ok()?;
+        let Source::Node(index) = builder.frame(frame).sources[value]? else { return None };
+        let node = &builder.frame(frame).block.nodes[index];
+        let operands = node.operands.iter().map(|&value| {
+            let slot = Slot { frame, value };
+            let captured = builder.import_of(slot).filter(|import| import.role == Role::Invariant);
+            self.wrap(captured.map_or(Some(slot), |import| import.outer))
+        });
+        Some((node.op.clone(), operands.collect()))
+    }
+
+    /// Adds a node. `active` in its attributes means the loop of its operands, or else of `anchor`.
+    #[track_caller]
+    pub(crate) fn emit_in(&self, anchor: FrameId, op: Op, operands: &[Var<'_>]) -> Vars<'_> {
+        let (name, count, origin) = (op.name(), op.result_count(), self.origin());
+        if !self.has_failed() {
+            let mut builder = self.builder.borrow_mut();
+            let slots: Result<SmallVec<[Slot; 4]>> =
+                operands.iter().map(|&operand| self.slot(&builder, operand)).collect();
+            let results = slots.and_then(|slots| builder.emit(op, &slots, anchor, origin));
+            drop(builder);
+            match results {
+                Ok(results) => {
+                    return results.into_iter().map(|slot| self.wrap(Some(slot))).collect();
+                }
+                Err(error) => self.reject(name, error, operands),
+            };
+        }
+        smallvec![self.wrap(None); count]
+    }
+
+    /// Adds a node, for the innermost open loop if it matters.
+    #[track_caller]
+    pub(crate) fn emit(&self, op: impl Into<Op>, operands: &[Var<'_>]) -> Vars<'_> {
+        self.emit_in(self.innermost(), op.into(), operands)
+    }
+
+    /// Adds a node with no operands and one result.
+    #[track_caller]
+    pub(crate) fn source(&self, op: impl Into<Op>) -> Var<'_> {
+        self.emit(op, &[])[0]
+    }
+}

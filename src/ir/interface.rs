@@ -1,0 +1,197 @@
+//! What a program shows to the outside: inputs, state, and the values that can be fetched.
+
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+
+use super::{Atom, Dim, Init, Type, Value};
+use crate::error::{Error, Origin, Result, ensure, error};
+
+/// Stands for a value after its guard has ended, to feed or fetch it without a name.
+///
+/// It belongs to the program that it was made in, and to later copies of that program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Handle(pub(super) u64);
+
+/// A name or a [`Handle`]. Both convert into this, so it is needed only to mix them in one list.
+#[derive(Clone, Copy, Debug)]
+pub struct Key<'a>(Target<'a>);
+
+#[derive(Clone, Copy, Debug)]
+enum Target<'a> {
+    Name(&'a str),
+    Handle(Handle),
+}
+
+impl<'a> From<&'a str> for Key<'a> {
+    fn from(name: &'a str) -> Self {
+        Key(Target::Name(name))
+    }
+}
+
+impl<'a> From<&'a String> for Key<'a> {
+    fn from(name: &'a String) -> Self {
+        Key(Target::Name(name))
+    }
+}
+
+impl From<Handle> for Key<'_> {
+    fn from(handle: Handle) -> Self {
+        Key(Target::Handle(handle))
+    }
+}
+
+/// A parameter of the program's block.
+#[derive(Clone, Debug)]
+pub(crate) struct Declaration {
+    pub(crate) value: Value,
+    pub(crate) kind: Kind,
+    /// What a run leaves in the state, if it changes it.
+    pub(crate) update: Option<Value>,
+    pub(crate) origin: Origin,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Kind {
+    Input,
+    /// State that gets a gradient.
+    Parameter(Init),
+    State(Init),
+}
+
+impl Kind {
+    pub(crate) fn noun(&self) -> &'static str {
+        match self {
+            Kind::Input => "input",
+            Kind::Parameter(_) => "parameter",
+            Kind::State(_) => "state",
+        }
+    }
+
+    pub(crate) fn init(&self) -> Option<&Init> {
+        match self {
+            Kind::Input => None,
+            Kind::Parameter(init) | Kind::State(init) => Some(init),
+        }
+    }
+}
+
+/// The names of a program. They label values, and are never edges.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Interface {
+    /// In the order of the block's parameters.
+    pub(crate) declarations: IndexMap<String, Declaration>,
+    pub(crate) labels: IndexMap<String, Value>,
+    pub(super) handles: IndexMap<Handle, Value>,
+    /// How many automatic names each stem has had.
+    pub(super) counters: IndexMap<String, usize>,
+    /// The symbols and levels that inputs bind, as they are first written as a level.
+    sizes: IndexMap<Arc<str>, Dim>,
+    pub(super) seed: u64,
+}
+
+impl Interface {
+    pub(crate) fn contains(&self, name: &str) -> bool {
+        self.declarations.contains_key(name) || self.labels.contains_key(name)
+    }
+
+    pub(super) fn require_free(&self, name: &str) -> Result<()> {
+        ensure!(!name.is_empty(), Name, "a name cannot be empty");
+        ensure!(!self.contains(name), Name, "the name `{name}` is already taken");
+        Ok(())
+    }
+
+    fn by_handle(&self, handle: Handle) -> Result<Value> {
+        let value = self.handles.get(&handle).copied();
+        value.ok_or_else(|| error!(Name, "the handle was made in another program"))
+    }
+
+    /// The value for a key. For state, that is its value after any update.
+    pub(crate) fn value(&self, key: Key<'_>) -> Result<Value> {
+        let latest = |declared: &Declaration| declared.update.unwrap_or(declared.value);
+        match key.0 {
+            Target::Handle(handle) => {
+                let value = self.by_handle(handle)?;
+                Ok(self.declaration_of(value).map_or(value, |(_, _, declared)| latest(declared)))
+            }
+            Target::Name(name) => {
+                let value = self.labels.get(name).copied();
+                value.or_else(|| self.declarations.get(name).map(latest)).ok_or_else(|| self.unknown(name))
+            }
+        }
+    }
+
+    fn unknown(&self, name: &str) -> Error {
+        let known = self.declarations.keys().chain(self.labels.keys());
+        let error = Error::unknown_name("value", name, known.map(String::as_str));
+        match name.strip_suffix("@GRAD").filter(|base| self.contains(base)) {
+            Some(base) if self.is_parameter(base) => error.hint("call `append_backward` first"),
+            Some(base) => error.hint(format!("ask for it with `Backward::also(\"{base}\")`")),
+            None => error,
+        }
+    }
+
+    fn is_parameter(&self, name: &str) -> bool {
+        matches!(self.declarations.get(name), Some(Declaration { kind: Kind::Parameter(_), .. }))
+    }
+
+    /// The position of the input or state that a key stands for.
+    pub(crate) fn declared(&self, key: Key<'_>) -> Result<usize> {
+        let computed = |what: &str| error!(Feed, "{what} is computed, so it cannot be fed");
+        match key.0 {
+            Target::Handle(handle) => {
+                let declaration = self.declaration_of(self.by_handle(handle)?);
+                declaration.map(|(index, ..)| index).ok_or_else(|| computed("the handle's value"))
+            }
+            Target::Name(name) => self.declarations.get_index_of(name).ok_or_else(|| {
+                if self.labels.contains_key(name) {
+                    return computed(&format!("`{name}`"));
+                }
+                Error::unknown_name("input", name, self.declarations.keys().map(String::as_str))
+            }),
+        }
+    }
+
+    /// Values are numbered as they are made, so the declarations are sorted by theirs.
+    pub(crate) fn declaration_of(&self, value: Value) -> Option<(usize, &str, &Declaration)> {
+        let index = self.declarations.binary_search_by_key(&value, |_, declared| declared.value).ok()?;
+        self.declarations.get_index(index).map(|(name, declared)| (index, name.as_str(), declared))
+    }
+
+    pub(crate) fn name_of(&self, value: Value) -> Option<&str> {
+        let label = || self.labels.iter().find(|label| *label.1 == value).map(|label| label.0.as_str());
+        self.declaration_of(value).map(|(_, name, _)| name).or_else(label)
+    }
+
+    /// Records the symbols and levels of an input, each of whose sizes a feed must be able to bind.
+    pub(super) fn bind_sizes(&mut self, ty: &Type) -> Result<()> {
+        for (axis, dim) in ty.shape().iter().enumerate() {
+            ensure!(axis == 0 || !dim.is_ragged(), Type, "only the first axis can have sequence levels");
+            for part in dim.levels().into_iter().chain([dim.root()]).filter(|part| part.fixed().is_none()) {
+                let Some(Atom::Symbol(name) | Atom::Level { name, .. }) = part.atom() else {
+                    return Err(error!(Type, "the size {part} of an input must be a number or a name"));
+                };
+                let known = self.sizes.entry(name.clone()).or_insert_with(|| part.clone());
+                if part.is_ragged() {
+                    let clash = known.is_ragged() && known != part;
+                    ensure!(!clash, Type, "the level `{name}` is written both as {known} and as {part}");
+                    *known = part.clone();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses a size that no input binds.
+    pub(super) fn require_bound(&self, dim: &Dim) -> Result<()> {
+        let unbound = &mut |atom: &Atom| match atom {
+            Atom::Symbol(name) => !self.sizes.contains_key(name),
+            Atom::Level { name, parent } => self.sizes.get(name).is_none_or(|known| {
+                !known.is_ragged() || (known.parent() != Some(parent) && !parent.mentions_active())
+            }),
+            Atom::Active | Atom::Broadcast(_) => false,
+        };
+        ensure!(!dim.any_atom(unbound), Type, "no input gives the size {dim}");
+        Ok(())
+    }
+}

@@ -1,0 +1,93 @@
+//! Fused regions, and which nodes can be in one.
+
+use super::{Op, OpDef, Types};
+use crate::error::{Result, ensure};
+use crate::ir::{Block, Dim, Node, Type};
+use crate::tensor::DType;
+
+/// Nodes that run together over tiles of rows, so that their intermediate values stay in cache.
+///
+/// Each value is seen as `rows` rows of some width. The first node may be a matrix product, of
+/// which the others are then an elementwise epilogue. Regions are made after gradients are taken.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Fused {
+    pub(crate) rows: Dim,
+    pub(crate) body: Block,
+}
+
+impl OpDef for Fused {
+    fn name(&self) -> &'static str {
+        "fused"
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Types> {
+        let params = self.body.types_of(&self.body.params);
+        ensure!(params.as_slice() == operands, Type, "the operands do not match the body");
+        Ok(self.body.types_of(&self.body.results).into_iter().cloned().collect())
+    }
+}
+
+/// How a node of a region reads its operands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Reading {
+    /// Each row of the result comes from that row of the operands.
+    ByRow,
+    /// The operand is one row, which every row of the result repeats.
+    Repeated,
+}
+
+/// How a node that can be in a region works on rows.
+#[derive(Clone, Debug)]
+pub(crate) struct Rowwise {
+    pub(crate) rows: Dim,
+    /// The width of the operand for a reduction, and of the result otherwise.
+    pub(crate) width: Dim,
+    pub(crate) reading: Reading,
+    /// Whether it computes nothing, so that each region that reads it can have its own copy.
+    pub(crate) is_view: bool,
+}
+
+impl Rowwise {
+    /// Describes `node`, if it is of f32 and truth values and works on rows.
+    pub(crate) fn of(block: &Block, node: &Node) -> Option<Rowwise> {
+        let (operands, [result]) = (block.types_of(&node.operands), &node.results[..]) else {
+            return None;
+        };
+        let result = &block.types[*result];
+        let tuned = |ty: &&Type| matches!(ty.dtype(), DType::F32 | DType::Bool);
+        if !operands.iter().chain([&result]).all(tuned) || !node.op.def().requirements(&operands).is_empty() {
+            return None;
+        }
+        // A vector is a column, unless it is being reduced.
+        let (leading, mut width) = match result.shape() {
+            [leading @ .., last] if !leading.is_empty() => (leading, last.clone()),
+            column => (column, Dim::ONE),
+        };
+        let mut rows = Dim::product(leading);
+        let is_last = |axis: usize| axis > 0 && axis + 1 == result.rank();
+        let fixed_width = |ty: &&Type| ty.shape()[ty.rank() - 1].fixed().is_some();
+        let (reading, is_view) = match &node.op {
+            Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select(_) | Op::Cast(_) => (Reading::ByRow, false),
+            Op::Fill(_) | Op::Reshape(_) => (Reading::ByRow, true),
+            Op::Slice(slice) if is_last(slice.axis) && operands.iter().all(fixed_width) => {
+                slice.bounds[0].fixed().and(width.fixed())?;
+                (Reading::ByRow, true)
+            }
+            Op::Concat(concat) if is_last(concat.axis) && operands.iter().all(fixed_width) => (Reading::ByRow, false),
+            Op::Reduce(reduce) if reduce.axes == [operands[0].rank() - 1] && result.dtype() == DType::F32 => {
+                (rows, width) = (result.count(), operands[0].shape()[reduce.axes[0]].clone());
+                (Reading::ByRow, false)
+            }
+            Op::Broadcast(_) => match operands[0].shape().split_last() {
+                None => (Reading::Repeated, true),
+                Some((last, before)) if before.iter().all(Dim::is_one) && (last.is_one() || *last == width) => {
+                    (Reading::Repeated, true)
+                }
+                Some((last, before)) if last.is_one() && before == leading => (Reading::ByRow, true),
+                Some(_) => return None,
+            },
+            _ => return None,
+        };
+        Some(Rowwise { rows, width, reading, is_view })
+    }
+}

@@ -1,0 +1,118 @@
+//! The matrix product.
+
+use rillgraph_kernels::matmul::packed_width;
+
+use super::{Binary, Grad, OpDef, Types, Vjp, exactly, require_same_dtype};
+use crate::error::{Result, ensure, error};
+use crate::ir::{Dim, Type, Var};
+
+/// How the right operand of a product is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum RightLayout {
+    Plain,
+    Transposed,
+    /// As the result of [`Pack`] on a matrix with this many columns.
+    Packed(usize),
+}
+
+/// Multiplies the matrices in the last two axes. Any axes before those are the same in both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct MatMul {
+    pub(crate) transpose_left: bool,
+    pub(crate) right: RightLayout,
+}
+
+impl MatMul {
+    pub(crate) const PLAIN: MatMul = MatMul::new(false, false);
+
+    pub(crate) const fn new(transpose_left: bool, transpose_right: bool) -> Self {
+        let right = if transpose_right { RightLayout::Transposed } else { RightLayout::Plain };
+        Self { transpose_left, right }
+    }
+
+    /// The axes of a right operand of rank 2 that hold its depth and its columns.
+    pub(crate) fn right_axes(self) -> [usize; 2] {
+        if self.right == RightLayout::Transposed { [1, 0] } else { [0, 1] }
+    }
+
+    /// The shapes of the two matrices as they are multiplied. Both have rank 2 or more.
+    pub(crate) fn shapes(self, a: &Type, b: &Type) -> [[Dim; 2]; 2] {
+        let matrix = |ty: &Type, transposed: bool| {
+            let [rows, cols] = [2, 1].map(|back| ty.shape()[ty.rank() - back].clone());
+            if transposed { [cols, rows] } else { [rows, cols] }
+        };
+        let [depth, cols] = matrix(b, self.right == RightLayout::Transposed);
+        let cols = if let RightLayout::Packed(cols) = self.right { cols.into() } else { cols };
+        [matrix(a, self.transpose_left), [depth, cols]]
+    }
+}
+
+impl OpDef for MatMul {
+    fn name(&self) -> &'static str {
+        "matmul"
+    }
+
+    fn attributes(&self) -> String {
+        match (self.transpose_left, self.right == RightLayout::Transposed) {
+            (false, false) => "",
+            (true, false) => "transpose=left",
+            (false, true) => "transpose=right",
+            (true, true) => "transpose=both",
+        }
+        .to_owned()
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Types> {
+        let [a, b] = exactly(operands)?;
+        require_same_dtype(a, b)?;
+        Binary::Mul.infer(&[a, a])?;
+        ensure!(a.rank() >= 2 && b.rank() == a.rank(), Type, "needs matrices, or equal stacks of them");
+        let batch = &a.shape()[..a.rank() - 2];
+        ensure!(b.shape().starts_with(batch), Type, "the axes before the matrices differ");
+        let [[rows, depth], [right_depth, cols]] = self.shapes(a, b);
+        if depth != right_depth {
+            let error = error!(Type, "cannot contract {depth} columns with {right_depth} rows");
+            let hint = "the shapes agree if the right operand is transposed";
+            return Err(if depth == cols { error.hint(hint) } else { error });
+        }
+        Ok([a.with_shape(batch.iter().chain([&rows, &cols]))].into())
+    }
+
+    fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, operand: usize) -> Grad<'g> {
+        let ((a, _, dy), b) = (cx.parts(), cx.operands[1]);
+        let (ta, tb) = (self.transpose_left, self.right == RightLayout::Transposed);
+        let product = |x: Var<'g>, tx, y, ty| x.apply_with(MatMul::new(tx, ty), y);
+        Grad::Whole(match operand {
+            0 if ta => product(b, tb, dy, true),
+            0 => product(dy, false, b, !tb),
+            _ if tb => product(dy, true, a, ta),
+            _ => product(a, !ta, dy, false),
+        })
+    }
+}
+
+/// Lays out the right operand of a product for the kernel, so that many products can share the
+/// work. Only [`MatMul`] can read the result. It is added after gradients are taken.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Pack {
+    pub(crate) transposed: bool,
+}
+
+impl OpDef for Pack {
+    fn name(&self) -> &'static str {
+        "pack"
+    }
+
+    fn attributes(&self) -> String {
+        if self.transposed { "transposed" } else { "" }.to_owned()
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Types> {
+        let [b] = exactly(operands)?;
+        let Some(&[rows, cols]) = b.fixed_shape().as_deref() else {
+            return Err(error!(Type, "expected a matrix of fixed shape"));
+        };
+        let [depth, cols] = if self.transposed { [cols, rows] } else { [rows, cols] };
+        Ok([b.with_shape([depth, packed_width(cols)])].into())
+    }
+}

@@ -1,0 +1,97 @@
+//! Ops between the rows of a ragged axis and the sequences of its innermost level.
+
+use super::{Grad, OpDef, Types, Vjp, exactly};
+use crate::error::{Result, ensure};
+use crate::ir::ops::Binary;
+use crate::ir::{Dim, Type};
+use crate::tensor::DType;
+
+/// How the rows of a sequence become one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Pooling {
+    Sum,
+    Max,
+    First,
+    Last,
+}
+
+impl Pooling {
+    fn attribute(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+/// Pools each sequence, column by column. An empty one gives zeros.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct SegmentReduce(pub(crate) Pooling);
+
+impl OpDef for SegmentReduce {
+    fn name(&self) -> &'static str {
+        "sequence_pool"
+    }
+
+    fn attributes(&self) -> String {
+        self.0.attribute()
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Types> {
+        let [x] = exactly(operands)?;
+        match self.0 {
+            Pooling::Sum => drop(Binary::Add.infer(&[x, x])?),
+            Pooling::Max => drop(Binary::Max.infer(&[x, x])?),
+            Pooling::First | Pooling::Last => {}
+        }
+        Ok([x.with_dim(0, x.require_ragged()?.1)].into())
+    }
+
+    fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, _: usize) -> Grad<'g> {
+        let (x, _, dy) = cx.parts();
+        let spread = dy.apply(SegmentExpand { level: x.ty().shape()[0].clone() });
+        Grad::Whole(match self.0 {
+            Pooling::Sum => spread,
+            chosen => x.apply(SegmentMask(chosen)).select(spread, 0.0),
+        })
+    }
+}
+
+/// True at the elements that [`SegmentReduce`] takes; for a maximum, at the first.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct SegmentMask(pub(crate) Pooling);
+
+impl OpDef for SegmentMask {
+    fn name(&self) -> &'static str {
+        "sequence_mask"
+    }
+
+    fn attributes(&self) -> String {
+        self.0.attribute()
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Types> {
+        ensure!(self.0 != Pooling::Sum, Type, "a sum takes every element");
+        SegmentReduce(self.0).infer(operands)?;
+        Ok([operands[0].with_dtype(DType::Bool)].into())
+    }
+}
+
+/// Repeats row `i` for each row of sequence `i` of a level.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct SegmentExpand {
+    pub(crate) level: Dim,
+}
+
+impl OpDef for SegmentExpand {
+    fn name(&self) -> &'static str {
+        "sequence_expand"
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Types> {
+        let ([x], level) = (exactly(operands)?, &self.level);
+        ensure!(level.parent() == Some(x.dim(0)?), Type, "needs a row for each sequence of {level}");
+        Ok([x.with_dim(0, level)].into())
+    }
+
+    fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, _: usize) -> Grad<'g> {
+        cx.parts().2.apply(SegmentReduce(Pooling::Sum)).into()
+    }
+}

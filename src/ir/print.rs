@@ -1,0 +1,162 @@
+//! The text form of the IR. Users snapshot it, so it depends on nothing but the program: unnamed
+//! values are numbered in print order, and no location or address shows.
+
+use std::fmt::Display;
+
+use super::ops::{Role, Yield};
+use super::{Block, Graph, Node, Op, PerValue, Value};
+
+/// The items with commas between them.
+pub(crate) fn list(items: impl IntoIterator<Item = impl Display>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+/// The name as it is if it is plain, and otherwise quoted and escaped.
+pub(super) fn quoted(name: &str) -> String {
+    let plain = name.starts_with(|c: char| c.is_alphabetic() || c == '_')
+        && name.chars().all(|c| c.is_alphanumeric() || "_.@".contains(c));
+    if plain { name.to_owned() } else { format!("{name:?}") }
+}
+
+/// What each value of a block is called; empty until it is printed, unless it has a name.
+pub(super) type Names = PerValue<String>;
+
+/// The first name of each named value.
+pub(super) fn names(Graph { block, interface }: &Graph) -> Names {
+    let mut names = block.table(String::new());
+    let declared = interface.declarations.iter().map(|(name, declared)| (name, &declared.value));
+    for (name, &value) in declared.chain(&interface.labels).rev() {
+        names[value] = quoted(name);
+    }
+    names
+}
+
+pub(super) fn program(graph: &Graph) -> String {
+    let Graph { block, interface } = graph;
+    let (mut printer, mut names) = (Printer::open("program"), names(graph));
+    for declared in interface.declarations.values() {
+        let init = declared.kind.init().map(|init| format!(" = {init}")).unwrap_or_default();
+        let typed = printer.define(block, &mut names, &[declared.value]);
+        printer.line(format!("{} {typed}{init}", declared.kind.noun()));
+    }
+    printer.nodes(block, &mut names);
+    for (label, &value) in &interface.labels {
+        if names[value] != quoted(label) {
+            printer.line(format!("alias {} = {}", quoted(label), names[value]));
+        }
+    }
+    for declared in interface.declarations.values() {
+        if let Some(update) = declared.update {
+            printer.line(format!("assign {} = {}", names[declared.value], names[update]));
+        }
+    }
+    printer.close();
+    printer.text
+}
+
+/// A block that passes work on. `params` names its leading parameters.
+pub(crate) fn function<'a>(block: &Block, params: impl IntoIterator<Item = &'a str>) -> String {
+    let (mut printer, mut names) = (Printer::open("function"), block.table(String::new()));
+    for (&param, name) in block.params.iter().zip(params) {
+        names[param] = quoted(name);
+    }
+    let used = block.ancestors(block.results.iter().copied());
+    for &param in block.params.iter().filter(|&&param| used[param]) {
+        let typed = printer.define(block, &mut names, &[param]);
+        printer.line(format!("take {typed}"));
+    }
+    printer.nodes(block, &mut names);
+    printer.line(format!("return {}", list(block.results.iter().map(|&value| &names[value]))));
+    printer.close();
+    printer.text
+}
+
+struct Printer {
+    text: String,
+    depth: usize,
+    next_number: usize,
+}
+
+impl Printer {
+    fn open(keyword: &str) -> Self {
+        Printer { text: format!("{keyword} {{\n"), depth: 1, next_number: 0 }
+    }
+
+    fn close(&mut self) {
+        self.depth -= 1;
+        self.line("}".to_owned());
+    }
+
+    fn line(&mut self, line: String) {
+        self.text.extend(["  ".repeat(self.depth).as_str(), line.trim_end(), "\n"]);
+    }
+
+    fn name(&mut self, names: &mut Names, value: Value) -> String {
+        if names[value].is_empty() {
+            names[value] = format!("%{}", self.next_number);
+            self.next_number += 1;
+        }
+        names[value].clone()
+    }
+
+    fn define(&mut self, block: &Block, names: &mut Names, values: &[Value]) -> String {
+        list(values.iter().map(|&value| format!("{}: {}", self.name(names, value), block.types[value])))
+    }
+
+    fn nodes(&mut self, block: &Block, names: &mut Names) {
+        for node in &block.nodes {
+            let results = self.define(block, names, &node.results);
+            let (name, attributes) = (node.op.name(), node.op.def().attributes());
+            match node.op.body() {
+                Some(body) => {
+                    self.line(format!("{} {{", format!("{results} = {name} {attributes}").trim_end()));
+                    self.body(node, body, names);
+                }
+                None if node.operands.is_empty() => self.line(format!("{results} = {name} {attributes}")),
+                None => {
+                    let operands = list(node.operands.iter().map(|&operand| &names[operand]));
+                    self.line(format!("{results} = {name} {operands} {attributes}"));
+                }
+            }
+        }
+    }
+
+    /// A parameter that is its operand unchanged goes by the operand's name.
+    fn body(&mut self, node: &Node, body: &Block, outer: &Names) {
+        self.depth += 1;
+        let scan = if let Op::Scan(scan) = &node.op { Some(scan) } else { None };
+        let mut names = body.table(String::new());
+        for (index, (&param, &operand)) in body.params.iter().zip(&node.operands).enumerate() {
+            match scan.map(|scan| scan.roles[index]).filter(|&role| role != Role::Invariant) {
+                Some(role) => {
+                    let typed = self.define(body, &mut names, &[param]);
+                    self.line(format!("{} {typed} = {}", role_keyword(role), outer[operand]));
+                }
+                None => names[param] = outer[operand].clone(),
+            }
+        }
+        self.nodes(body, &mut names);
+        let results = body.results.iter().enumerate().map(|(index, &value)| {
+            let value = &names[value];
+            match scan.map(|scan| scan.yields[index]) {
+                Some(Yield::Carry(param)) => {
+                    format!("carry({} = {value})", names[body.params[param]])
+                }
+                Some(Yield::Stack) => format!("stack({value})"),
+                Some(Yield::Sum) => format!("sum({value})"),
+                None => value.clone(),
+            }
+        });
+        self.line(format!("yield {}", list(results)));
+        self.close();
+    }
+}
+
+pub(super) fn role_keyword(role: Role) -> &'static str {
+    match role {
+        Role::Step => "step",
+        Role::Static => "static",
+        Role::Carry => "carry",
+        Role::Invariant => "invariant",
+    }
+}

@@ -1,0 +1,144 @@
+//! Programs.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::interface::Interface;
+use super::ops::Random;
+use super::{Block, Declaration, Guard, Key, Kind, Type};
+use crate::error::Result;
+
+/// The contents of a program. The block's parameters are the declarations, and it has no results:
+/// each run picks its own.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Graph {
+    pub(crate) block: Block,
+    pub(crate) interface: Interface,
+}
+
+/// A computation over named inputs and state.
+///
+/// Ops are added inside [`guard`](Self::guard). Cloning is cheap, and the clones grow apart. The
+/// `Display` form is a stable text made for snapshot tests.
+///
+/// ```
+/// # use rillgraph::{Init, Program};
+/// let mut program = Program::new();
+/// program.guard(|g| {
+///     let x = g.input("X", "f32[batch, 3]");
+///     x.matmul(g.parameter("W", [3, 2], Init::Xavier)).tanh().named("Y");
+/// })?;
+/// assert_eq!(program.to_string(), "\
+/// program {
+///   input X: f32[batch, 3]
+///   parameter W: f32[3, 2] = xavier
+///   %0: f32[batch, 2] = matmul X, W
+///   Y: f32[batch, 2] = tanh %0
+/// }
+/// ");
+/// # Ok::<(), rillgraph::Error>(())
+/// ```
+#[derive(Clone, Default)]
+pub struct Program {
+    /// Every change makes a new allocation, so its address identifies a revision.
+    pub(crate) graph: Arc<Graph>,
+}
+
+impl Program {
+    /// An empty program with the seed 0.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// An empty program whose random numbers follow from `seed`.
+    pub fn with_seed(seed: u64) -> Self {
+        let mut graph = Graph::default();
+        graph.interface.seed = seed;
+        Self { graph: Arc::new(graph) }
+    }
+
+    /// Runs `build`, which adds ops, and returns what it returns.
+    ///
+    /// Ops do not return errors. Instead the first failure is kept, all later ops do nothing, and
+    /// this returns that failure and leaves the program as it was.
+    pub fn guard<R>(&mut self, build: impl FnOnce(&Guard) -> R) -> Result<R> {
+        let guard = Guard::resume(Graph::clone(&self.graph));
+        let output = build(&guard);
+        self.graph = Arc::new(guard.finish()?);
+        Ok(output)
+    }
+
+    fn declared(&self, wanted: fn(&Kind) -> bool) -> impl Iterator<Item = (&str, &Type)> {
+        let Graph { block, interface } = &*self.graph;
+        let chosen = interface.declarations.iter().filter(move |(_, declared)| wanted(&declared.kind));
+        chosen.map(|(name, declared)| (name.as_str(), &block.types[declared.value]))
+    }
+
+    /// The inputs with their types, in the order declared.
+    pub fn inputs(&self) -> impl Iterator<Item = (&str, &Type)> {
+        self.declared(|kind| matches!(kind, Kind::Input))
+    }
+
+    /// The trainable parameters with their types, in the order declared.
+    pub fn parameters(&self) -> impl Iterator<Item = (&str, &Type)> {
+        self.declared(|kind| matches!(kind, Kind::Parameter(_)))
+    }
+
+    /// The type of a value.
+    pub fn type_of<'k>(&self, key: impl Into<Key<'k>>) -> Result<&Type> {
+        Ok(&self.graph.block.types[self.graph.interface.value(key.into())?])
+    }
+
+    /// The program that gives all state its initial value.
+    ///
+    /// Run it to start afresh. Otherwise an executor runs the part for any state that it lacks.
+    pub fn startup(&self) -> Program {
+        self.startup_of(|_| true)
+    }
+
+    /// The startup program for the state whose names are `wanted`.
+    pub(crate) fn startup_of(&self, wanted: impl Fn(&str) -> bool) -> Program {
+        let Graph { block, interface } = &*self.graph;
+        let mut startup = Program::with_seed(interface.seed);
+        let built = startup.guard(|g| {
+            for (name, Declaration { value, kind, origin, .. }) in &interface.declarations {
+                let Some(init) = kind.init().filter(|_| wanted(name)) else { continue };
+                let (ty, key) = (&block.types[*value], Random::key(interface.seed, name));
+                g.at(origin, || {
+                    g.assign(g.declare(name.clone(), Ok(ty.clone()), kind.clone()), init.build(g, ty, key))
+                });
+            }
+        });
+        built.expect("initializers are checked when they are declared");
+        startup
+    }
+
+    /// A copy that changes no state, whatever optimizer was added.
+    pub fn for_evaluation(&self) -> Program {
+        let mut graph = Graph::clone(&self.graph);
+        graph.interface.declarations.values_mut().for_each(|declared| declared.update = None);
+        Program { graph: Arc::new(graph) }
+    }
+
+    /// Checks the invariants of the IR. The builder keeps them, so a failure is a bug in rillgraph.
+    pub fn verify(&self) -> Result<()> {
+        super::verify::verify_graph(&self.graph)
+    }
+
+    /// The program as a Graphviz digraph, with each loop as a cluster.
+    pub fn to_dot(&self) -> String {
+        super::dot::render(&self.graph)
+    }
+}
+
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&super::print::program(&self.graph))
+    }
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,229 @@
+//! Elementwise ops, with broadcasting as in NumPy and no implicit conversion of dtypes.
+
+use std::ops::{Add, Div, Mul, Neg, Sub};
+
+use super::Var;
+use crate::error::{Result, ensure, error};
+use crate::ir::ops::{Binary, Cast, Compare, Fill, Select, Unary};
+use crate::ir::{Dim, Op, Type};
+use crate::tensor::{DType, Scalar};
+
+/// A [`Var`] or an `f64`, which takes the dtype of the value that it is combined with.
+pub trait Operand<'g>: sealed::Sealed<'g> {}
+
+impl<'g> Operand<'g> for Var<'g> {}
+impl Operand<'_> for f64 {}
+
+mod sealed {
+    use super::Var;
+
+    #[derive(Clone, Copy)]
+    pub enum Term<'g> {
+        Var(Var<'g>),
+        Number(f64),
+    }
+
+    pub trait Sealed<'g> {
+        fn term(self) -> Term<'g>;
+    }
+
+    impl<'g> Sealed<'g> for Var<'g> {
+        fn term(self) -> Term<'g> {
+            Term::Var(self)
+        }
+    }
+
+    impl<'g> Sealed<'g> for f64 {
+        fn term(self) -> Term<'g> {
+            Term::Number(self)
+        }
+    }
+}
+
+use sealed::{Sealed, Term};
+
+/// The size that two aligned sizes broadcast to.
+fn unify(a: &Dim, b: &Dim) -> Result<Dim> {
+    if a == b || b.is_one() {
+        return Ok(a.clone());
+    }
+    if a.is_one() {
+        return Ok(b.clone());
+    }
+    let mismatch = || error!(Type, "cannot broadcast sizes {a} and {b}");
+    if a.mentions_active() != b.mentions_active() {
+        let hint = "a loop takes one row per sequence with `rnn.static_input`";
+        return Err(mismatch().hint(hint));
+    }
+    Ok(match (a.fixed(), b.fixed()) {
+        (Some(_), Some(_)) => return Err(mismatch()),
+        _ if a.is_ragged() => a.clone(),
+        _ if b.is_ragged() => b.clone(),
+        (Some(_), None) => a.clone(),
+        (None, Some(_)) => b.clone(),
+        (None, None) => Dim::broadcast([a.clone(), b.clone()]),
+    })
+}
+
+/// The shape that two shapes broadcast to.
+pub(super) fn unify_shapes(a: &[Dim], b: &[Dim]) -> Result<Vec<Dim>> {
+    let rank = a.len().max(b.len());
+    let size = |shape: &[Dim], axis: usize| {
+        (axis + shape.len()).checked_sub(rank).map_or(Dim::ONE, |axis| shape[axis].clone())
+    };
+    (0..rank).map(|axis| unify(&size(a, axis), &size(b, axis))).collect()
+}
+
+/// Applies `op` to terms broadcast to one shape. Those from `first_value` on share a dtype.
+#[track_caller]
+fn elementwise<'g>(this: Var<'g>, op: Op, terms: &[Term<'g>], first_value: usize) -> Var<'g> {
+    let vars_of = |terms: &[Term<'g>]| -> Vec<Var<'g>> {
+        terms.iter().filter_map(|term| if let Term::Var(var) = term { Some(*var) } else { None }).collect()
+    };
+    let (g, vars, name) = (this.guard(), vars_of(terms), op.name());
+    let build = || {
+        let shape = vars.iter().try_fold(Vec::new(), |shape, var| unify_shapes(&shape, var.ty().shape()))?;
+        let dtype = vars_of(&terms[first_value..]).first().map_or(DType::F32, |var| var.dtype());
+        // The op's own rule comes first, so that its error shows the operands as the user wrote them.
+        let type_of = |term: &Term<'g>| match term {
+            Term::Var(var) => var.ty().with_shape(&shape),
+            Term::Number(_) => Type::new(dtype, &shape),
+        };
+        let types: Vec<Type> = terms.iter().map(type_of).collect();
+        op.def().infer(&types.iter().collect::<Vec<_>>())?;
+
+        let anchor = vars.iter().copied().max_by_key(|&var| g.frame_of(var)).unwrap_or(this);
+        let operand = |(term, ty): (&Term<'g>, Type)| match *term {
+            Term::Var(var) => Ok(var.stretch(&shape, anchor, name)),
+            Term::Number(number) => {
+                let value = Scalar::of(dtype, number);
+                let exact = value.real() == number || !(dtype.is_integer() || dtype == DType::Bool);
+                ensure!(exact, Type, "{number} is not a value of {dtype}");
+                Ok(anchor.beside(Fill { ty, value }, &[]))
+            }
+        };
+        let operands = terms.iter().zip(types).map(operand).collect::<Result<Vec<_>>>()?;
+        Ok(g.emit(op, &operands)[0])
+    };
+    g.here(|| build().unwrap_or_else(|error| g.reject(name, error, &vars)))
+}
+
+macro_rules! unary {
+    ($($(#[$doc:meta])+ $method:ident $op:ident;)+) => {$(
+        $(#[$doc])+
+        #[track_caller]
+        pub fn $method(self) -> Self {
+            self.apply(Unary::$op)
+        }
+    )+};
+}
+
+macro_rules! binary {
+    ($($(#[$doc:meta])+ $method:ident $op:expr, [$left:literal, $right:literal];)+) => {$(
+        $(#[$doc])+
+        #[track_caller]
+        pub fn $method(self, other: impl Operand<'g>) -> Self {
+            let terms = [self.term(), other.term()];
+            elementwise(self, $op.into(), &[terms[$left], terms[$right]], 0)
+        }
+    )+};
+}
+
+impl<'g> Var<'g> {
+    unary! {
+        /// The absolute value.
+        abs Abs;
+        /// Negative elements become zero. NaN stays NaN.
+        relu Relu;
+        /// The exponential.
+        exp Exp;
+        /// The natural logarithm.
+        log Log;
+        /// The square root.
+        sqrt Sqrt;
+        /// The hyperbolic tangent.
+        tanh Tanh;
+        /// The logistic function, `1 / (1 + exp(-x))`.
+        sigmoid Sigmoid;
+    }
+
+    binary! {
+        /// The larger of each pair, or NaN if either is. Equal elements share the gradient.
+        maximum Binary::Max, [0, 1];
+        /// The smaller of each pair, or NaN if either is. Equal elements share the gradient.
+        minimum Binary::Min, [0, 1];
+        /// Raises to a power.
+        pow Binary::Pow, [0, 1];
+        /// Where the two are equal, as `bool`.
+        equal Compare::Equal, [0, 1];
+        /// Where the two differ or either is NaN, as `bool`.
+        not_equal Compare::NotEqual, [0, 1];
+        /// Where this is less than `other`, as `bool`.
+        less Compare::Less, [0, 1];
+        /// Where this is at most `other`, as `bool`.
+        less_equal Compare::LessEqual, [0, 1];
+        /// Where this is greater than `other`, as `bool`.
+        greater Compare::Less, [1, 0];
+        /// Where this is at least `other`, as `bool`.
+        greater_equal Compare::LessEqual, [1, 0];
+    }
+
+    /// Limits each element to `low..=high`. NaN stays NaN, and the bounds pass the whole gradient.
+    #[track_caller]
+    pub fn clamp(self, low: f64, high: f64) -> Self {
+        let raised = self.less(low).select(low, self);
+        raised.greater(high).select(high, raised)
+    }
+
+    /// `yes` where this `bool` value is true, and `no` elsewhere. Two numbers give f32.
+    #[track_caller]
+    pub fn select(self, yes: impl Operand<'g>, no: impl Operand<'g>) -> Self {
+        elementwise(self, Select.into(), &[self.term(), yes.term(), no.term()], 1)
+    }
+
+    /// Converts to another dtype, as [`Tensor::cast`](crate::Tensor::cast) does.
+    #[track_caller]
+    pub fn cast(self, dtype: DType) -> Self {
+        if self.dtype() == dtype { self } else { self.apply(Cast(dtype)) }
+    }
+
+    /// A value of this type with `value` everywhere.
+    #[track_caller]
+    pub fn fill_like(self, value: f64) -> Self {
+        self.beside(Fill { ty: self.ty(), value: Scalar::of(self.dtype(), value) }, &[])
+    }
+}
+
+// Numbers are `f64` alone: with `f32` too, `(2.0 * y).tanh()` would not infer.
+macro_rules! operators {
+    ($($trait:ident $method:ident),+) => {$(
+        impl<'g, T: Operand<'g>> $trait<T> for Var<'g> {
+            type Output = Var<'g>;
+
+            #[track_caller]
+            fn $method(self, other: T) -> Var<'g> {
+                elementwise(self, Binary::$trait.into(), &[self.term(), other.term()], 0)
+            }
+        }
+
+        impl<'g> $trait<Var<'g>> for f64 {
+            type Output = Var<'g>;
+
+            #[track_caller]
+            fn $method(self, other: Var<'g>) -> Var<'g> {
+                elementwise(other, Binary::$trait.into(), &[self.term(), other.term()], 0)
+            }
+        }
+    )+};
+}
+
+operators!(Add add, Sub sub, Mul mul, Div div);
+
+impl Neg for Var<'_> {
+    type Output = Self;
+
+    #[track_caller]
+    fn neg(self) -> Self {
+        self.apply(Unary::Neg)
+    }
+}

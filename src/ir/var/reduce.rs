@@ -1,0 +1,93 @@
+//! Reductions and normalisations over axes.
+
+use super::Var;
+use crate::ir::Dim;
+use crate::ir::ops::{ArgMax, Normalize, Reduce, Reduction, Size, Softmax};
+use crate::tensor::Scalar;
+
+/// The three forms of a reduction: over all axes, over one, and over one that is kept.
+macro_rules! reduction {
+    ($what:literal, $all:ident, $axis:ident, $keep:ident, $build:ident) => {
+        #[doc = concat!("The ", $what, " of all elements, as a scalar.")]
+        #[track_caller]
+        pub fn $all(self) -> Self {
+            self.$build((0..self.ty().rank()).collect(), false)
+        }
+
+        #[doc = concat!("The ", $what, " along an axis, which is dropped.")]
+        #[track_caller]
+        pub fn $axis(self, axis: isize) -> Self {
+            self.compose(stringify!($all), &[], |ty| Ok(self.$build(vec![ty.axis(axis)?], false)))
+        }
+
+        #[doc = concat!("The ", $what, " along an axis, which is kept with size 1.")]
+        #[track_caller]
+        pub fn $keep(self, axis: isize) -> Self {
+            self.compose(stringify!($all), &[], |ty| Ok(self.$build(vec![ty.axis(axis)?], true)))
+        }
+    };
+}
+
+impl Var<'_> {
+    reduction!("sum", sum, sum_axis, sum_keepdims, sum_axes);
+    reduction!("mean (NaN of nothing)", mean, mean_axis, mean_keepdims, mean_axes);
+    reduction!("maximum (NaN if there is one)", max, max_axis, max_keepdims, max_axes);
+
+    #[track_caller]
+    fn reduce(self, reduction: Reduction, axes: Vec<usize>, keep: bool) -> Self {
+        if axes.is_empty() { self } else { self.apply(Reduce { reduction, axes, keep }) }
+    }
+
+    #[track_caller]
+    pub(crate) fn sum_axes(self, axes: Vec<usize>, keep: bool) -> Self {
+        self.reduce(Reduction::Sum, axes, keep)
+    }
+
+    #[track_caller]
+    fn max_axes(self, axes: Vec<usize>, keep: bool) -> Self {
+        self.reduce(Reduction::Max, axes, keep)
+    }
+
+    #[track_caller]
+    fn mean_axes(self, axes: Vec<usize>, keep: bool) -> Self {
+        self.compose("mean", &[], |ty| {
+            ty.require_float()?;
+            // Half-precision floats cannot hold long sums, nor their counts.
+            let wide = if ty.dtype().size() < 4 { self.cast(crate::DType::F32) } else { self };
+            Ok((wide.sum_axes(axes.clone(), keep) / wide.size_of(&axes)).cast(ty.dtype()))
+        })
+    }
+
+    /// The number of elements along these axes, as a scalar of this dtype.
+    #[track_caller]
+    pub(crate) fn size_of(self, axes: &[usize]) -> Self {
+        let ty = self.ty();
+        let dim = Dim::product(axes.iter().filter_map(|&axis| ty.shape().get(axis)));
+        self.beside(Size { dim, dtype: ty.dtype() }, &[])
+    }
+
+    /// The position of the first maximum along an axis, as `i64`. NaN counts as the greatest.
+    #[track_caller]
+    pub fn argmax(self, axis: isize) -> Self {
+        self.compose("argmax", &[], |ty| Ok(self.apply(ArgMax { axis: ty.axis(axis)? })))
+    }
+
+    /// Exponentiates and normalises to a sum of one along an axis.
+    #[track_caller]
+    pub fn softmax(self, axis: isize) -> Self {
+        self.compose("softmax", &[], |ty| Ok(self.apply(Softmax { axis: ty.axis(axis)?, log: false })))
+    }
+
+    /// The logarithm of the [`softmax`](Self::softmax), computed stably.
+    #[track_caller]
+    pub fn log_softmax(self, axis: isize) -> Self {
+        self.compose("log_softmax", &[], |ty| Ok(self.apply(Softmax { axis: ty.axis(axis)?, log: true })))
+    }
+
+    /// `(x - mean) / sqrt(variance + epsilon)` along an axis, with the biased variance.
+    #[track_caller]
+    pub fn normalize(self, axis: isize, epsilon: f64) -> Self {
+        let epsilon = Scalar::Real(epsilon);
+        self.compose("normalize", &[], |ty| Ok(self.apply(Normalize { axis: ty.axis(axis)?, epsilon })))
+    }
+}

@@ -1,0 +1,194 @@
+//! Ops that change shapes, and lookups.
+
+use std::ops::{Bound, RangeBounds};
+
+use super::Var;
+use crate::error::{Result, ensure, error};
+use crate::ir::ops::{Broadcast, Concat, Conform, Gather, OneHot, Reshape, Slice, Transpose};
+use crate::ir::{Dim, Guard};
+
+fn dims(shape: impl IntoIterator<Item = impl Into<Dim>>) -> Vec<Dim> {
+    shape.into_iter().map(Into::into).collect()
+}
+
+impl<'g> Var<'g> {
+    /// The size of an axis. Fails if there is no such axis.
+    #[track_caller]
+    pub fn dim(self, axis: isize) -> Dim {
+        let ty = self.ty();
+        match ty.axis(axis) {
+            Ok(axis) => ty.shape()[axis].clone(),
+            Err(error) => {
+                self.guard.reject("dim", error, &[self]);
+                Dim::ONE
+            }
+        }
+    }
+
+    /// Fails if `shape` has a size that neither this value nor an input gives.
+    #[track_caller]
+    fn require_known(self, shape: &[Dim]) {
+        let ty = self.ty();
+        let own =
+            |dim: &Dim| !dim.any_atom(&mut |atom| !ty.shape().iter().any(|dim| dim.any_atom(&mut |own| own == atom)));
+        self.guard.require_bound(&dims(shape.iter().filter(|dim| !own(dim))));
+    }
+
+    /// The same elements in row-major order under another shape, of numbers or [`Dim`]s.
+    #[track_caller]
+    pub fn reshape(self, shape: impl IntoIterator<Item = impl Into<Dim>>) -> Self {
+        let shape = dims(shape);
+        self.require_known(&shape);
+        self.reshaped(&shape)
+    }
+
+    /// Like [`reshape`](Self::reshape), for sizes that come from other values.
+    #[track_caller]
+    pub(crate) fn reshaped(self, shape: &[Dim]) -> Self {
+        if self.ty().shape() == shape { self } else { self.apply(Reshape { shape: shape.to_vec() }) }
+    }
+
+    /// Inserts an axis of size 1, which becomes axis `axis` of the result.
+    #[track_caller]
+    pub fn unsqueeze(self, axis: isize) -> Self {
+        self.compose("unsqueeze", &[], |ty| {
+            let mut shape = [ty.shape(), &[Dim::ONE]].concat();
+            let axis = ty.with_shape(&shape).axis(axis)?;
+            shape[axis..].rotate_right(1);
+            Ok(self.reshaped(&shape))
+        })
+    }
+
+    /// Repeats along new leading axes and along axes of size 1, to give `shape`.
+    #[track_caller]
+    pub fn broadcast_to(self, shape: impl IntoIterator<Item = impl Into<Dim>>) -> Self {
+        let shape = dims(shape);
+        self.require_known(&shape);
+        if self.ty().shape() == shape { self } else { self.apply(Broadcast { shape }) }
+    }
+
+    /// Broadcasts to the shape of `other`.
+    #[track_caller]
+    pub(crate) fn broadcast_like(self, other: Self) -> Self {
+        let shape = other.ty().shape().to_vec();
+        if self.ty().shape() == shape { self } else { other.beside(Broadcast { shape }, &[self]) }
+    }
+
+    /// Broadcasts for `op` to a shape of `anchor`'s loop. Only size 1 stretches to a ragged axis.
+    #[track_caller]
+    pub(super) fn stretch(self, shape: &[Dim], anchor: Self, op: &'static str) -> Self {
+        let ty = self.ty();
+        let aligned = ty.shape().iter().zip(&shape[shape.len().saturating_sub(ty.rank())..]);
+        let agreed = dims(aligned.map(|(own, to)| if to.is_ragged() && !own.is_one() { to } else { own }));
+        let x = self.conform(&agreed, op);
+        if agreed == shape { x } else { anchor.beside(Broadcast { shape: shape.to_vec() }, &[x]) }
+    }
+
+    /// Renames the sizes to `shape`, which `op` needs them to equal. A run checks that they do.
+    #[track_caller]
+    pub(crate) fn conform(self, shape: &[Dim], op: &'static str) -> Self {
+        let conform = Conform { shape: shape.to_vec(), reason: op };
+        self.compose(op, &[], |ty| {
+            crate::ir::ops::OpDef::infer(&conform, &[ty])?;
+            Ok(if ty.shape() == shape { self } else { self.apply(conform) })
+        })
+    }
+
+    /// Like [`conform`](Self::conform), for one axis.
+    #[track_caller]
+    pub(crate) fn conform_axis(self, axis: usize, dim: &Dim, op: &'static str) -> Self {
+        self.compose(op, &[], |ty| {
+            ty.dim(axis)?;
+            Ok(self.conform(ty.with_dim(axis, dim).shape(), op))
+        })
+    }
+
+    /// Reorders the axes: axis `i` of the result is axis `order[i]` of this.
+    #[track_caller]
+    pub fn transpose(self, order: impl Into<Vec<usize>>) -> Self {
+        self.apply(Transpose { order: order.into() })
+    }
+
+    /// Swaps the last two axes.
+    #[track_caller]
+    pub fn t(self) -> Self {
+        self.compose("transpose", &[], |ty| {
+            let batch = ty.axis(-2)?;
+            Ok(self.transpose((0..batch).chain([batch + 1, batch]).collect::<Vec<_>>()))
+        })
+    }
+
+    /// A range of one axis. A range beyond its end is an error, in the run if not before.
+    #[track_caller]
+    pub fn slice(self, axis: isize, range: impl RangeBounds<usize>) -> Self {
+        self.compose("slice", &[], |ty| {
+            let axis = ty.axis(axis)?;
+            let start = match range.start_bound() {
+                Bound::Included(&start) => Dim::from(start),
+                Bound::Excluded(&before) => Dim::from(before) + 1,
+                Bound::Unbounded => Dim::from(0),
+            };
+            let end = match range.end_bound() {
+                Bound::Included(&last) => Dim::from(last) + 1,
+                Bound::Excluded(&end) => Dim::from(end),
+                Bound::Unbounded => ty.shape()[axis].clone(),
+            };
+            Ok(self.apply(Slice { axis, bounds: [start, end] }))
+        })
+    }
+
+    /// Cuts an axis into `N` equal parts: `let [i, f, g, o] = gates.split(-1);`
+    #[track_caller]
+    pub fn split<const N: usize>(self, axis: isize) -> [Self; N] {
+        let part = |index: usize| {
+            self.compose("split", &[], |ty| {
+                let axis = ty.axis(axis)?;
+                let size = &ty.shape()[axis];
+                let part = size.divide(&N.into());
+                let part = part.ok_or_else(|| error!(Type, "cannot cut {size} into {N} equal parts"))?;
+                Ok(self.apply(Slice { axis, bounds: [part.clone() * index, part * (index + 1)] }))
+            })
+        };
+        self.guard.here(|| std::array::from_fn(part))
+    }
+
+    /// Looks up rows of this table: `[rows, d]` by integer `[seqs/words]` gives `[seqs/words, d]`.
+    ///
+    /// An index outside `0..rows` fails the run.
+    #[track_caller]
+    pub fn gather(self, indices: Self) -> Self {
+        self.apply_with(Gather, indices)
+    }
+
+    /// Adds a last axis of `bool` that is true only at each of these integer indices.
+    ///
+    /// An index outside `0..classes` fails the run.
+    #[track_caller]
+    pub fn one_hot(self, classes: impl Into<Dim>) -> Self {
+        let classes = classes.into();
+        self.require_known(std::slice::from_ref(&classes));
+        self.apply(OneHot { classes })
+    }
+}
+
+impl Guard {
+    /// Joins values along an axis. All their other sizes must agree.
+    #[track_caller]
+    pub fn concat<'g>(&'g self, axis: isize, parts: impl AsRef<[Var<'g>]>) -> Var<'g> {
+        let parts = parts.as_ref();
+        let Some((&first, rest)) = parts.split_first() else {
+            return self.fail(error!(Type, "concat: there is nothing to join"));
+        };
+        first.compose("concat", rest, |ty| {
+            let axis = ty.axis(axis)?;
+            let conform = |&part: &Var<'g>| {
+                let own = part.ty();
+                ensure!(own.rank() == ty.rank(), Type, "the ranks differ");
+                let wanted = ty.with_dim(axis, &own.shape()[axis]);
+                ensure!(own.may_have_shape(wanted.shape()), Type, "the shapes differ in more than axis {axis}");
+                Ok(part.conform(wanted.shape(), "concat"))
+            };
+            Ok(self.emit(Concat { axis }, &parts.iter().map(conform).collect::<Result<Vec<_>>>()?)[0])
+        })
+    }
+}

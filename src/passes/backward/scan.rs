@@ -1,0 +1,210 @@
+//! The gradient of a scan, which is a scan in the other direction.
+//!
+//! | forward             | backward                                |
+//! | ------------------- | --------------------------------------- |
+//! | carry               | carry, starting from the final gradient |
+//! | step input          | stacked result                          |
+//! | static or invariant | sum                                     |
+//! | stacked result      | step input                              |
+//! | sum                 | static input or invariant               |
+//!
+//! The forward scan also stacks the *residuals*: values that the backward step reads and that would
+//! be costly to compute again.
+
+use super::pullback::pull_back;
+use crate::error::Result;
+use crate::ir::ops::{Binary, Grad, Role, Scan, Span, Unary, Vjp, Yield};
+use crate::ir::{Block, Guard, Op, PerValue, Value, Var};
+use crate::passes::prune;
+use crate::passes::rewrite::Replay;
+
+/// The gradient of one step, as a function of all the forward step's values.
+struct StepGradient {
+    /// Takes `values`, then the gradient of each seeded result.
+    block: Block,
+    values: Vec<Value>,
+    /// The numbers of the results of the forward body that have a gradient.
+    seeded: Vec<usize>,
+    /// For each result of `block`, the parameter of the forward body whose gradient it is.
+    reached: Vec<usize>,
+}
+
+impl StepGradient {
+    fn new(scan: &Scan, seeded: Vec<usize>, asked: &[bool]) -> Result<Self> {
+        let body = &scan.body;
+        let results = body.nodes.iter().flat_map(|node| &node.results);
+        let values: Vec<Value> = body.params.iter().chain(results).copied().collect();
+        let outputs: Vec<Value> = seeded.iter().map(|&result| body.results[result]).collect();
+        let wanted: Vec<_> = (0..asked.len()).filter(|&i| asked[i] || scan.roles[i] == Role::Carry).collect();
+        let mut reached = Vec::new();
+        let types = values.iter().chain(&outputs).map(|&value| &body.types[value]);
+        let block = Guard::function(types, false, |g, params| {
+            let mut vars = body.table(None);
+            values.iter().zip(params).for_each(|(&value, &var)| vars[value] = Some(var));
+            let forward = |value: Value| vars[value].expect("every value is a parameter");
+            let seeds: Vec<_> = outputs.iter().copied().zip(params[values.len()..].iter().copied()).collect();
+            let sources: Vec<_> = wanted.iter().map(|&param| body.params[param]).collect();
+            let grads = wanted.iter().zip(pull_back(g, body, &forward, &seeds, &sources));
+            let present = grads.filter_map(|(&param, grad)| Some((param, grad?)));
+            let grads;
+            (reached, grads) = present.unzip();
+            grads
+        })?;
+        Ok(Self { block: prune(&block), values, seeded, reached })
+    }
+
+    /// Seeds the results that have a gradient, and each carry that any gradient reaches.
+    fn settle(scan: &Scan, grads: &[Option<Var<'_>>], asked: &[bool]) -> Result<Self> {
+        let mut seeded: Vec<_> = (0..grads.len()).filter(|&result| grads[result].is_some()).collect();
+        loop {
+            let step = Self::new(scan, seeded, asked)?;
+            let gets_gradient = |result: &usize| {
+                step.seeded.contains(result)
+                    || matches!(scan.yields[*result], Yield::Carry(param) if step.reached.contains(&param))
+            };
+            seeded = (0..grads.len()).filter(gets_gradient).collect();
+            if seeded == step.seeded {
+                return Ok(step);
+            }
+        }
+    }
+}
+
+/// Whether computing an op again costs less than storing and loading its result.
+fn is_cheap(op: &Op) -> bool {
+    match op {
+        Op::Unary(unary) => matches!(unary, Unary::Neg | Unary::Abs | Unary::Relu),
+        Op::Binary(binary) => !matches!(binary, Binary::Div | Binary::Pow),
+        Op::Compare(_) | Op::Select(_) | Op::Cast(_) | Op::Slice(_) | Op::Concat(_) | Op::Transpose(_) => true,
+        _ => is_free(op),
+    }
+}
+
+/// Whether an op's result is never worth storing in place of its operands.
+fn is_free(op: &Op) -> bool {
+    matches!(
+        op,
+        Op::Fill(_)
+            | Op::Lengths(_)
+            | Op::Broadcast(_)
+            | Op::Reshape(_)
+            | Op::Conform(_)
+            | Op::SegmentExpand(_)
+            | Op::StopGradient(_)
+    )
+}
+
+/// The values of the body to stack, so that `needed` follow cheaply from them and the inputs.
+fn choose_residuals(scan: &Scan, mut needed: PerValue<bool>) -> Vec<Value> {
+    let body = &scan.body;
+    for node in body.nodes.iter().rev() {
+        let rebuilt = |&result: &Value| {
+            needed[result] && (is_free(&node.op) || scan.span.outer_type(&body.types[result], Role::Step).is_none())
+        };
+        if node.results.iter().any(rebuilt) {
+            node.results.iter().for_each(|&result| needed[result] = false);
+            node.operands.iter().for_each(|&operand| needed[operand] = true);
+        }
+    }
+    let (mut residuals, mut at_hand) = (Vec::new(), body.table(false));
+    for (param, role) in scan.params() {
+        at_hand[param] = role != Role::Carry || needed[param];
+        residuals.extend((role == Role::Carry && needed[param]).then_some(param));
+    }
+    for node in &body.nodes {
+        let follows = is_cheap(&node.op) && node.operands.iter().all(|&operand| at_hand[operand]);
+        for &result in &node.results {
+            at_hand[result] = follows || needed[result];
+            residuals.extend((needed[result] && !follows).then_some(result));
+        }
+    }
+    residuals
+}
+
+/// The gradients of the operands of a scan, as far as they are `asked` for.
+pub(super) fn pull_back_scan<'g>(g: &'g Guard, scan: &Scan, cx: &Vjp<'_, 'g>, asked: &[bool]) -> Vec<Grad<'g>> {
+    let mut grads = vec![Grad::Zero; asked.len()];
+    match StepGradient::settle(scan, cx.grads, asked) {
+        Ok(step) => {
+            let sources = forward_sources(g, scan, cx, &step);
+            for (operand, grad) in backward_scan(g, scan, cx, &step, &sources) {
+                grads[operand] = if asked[operand] { grad.into() } else { Grad::Zero };
+            }
+        }
+        Err(error) => _ = g.fail(error),
+    }
+    grads
+}
+
+/// How the backward body gets the forward body's inputs and residuals.
+type Sources<'g> = PerValue<Option<(Role, Var<'g>)>>;
+
+fn forward_sources<'g>(g: &'g Guard, scan: &Scan, cx: &Vjp<'_, 'g>, step: &StepGradient) -> Sources<'g> {
+    let mut sources = scan.body.table(None);
+    for ((param, role), &operand) in scan.params().zip(cx.operands) {
+        sources[param] = Some((role, operand));
+    }
+    let (read, mut needed) = (step.block.ancestors(step.block.results.iter().copied()), scan.body.table(false));
+    step.values.iter().zip(&step.block.params).for_each(|(&value, &param)| needed[value] = read[param]);
+    // Inside the gradient of an outer loop there is no forward node to extend, so it runs again.
+    let forward = match cx.results[0].producer() {
+        Some(_) => cx.results[0],
+        None => g.emit(scan.clone(), cx.operands)[0],
+    };
+    for residual in choose_residuals(scan, needed) {
+        sources[residual] = Some((Role::Step, g.extend_scan(forward, residual, Yield::Stack)));
+    }
+    sources
+}
+
+/// Builds the backward scan, and returns operand numbers with their gradients.
+fn backward_scan<'g>(
+    g: &'g Guard,
+    scan: &Scan,
+    cx: &Vjp<'_, 'g>,
+    step: &StepGradient,
+    sources: &Sources<'g>,
+) -> Vec<(usize, Var<'g>)> {
+    let span = Span { reverse: !scan.span.reverse, ..scan.span.clone() };
+    let body = g.open_body();
+    let mut inputs = step.block.table(None);
+    let mut carries = vec![None; scan.roles.len()];
+    for (&result, &param) in step.seeded.iter().zip(&step.block.params[step.values.len()..]) {
+        let role = match scan.yields[result] {
+            Yield::Carry(_) => Role::Carry,
+            Yield::Stack => Role::Step,
+            Yield::Sum if step.block.types[param].mentions_active() => Role::Static,
+            Yield::Sum => Role::Invariant,
+        };
+        let grad = cx.grads[result].unwrap_or_else(|| cx.results[result].fill_like(0.0));
+        inputs[param] = Some(body.import(&span, role, grad));
+        if let Yield::Carry(operand) = scan.yields[result] {
+            carries[operand] = inputs[param];
+        }
+    }
+
+    let read = step.block.ancestors(step.block.results.iter().copied());
+    let import = |value: Value| sources[value].map(|(role, outer)| body.import(&span, role, outer));
+    let mut forward = Replay::new(g, &scan.body);
+    for (&value, &param) in step.values.iter().zip(&step.block.params).filter(|(_, param)| read[**param]) {
+        inputs[param] = Some(forward.get(value, import, Op::clone));
+    }
+    let (mut backward, mut grads) = (Replay::new(g, &step.block), vec![None; scan.roles.len()]);
+    for (&operand, &result) in step.reached.iter().zip(&step.block.results) {
+        grads[operand] = Some(backward.get(result, |value| inputs[value], Op::clone));
+    }
+
+    let result = |operand: usize| {
+        let (grad, how) = match (scan.roles[operand], carries[operand]) {
+            (_, Some(carry)) => {
+                (grads[operand].unwrap_or_else(|| carry.fill_like(0.0)), Yield::Carry(body.position(carry)))
+            }
+            (Role::Step, _) => (grads[operand]?, Yield::Stack),
+            _ => (grads[operand]?, Yield::Sum),
+        };
+        Some((operand, (grad, how)))
+    };
+    let (operands, results): (Vec<_>, Vec<_>) = (0..scan.roles.len()).filter_map(result).unzip();
+    let closed = body.close(span, &results).filter(|_| !results.is_empty());
+    closed.map_or_else(Vec::new, |(scan, inputs)| operands.into_iter().zip(g.emit(scan, &inputs)).collect())
+}

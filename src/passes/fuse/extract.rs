@@ -1,0 +1,148 @@
+//! Turning groups of nodes into fused ops.
+
+use indexmap::IndexMap;
+use rustc_hash::FxHashMap;
+
+use super::group::{Fate, Grouping};
+use crate::ir::ops::{Fused, Reading};
+use crate::ir::{Block, Dim, Node, Op, PerValue, Value, Values};
+use crate::tensor::DType;
+
+/// Who reads a value.
+#[derive(Clone, Copy, PartialEq)]
+enum Readers {
+    None,
+    /// Only this unit, and row by row.
+    Unit(usize),
+    Several,
+}
+
+/// The nodes of the block once each group is a region, in an order that is valid.
+pub(super) fn nodes(grouping: &Grouping<'_>) -> Vec<Node> {
+    let block = grouping.block;
+    let mut readers = block.table(Readers::None);
+    let mut units = IndexMap::<usize, Vec<usize>>::new();
+    for index in (0..block.nodes.len()).filter(|&index| grouping.fates[index] != Fate::Copied) {
+        let unit = grouping.units[index];
+        units.entry(unit).or_default().push(index);
+        for edge in &grouping.edges[index] {
+            let alone = [Readers::None, Readers::Unit(unit)].contains(&readers[edge.value]);
+            let by_row = edge.reading == Reading::ByRow;
+            readers[edge.value] = if alone && by_row { Readers::Unit(unit) } else { Readers::Several };
+        }
+    }
+    block.results.iter().for_each(|&result| readers[result] = Readers::Several);
+    units.sort_by_cached_key(|_, members| grouping.levels[members[0]]);
+
+    // An epilogue takes its product from an earlier level, so regions are made last to first.
+    let mut absorbed = vec![false; block.nodes.len()];
+    let mut nodes = Vec::new();
+    for (&unit, members) in units.iter().rev() {
+        match (&grouping.forms[members[0]], grouping.fates[members[0]]) {
+            (Some(form), Fate::Member) => {
+                let group = Group { grouping, readers: &readers, unit, members, rows: &form.rows };
+                let mut region = group.extract(None);
+                if let Some(product) = group.product_for(&region) {
+                    region = group.extract(Some(product));
+                    absorbed[product] = true;
+                }
+                nodes.push(region);
+            }
+            _ if absorbed[members[0]] => {}
+            _ => nodes.push(block.nodes[members[0]].clone()),
+        }
+    }
+    nodes.reverse();
+    nodes
+}
+
+struct Group<'a> {
+    grouping: &'a Grouping<'a>,
+    readers: &'a PerValue<Readers>,
+    unit: usize,
+    members: &'a [usize],
+    rows: &'a Dim,
+}
+
+impl Group<'_> {
+    /// The last product that only this group reads, if `region` can run on any block of it.
+    fn product_for(&self, region: &Node) -> Option<usize> {
+        let block = self.grouping.block;
+        let mixes_columns = |node: &Node| matches!(node.op, Op::Reduce(_) | Op::Slice(_) | Op::Concat(_));
+        if region.op.body()?.nodes.iter().any(mixes_columns) {
+            return None;
+        }
+        let fits = |&value: &Value| {
+            let (index, ty) = (self.grouping.producers[value]?, &block.types[value]);
+            let fits = matches!(block.nodes[index].op, Op::MatMul(_))
+                && self.readers[value] == Readers::Unit(self.unit)
+                && (ty.dtype(), ty.rank(), &ty.shape()[0]) == (DType::F32, 2, self.rows)
+                && region.results.iter().all(|&result| block.types[result].count() == ty.count());
+            fits.then_some(index)
+        };
+        region.operands.iter().filter_map(fits).max()
+    }
+
+    fn extract(&self, product: Option<usize>) -> Node {
+        let block = self.grouping.block;
+        let mut region = Region { block, body: Block::default(), inner: FxHashMap::default(), operands: Values::new() };
+        if let Some(product) = product {
+            region.copy(&block.nodes[product], Reading::Repeated);
+        }
+        let mut results = Values::new();
+        for &member in self.members {
+            let node = &block.nodes[member];
+            let reading = self.grouping.forms[member].as_ref().map_or(Reading::ByRow, |form| form.reading);
+            if reading == Reading::ByRow {
+                node.operands.iter().for_each(|&operand| self.copy_views(&mut region, operand));
+            }
+            let inner = region.copy(node, reading);
+            if self.readers[node.results[0]] != Readers::Unit(self.unit) {
+                region.body.results.push(inner);
+                results.push(node.results[0]);
+            }
+        }
+        let origin = block.nodes[product.unwrap_or(self.members[self.members.len() - 1])].origin;
+        let op = Fused { rows: self.rows.clone(), body: region.body }.into();
+        Node { op, operands: region.operands, results, origin }
+    }
+
+    /// Copies the chain of views that ends in `value`, as far as the region lacks it.
+    fn copy_views(&self, region: &mut Region<'_>, value: Value) {
+        let mut chain = Vec::new();
+        let mut next = Some(value);
+        while let Some(value) = next.filter(|&value| !region.inner.contains_key(&(value, Reading::ByRow))) {
+            let Some((view, reading)) = self.grouping.view(value, self.rows) else { break };
+            let node = &self.grouping.block.nodes[view];
+            chain.push((node, reading));
+            next = node.operands.first().copied().filter(|_| reading == Reading::ByRow);
+        }
+        chain.into_iter().rev().for_each(|(node, reading)| _ = region.copy(node, reading));
+    }
+}
+
+/// The body of a region under construction.
+struct Region<'a> {
+    block: &'a Block,
+    body: Block,
+    /// A value that is read both row by row and whole is two parameters.
+    inner: FxHashMap<(Value, Reading), Value>,
+    operands: Values,
+}
+
+impl Region<'_> {
+    /// Copies a node. Operands that the region does not compute become parameters.
+    fn copy(&mut self, node: &Node, reading: Reading) -> Value {
+        let operands = node.operands.iter().map(|&operand| {
+            *self.inner.entry((operand, reading)).or_insert_with(|| {
+                self.operands.push(operand);
+                self.body.add_param(self.block.types[operand].clone())
+            })
+        });
+        let operands = operands.collect();
+        let result = self.body.types.push(self.block.types[node.results[0]].clone());
+        self.body.nodes.push(Node { operands, results: Values::from_elem(result, 1), ..node.clone() });
+        self.inner.insert((node.results[0], Reading::ByRow), result);
+        result
+    }
+}

@@ -1,0 +1,141 @@
+//! Deciding which nodes run together.
+//!
+//! Each node gets a level, which rises along every edge that cannot be inside a region. Connected
+//! nodes of one level form a region. No path can leave a region and come back, since it would have
+//! had to rise.
+
+use petgraph::unionfind::UnionFind;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::ir::ops::{Reading, Rowwise};
+use crate::ir::{Block, Dim, Op, PerValue, Value};
+
+/// A value that a node reads, through any views that its region would copy.
+#[derive(Clone, Copy)]
+pub(super) struct Edge {
+    pub(super) value: Value,
+    pub(super) reading: Reading,
+    /// Whether the producer could be in the reader's region.
+    fusable: bool,
+}
+
+/// What becomes of a node.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Fate {
+    /// A view that exists only as copies inside regions.
+    Copied,
+    Plain,
+    Member,
+}
+
+pub(super) struct Grouping<'a> {
+    pub(super) block: &'a Block,
+    /// The number of the node that defines each value.
+    pub(super) producers: PerValue<Option<usize>>,
+    // The rest have an entry for each node.
+    pub(super) forms: Vec<Option<Rowwise>>,
+    pub(super) fates: Vec<Fate>,
+    pub(super) edges: Vec<SmallVec<[Edge; 3]>>,
+    pub(super) levels: Vec<usize>,
+    /// A number that nodes share if they run together.
+    pub(super) units: Vec<usize>,
+}
+
+impl<'a> Grouping<'a> {
+    pub(super) fn new(block: &'a Block) -> Self {
+        let mut producers = block.table(None);
+        for (index, node) in block.nodes.iter().enumerate() {
+            node.results.iter().for_each(|&result| producers[result] = Some(index));
+        }
+        let count = block.nodes.len();
+        let mut grouping = Self {
+            block,
+            producers,
+            forms: block.nodes.iter().map(|node| Rowwise::of(block, node)).collect(),
+            fates: vec![Fate::Copied; count],
+            edges: vec![SmallVec::new(); count],
+            levels: vec![0; count],
+            units: Vec::new(),
+        };
+        grouping.find_edges();
+        grouping.assign_levels();
+        grouping.units = grouping.connect();
+        grouping
+    }
+
+    /// The view that defines `value`, if a region of `rows` rows can have a copy of it.
+    pub(super) fn view(&self, value: Value, rows: &Dim) -> Option<(usize, Reading)> {
+        let index = self.producers[value]?;
+        let form = self.forms[index].as_ref().filter(|form| form.is_view)?;
+        let fits = form.rows == *rows || matches!(self.block.nodes[index].op, Op::Reshape(_));
+        fits.then_some((index, form.reading))
+    }
+
+    /// Follows an operand of a region's node back through views. A fill leads nowhere.
+    fn trace(&self, mut value: Value, form: &Rowwise) -> Option<Edge> {
+        let mut reading = form.reading;
+        while let Some((view, next)) = self.view(value, &form.rows).filter(|_| reading == Reading::ByRow) {
+            (value, reading) = (*self.block.nodes[view].operands.first()?, next);
+        }
+        let producer = self.producers[value].and_then(|index| self.forms[index].as_ref());
+        let same_rows = producer.is_some_and(|producer| !producer.is_view && producer.rows == form.rows);
+        Some(Edge { value, reading, fusable: same_rows && reading == Reading::ByRow })
+    }
+
+    fn find_edges(&mut self) {
+        let mut demanded = self.block.table(false);
+        self.block.results.iter().for_each(|&result| demanded[result] = true);
+        for (index, node) in self.block.nodes.iter().enumerate().rev() {
+            let whole = |&value: &Value| Edge { value, reading: Reading::ByRow, fusable: false };
+            (self.fates[index], self.edges[index]) = match &self.forms[index] {
+                Some(form) if form.is_view && !demanded[node.results[0]] => continue,
+                // Outside a region a reshape is free, since it shares its operand's memory.
+                Some(form) if !matches!(node.op, Op::Reshape(_)) => {
+                    (Fate::Member, node.operands.iter().filter_map(|&value| self.trace(value, form)).collect())
+                }
+                _ => (Fate::Plain, node.operands.iter().map(whole).collect()),
+            };
+            self.edges[index].iter().for_each(|edge| demanded[edge.value] = true);
+        }
+    }
+
+    /// Puts each node as early as it can be, and then moves it later if it thereby joins a reader.
+    fn assign_levels(&mut self) {
+        for index in 0..self.levels.len() {
+            let after = |edge: &Edge| Some(self.levels[self.producers[edge.value]?] + usize::from(!edge.fusable));
+            self.levels[index] = self.edges[index].iter().filter_map(after).max().unwrap_or(0);
+        }
+        // For each node, the least level among the readers that it could join, and among the others.
+        let mut readers = vec![[usize::MAX; 2]; self.levels.len()];
+        for index in (0..self.levels.len()).rev() {
+            let [joinable, other] = readers[index];
+            if joinable < other {
+                self.levels[index] = joinable;
+            }
+            for edge in &self.edges[index] {
+                if let Some(producer) = self.producers[edge.value] {
+                    let least = &mut readers[producer][usize::from(!edge.fusable)];
+                    *least = self.levels[index].min(*least);
+                }
+            }
+        }
+    }
+
+    /// Joins members of one level if one reads the other, or both read the same rows.
+    fn connect(&self) -> Vec<usize> {
+        let mut units = UnionFind::new(self.levels.len());
+        let mut first_reader = FxHashMap::default();
+        for (index, form) in self.forms.iter().enumerate() {
+            let (Some(form), Fate::Member) = (form, self.fates[index]) else { continue };
+            let level = self.levels[index];
+            for edge in self.edges[index].iter().filter(|edge| edge.reading == Reading::ByRow) {
+                let partner = self.producers[edge.value]
+                    .filter(|&producer| edge.fusable && self.levels[producer] == level)
+                    .unwrap_or_else(|| *first_reader.entry((edge.value, level, &form.rows)).or_insert(index));
+                units.union(index, partner);
+            }
+        }
+        units.into_labeling()
+    }
+}

@@ -1,0 +1,37 @@
+//! Loop rewrites, which leave in a loop only what its recurrence needs.
+//!
+//! All rest on one fact: a row-wise node gives the same rows whether it runs on each step's rows in
+//! turn, or on the rows of all steps at once.
+
+mod hoist;
+mod products;
+mod sink;
+
+pub(super) use self::hoist::hoist;
+pub(super) use self::products::{merge_products, split_products};
+pub(super) use self::sink::sink;
+use crate::ir::ops::{Role, Rowwise, Scan};
+use crate::ir::{Block, Node, Op};
+
+/// Whether a node of the body can run outside the loop, over all steps or over all sequences.
+fn can_leave(scan: &Scan, node: &Node, role: Role) -> bool {
+    let results = node.results.iter().flat_map(|&result| scan.body.types[result].shape());
+    let mut dims = node.op.dims().iter().chain(results);
+    Scan::is_rowwise(&scan.body, node) && dims.all(|dim| scan.span.outer_dim(dim, role).is_some())
+}
+
+/// The op of a node that [`can_leave`], as it is outside.
+fn outside(scan: &Scan, op: &Op, role: Role) -> Op {
+    op.map_dims(|dim| scan.span.outer_dim(dim, role).expect("the node can leave the loop"))
+}
+
+/// Whether a node only presents its operand, or a number, under another shape.
+fn is_view(node: &Node) -> bool {
+    matches!(node.op, Op::Fill(_) | Op::Broadcast(_) | Op::Reshape(_) | Op::Slice(_))
+}
+
+/// Whether a node is better run once on many rows. One that fuses is better left where its
+/// operands are in cache.
+fn is_heavy(body: &Block, node: &Node) -> bool {
+    !is_view(node) && Rowwise::of(body, node).is_none()
+}

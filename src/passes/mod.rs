@@ -1,0 +1,73 @@
+//! Passes: IR in, IR out. None knows of threads or buffers.
+//!
+//! No pass lets the bits of a value depend on who else reads it, so a result is the same whatever
+//! is fetched beside it.
+
+mod backward;
+mod decompose;
+mod fold;
+mod fuse;
+mod loops;
+mod prune;
+mod rewrite;
+mod settle;
+mod simplify;
+
+pub use self::backward::{Backward, Gradients, append_backward};
+pub(crate) use self::fold::Evaluator;
+pub(crate) use self::prune::prune;
+pub(crate) use self::settle::split_settled;
+use crate::error::Result;
+use crate::ir::{Block, Op, verify};
+
+/// Runs passes over a block, showing each result to an observer.
+pub(crate) struct Pipeline<'a> {
+    pub(crate) evaluator: Evaluator<'a>,
+    /// For each parameter of the block, whether it keeps its value from run to run.
+    pub(crate) settled: &'a [bool],
+    pub(crate) observer: &'a mut dyn FnMut(&'static str, &Block),
+}
+
+impl Pipeline<'_> {
+    fn run(&mut self, name: &'static str, block: &mut Block, pass: impl FnOnce(&Block) -> Result<Block>) -> Result<()> {
+        *block = prune(&pass(block)?);
+        if cfg!(debug_assertions) {
+            verify(block).map_err(|error| error.context(format_args!("after the pass {name}")))?;
+        }
+        (self.observer)(name, block);
+        Ok(())
+    }
+
+    /// Leaves only ops that have kernels, and does nothing else.
+    pub(crate) fn legalize(&mut self, mut block: Block) -> Result<Block> {
+        self.run("widen", &mut block, decompose::widen_halves)?;
+        self.run("decompose", &mut block, decompose::decompose)?;
+        Ok(block)
+    }
+
+    /// Makes a legal block fast.
+    pub(crate) fn optimize(&mut self, mut block: Block) -> Result<Block> {
+        let (evaluator, settled) = (self.evaluator, self.settled);
+        let simplify = |block: &Block| simplify::simplify(block, evaluator);
+        self.run("simplify", &mut block, simplify)?;
+        let depth = loop_depth(&block);
+        if depth > 0 {
+            self.run("split products", &mut block, loops::split_products)?;
+            // Each round moves work out of one more loop.
+            for _ in 0..depth {
+                self.run("hoist", &mut block, loops::hoist)?;
+                self.run("sink", &mut block, loops::sink)?;
+            }
+            self.run("merge products", &mut block, loops::merge_products)?;
+            self.run("simplify", &mut block, simplify)?;
+        }
+        self.run("pack", &mut block, |block| settle::pack_once(block, settled))?;
+        self.run("fuse", &mut block, |block| Ok(fuse::fuse(block)))?;
+        Ok(block)
+    }
+}
+
+fn loop_depth(block: &Block) -> usize {
+    let depth = |op: &Op| if let Op::Scan(scan) = op { 1 + loop_depth(&scan.body) } else { 0 };
+    block.nodes.iter().map(|node| depth(&node.op)).max().unwrap_or(0)
+}

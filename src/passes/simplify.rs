@@ -1,0 +1,158 @@
+//! Algebraic simplification that keeps IEEE results: `x·1` goes, but `x·0`, `x - x` and `x + 0`
+//! stay, since they differ for infinities, NaN or negative zero.
+
+use super::fold::{Evaluator, filled_with, fold};
+use super::rewrite::{one, rewrite};
+use crate::error::Result;
+use crate::ir::ops::{Binary, Broadcast, Fill, MatMul, RightLayout, Slice, Transpose, Unary};
+use crate::ir::{Block, Dim, Guard, Op, Type, Var, Vars};
+use crate::tensor::{DType, Scalar};
+
+pub(super) fn simplify(block: &Block, evaluator: Evaluator<'_>) -> Result<Block> {
+    rewrite(block, |site| Simplifier { g: site.g, evaluator }.simplify(site.op, site.operands).map(one))
+}
+
+#[derive(Clone, Copy)]
+struct Simplifier<'a, 'g> {
+    g: &'g Guard,
+    evaluator: Evaluator<'a>,
+}
+
+impl<'g> Simplifier<'_, 'g> {
+    /// Adds a node, or something simpler that equals it.
+    fn build(self, op: impl Into<Op>, operands: &[Var<'g>]) -> Var<'g> {
+        let op = op.into();
+        self.simplify(&op, operands).unwrap_or_else(|| self.g.emit(op, operands)[0])
+    }
+
+    fn simplify(self, op: &Op, operands: &[Var<'g>]) -> Option<Var<'g>> {
+        if op.body().is_some() {
+            return None;
+        }
+        let types: Vec<Type> = operands.iter().map(|operand| operand.ty()).collect();
+        let types: Vec<&Type> = types.iter().collect();
+        let [ty] = op.def().infer(&types).ok()?.into_inner().ok()?;
+        // A node that a run has to check must stay.
+        op.def().requirements(&types).is_empty().then_some(())?;
+        if let Some(constant) = fold(self.g, (op, operands), &ty, self.evaluator) {
+            return Some(constant);
+        }
+        match op {
+            Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select(_) | Op::Cast(_) => {
+                self.identity(op, operands).or_else(|| self.before_broadcast(op, operands, &ty))
+            }
+            Op::MatMul(product) => self.fold_transposes(*product, operands[0], operands[1]),
+            Op::Concat(concat) => self.rejoin(concat.axis, operands),
+            _ => self.movement(op, *operands.first()?, &ty),
+        }
+    }
+
+    /// Arithmetic that changes nothing, or that has a cheaper exact form.
+    fn identity(self, op: &Op, operands: &[Var<'g>]) -> Option<Var<'g>> {
+        let dtype = operands[0].dtype();
+        // Complex products mix the parts, so an infinite one spoils even a product with 1.
+        let is = |x: Var<'g>, number| dtype != DType::Complex64 && filled_with(x) == Some(Scalar::of(dtype, number));
+        match (op, operands) {
+            (Op::Binary(Binary::Mul | Binary::Div), &[x, unit]) if is(unit, 1.0) => Some(x),
+            (Op::Binary(Binary::Mul), &[unit, x]) if is(unit, 1.0) => Some(x),
+            (Op::Binary(Binary::Sub), &[x, zero]) if is(zero, 0.0) => Some(x),
+            (Op::Binary(Binary::Add), &[x, zero] | &[zero, x]) if is(zero, -0.0) => Some(x),
+            (Op::Binary(Binary::Pow), &[x, two]) if is(two, 2.0) => Some(self.build(Binary::Mul, &[x, x])),
+            (Op::Binary(Binary::Pow), &[x, unit]) if is(unit, 1.0) => Some(x),
+            (Op::Binary(Binary::Div), &[x, divisor]) if dtype.is_float() => {
+                let divisor = filled_with(divisor)?.real();
+                let exponent = divisor.abs().log2().round();
+                let exact = exponent.abs() < 100.0 && divisor.abs() == exponent.exp2();
+                exact.then(|| self.build(Binary::Mul, &[x, x.fill_like(1.0 / divisor)]))
+            }
+            (Op::Unary(Unary::Neg), &[x]) => match x.producer()? {
+                (Op::Unary(Unary::Neg), inner) => Some(inner[0]),
+                _ => None,
+            },
+            (Op::Select(_), &[condition, yes, no]) => {
+                filled_with(condition).map(|truth| if truth.is_true() { yes } else { no })
+            }
+            _ => None,
+        }
+    }
+
+    /// `f(broadcast(a), broadcast(b))` becomes `broadcast(f(a, b))` if `a` and `b` have one shape.
+    fn before_broadcast(self, op: &Op, operands: &[Var<'g>], ty: &Type) -> Option<Var<'g>> {
+        let source = |x: &Var<'g>| {
+            if let (Op::Broadcast(_), inner) = x.producer()? { Some(inner[0]) } else { None }
+        };
+        let small = operands.iter().find_map(source)?.ty();
+        let narrow = |x: &Var<'g>| match filled_with(*x) {
+            Some(value) => Some(self.g.source(Fill { ty: small.with_dtype(x.dtype()), value })),
+            None => source(x).filter(|source| source.ty().shape() == small.shape()),
+        };
+        let operands: Vars<'g> = operands.iter().map(narrow).collect::<Option<_>>()?;
+        Some(self.build(Broadcast { shape: ty.shape().to_vec() }, &[self.build(op.clone(), &operands)]))
+    }
+
+    /// Movement that moves nothing, or that follows more of its kind.
+    fn movement(self, op: &Op, x: Var<'g>, ty: &Type) -> Option<Var<'g>> {
+        match op {
+            Op::StopGradient(_) => return Some(x),
+            Op::Reshape(_) | Op::Conform(_) | Op::Broadcast(_) | Op::Slice(_) if x.ty() == *ty => {
+                return Some(x);
+            }
+            Op::Transpose(transpose) if transpose.order.is_sorted() => return Some(x),
+            _ => {}
+        }
+        let (inner, sources) = x.producer()?;
+        let source = *sources.first()?;
+        match (op, &inner) {
+            (Op::Reshape(_), Op::Reshape(_)) => Some(self.build(op.clone(), &[source])),
+            (Op::Broadcast(_), Op::Broadcast(_)) if inner.def().requirements(&[&source.ty()]).is_empty() => {
+                Some(self.build(op.clone(), &[source]))
+            }
+            (Op::Transpose(outer), Op::Transpose(inner)) => {
+                let order = outer.order.iter().map(|&axis| inner.order[axis]).collect();
+                Some(self.build(Transpose { order }, &[source]))
+            }
+            (Op::Slice(outer), Op::Slice(inner)) if outer.axis == inner.axis => {
+                let bounds = outer.bounds.clone().map(|bound| bound + &inner.bounds[0]);
+                Some(self.build(Slice { axis: outer.axis, bounds }, &[source]))
+            }
+            (Op::Slice(slice), Op::Concat(concat)) if slice.axis == concat.axis => {
+                let mut end = Dim::from(0);
+                sources.into_iter().find(|part| {
+                    let start = end.clone();
+                    end = start.clone() + &part.ty().shape()[slice.axis];
+                    slice.bounds == [start, end.clone()]
+                })
+            }
+            _ => None,
+        }
+    }
+
+    /// Adjacent slices of one value, joined again, are one slice.
+    fn rejoin(self, axis: usize, parts: &[Var<'g>]) -> Option<Var<'g>> {
+        if let [only] = parts {
+            return Some(*only);
+        }
+        let slice = |part: &Var<'g>| match part.producer()? {
+            (Op::Slice(slice), source) if slice.axis == axis => Some((source[0], slice.bounds)),
+            _ => None,
+        };
+        let (source, bounds) = parts[1..].iter().try_fold(slice(&parts[0])?, |(source, [start, end]), part| {
+            let (next, [from, to]) = slice(part)?;
+            (next.is(source) && from == end).then_some((source, [start, to]))
+        })?;
+        Some(self.build(Slice { axis, bounds }, &[source]))
+    }
+
+    /// The kernel reads a transposed operand as cheaply as a plain one.
+    fn fold_transposes(self, product: MatMul, a: Var<'g>, b: Var<'g>) -> Option<Var<'g>> {
+        let untransposed = |x: Var<'g>| match x.producer()? {
+            (Op::Transpose(transpose), source) if transpose.is_of_matrices() => Some(source[0]),
+            _ => None,
+        };
+        let (left, right) = (untransposed(a), untransposed(b));
+        left.or(right)?;
+        let was_transposed = product.right == RightLayout::Transposed;
+        let product = MatMul::new(product.transpose_left ^ left.is_some(), was_transposed ^ right.is_some());
+        Some(self.build(product, &[left.unwrap_or(a), right.unwrap_or(b)]))
+    }
+}

@@ -1,0 +1,179 @@
+//! Tensors: dense row-major data, with any number of sequence levels over its rows.
+
+mod dtype;
+mod ndarray;
+mod scalar;
+mod sequences;
+
+use std::fmt;
+use std::sync::Arc;
+
+use rillgraph_kernels::AlignedBytes;
+use smallvec::SmallVec;
+
+pub use self::dtype::{DType, Element};
+pub(crate) use self::scalar::{Flag, Scalar, Stored, convert, elements, elements_mut, with_stored};
+use crate::error::{Result, ensure, error};
+
+/// An array of one [`DType`], whose rows may be grouped into sequences.
+///
+/// The data is always dense and row-major. A *level* groups consecutive rows into sequences, and
+/// each further level groups those sequences in turn. Cloning shares the data.
+///
+/// ```
+/// # use rillgraph::Tensor;
+/// let words = Tensor::new([3, 2], [1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0])?;
+/// let sentences = words.with_lengths([2, 0, 1])?;
+/// assert_eq!(sentences.offsets(), [[0, 2, 2, 3]]);
+/// assert_eq!(sentences.sequences()[2].as_slice::<f32>()?, [5.0, 6.0]);
+/// # Ok::<(), rillgraph::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Tensor {
+    dtype: DType,
+    shape: SmallVec<[usize; 4]>,
+    /// Outermost first. Each counts entries of the next, and the last counts rows.
+    levels: Vec<Vec<usize>>,
+    data: Arc<AlignedBytes>,
+}
+
+/// The size of the data of a tensor, unless that overflows.
+fn byte_count(dtype: DType, shape: &[usize]) -> Result<usize> {
+    // Zero sizes are left out so that no product of some of the sizes overflows either.
+    let mut sizes = shape.iter().filter(|&&size| size > 0);
+    let bytes = sizes.try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size));
+    let bytes = bytes.filter(|&bytes| isize::try_from(bytes).is_ok());
+    let bytes = bytes.ok_or_else(|| error!(Tensor, "the shape {shape:?} is too large"))?;
+    Ok(if shape.contains(&0) { 0 } else { bytes })
+}
+
+impl Tensor {
+    /// Copies row-major `data`, which must have as many elements as `shape`.
+    pub fn new<T: Element>(shape: impl AsRef<[usize]>, data: impl AsRef<[T]>) -> Result<Self> {
+        let (shape, data) = (shape.as_ref(), data.as_ref());
+        let (wanted, given) = (byte_count(T::DTYPE, shape)? / size_of::<T>(), data.len());
+        ensure!(wanted == given, Tensor, "the shape {shape:?} needs {wanted} elements, not {given}");
+        let mut tensor = Self::zeros(T::DTYPE, shape)?;
+        tensor.bytes_mut().copy_from_slice(bytemuck::cast_slice(data));
+        Ok(tensor)
+    }
+
+    /// Copies row-major data in the machine's byte order. The bytes need not be aligned.
+    pub fn from_bytes(dtype: DType, shape: impl AsRef<[usize]>, bytes: &[u8]) -> Result<Self> {
+        let shape = shape.as_ref();
+        let (wanted, given) = (byte_count(dtype, shape)?, bytes.len());
+        ensure!(wanted == given, Tensor, "{dtype}{shape:?} needs {wanted} bytes, not {given}");
+        let valid = dtype != DType::Bool || bytes.iter().all(|&byte| byte <= 1);
+        ensure!(valid, Tensor, "the byte of a bool must be 0 or 1");
+        let mut tensor = Self::zeros(dtype, shape)?;
+        tensor.bytes_mut().copy_from_slice(bytes);
+        Ok(tensor)
+    }
+
+    /// A tensor of rank 0.
+    pub fn scalar<T: Element>(value: T) -> Self {
+        Self::new([], [value]).expect("a scalar has one element")
+    }
+
+    /// A tensor of zeros, or an error if memory cannot hold it.
+    pub fn zeros(dtype: DType, shape: impl AsRef<[usize]>) -> Result<Self> {
+        let shape = shape.as_ref();
+        let bytes = byte_count(dtype, shape)?;
+        let data = AlignedBytes::try_zeroed(bytes)
+            .ok_or_else(|| error!(Tensor, "cannot allocate {bytes} bytes for {dtype}{shape:?}"))?;
+        Ok(Self { dtype, shape: shape.into(), levels: Vec::new(), data: Arc::new(data) })
+    }
+
+    /// Converts each of `values` to `dtype`. They must fill the shape.
+    pub(crate) fn from_scalars(
+        dtype: DType,
+        shape: &[usize],
+        values: &mut dyn Iterator<Item = Scalar>,
+    ) -> Result<Self> {
+        let mut tensor = Self::zeros(dtype, shape)?;
+        with_stored!(dtype, T => {
+            for (element, value) in elements_mut::<T>(tensor.bytes_mut()).iter_mut().zip(values) {
+                *element = T::from_scalar(value);
+            }
+        });
+        Ok(tensor)
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each axis. With sequence levels, the first is the total number of rows.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The elements in row-major order, or an error if they are not of type `T`.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        let (held, wanted) = (self.dtype, T::DTYPE);
+        ensure!(held == wanted, Tensor, "cannot read a tensor of {held} as {wanted}");
+        Ok(bytemuck::checked::cast_slice(&self.data))
+    }
+
+    /// The only element, or an error if there are more or it is not of type `T`.
+    pub fn item<T: Element>(&self) -> Result<T> {
+        match self.as_slice()? {
+            [item] => Ok(*item),
+            _ => Err(error!(Tensor, "a tensor of shape {:?} is not one element", self.shape)),
+        }
+    }
+
+    /// The elements in row-major order and the machine's byte order.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.data
+    }
+
+    /// The data for writing, copied first if another tensor shares it.
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        Arc::<AlignedBytes>::make_mut(&mut self.data)
+    }
+
+    /// Converts each element as Rust's `as` does. Anything but zero is true, and a complex number
+    /// gives its real part.
+    pub fn cast(&self, dtype: DType) -> Result<Self> {
+        let mut cast = Self::zeros(dtype, &self.shape)?.with_levels(self.levels.clone());
+        convert(self.dtype, &self.data, dtype, cast.bytes_mut());
+        Ok(cast)
+    }
+
+    pub(crate) fn scalars(&self) -> impl ExactSizeIterator<Item = Scalar> {
+        let count = self.data.len() / self.dtype.size();
+        (0..count).map(|at| with_stored!(self.dtype, T => elements::<T>(&self.data)[at].to_scalar()))
+    }
+
+    /// The dtype and sizes in the notation of types: `f32[2/5, 32]` has 2 sequences of 5 rows in all.
+    pub(crate) fn describe(&self) -> String {
+        let counts: String = self.levels.iter().map(|level| format!("{}/", level.len() - 1)).collect();
+        let sizes: Vec<_> = self.shape.iter().map(usize::to_string).collect();
+        format!("{}[{counts}{}]", self.dtype, sizes.join(", "))
+    }
+}
+
+/// Compares dtype, shape, levels and the bits of the elements, so NaN equals itself.
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Self) -> bool {
+        (self.dtype, &self.shape, &self.levels) == (other.dtype, &other.shape, &other.levels)
+            && (Arc::ptr_eq(&self.data, &other.data) || self.as_bytes() == other.as_bytes())
+    }
+}
+
+impl Eq for Tensor {}
+
+/// Shows the type and the first elements.
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 32;
+
+        let mut items: Vec<_> = self.scalars().take(SHOWN).map(|x| x.to_string()).collect();
+        if self.scalars().len() > SHOWN {
+            items.push("...".to_owned());
+        }
+        write!(f, "{} [{}]", self.describe(), items.join(", "))
+    }
+}

@@ -1,0 +1,120 @@
+//! The sequence levels of a tensor.
+
+use std::borrow::Borrow;
+
+use super::Tensor;
+use crate::error::{Result, ensure, error};
+
+impl Tensor {
+    /// Groups the rows into sequences of these lengths, which may be zero.
+    ///
+    /// If the tensor has levels already, this groups its outermost sequences. So build levels from
+    /// the inside out: `chars.with_lengths(word_lengths)?.with_lengths(sentence_lengths)`.
+    pub fn with_lengths(self, lengths: impl AsRef<[usize]>) -> Result<Self> {
+        let mut offsets = vec![0usize];
+        for &length in lengths.as_ref() {
+            offsets.push(offsets[offsets.len() - 1].saturating_add(length));
+        }
+        let (total, (count, items)) = (offsets[offsets.len() - 1], self.outermost()?);
+        ensure!(total == count, Tensor, "the lengths add up to {total}, but there are {count} {items}");
+        self.with_offsets(offsets)
+    }
+
+    /// Like [`with_lengths`](Self::with_lengths), where sequence `i` is `offsets[i]..offsets[i + 1]`.
+    ///
+    /// The offsets must start at zero, never decrease, and end at the number of items grouped.
+    pub fn with_offsets(mut self, offsets: impl Into<Vec<usize>>) -> Result<Self> {
+        let offsets = offsets.into();
+        let (count, items) = self.outermost()?;
+        ensure!(offsets.first() == Some(&0), Tensor, "offsets must start with 0");
+        if let Some(at) = offsets.windows(2).position(|pair| pair[0] > pair[1]) {
+            let (from, to, at) = (offsets[at], offsets[at + 1], at + 1);
+            return Err(error!(Tensor, "offsets decrease from {from} to {to} at position {at}"));
+        }
+        let end = offsets[offsets.len() - 1];
+        ensure!(end == count, Tensor, "offsets end at {end}, but there are {count} {items}");
+        self.levels.insert(0, offsets);
+        Ok(self)
+    }
+
+    /// Sets levels that are known to fit.
+    pub(crate) fn with_levels(self, levels: Vec<Vec<usize>>) -> Self {
+        Self { levels, ..self }
+    }
+
+    /// How many items a new level would group, and what they are.
+    fn outermost(&self) -> Result<(usize, &'static str)> {
+        match (self.levels.first(), self.shape.first()) {
+            (Some(level), _) => Ok((level.len() - 1, "inner sequences")),
+            (None, Some(&rows)) => Ok((rows, "rows")),
+            (None, None) => Err(error!(Tensor, "a scalar has no rows to group into sequences")),
+        }
+    }
+
+    /// Joins tensors into a batch with one more level, in which each is a sequence.
+    ///
+    /// They must agree in dtype, number of levels, and all sizes but the first. There must be at
+    /// least one; make an empty batch with [`zeros`](Self::zeros) and no lengths.
+    pub fn from_sequences(sequences: impl IntoIterator<Item = impl Borrow<Tensor>>) -> Result<Self> {
+        let sequences: Vec<_> = sequences.into_iter().collect();
+        let sequences: Vec<&Tensor> = sequences.iter().map(Borrow::borrow).collect();
+        let first = sequences.first().ok_or_else(|| {
+            error!(Tensor, "an empty list of sequences has no dtype or shape")
+                .hint("use `Tensor::zeros(dtype, [0, ...])?.with_lengths([])`")
+        })?;
+        let mut levels = vec![vec![0]; first.levels.len() + 1];
+        let mut rows = 0usize;
+        for (index, sequence) in sequences.iter().enumerate() {
+            let own = [0, sequence.outermost()?.0];
+            let fits = (sequence.dtype, sequence.levels.len(), &sequence.shape[1..])
+                == (first.dtype, first.levels.len(), &first.shape[1..]);
+            let (this, first) = (|| sequence.describe(), || first.describe());
+            ensure!(fits, Tensor, "sequence {index} is {}, but sequence 0 is {}", this(), first());
+            rows = rows.checked_add(sequence.shape[0]).ok_or_else(|| error!(Tensor, "too many rows"))?;
+            let inner = sequence.levels.iter().map(Vec::as_slice);
+            for (level, offsets) in levels.iter_mut().zip([&own[..]].into_iter().chain(inner)) {
+                let base = level[level.len() - 1];
+                level.extend(offsets[1..].iter().map(|offset| base + offset));
+            }
+        }
+        let mut batch = Self::zeros(first.dtype, [&[rows], &first.shape[1..]].concat())?;
+        let mut rest = batch.bytes_mut();
+        for sequence in sequences {
+            let (part, after) = rest.split_at_mut(sequence.data.len());
+            part.copy_from_slice(&sequence.data);
+            rest = after;
+        }
+        Ok(batch.with_levels(levels))
+    }
+
+    /// Splits off the outermost level, undoing [`from_sequences`](Self::from_sequences). A tensor
+    /// without levels has no sequences.
+    pub fn sequences(&self) -> Vec<Tensor> {
+        let Some((outer, inner)) = self.levels.split_first() else { return Vec::new() };
+        let row_bytes = self.shape[1..].iter().product::<usize>() * self.dtype.size();
+        let sequence = |bounds: &[usize]| {
+            let (mut start, mut end) = (bounds[0], bounds[1]);
+            let mut levels = Vec::new();
+            for level in inner {
+                levels.push(level[start..=end].iter().map(|offset| offset - level[start]).collect());
+                (start, end) = (level[start], level[end]);
+            }
+            let shape = [&[end - start], &self.shape[1..]].concat();
+            let part = Self::from_bytes(self.dtype, shape, &self.data[start * row_bytes..end * row_bytes]);
+            part.expect("a part of a valid tensor is valid").with_levels(levels)
+        };
+        outer.windows(2).map(sequence).collect()
+    }
+
+    /// The offsets of each level, outermost first. Each counts entries of the next level, and the
+    /// last counts rows.
+    pub fn offsets(&self) -> &[Vec<usize>] {
+        &self.levels
+    }
+
+    /// The lengths of the sequences of each level, outermost first.
+    pub fn lengths(&self) -> Vec<Vec<usize>> {
+        let lengths = |level: &Vec<usize>| level.windows(2).map(|pair| pair[1] - pair[0]).collect();
+        self.levels.iter().map(lengths).collect()
+    }
+}
