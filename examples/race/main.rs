@@ -1,0 +1,132 @@
+//! rillgraph's contestant in the race. `benches/race/README.md` has the contract.
+//!
+//! `race WORKLOAD CASE --threads N --seconds S [--explain] [--profile TRACE.json]`
+//!
+//! The last two print the IR after each pass, and a profile of one more pass over the batches.
+
+mod case;
+mod models;
+
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use rillgraph::optim::{Adam, Optimizer, Sgd};
+use rillgraph::{Executor, Program, Tensor};
+
+use self::case::{Case, Tensors};
+use self::models::{Model, Sizes};
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const USAGE: &str = "usage: race WORKLOAD CASE --threads N --seconds S [--explain] [--profile TRACE.json]";
+const UNSUPPORTED: u8 = 3;
+const CHECKS: usize = 5;
+
+struct Options {
+    threads: usize,
+    duration: Duration,
+    explain: bool,
+    trace: Option<String>,
+}
+
+impl Options {
+    fn parse(mut args: impl Iterator<Item = String>) -> Result<Self> {
+        let mut options = Options { threads: 1, duration: Duration::from_secs(2), explain: false, trace: None };
+        while let Some(flag) = args.next() {
+            let mut value = || args.next().ok_or(USAGE);
+            match flag.as_str() {
+                "--threads" => options.threads = value()?.parse()?,
+                "--seconds" => options.duration = Duration::try_from_secs_f64(value()?.parse()?)?,
+                "--explain" => options.explain = true,
+                "--profile" => options.trace = Some(value()?),
+                _ => return Err(USAGE.into()),
+            }
+        }
+        Ok(options)
+    }
+}
+
+fn main() -> Result<ExitCode> {
+    let mut args = std::env::args().skip(1);
+    let (workload, path) = args.next().zip(args.next()).ok_or(USAGE)?;
+    let options = Options::parse(args)?;
+    let Some(model) = models::by_name(&workload) else { return Ok(UNSUPPORTED.into()) };
+    let mut case = Case::read(&path)?;
+
+    let started = Instant::now();
+    let mut executor = Executor::new().with_threads(options.threads);
+    let program = build(model, &mut case, &mut executor)?;
+    let step = |executor: &mut Executor, batch: &Tensors| executor.run(&program, batch, ["result"]);
+    let pass = |executor: &mut Executor| case.batches.iter().try_for_each(|batch| step(executor, batch).map(drop));
+
+    let (mut checks, mut first_step) = (Vec::new(), None);
+    for batch in &case.batches {
+        let [result] = step(&mut executor, batch)?;
+        first_step.get_or_insert(started.elapsed());
+        if checks.len() < CHECKS {
+            checks.push(check_value(&result)?);
+        }
+    }
+    let first_step = first_step.ok_or("the case has no batches")?;
+
+    let (started, mut passes) = (Instant::now(), Vec::new());
+    while passes.is_empty() || started.elapsed() < options.duration {
+        let started = Instant::now();
+        pass(&mut executor)?;
+        passes.push(started.elapsed());
+    }
+    passes.sort();
+    let median = (passes[(passes.len() - 1) / 2] + passes[passes.len() / 2]) / 2;
+    let report = serde_json::json!({
+        "checks": checks,
+        "ms_per_step": 1e3 * median.as_secs_f64() / case.batches.len() as f64,
+        "first_step_ms": 1e3 * first_step.as_secs_f64(),
+        "peak_rss_mb": peak_rss_mb()?,
+    });
+
+    if options.explain {
+        print!("{}", executor.explain(&program, &case.batches[0], ["result"])?);
+    }
+    if let Some(path) = options.trace {
+        let ((), profile) = executor.profile(pass)?;
+        print!("{profile}");
+        std::fs::write(path, profile.to_chrome_trace())?;
+    }
+    println!("{report}");
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Builds the program, and moves the case's weights into the executor.
+fn build(model: Model, case: &mut Case, executor: &mut Executor) -> Result<Program> {
+    let mut program = Program::new();
+    program.guard(|g| _ = model(g, &Sizes(&case.params)).named("result"))?;
+    for (name, _) in program.parameters() {
+        let weights = case.params.remove(&models::name_in_case(name));
+        executor.scope_mut().set(name, weights.ok_or_else(|| format!("the case has no weights for {name}"))?);
+    }
+    if let Some(optimizer) = case.metadata.get("optimizer") {
+        let rate = case.metadata.get("lr").ok_or("the case has no learning rate")?.parse()?;
+        match optimizer.as_str() {
+            "sgd" => Sgd::new(rate).minimize(&mut program, "result")?,
+            "adam" => Adam::new(rate).minimize(&mut program, "result")?,
+            _ => return Err(format!("unknown optimizer {optimizer}").into()),
+        };
+    }
+    Ok(program)
+}
+
+/// A loss itself, or a weighted sum of an output.
+fn check_value(result: &Tensor) -> Result<f64> {
+    if result.shape().is_empty() {
+        return Ok(result.item::<f32>()?.into());
+    }
+    let elements = result.as_slice::<f32>()?;
+    let terms = elements.iter().enumerate().map(|(k, &element)| f64::from(element) * (k as f64).sin());
+    Ok(terms.sum::<f64>() / (elements.len() as f64).sqrt())
+}
+
+fn peak_rss_mb() -> Result<f64> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let kib = status.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next());
+    Ok(kib.ok_or("the system does not report VmHWM")?.parse::<f64>()? / 1024.0)
+}
