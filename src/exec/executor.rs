@@ -10,7 +10,7 @@ use super::compile::{Explanation, compile};
 use super::prepared::Prepared;
 use super::profile::{Profile, Recorder};
 use super::request::{Feeds, Request};
-use super::run::{Machine, working_bytes};
+use super::run::{Grain, Machine, working_bytes};
 use super::{Fetches, NO_FEEDS, Scope};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Key, Program};
@@ -47,6 +47,7 @@ pub struct Executor {
 struct Engine {
     isa: Result<Isa>,
     threads: usize,
+    grain: Grain,
     optimizes: bool,
     /// Made by the first run.
     machine: Option<Machine>,
@@ -76,8 +77,15 @@ impl Executor {
         let limit = std::env::var_os(ISA_VARIABLE).map(|name| name.to_string_lossy().into_owned());
         let isa = Isa::at_most(limit.as_deref()).map_err(|why| error!(Config, "{ISA_VARIABLE}: {why}"));
         let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
-        let engine =
-            Engine { isa, threads, optimizes: true, machine: None, plans: FxHashMap::default(), plans_compiled: 0 };
+        let engine = Engine {
+            isa,
+            threads,
+            grain: Grain::USUAL,
+            optimizes: true,
+            machine: None,
+            plans: FxHashMap::default(),
+            plans_compiled: 0,
+        };
         Self { scope: Scope::new(), engine }
     }
 
@@ -85,6 +93,14 @@ impl Executor {
     pub fn with_threads(mut self, threads: usize) -> Self {
         (self.engine.threads, self.engine.machine) = (threads, None);
         self.engine.plans.clear();
+        self
+    }
+
+    /// Spreads even the smallest work over threads, so that small tests meet every split. This is
+    /// not part of the stable interface.
+    #[doc(hidden)]
+    pub fn with_finest_grain(mut self) -> Self {
+        (self.engine.grain, self.engine.machine) = (Grain::FINEST, None);
         self
     }
 
@@ -177,7 +193,7 @@ impl Engine {
             Config,
             "the thread count must be 1 to {MAX_THREADS}, not {threads}"
         );
-        Ok(self.machine.get_or_insert_with(|| Machine::new(isa, threads)))
+        Ok(self.machine.get_or_insert_with(|| Machine::new(isa, threads, self.grain)))
     }
 
     fn run(

@@ -32,9 +32,22 @@ const BAND: usize = 32;
 
 /// Sets each element of `out` to the fold of that column of `rows`.
 pub fn fold_rows(isa: Isa, fold: Fold, rows: View<'_>, out: &mut [f32]) {
+    const COLUMNS: usize = 512;
+
     assert_eq!(rows.cols, out.len(), "one result per column");
     out.fill(if fold == Fold::Sum { 0.0 } else { f32::NEG_INFINITY });
-    isa.dispatch(FoldInto { fold, rows, out });
+    if rows.rows <= BAND * BAND {
+        return isa.dispatch(FoldInto { fold, rows, out });
+    }
+    // A tree, in which no total has more than `BAND` terms.
+    let height = BAND.pow((rows.rows - 1).ilog(BAND));
+    for (left, out) in (0..).step_by(COLUMNS).zip(out.chunks_mut(COLUMNS)) {
+        let partial = &mut [0.0; COLUMNS][..out.len()];
+        for top in (0..rows.rows).step_by(height) {
+            fold_rows(isa, fold, rows.rows(top..rows.rows.min(top + height)).cols(left..left + out.len()), partial);
+            isa.dispatch(FoldInto { fold, rows: View::new(partial, [1, out.len()]), out });
+        }
+    }
 }
 
 /// Adds `terms` to `sums`, element by element.

@@ -18,6 +18,7 @@ use rillgraph_kernels::{FlushDenormals, Isa, Picks};
 use self::call::{Call, Part, Worker};
 pub(super) use self::frame::Frame;
 use self::memory::{Arena, Bytes};
+pub(super) use self::team::Grain;
 use self::team::Team;
 use super::bindings::Bindings;
 use super::plan::{Plan, Target};
@@ -36,6 +37,7 @@ pub(super) enum Argument<'a> {
 pub(super) struct Machine {
     isa: Isa,
     threads: usize,
+    grain: Grain,
     /// Started by the first run that is large enough.
     team: Option<Team>,
     /// The caller's, and then the team's.
@@ -47,9 +49,9 @@ pub(super) struct Machine {
 }
 
 impl Machine {
-    pub(super) fn new(isa: Isa, threads: usize) -> Self {
+    pub(super) fn new(isa: Isa, threads: usize, grain: Grain) -> Self {
         let (workers, arena) = (vec![Worker::new(isa)], Arena::default());
-        Self { isa, threads, team: None, workers, arena, params: Vec::new(), results: Vec::new() }
+        Self { isa, threads, grain, team: None, workers, arena, params: Vec::new(), results: Vec::new() }
     }
 
     /// Runs a plan on numbered arguments, which must include all that it reads. `fresh` has a
@@ -78,7 +80,7 @@ impl Machine {
         }));
         frame.bind(plan, self.arena.reserve(frame.arena_bytes())?, &self.params, &self.results);
 
-        if self.threads > 1 && Team::is_worthwhile(plan, frame) {
+        if self.threads > 1 && self.grain.is_reached_by(plan, frame) {
             // Threads inherit the mode of the one that starts them, so that comes first.
             let team = self.team.take().map_or_else(|| self.start_team(), Ok)?;
             let _mode = FlushDenormals::enter();
@@ -90,7 +92,7 @@ impl Machine {
     }
 
     fn start_team(&mut self) -> Result<Team> {
-        let team = Team::new(self.threads)?;
+        let team = Team::new(self.threads, self.grain)?;
         let recorder = self.workers[0].recorder.as_ref().map(Recorder::sibling);
         let worker = || Worker { recorder: recorder.clone(), ..Worker::new(self.isa) };
         self.workers.resize_with(self.threads, worker);

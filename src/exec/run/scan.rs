@@ -14,7 +14,7 @@ use super::call::{Call, Part, Worker};
 use super::frame::{Frame, Surroundings};
 use super::memory::{Arena, Bytes};
 use crate::error::Result;
-use crate::exec::plan::{Kernel, Level, Loop, Plan, Port};
+use crate::exec::plan::{Access, Kernel, Level, Loop, Plan, Port};
 use crate::ir::ops::{Role, Yield};
 
 /// What a step costs beyond its rows, in rows: mostly reading the weights once more.
@@ -23,7 +23,12 @@ const STEP_OVERHEAD: usize = 3;
 pub(super) fn run(call: &Call<'_>, scan: &Loop, worker: &mut Worker) -> Result<()> {
     let mut state = call.frame.loops[scan.number][call.part.index].lock().unwrap_or_else(PoisonError::into_inner);
     let state = state.get_or_insert_with(|| Box::new(LoopState::new(scan)));
-    state.cursor.choose(&call.frame[scan.level], call.part);
+    state.cursor.sort(&call.frame[scan.level]);
+    if call.part.count > 1 {
+        // Shares vary from batch to batch, so each part keeps room for the whole.
+        state.reserve(call, scan)?;
+        state.cursor.narrow(&call.frame[scan.level], call.part);
+    }
     state.enter(call, scan)?;
     for time in 0.. {
         let before = state.cursor.items.len();
@@ -33,7 +38,7 @@ pub(super) fn run(call: &Call<'_>, scan: &Loop, worker: &mut Worker) -> Result<(
         if active == 0 {
             break;
         }
-        if time == 0 || active < before || !scan.body.sizes.levels.is_empty() {
+        if active < before || !scan.body.sizes.levels.is_empty() {
             state.cursor.measure(scan, call.frame, &mut state.frame, true);
             state.frame.check(&scan.body)?;
         }
@@ -47,7 +52,7 @@ pub(super) fn run(call: &Call<'_>, scan: &Loop, worker: &mut Worker) -> Result<(
 pub(super) fn working_bytes(plan: &Plan, frame: &Frame) -> usize {
     let of_loop = |scan: &Loop| {
         let LoopState { mut cursor, frame: mut inner, .. } = LoopState::new(scan);
-        cursor.choose(&frame[scan.level], Part::WHOLE);
+        cursor.sort(&frame[scan.level]);
         cursor.move_to(&frame[scan.level], 0, scan.reverse);
         cursor.measure(scan, frame, &mut inner, true);
         let ports = scan.params.iter().map(|param| param.1).chain(scan.results.iter().map(|result| result.1));
@@ -70,20 +75,20 @@ struct Cursor {
 }
 
 impl Cursor {
-    /// Takes a part's sequences: a run of similar lengths, so that its steps have many rows.
-    fn choose(&mut self, offsets: &[usize], part: Part) {
-        let length = |sequence: usize| offsets[sequence + 1] - offsets[sequence];
+    /// Takes all sequences.
+    fn sort(&mut self, offsets: &[usize]) {
+        self.sequences.clear();
+        self.sequences.extend(0..offsets.len() - 1);
+        self.sequences.sort_unstable_by_key(|&sequence| (Reverse(offsets[sequence + 1] - offsets[sequence]), sequence));
+        self.rewind();
+    }
+
+    /// Keeps a part's sequences: a run of similar lengths, so that its steps have many rows.
+    fn narrow(&mut self, offsets: &[usize], part: Part) {
         let all = &mut self.sequences;
-        all.clear();
-        all.extend(0..offsets.len() - 1);
-        all.sort_unstable_by_key(|&sequence| (Reverse(length(sequence)), sequence));
-        self.items.clear();
-        self.items.reserve(all.len());
-        if part.count > 1 {
-            let share = balanced_run(all.len(), |rank| length(all[rank]), part);
-            all.truncate(share.end);
-            all.drain(..share.start);
-        }
+        let share = balanced_run(all.len(), |rank| offsets[all[rank] + 1] - offsets[all[rank]], part);
+        all.truncate(share.end);
+        all.drain(..share.start);
         self.rewind();
     }
 
@@ -190,27 +195,35 @@ impl LoopState {
         }
     }
 
-    /// Brings in what each sequence starts with, and clears the sums.
-    fn enter(&mut self, call: &Call<'_>, scan: &Loop) -> Result<()> {
-        let Self { cursor, frame, stores: [param_stores, result_stores], params, results, .. } = self;
+    /// Gives each parameter and result memory for all of the cursor's sequences.
+    fn reserve(&mut self, call: &Call<'_>, scan: &Loop) -> Result<()> {
+        let Self { cursor, frame, arena, stores: [param_stores, result_stores], params, results } = self;
         cursor.measure(scan, call.frame, frame, false);
-        let memory = |port: Port, outside: Bytes, store: &mut Arena| match port {
-            Port::Shared => Ok(outside),
+        let memory = |port: Port, outside: Access, store: &mut Arena| match port {
+            Port::Shared => Ok(call.place(outside)),
             Port::Held { bytes, .. } => store.reserve(frame[bytes]),
         };
-        for (index, &(role, port)) in scan.params.iter().enumerate() {
-            let outside = call.place(call.step.inputs[index]);
-            params[index] = memory(port, outside, &mut param_stores[index])?;
+        for (index, &(_, port)) in scan.params.iter().enumerate() {
+            params[index] = memory(port, call.step.inputs[index], &mut param_stores[index])?;
+        }
+        for (index, &(_, port)) in scan.results.iter().enumerate() {
+            results[index] = memory(port, call.step.outputs[index], &mut result_stores[index])?;
+        }
+        arena.reserve(frame.arena_bytes()).map(drop)
+    }
+
+    /// Brings in what each sequence starts with, and clears the sums.
+    fn enter(&mut self, call: &Call<'_>, scan: &Loop) -> Result<()> {
+        self.reserve(call, scan)?;
+        let all = 0..self.cursor.items.len();
+        for ((&(role, port), &input), &held) in scan.params.iter().zip(&call.step.inputs).zip(&self.params) {
             if role != Role::Step {
-                cursor.exchange(frame, port, 0..cursor.items.len(), [outside, params[index]], Way::In);
+                self.cursor.exchange(&self.frame, port, all.clone(), [call.place(input), held], Way::In);
             }
         }
-        for (index, &(how, port)) in scan.results.iter().enumerate() {
-            results[index] = memory(port, call.place(call.step.outputs[index]), &mut result_stores[index])?;
-            if how == Yield::Sum {
-                // SAFETY: held memory is this part's own, and a loop with a shared sum has one part.
-                unsafe { results[index].write().fill(0) };
-            }
+        for (_, sums) in scan.results.iter().zip(&self.results).filter(|((how, _), _)| *how == Yield::Sum) {
+            // SAFETY: held memory is this part's own, and a loop with a shared sum has one part.
+            unsafe { sums.write().fill(0) };
         }
         Ok(())
     }

@@ -17,10 +17,24 @@ use super::frame::Frame;
 use crate::error::{Error, Result, error};
 use crate::exec::plan::{Kernel, Plan, Step};
 
-/// The least cost of a run that is worth waking threads for: about 100 µs.
-const RUN_GRAIN: usize = 8_000_000;
-/// The least cost that is worth handing to a thread that is awake: about 5 µs.
-const TASK_GRAIN: usize = 400_000;
+/// How much work it takes for threads to pay, in the units of a step's cost.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::exec) struct Grain {
+    /// The least that is worth waking threads for.
+    run: usize,
+    /// The least that is worth handing to a thread that is awake.
+    task: usize,
+}
+
+impl Grain {
+    /// About 100 µs and 5 µs.
+    pub(in crate::exec) const USUAL: Grain = Grain { run: 8_000_000, task: 400_000 };
+    pub(in crate::exec) const FINEST: Grain = Grain { run: 0, task: 1 };
+
+    pub(super) fn is_reached_by(self, plan: &Plan, frame: &Frame) -> bool {
+        total_cost(frame, &plan.steps) >= self.run
+    }
+}
 
 struct Task {
     step: usize,
@@ -38,6 +52,7 @@ struct Stage {
 /// The pool, and the list of tasks that each run refills.
 pub(super) struct Team {
     pool: rayon::ThreadPool,
+    grain: Grain,
     tasks: Vec<Task>,
     stages: Vec<Stage>,
     /// The cost dealt to each lane in one stage.
@@ -49,16 +64,12 @@ fn total_cost<'a>(frame: &Frame, steps: impl IntoIterator<Item = &'a Step>) -> u
 }
 
 impl Team {
-    pub(super) fn is_worthwhile(plan: &Plan, frame: &Frame) -> bool {
-        total_cost(frame, &plan.steps) >= RUN_GRAIN
-    }
-
     /// Starts all but the caller's of `lanes` threads.
-    pub(super) fn new(lanes: usize) -> Result<Self> {
+    pub(super) fn new(lanes: usize, grain: Grain) -> Result<Self> {
         let builder = rayon::ThreadPoolBuilder::new().num_threads(lanes - 1);
         let pool = builder.thread_name(|index| format!("rillgraph-{}", index + 1)).build();
         let pool = pool.map_err(|why| error!(Config, "cannot start {lanes} threads: {why}"))?;
-        Ok(Self { pool, tasks: Vec::new(), stages: Vec::new(), loads: vec![0; lanes] })
+        Ok(Self { pool, grain, tasks: Vec::new(), stages: Vec::new(), loads: vec![0; lanes] })
     }
 
     /// Cuts steps into tasks, and deals each to the lane that has least so far.
@@ -69,7 +80,7 @@ impl Team {
         self.stages.clear();
         for stage in &plan.stages {
             let (first, steps) = (self.tasks.len(), &plan.steps[stage.clone()]);
-            let is_shared = total_cost(frame, steps) >= 2 * TASK_GRAIN;
+            let is_shared = total_cost(frame, steps) >= 2 * self.grain.task;
             let is_loop = |step: &Step| matches!(step.kernel, Kernel::Loop(_));
             let cost_of_loops = total_cost(frame, steps.iter().filter(|step| is_loop(step)));
             self.loads.fill(0);
@@ -80,7 +91,7 @@ impl Team {
                     true => (lanes as f64 * cost as f64 / cost_of_loops.max(1) as f64).round() as usize,
                     false => lanes,
                 };
-                let count = if step.kernel.is_divisible() { most.min(cost / TASK_GRAIN).max(1) } else { 1 };
+                let count = if step.kernel.is_divisible() { most.min(cost / self.grain.task).max(1) } else { 1 };
                 for part in (0..count).map(|index| Part { index, count }) {
                     // A step that takes all lanes deals its rows as the last one did, to their caches.
                     let lane = match count == lanes {

@@ -34,7 +34,7 @@ pub(crate) enum Yield {
 /// What a loop runs over, which relates the sizes inside it to those outside.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Span {
-    /// An outermost level; each of its entries is a step.
+    /// Each of its entries is a step. It is an outermost level, unless the loop has left another.
     pub(crate) level: Dim,
     /// Whether each sequence runs from its end.
     pub(crate) reverse: bool,
@@ -45,7 +45,7 @@ pub(crate) struct Span {
 impl Span {
     /// The number of sequences.
     pub(crate) fn batch(&self) -> &Dim {
-        self.level.root()
+        self.level.parent().unwrap_or(&self.level)
     }
 
     /// What `active` stands for in a value of this role.
@@ -167,7 +167,7 @@ impl OpDef for Scan {
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let Scan { span, body, roles, yields } = self;
-        ensure!(span.level.levels().len() == 1, Type, "{} is not an outermost level", span.level);
+        ensure!(span.level.is_ragged(), Type, "{} is no level", span.level);
         let counts = [operands.len(), roles.len(), yields.len()];
         let matched = counts == [body.params.len(), body.params.len(), body.results.len()];
         ensure!(matched, Type, "the operands and results do not match the body");

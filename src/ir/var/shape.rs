@@ -181,6 +181,9 @@ impl Guard {
         };
         first.compose("concat", rest, |ty| {
             let axis = ty.axis(axis)?;
+            if rest.is_empty() {
+                return Ok(first);
+            }
             let conform = |&part: &Var<'g>| {
                 let own = part.ty();
                 ensure!(own.rank() == ty.rank(), Type, "the ranks differ");

@@ -19,29 +19,41 @@ fn recurring(scan: Option<&Scan>) -> Vec<(&Node, MatMul)> {
     products.collect()
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Cut {
-    Never,
-    /// A recurring product, to be cut if its left operand is a concatenation.
-    Depth,
-    /// One that is only read in slices of its columns, of which some feed no carry.
-    Columns,
+/// Where a recurring product is worth cutting.
+#[derive(Clone, Default)]
+struct Cuts {
+    /// If its left operand is a concatenation, whether each part depends on a carry.
+    depth: Vec<bool>,
+    /// Whether it is only read in slices of its columns, and the carries do not need them all.
+    columns: bool,
 }
 
-fn plan_cuts(block: &Block, scan: Option<&Scan>) -> PerValue<Cut> {
-    let mut cuts = block.table(Cut::Never);
-    let feeds_carry = block.ancestors(scan.into_iter().flat_map(Scan::updates));
-    let (mut read_whole, mut idle_slice) = (block.table(false), block.table(false));
+fn plan_cuts(block: &Block, scan: Option<&Scan>) -> PerValue<Cuts> {
+    let mut cuts = block.table(Cuts::default());
+    let Some(scan) = scan else { return cuts };
+    let (feeds_carry, producers) = (block.ancestors(scan.updates()), block.producers());
+    let (mut needs_carry, mut read_whole) = (block.table(false), block.table(false));
+    let mut carried_columns = block.table(Dim::from(0));
+    scan.params().for_each(|(param, role)| needs_carry[param] = role == Role::Carry);
     block.results.iter().for_each(|&result| read_whole[result] = true);
     for node in &block.nodes {
+        let needs = node.operands.iter().any(|&operand| needs_carry[operand]);
+        node.results.iter().for_each(|&result| needs_carry[result] = needs);
         match node.op {
-            Op::Slice(Slice { axis: 1, .. }) => idle_slice[node.operands[0]] |= !feeds_carry[node.results[0]],
+            Op::Slice(Slice { axis: 1, .. }) if feeds_carry[node.results[0]] => {
+                let columns = &mut carried_columns[node.operands[0]];
+                *columns = columns.clone() + &block.types[node.results[0]].shape()[1];
+            }
+            Op::Slice(Slice { axis: 1, .. }) => {}
             _ => node.operands.iter().for_each(|&operand| read_whole[operand] = true),
         }
     }
-    for (node, _) in recurring(scan) {
-        let value = node.results[0];
-        cuts[value] = if idle_slice[value] && !read_whole[value] { Cut::Columns } else { Cut::Depth };
+    for (node, _) in recurring(Some(scan)) {
+        let joined = producers[node.operands[0]].filter(|left| left.op == Op::Concat(Concat { axis: 1 }));
+        let depth = joined.iter().flat_map(|left| &left.operands).map(|&part| needs_carry[part]).collect();
+        let product = node.results[0];
+        let spare = block.types[product].shape()[1].clone() - &carried_columns[product];
+        cuts[product] = Cuts { depth, columns: !read_whole[product] && spare.number().is_some_and(|spare| spare > 0) };
     }
     cuts
 }
@@ -54,20 +66,20 @@ fn plan_cuts(block: &Block, scan: Option<&Scan>) -> PerValue<Cut> {
 /// ```
 pub(crate) fn split_products(block: &Block) -> Result<Block> {
     rewrite_with(block, plan_cuts, |site, cuts| match site.op {
-        Op::MatMul(product) if cuts[site.node.results[0]] != Cut::Never => {
-            let (Op::Concat(Concat { axis: 1 }), parts) = site.operands[0].producer()? else {
-                return None;
-            };
-            let mut end = Dim::from(0);
-            let terms = parts.into_iter().map(|part| {
+        Op::MatMul(product) => {
+            let needs_carry = &cuts[site.node.results[0]].depth;
+            (needs_carry.contains(&true) && needs_carry.contains(&false)).then_some(())?;
+            let (mut parts, mut end) = (site.operands[0].producer()?.1.into_iter(), Dim::from(0));
+            let terms = needs_carry.chunk_by(bool::eq).map(|run| {
+                let left = site.g.concat(1, parts.by_ref().take(run.len()).collect::<Vec<_>>());
                 let start = end.clone();
-                end = start.clone() + part.dim(1);
+                end = start.clone() + left.dim(1);
                 let rows = Slice { axis: product.right_axes()[0], bounds: [start, end.clone()] };
-                part.apply_with(*product, site.operands[1].apply(rows))
+                left.apply_with(*product, site.operands[1].apply(rows))
             });
             terms.reduce(|a, b| a + b).map(one)
         }
-        Op::Slice(slice) if cuts[site.node.operands[0]] == Cut::Columns => {
+        Op::Slice(slice) if cuts[site.node.operands[0]].columns => {
             let (Op::MatMul(product), factors) = site.operands[0].producer()? else { return None };
             let columns = Slice { axis: product.right_axes()[1], bounds: slice.bounds.clone() };
             Some(one(factors[0].apply_with(product, factors[1].apply(columns))))

@@ -1,0 +1,54 @@
+//! The tests of kernels again, for each instruction set that this machine has.
+
+use std::process::{Command, Output};
+
+use rillgraph::{Executor, NO_FEEDS};
+
+use crate::support::build;
+
+const VARIABLE: &str = "RILLGRAPH_ISA";
+
+fn rerun(isa: &str, tests: &[&str]) -> Output {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.env(VARIABLE, isa).env("PROPTEST_CASES", "40").arg("--nocapture").args(tests).output().unwrap()
+}
+
+#[test]
+fn the_variable_is_obeyed() {
+    let program = build(|g| _ = g.fill([], 1.0).named("one"));
+    let mut executor = Executor::new();
+    executor.run(&program, NO_FEEDS, ["one"]).unwrap();
+    let (used, asked) = (executor.instruction_set().unwrap(), std::env::var(VARIABLE));
+    let mut available = rillgraph_kernels::Isa::available().map(|isa| isa.name());
+    assert_eq!(used, asked.as_deref().unwrap_or(available.next().unwrap()));
+}
+
+#[test]
+fn each_lower_one_passes() {
+    let tests = [
+        "the_variable_is_obeyed",
+        "founding::with",
+        "fluid::",
+        "ops::floats",
+        "ops::inf",
+        "ops::prod",
+        "pitfalls::",
+        "random::",
+    ];
+    for isa in rillgraph_kernels::Isa::available().skip(1) {
+        let output = rerun(isa.name(), &tests);
+        let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+        assert!(
+            output.status.success() && stdout.contains("the_variable_is_obeyed"),
+            "{}\n{stdout}{stderr}",
+            isa.name()
+        );
+    }
+}
+
+#[test]
+fn an_unknown_one_is_an_error() {
+    let stderr = String::from_utf8(rerun("sse9", &["the_variable_is_obeyed"]).stderr).unwrap();
+    let message = "RILLGRAPH_ISA: unknown instruction set \"sse9\"; expected one of avx512, avx2, neon, portable";
+    assert!(stderr.contains(message), "{stderr}");
+}

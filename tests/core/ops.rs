@@ -1,0 +1,208 @@
+//! Every op against the reference interpreter, in every dtype that it takes.
+
+use rillgraph::{Complex32, DType, NO_FEEDS, Pool, Program, Tensor, Var};
+
+use crate::support::{assert_close, build, floats, ids, numbers, ragged, random, run_all};
+
+pub(crate) type Op = for<'g> fn(Var<'g>, Var<'g>) -> Var<'g>;
+
+/// Ops on two values of type `[seqs/steps, 6]`.
+pub(crate) const OPS: &[(&str, Op)] = &[
+    ("neg", |a, _| -a),
+    ("abs", |a, _| a.abs()),
+    ("relu", |a, _| a.relu()),
+    ("exp", |a, _| a.exp()),
+    ("log", |a, _| (a * a + 1.0).log()),
+    ("sqrt", |a, _| (a * a + 1.0).sqrt()),
+    ("tanh", |a, _| a.tanh()),
+    ("sigmoid", |a, _| a.sigmoid()),
+    ("add", |a, b| a + b),
+    ("sub", |a, b| a - b),
+    ("mul", |a, b| a * b),
+    ("div", |a, b| a / (b * b + 1.0)),
+    ("maximum", |a, b| a.maximum(b)),
+    ("minimum", |a, b| a.minimum(b)),
+    ("pow", |a, b| (a.abs() + 1.0).pow(b)),
+    ("clamp", |a, _| a.clamp(0.0, 1.0)),
+    ("equal", |a, b| a.equal(b).select(a, b)),
+    ("not_equal", |a, b| a.not_equal(b).select(a, b)),
+    ("less", |a, b| a.less(b).select(a, b)),
+    ("less_equal", |a, b| a.less_equal(b).cast(a.dtype())),
+    ("greater", |a, b| a.greater(b).cast(a.dtype())),
+    ("greater_equal", |a, b| a.greater_equal(b).select(1.0, a)),
+    ("fill_like", |a, _| a.fill_like(1.0)),
+    ("cast", |a, _| a.cast(DType::F64).cast(a.dtype())),
+    ("reshape", |a, _| a.reshape([a.dim(0) * 2, 3.into()])),
+    ("broadcast", |a, _| a.unsqueeze(1).broadcast_to([a.dim(0), 5.into(), 6.into()])),
+    ("broadcast a column", |a, b| a.slice(1, 2..3) * b),
+    ("transpose", |a, _| a.t()),
+    ("transpose three axes", |a, _| a.reshape([a.dim(0), 2.into(), 3.into()]).transpose([2, 0, 1])),
+    ("slice columns", |a, _| a.slice(1, 1..4)),
+    ("slice a middle axis", |a, _| a.reshape([a.dim(0), 3.into(), 2.into()]).slice(1, 1..)),
+    ("slice nothing", |a, _| a.slice(1, 6..)),
+    ("split", |a, _| a.split::<3>(1)[1]),
+    ("concat columns", |a, b| a.guard().concat(1, [a, b.slice(1, 0..1), b])),
+    ("concat rows", |a, b| a.guard().concat(0, [a, b, a])),
+    ("gather", |a, _| a.t().gather(a.guard().constant(&Tensor::new([2, 2], [5u8, 0, 5, 2]).unwrap()))),
+    ("one_hot", |a, _| a.argmax(1).one_hot(7).cast(a.dtype())),
+    ("sum", |a, _| a.sum()),
+    ("sum rows", |a, _| a.sum_axis(0)),
+    ("sum columns", |a, _| a.sum_keepdims(1)),
+    ("sum a middle axis", |a, _| a.reshape([a.dim(0), 3.into(), 2.into()]).sum_axis(1)),
+    ("mean", |a, _| a.mean_axis(-1)),
+    ("max", |a, _| a.max_axis(1)),
+    ("max of rows", |a, _| a.max_keepdims(0)),
+    ("softmax", |a, _| a.softmax(1)),
+    ("softmax of rows", |a, _| a.softmax(0)),
+    ("log_softmax", |a, _| a.log_softmax(1)),
+    ("normalize", |a, _| a.normalize(1, 0.01)),
+    ("normalize rows", |a, _| a.normalize(0, 0.01)),
+    ("matmul, right transposed", |a, b| a.matmul(b.t())),
+    ("matmul, left transposed", |a, b| a.t().matmul(b)),
+    ("matmul, both transposed", |a, b| a.t().matmul(b.t().matmul(a).matmul(b.t()).t())),
+    ("matmul of vectors", |a, b| a.matmul(b.sum_axis(0))),
+    ("matmul of stacks", |a, b| {
+        a.reshape([a.dim(0), 2.into(), 3.into()]).matmul(b.reshape([a.dim(0), 3.into(), 2.into()]))
+    }),
+    ("matmul, broadcast", |a, b| b.t().matmul(a).matmul(a.unsqueeze(2))),
+    ("pool sum", |a, _| a.sequence_pool(Pool::Sum)),
+    ("pool average", |a, _| a.sequence_pool(Pool::Average)),
+    ("pool sqrt", |a, _| a.sequence_pool(Pool::Sqrt)),
+    ("pool max", |a, _| a.sequence_pool(Pool::Max)),
+    ("pool first", |a, _| a.sequence_pool(Pool::First)),
+    ("pool last", |a, _| a.sequence_pool(Pool::Last)),
+    ("lengths", |a, _| a.sequence_lengths().cast(a.dtype())),
+    ("expand", |a, b| a.sequence_pool(Pool::Last).sequence_expand_as(b)),
+];
+
+/// The program that names the op's result `out`, unless the op refuses the dtype.
+pub(crate) fn program_of(op: Op, dtype: DType) -> Option<Program> {
+    let (mut program, ty) = (Program::new(), format!("{dtype}[seqs/steps, 6]"));
+    let built = program.guard(|g| _ = op(g.input("a", &*ty), g.input("b", &*ty)).named("out"));
+    built.map_err(|error| assert_eq!(error.kind(), rillgraph::ErrorKind::Type)).ok().map(|()| program)
+}
+
+fn check_all(dtype: DType, lengths: &[usize], convert: impl Fn(f32) -> f32) -> usize {
+    let [a, b] = [1, 2].map(|seed| {
+        let x = ragged(seed, lengths, 6);
+        let data: Vec<f32> = x.as_slice().unwrap().iter().map(|&x| convert(x)).collect();
+        floats(x.shape(), data).with_lengths(lengths).unwrap().cast(dtype).unwrap()
+    });
+    let programs = OPS.iter().filter_map(|&(_, op)| program_of(op, dtype));
+    programs.inspect(|program| drop(run_all(program, &[("a", &a), ("b", &b)], ["out"]))).count()
+}
+
+#[test]
+fn floats_of_every_width() {
+    for dtype in [DType::F32, DType::F64, DType::F16, DType::BF16] {
+        assert_eq!(check_all(dtype, &[3, 0, 37, 1], |x| x), OPS.len());
+    }
+}
+
+#[test]
+fn empty_batches() {
+    for lengths in [&[][..], &[0, 0]] {
+        assert_eq!(check_all(DType::F32, lengths, |x| x), OPS.len());
+    }
+}
+
+#[test]
+fn infinities_and_nan() {
+    let special = |x: f32| match x {
+        0.97.. => f32::INFINITY,
+        0.0..0.03 => f32::NAN,
+        ..-0.97 => f32::NEG_INFINITY,
+        _ => x,
+    };
+    assert_eq!(check_all(DType::F32, &[3, 0, 37, 1], special), OPS.len());
+}
+
+#[test]
+fn other_dtypes() {
+    use DType::{Bool, Complex64, I8, I16, I32, I64, U8, U16, U32, U64};
+    for dtype in [I8, I16, I32, I64, U8, U16, U32, U64, Complex64] {
+        assert!(check_all(dtype, &[3, 0, 17, 1], |x| (x * 20.0).round()) >= 35, "{dtype}");
+    }
+    assert!(check_all(Bool, &[3, 0, 17, 1], |x| x.max(0.0)) >= 30);
+}
+
+/// The interpreter is the oracle above, so its own results are pinned here.
+#[test]
+fn known_values() {
+    let x = floats([2, 3], [1.0, -2.0, 3.0, 0.0, 5.0, 5.0]);
+    let cases: [(Op, &[f64]); 12] = [
+        (|x, _| x.t(), &[1.0, 0.0, -2.0, 5.0, 3.0, 5.0]),
+        (|x, _| x.matmul(x.t()), &[14.0, 5.0, 5.0, 50.0]),
+        (|x, _| x.sum_axis(0), &[1.0, 3.0, 8.0]),
+        (|x, _| x.mean_axis(1), &[0.666667, 3.333333]),
+        (|x, _| x.argmax(1), &[2.0, 1.0]),
+        (|x, _| x.slice(1, 1..).max_axis(0), &[5.0, 5.0]),
+        (|x, _| x.slice(1, 0..1).softmax(0), &[0.731059, 0.268941]),
+        (|x, _| x.slice(1, 0..1).log_softmax(0), &[-0.313262, -1.313262]),
+        (|x, _| x.slice(1, 2..).normalize(0, 3.0), &[-0.5, 0.5]),
+        (|x, _| x.slice(0, 0..1).sigmoid(), &[0.731059, 0.119203, 0.952574]),
+        (|x, ids| x.gather(ids), &[0.0, 5.0, 5.0]),
+        (|_, ids| ids.one_hot(3), &[0.0, 1.0, 0.0]),
+    ];
+    for (op, expected) in cases {
+        let program = build(|g| _ = op(g.input("x", [2, 3]), g.constant(&ids([1]))).named("out"));
+        run_all(&program, &[("x", &x)], ["out"]).iter().for_each(|[out]| assert_close(out, expected));
+    }
+}
+
+#[test]
+fn complex_arithmetic() {
+    let z = Tensor::new([2], [Complex32::new(1.0, 2.0), Complex32::new(0.0, -1.0)]).unwrap();
+    let program = build(|g| {
+        let z = g.input("z", "complex64[2]");
+        (z * z - z.sum()).named("out");
+    });
+    for [out] in run_all(&program, &[("z", &z)], ["out"]) {
+        assert_eq!(out.as_slice::<Complex32>().unwrap(), [Complex32::new(-4.0, 3.0), Complex32::new(-2.0, -1.0)]);
+    }
+}
+
+#[test]
+fn integer_division_never_crashes() {
+    let program = build(|g| _ = (g.input("a", "i64[n]") / g.input("b", "i64[n]")).named("out"));
+    let (a, b) = (ids([9, -9, 9, -9, 1, i64::MIN]), ids([4, 4, -4, -4, 0, -1]));
+    for [out] in run_all(&program, &[("a", &a), ("b", &b)], ["out"]) {
+        assert_eq!(out, ids([2, -2, -2, 2, 0, i64::MIN]));
+    }
+}
+
+#[test]
+fn products_at_odd_and_large_sizes() {
+    let program = build(|g| _ = (g.input("a", "f32[m, k]").matmul(g.input("b", "f32[k, n]")) + 1.0).named("out"));
+    for [m, k, n] in [[1, 1, 1], [7, 0, 5], [13, 600, 3], [5, 3, 150], [70, 9, 17]] {
+        run_all(&program, &[("a", &random(1, [m, k])), ("b", &random(2, [k, n]))], ["out"]);
+    }
+}
+
+#[test]
+fn long_sums_stay_accurate() {
+    let program = build(|g| {
+        g.fill([1 << 21], 0.1).exp().log().sum().named("flat");
+        g.input("x", "f32[n, 2]").sum_axis(0).named("columns");
+    });
+    let mut executor = rillgraph::Executor::new();
+    let x = floats([1 << 20, 2], vec![0.1; 1 << 21]);
+    let ([flat], [columns]) = (
+        executor.run(&program, NO_FEEDS, ["flat"]).unwrap(),
+        executor.run(&program, [("x", &x)], ["columns"]).unwrap(),
+    );
+    assert!((numbers(&flat)[0] / f64::from(1 << 21) - 0.1).abs() < 1e-6, "{flat:?}");
+    assert!((numbers(&columns)[0] / f64::from(1 << 20) - 0.1).abs() < 1e-6, "{columns:?}");
+}
+
+#[test]
+fn a_huge_axis_without_elements_costs_nothing() {
+    let program = build(|g| {
+        let x = g.input("x", "f32[n, m]");
+        (x.exp().t() + 1.0).named("out");
+    });
+    let x = Tensor::zeros(DType::F32, [1 << 50, 0]).unwrap();
+    for mut executor in crate::support::executors() {
+        assert_eq!(executor.run(&program, [("x", &x)], ["out"]).unwrap()[0].shape(), [0, 1 << 50]);
+    }
+}
