@@ -89,6 +89,25 @@ fn nested_loops() {
 }
 
 #[test]
+fn an_inner_loop_that_takes_only_lengths_from_the_outer_one() {
+    let program = build(|g| {
+        let (x, aside) = (g.input("x", "f32[docs/sentences/words]"), g.input("aside", "f32[docs/notes]"));
+        let out = g.dynamic_rnn(|outer| {
+            let (sentence, aside) = (outer.step_input(x), outer.static_input(aside));
+            outer.output(g.dynamic_rnn(|inner| {
+                let (_, aside, h) = (inner.step_input(sentence), inner.static_input(aside), inner.memory([]));
+                h.update((h.previous() + 1.0).sequence_expand_as(aside).sequence_pool(Pool::Sum));
+                h.last()
+            }))
+        });
+        out.named("out");
+    });
+    let x = vector([0.0; 4]).with_lengths([1, 2, 1]).unwrap().with_lengths([2, 1]).unwrap();
+    let aside = vector([0.0; 5]).with_lengths([2, 3]).unwrap();
+    assert_close(&run_all(&program, &[("x", &x), ("aside", &aside)], ["out"])[0][0], [2.0, 6.0, 3.0]);
+}
+
+#[test]
 fn lookups_and_integers_in_a_body() {
     let program = build(|g| {
         let (words, table) = (g.input("words", "i64[seqs/steps]"), g.parameter("table", [4, 3], Init::Xavier));

@@ -40,7 +40,7 @@ fn operand(data: &[u8], [rows, cols]: [usize; 2], transposed: bool) -> Operand<'
 
 fn main() -> Result<(), rillgraph_kernels::UnknownIsa> {
     let (isa, mut scratch) = (Isa::at_most(std::env::var("RILLGRAPH_ISA").ok().as_deref())?, Scratch::default());
-    println!("{:>18} {:>7} GFLOP/s with {}, at the median", "shape", "layout", isa.name());
+    println!("{:>18} {:>7} GFLOP/s with {}, in the fastest call", "shape", "layout", isa.name());
     for ([m, k, n], layout) in CASES {
         let [a, b, mut c, mut packed] = [m * k, k * n, m * n, k * packed_width(n)].map(floats);
         let (a, b) = (operand(&a, [m, k], layout.starts_with('T')), operand(&b, [k, n], layout.ends_with('T')));
@@ -54,7 +54,7 @@ fn main() -> Result<(), rillgraph_kernels::UnknownIsa> {
             times.push(started.elapsed());
         }
         times.sort();
-        let rate = (2 * m * k * n) as f64 / times[times.len() / 2].as_nanos() as f64;
+        let rate = (2 * m * k * n) as f64 / times[0].as_nanos() as f64;
         println!("{:>18} {layout:>7} {rate:>7.1}", format!("{m} x {k} x {n}"));
     }
     Ok(())

@@ -3,7 +3,8 @@
 use pulp::{Simd, WithSimd};
 
 use crate::lanes::Lanes;
-use crate::{Isa, View, math};
+use crate::wide::Wide;
+use crate::{Isa, View};
 
 /// How a reduction combines elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,13 +17,13 @@ pub enum Fold {
 
 impl Fold {
     #[inline(always)]
-    pub(crate) fn identity<S: Simd>(self, s: S) -> S::f32s {
-        s.splat_f32s(if self == Fold::Sum { 0.0 } else { f32::NEG_INFINITY })
+    pub(crate) fn identity(self) -> f32 {
+        if self == Fold::Sum { 0.0 } else { f32::NEG_INFINITY }
     }
 
     #[inline(always)]
-    pub(crate) fn combine<S: Simd>(self, s: S, a: S::f32s, b: S::f32s) -> S::f32s {
-        if self == Fold::Sum { s.add_f32s(a, b) } else { math::max(s, a, b) }
+    pub(crate) fn combine<S: Simd, const N: usize>(self, a: Wide<S, N>, b: Wide<S, N>) -> Wide<S, N> {
+        if self == Fold::Sum { a + b } else { a.max(b) }
     }
 }
 
@@ -35,7 +36,7 @@ pub fn fold_rows(isa: Isa, fold: Fold, rows: View<'_>, out: &mut [f32]) {
     const COLUMNS: usize = 512;
 
     assert_eq!(rows.cols, out.len(), "one result per column");
-    out.fill(if fold == Fold::Sum { 0.0 } else { f32::NEG_INFINITY });
+    out.fill(fold.identity());
     if rows.rows <= BAND * BAND {
         return isa.dispatch(FoldInto { fold, rows, out });
     }
@@ -67,22 +68,42 @@ impl WithSimd for FoldInto<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, s: S) {
-        let Self { fold, rows, out } = self;
-        let stride = rows.float_stride();
+        match self.fold {
+            Fold::Sum => self.run(s, Fold::Sum),
+            Fold::Max => self.run(s, Fold::Max),
+        }
+    }
+}
+
+impl FoldInto<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S, fold: Fold) {
+        let Self { rows, out, .. } = self;
+        let (stride, lanes, cols, out) = (rows.float_stride(), S::F32_LANES, out.len(), out.as_mut_ptr());
         for first in (0..rows.rows).step_by(BAND) {
-            let top = rows.row(first).cast::<f32>();
-            for col in (0..out.len()).step_by(S::F32_LANES) {
-                let mask = s.first_lanes((out.len() - col).min(S::F32_LANES));
-                let mut band = fold.identity(s);
-                for row in 0..BAND.min(rows.rows - first) {
-                    // SAFETY: the row is in the view, and the mask stops at its last column.
-                    let x = unsafe { s.load_masked(mask, top.add(row * stride + col)) };
-                    band = fold.combine(s, band, x);
+            let (top, height) = (rows.row(first).cast::<f32>(), BAND.min(rows.rows - first));
+            let whole = cols / (4 * lanes) * (4 * lanes);
+            // SAFETY: the rows are in the view, and each access is whole or masked at the last column.
+            unsafe {
+                for col in (0..whole).step_by(4 * lanes) {
+                    let mut band = Wide::<S, 4>::splat(s, fold.identity());
+                    for row in 0..height {
+                        band = fold.combine(band, Wide::load(s, top.add(row * stride + col), lanes));
+                    }
+                    fold.combine(Wide::load(s, out.add(col), lanes), band).store(out.add(col));
                 }
-                let total = out[col..].as_mut_ptr();
-                // SAFETY: the mask stops at the end of `out`.
-                unsafe {
-                    s.store_masked(mask, total, fold.combine(s, s.load_masked(mask, total), band));
+                for col in (whole..cols).step_by(lanes) {
+                    let mask = s.first_lanes((cols - col).min(lanes));
+                    let mut band = Wide::splat(s, fold.identity());
+                    for row in 0..height {
+                        band = fold.combine(band, Wide::load_masked(s, mask, top.add(row * stride + col)));
+                    }
+                    let total = fold.combine(Wide::load_masked(s, mask, out.add(col)), band);
+                    if col + lanes <= cols {
+                        total.store(out.add(col))
+                    } else {
+                        total.store_first(cols - col, out.add(col))
+                    }
                 }
             }
         }

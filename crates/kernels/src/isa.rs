@@ -59,18 +59,35 @@ impl Isa {
         }
     }
 
+    /// Runs `kernel` with this instruction set's token, but not compiled for it. Whatever that
+    /// hands to [`Simd::vectorize`] thus stays a function of its own.
+    #[inline]
+    pub(crate) fn select<K: WithSimd>(self, kernel: K) -> K::Output {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx512(simd) => kernel.with_simd(simd),
+            #[cfg(target_arch = "x86_64")]
+            Token::Avx2(simd) => kernel.with_simd(simd),
+            #[cfg(target_arch = "aarch64")]
+            Token::Neon(simd) => kernel.with_simd(simd),
+            Token::Portable => kernel.with_simd(Scalar128b),
+        }
+    }
+
     /// Runs `kernel` compiled for this instruction set.
     #[inline]
     pub(crate) fn dispatch<K: WithSimd>(self, kernel: K) -> K::Output {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx512(simd) => Simd::vectorize(simd, kernel),
-            #[cfg(target_arch = "x86_64")]
-            Token::Avx2(simd) => Simd::vectorize(simd, kernel),
-            #[cfg(target_arch = "aarch64")]
-            Token::Neon(simd) => Simd::vectorize(simd, kernel),
-            Token::Portable => Simd::vectorize(Scalar128b, kernel),
+        struct Vectorized<K>(K);
+
+        impl<K: WithSimd> WithSimd for Vectorized<K> {
+            type Output = K::Output;
+
+            #[inline(always)]
+            fn with_simd<S: Simd>(self, simd: S) -> K::Output {
+                simd.vectorize(self.0)
+            }
         }
+        self.select(Vectorized(kernel))
     }
 }
 

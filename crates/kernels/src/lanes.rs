@@ -48,12 +48,26 @@ pub(crate) trait Lanes: Simd {
         unsafe { self.mask_load_ptr_f32s(MemMask::new(mask), from) }
     }
 
+    /// Stores the first `count` lanes, which are fewer than all.
+    ///
     /// # Safety
-    /// The lanes of `mask` must be writable at `to`.
+    /// They must be writable at `to`.
     #[inline(always)]
-    unsafe fn store_masked(self, mask: Self::m32s, to: *mut f32, value: Self::f32s) {
-        // SAFETY: the caller's obligation.
-        unsafe { self.mask_store_ptr_f32s(MemMask::new(mask), to, value) }
+    unsafe fn store_first(self, count: usize, to: *mut f32, value: Self::f32s) {
+        let from = (&raw const value).cast::<f32>();
+        // SAFETY: the caller's obligation; the pieces make up `count` lanes of the vector.
+        unsafe {
+            if Self::F32_LANES == MAX_LANES {
+                return self.mask_store_ptr_f32s(MemMask::new(self.first_lanes(count)), to, value);
+            }
+            // Before AVX-512, a masked store can take ten times as long as these.
+            for piece in [4, 2, 1] {
+                if piece < Self::F32_LANES && count & piece != 0 {
+                    let start = count & !(2 * piece - 1);
+                    to.add(start).copy_from_nonoverlapping(from.add(start), piece);
+                }
+            }
+        }
     }
 }
 
@@ -66,6 +80,18 @@ pub(crate) fn prefetch<T>(address: *const T) {
     // SAFETY: a prefetch never faults, and every x86-64 CPU has SSE.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Like [`prefetch`], into the L2 cache only.
+#[inline(always)]
+pub(crate) fn prefetch_far(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 CPU has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(std::ptr::without_provenance(address));
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;

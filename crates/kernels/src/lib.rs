@@ -15,6 +15,7 @@ mod math;
 pub mod matmul;
 pub mod region;
 mod view;
+mod wide;
 
 pub use aligned::AlignedBytes;
 pub use denormals::FlushDenormals;

@@ -4,7 +4,7 @@ use rillgraph_kernels::Cell;
 use rillgraph_kernels::region::Region;
 use smallvec::SmallVec;
 
-use super::{LevelId, Plan, SizeId};
+use super::{BufferId, LevelId, Plan, SizeId};
 use crate::ir::Op;
 use crate::ir::ops::{MatMul, Role, Yield};
 use crate::tensor::DType;
@@ -79,6 +79,10 @@ pub(in crate::exec) struct Loop {
     pub(in crate::exec) body: Plan,
     pub(in crate::exec) params: Vec<(Role, Port)>,
     pub(in crate::exec) results: Vec<(Yield, Port)>,
+    /// The first product of the body, if it has one. It fetches the picked rows that are used next.
+    pub(in crate::exec) fetching_step: Option<usize>,
+    /// The picked buffers, each with whether a step uses it only after `fetching_step` has begun.
+    pub(in crate::exec) stacks: Vec<(BufferId, bool)>,
     /// Whether threads can share its sequences, which a sum over all of them rules out.
     pub(in crate::exec) is_divisible: bool,
 }

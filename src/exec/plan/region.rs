@@ -192,7 +192,7 @@ fn map_of(op: &Op) -> Map {
             Binary::Div => Map::Div,
             Binary::Max => Map::Max,
             Binary::Min => Map::Min,
-            Binary::Pow => Map::Scalar(f32::powf),
+            Binary::Pow => Map::Pow,
         },
         Op::Compare(compare) => match compare {
             Compare::Equal => Map::Equal,

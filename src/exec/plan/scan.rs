@@ -1,7 +1,7 @@
 //! Lowering a scan.
 
 use super::lower::{Call, Lowering};
-use super::{Kernel, Loop, Port, Target};
+use super::{BufferId, Kernel, Loop, Plan, Port, Target};
 use crate::ir::ops::{Role, Scan, Yield};
 use crate::ir::{Node, Type, Value};
 
@@ -32,7 +32,9 @@ impl Lowering<'_> {
         let (number, level) = (self.plan.loops, self.level(&span.level));
         self.plan.loops += 1;
         let is_divisible = !scan.results().any(over_all);
-        let kernel = Loop { number, level, reverse: span.reverse, body: plan, params, results, is_divisible };
+        let fetching_step = plan.steps.iter().position(|step| matches!(step.kernel, Kernel::Product(_)));
+        let (stacks, reverse) = (stacks_by_next_use(&plan, fetching_step.unwrap_or(0)), span.reverse);
+        let kernel = Loop { number, level, reverse, body: plan, params, results, fetching_step, stacks, is_divisible };
         self.dense_call(Kernel::Loop(Box::new(kernel)), node)
     }
 
@@ -43,4 +45,15 @@ impl Lowering<'_> {
         let level = ty.shape().first().filter(|rows| rows.is_ragged()).map(|rows| self.level(rows));
         Port::Held { bytes: self.bytes(ty), row_bytes: self.row_bytes(ty), level }
     }
+}
+
+/// The picked buffers of a body as its steps use them from `first` on, and then round again.
+fn stacks_by_next_use(body: &Plan, first: usize) -> Vec<(BufferId, bool)> {
+    let mut stacks = indexmap::IndexMap::new();
+    for index in (first..body.steps.len()).chain(0..first) {
+        let accesses = body.steps[index].inputs.iter().chain(&body.steps[index].outputs);
+        let picked = accesses.map(|access| access.buffer).filter(|buffer| body.buffers[buffer.0].picked);
+        stacks.extend(picked.map(|buffer| (buffer, index >= first)));
+    }
+    stacks.into_iter().collect()
 }

@@ -35,6 +35,11 @@ impl Bytes {
         self.len
     }
 
+    /// The address of a byte, which need not be inside.
+    pub(super) fn address(self, offset: usize) -> usize {
+        self.start.addr().wrapping_add(offset)
+    }
+
     #[inline]
     pub(super) fn part(self, Range { start, end }: Range<usize>) -> Self {
         assert!(start <= end && end <= self.len, "a part lies outside its buffer");

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::sync::PoisonError;
 
 use rillgraph_kernels::Picks;
+use rillgraph_kernels::matmul::Ahead;
 
 use super::call::{Call, Part, Worker};
 use super::frame::{Frame, Surroundings};
@@ -19,6 +20,8 @@ use crate::ir::ops::{Role, Yield};
 
 /// What a step costs beyond its rows, in rows: mostly reading the weights once more.
 const STEP_OVERHEAD: usize = 3;
+/// The cost of a loop from which its stacks are taken not to fit in the nearer caches.
+const FAR_COST: usize = 10_000_000;
 
 pub(super) fn run(call: &Call<'_>, scan: &Loop, worker: &mut Worker) -> Result<()> {
     let mut state = call.frame.loops[scan.number][call.part.index].lock().unwrap_or_else(PoisonError::into_inner);
@@ -128,6 +131,27 @@ impl Cursor {
             }
         }
         frame.evaluate(&scan.body, Surroundings::Loop { outer, active: self.items.len() });
+    }
+
+    /// Queues the rows of stacks that the rest of this step uses, and the start of the next.
+    fn fetch_ahead(&self, scan: &Loop, frame: &Frame, ahead: &mut Ahead) {
+        ahead.clear();
+        for &(stack, in_this_step) in &scan.stacks {
+            let row_bytes = frame[scan.body.buffers[stack.0].bytes] / self.items.len();
+            let shift = if in_this_step {
+                0
+            } else if scan.reverse {
+                -1
+            } else {
+                1
+            };
+            for item in &self.items {
+                ahead.push_bytes(
+                    frame.place(stack).address(item.wrapping_add_signed(shift).wrapping_mul(row_bytes)),
+                    row_bytes,
+                );
+            }
+        }
     }
 
     /// Copies the rows of the running sequences from `ranks.start` on, which must be 0 if they are
@@ -246,7 +270,12 @@ impl LoopState {
         frame.bind(plan, arena.reserve(frame.arena_bytes())?, params, results);
 
         let picks = Picks::new(&cursor.items);
-        plan.steps.iter().try_for_each(|step| Call { plan, frame, step, picks, part: Part::WHOLE }.run(worker))?;
+        for (index, step) in plan.steps.iter().enumerate() {
+            if scan.fetching_step == Some(index) && call.frame[call.step.cost] >= FAR_COST {
+                cursor.fetch_ahead(scan, frame, &mut worker.products.ahead);
+            }
+            Call { plan, frame, step, picks, part: Part::WHOLE }.run(worker)?;
+        }
 
         for (index, &result) in scan.results.iter().enumerate() {
             match result {

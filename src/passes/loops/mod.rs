@@ -11,13 +11,29 @@ pub(super) use self::hoist::hoist;
 pub(super) use self::products::{merge_products, split_products};
 pub(super) use self::sink::sink;
 use crate::ir::ops::{Role, Rowwise, Scan};
-use crate::ir::{Block, Node, Op};
+use crate::ir::{Atom, Block, Dim, Node, Op};
 
 /// Whether a node of the body can run outside the loop, over all steps or over all sequences.
 fn can_leave(scan: &Scan, node: &Node, role: Role) -> bool {
-    let results = node.results.iter().flat_map(|&result| scan.body.types[result].shape());
-    let mut dims = node.op.dims().iter().chain(results);
-    Scan::is_rowwise(&scan.body, node) && dims.all(|dim| scan.span.outer_dim(dim, role).is_some())
+    let can_be_outside = |dim: &Dim| scan.span.outer_dim(dim, role).is_some();
+    Scan::is_rowwise(&scan.body, node) && sizes_used(&scan.body, node).iter().all(can_be_outside)
+}
+
+/// The sizes of a node's results and attributes, with the levels that only its body mentions.
+fn sizes_used(block: &Block, node: &Node) -> Vec<Dim> {
+    let results = node.results.iter().flat_map(|&result| block.types[result].shape());
+    let mut dims: Vec<Dim> = node.op.dims().iter().chain(results).cloned().collect();
+    if let Op::Scan(inner) = &node.op {
+        let note = &mut |atom: &Atom| {
+            if matches!(atom, Atom::Level { parent, .. } if *parent == Dim::active()) {
+                let level = atom.clone().into();
+                dims.extend(inner.span.outer_dim(&level, inner.span.role_of_level(&level)));
+            }
+            false
+        };
+        inner.body.nodes.iter().flat_map(|node| sizes_used(&inner.body, node)).for_each(|dim| _ = dim.any_atom(note));
+    }
+    dims
 }
 
 /// The op of a node that [`can_leave`], as it is outside.

@@ -5,17 +5,17 @@ use std::ops::Range;
 use pulp::{Simd, WithSimd};
 
 use super::pack::{copy_rows, pack_panels};
-use super::tile::{TILE_ROWS, Tile, panel_width};
-use super::{COLUMN_GRAIN, Operand, Right, Scratch, Sink, packed_width};
+use super::tile::{Strip, TILE_ROWS, panel_width};
+use super::{Ahead, COLUMN_GRAIN, Operand, Right, Scratch, Sink, packed_width};
 use crate::View;
 
 /// The greatest depth of a block.
-const MAX_DEPTH: usize = 512;
+const MAX_DEPTH: usize = 256;
 /// Floats in a block of the right operand, which stays in L2 while all rows pass over it.
-const RIGHT_BLOCK: usize = 96 * 1024;
+const RIGHT_BLOCK: usize = 64 * 1024;
 const MAX_COLS: usize = 1024;
 /// Rows that pass over one panel while it is in L1.
-const GROUP: usize = 8 * TILE_ROWS;
+const GROUP: usize = 4 * TILE_ROWS;
 /// Floats of unfinished sums kept between depth blocks when there is no matrix to hold them.
 const PENDING_SUMS: usize = 192 * 1024;
 /// With no more rows than this, packing a row-major operand costs more than it saves.
@@ -84,7 +84,7 @@ impl WithSimd for Product<'_, '_> {
                             copy_rows(s, left.view, copy, GROUP);
                             left.view = View::new(copy, [ks.len(), GROUP]).cols(0..at.len());
                         }
-                        multiply_group(s, left, &panels, c, ks.start > 0);
+                        multiply_group(s, left, &panels, c, ks.start > 0, &mut scratch.ahead);
                         if let (Sink::Blocks(finish), true) = (&mut sink, ks.end == depth) {
                             finish(c, [at.start, js.start]);
                         }
@@ -138,39 +138,20 @@ impl<'a> Panels<'a> {
 
 /// Computes `c = a · b`, or continues the sums in `c`.
 #[inline(always)]
-fn multiply_group<S: Simd>(s: S, a: Operand<'_>, b: &Panels<'_>, c: View<'_>, resume: bool) {
+fn multiply_group<S: Simd>(s: S, a: Operand<'_>, b: &Panels<'_>, c: View<'_>, resume: bool, ahead: &mut Ahead) {
     let [rows, depth] = a.shape();
     let a_step = if a.transposed { a.view.float_stride() } else { 1 };
-    let count = rows.div_ceil(TILE_ROWS);
+    let (mut a_rows, mut c_rows) = ([std::ptr::null(); GROUP], [std::ptr::null_mut(); GROUP]);
+    for i in 0..rows {
+        a_rows[i] = if a.transposed { a.view.base.cast::<f32>().wrapping_add(i) } else { a.view.row(i).cast() };
+        c_rows[i] = c.row(i).cast();
+    }
     for left in (0..c.cols).step_by(panel_width::<S>()) {
         let cols = panel_width::<S>().min(c.cols - left);
         let (b, b_step) = b.panel(left, cols.next_multiple_of(S::F32_LANES), depth);
-        let mut top = 0;
-        for remaining in (1..=count).rev() {
-            // Even heights: a tile of one or two rows would wait on the right operand.
-            let height = (rows - top) as u32 / remaining as u32;
-            let mut tile = Tile {
-                rows: height as usize,
-                cols,
-                depth,
-                a: [std::ptr::null(); TILE_ROWS],
-                a_step,
-                b,
-                b_step,
-                c: [std::ptr::null_mut(); TILE_ROWS],
-                resume,
-            };
-            for i in 0..tile.rows {
-                tile.a[i] = match a.transposed {
-                    true => a.view.base.cast::<f32>().wrapping_add(top + i),
-                    false => a.view.row(top + i).cast(),
-                };
-                tile.c[i] = c.row(top + i).cast::<f32>().wrapping_add(left);
-            }
-            // SAFETY: the rows of `a` come from its view and hold `depth` elements. `Panels::panel`
-            // checked the extent of `b`. `c` is writable, and has these rows and columns.
-            unsafe { tile.run(s) };
-            top += tile.rows;
-        }
+        let strip = Strip { cols, depth, a: &a_rows[..rows], a_step, b, b_step, c: &c_rows[..rows], left, resume };
+        // SAFETY: the rows of `a` come from its view and hold `depth` elements. `Panels::panel`
+        // checked the extent of `b`. `c` is writable, and has these rows and columns.
+        unsafe { strip.run(s, ahead) };
     }
 }

@@ -3,12 +3,14 @@
 //! Each element of the result is one chain of multiply-adds in ascending depth, whichever tile,
 //! block or call computes it. So a product may be split by rows or columns at no cost in bits.
 
+mod ahead;
 mod blocks;
 mod pack;
 mod tile;
 
 use std::ops::Range;
 
+pub use ahead::Ahead;
 pub use pack::{pack, packed_width};
 
 use crate::{AlignedBytes, Cell, Isa, View};
@@ -97,13 +99,15 @@ pub struct Scratch {
     left: AlignedBytes,
     right: AlignedBytes,
     sums: AlignedBytes,
+    /// What the next products fetch while they compute.
+    pub ahead: Ahead,
 }
 
 impl Default for Scratch {
     /// Reserves all that any product needs; pages cost memory only once they are used.
     fn default() -> Self {
         let [left, right, sums] = blocks::SCRATCH.map(|n| AlignedBytes::zeroed(n * size_of::<f32>()));
-        Self { left, right, sums }
+        Self { left, right, sums, ahead: Ahead::default() }
     }
 }
 

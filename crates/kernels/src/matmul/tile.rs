@@ -2,108 +2,141 @@
 
 use pulp::{Simd, WithSimd};
 
+use super::Ahead;
 use crate::lanes::{Lanes, prefetch};
 
 /// The most rows of a tile.
 pub(super) const TILE_ROWS: usize = 6;
+
+/// Steps in depth between bursts of fetching ahead, for a tile of two vectors: about 200 cycles.
+const STRETCH: usize = 32;
+/// Lines in a burst. More would wait for the core's miss buffers.
+const LINES_AHEAD: usize = 8;
 
 /// The most columns of a tile, which is the width of a packed panel.
 pub(super) const fn panel_width<S: Simd>() -> usize {
     S::F32_LANES * if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
 }
 
-/// The operands of one tile. Steps count floats.
-pub(super) struct Tile {
-    pub(super) rows: usize,
+/// The operands of a column of tiles, which share one panel. Steps count floats.
+pub(super) struct Strip<'a> {
     pub(super) cols: usize,
     pub(super) depth: usize,
-    pub(super) a: [*const f32; TILE_ROWS],
+    /// The start of each row.
+    pub(super) a: &'a [*const f32],
     pub(super) a_step: usize,
     pub(super) b: *const f32,
     pub(super) b_step: usize,
-    pub(super) c: [*mut f32; TILE_ROWS],
+    /// The start of each row, `left` columns before the strip.
+    pub(super) c: &'a [*mut f32],
+    pub(super) left: usize,
     /// Whether to continue the sums in `c`, rather than start from zero.
     pub(super) resume: bool,
 }
 
-impl Tile {
-    /// Computes `c[i][j] += a[i][k·a_step] · b[k·b_step + j]` for ascending `k`.
+impl Strip<'_> {
+    /// Computes `c[i][left + j] += a[i][k·a_step] · b[k·b_step + j]` for ascending `k`.
     ///
     /// # Safety
-    /// For `i < rows`, `j < cols` and `k < depth`, those elements of `a` must be readable and those
-    /// of `c` writable. So must `b` be readable, with `cols` rounded up to whole vectors.
+    /// For every row `i`, `j < cols` and `k < depth`, those elements of `a` must be readable and
+    /// those of `c` writable. So must `b` be readable, with `cols` rounded up to whole vectors.
     #[inline(always)]
-    pub(super) unsafe fn run<S: Simd>(&self, s: S) {
-        macro_rules! by_rows {
-            ($vectors:literal) => {
-                match self.rows {
-                    1 => s.vectorize(Sized::<1, $vectors>(self)),
-                    2 => s.vectorize(Sized::<2, $vectors>(self)),
-                    3 => s.vectorize(Sized::<3, $vectors>(self)),
-                    4 => s.vectorize(Sized::<4, $vectors>(self)),
-                    5 => s.vectorize(Sized::<5, $vectors>(self)),
-                    6 => s.vectorize(Sized::<6, $vectors>(self)),
-                    _ => unreachable!("a tile has 1 to {TILE_ROWS} rows"),
-                }
-            };
-        }
+    pub(super) unsafe fn run<S: Simd>(&self, s: S, ahead: &mut Ahead) {
         match self.cols.div_ceil(S::F32_LANES) {
-            1 => by_rows!(1),
-            2 => by_rows!(2),
-            3 if S::REGISTER_COUNT >= 32 => by_rows!(3),
-            4 if S::REGISTER_COUNT >= 32 => by_rows!(4),
-            _ => unreachable!("a tile is no wider than a panel"),
+            1 => s.vectorize(Tiles::<1>(self, ahead)),
+            2 => s.vectorize(Tiles::<2>(self, ahead)),
+            3 if S::REGISTER_COUNT >= 32 => s.vectorize(Tiles::<3>(self, ahead)),
+            4 if S::REGISTER_COUNT >= 32 => s.vectorize(Tiles::<4>(self, ahead)),
+            _ => unreachable!("a strip is no wider than a panel"),
+        }
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run), and `V` vectors must just cover the columns.
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+    unsafe fn tile<S: Simd, const R: usize, const V: usize>(&self, s: S, top: usize, ahead: &mut Ahead) {
+        let Strip { cols, depth, a_step, mut b, b_step, left, resume, .. } = *self;
+        let (a, c) = (&self.a[top..top + R], &self.c[top..top + R]);
+        let a: [*const f32; R] = std::array::from_fn(|i| a[i]);
+        let (lanes, is_whole) = (S::F32_LANES, cols == V * S::F32_LANES);
+        let mut sums = [[s.splat_f32s(0.0); V]; R];
+        // SAFETY: the caller vouches for every element touched, and a partial vector of `c` is masked.
+        unsafe {
+            for i in 0..R {
+                for v in 0..V {
+                    let at = c[i].add(left + v * lanes);
+                    match resume {
+                        true if v + 1 < V || is_whole => sums[i][v] = s.load(at),
+                        true => sums[i][v] = s.load_masked(s.first_lanes(cols - v * lanes), at),
+                        false => prefetch(at),
+                    }
+                }
+            }
+            let (mut offset, mut rest) = (0, depth);
+            while rest > 0 {
+                let mut stretch = rest;
+                if !ahead.is_empty() {
+                    ahead.fetch(LINES_AHEAD);
+                    stretch = rest.min(STRETCH * 2 / V.max(2));
+                }
+                rest -= stretch;
+                for _ in 0..stretch {
+                    let mut row = [s.splat_f32s(0.0); V];
+                    for v in 0..V {
+                        row[v] = s.load(b.add(v * lanes));
+                    }
+                    for i in 0..R {
+                        let factor = s.splat_f32s(*a[i].add(offset));
+                        for v in 0..V {
+                            sums[i][v] = s.fma(factor, row[v], sums[i][v]);
+                        }
+                    }
+                    offset += a_step;
+                    b = b.wrapping_add(b_step);
+                }
+            }
+            for i in 0..R {
+                for v in 0..V {
+                    let at = c[i].add(left + v * lanes);
+                    match v + 1 < V || is_whole {
+                        true => s.store(at, sums[i][v]),
+                        false => s.store_first(cols - v * lanes, at, sums[i][v]),
+                    }
+                }
+            }
         }
     }
 }
 
-/// A tile of `R` rows and `V` vectors. Only [`Tile::run`] makes one.
-struct Sized<'a, const R: usize, const V: usize>(&'a Tile);
+/// A strip of `V` vectors. Only [`Strip::run`] makes one.
+struct Tiles<'a, const V: usize>(&'a Strip<'a>, &'a mut Ahead);
 
-impl<const R: usize, const V: usize> WithSimd for Sized<'_, R, V> {
+impl<const V: usize> WithSimd for Tiles<'_, V> {
     type Output = ();
 
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
     fn with_simd<S: Simd>(self, s: S) {
-        let Tile { cols, depth, a, a_step, mut b, b_step, ref c, resume, .. } = *self.0;
-        let lanes = S::F32_LANES;
-        let last = s.first_lanes(cols - (V - 1) * lanes);
-        let mut sums = [[s.splat_f32s(0.0); V]; R];
-        // SAFETY: the caller of `Tile::run` vouches for every element touched, since `R` is its
-        // row count, `V` covers its columns, and the last vector of `c` is masked.
-        unsafe {
-            for i in 0..R {
-                for v in 0..V {
-                    let at = c[i].add(v * lanes);
-                    if resume {
-                        sums[i][v] = if v + 1 < V { s.load(at) } else { s.load_masked(last, at) };
-                    } else {
-                        prefetch(at);
-                    }
+        let (Tiles(strip, ahead), mut top) = (self, 0);
+        while top < strip.a.len() {
+            // The last two tiles are even, since one of few rows would wait on its own sums.
+            let height = match strip.a.len() - top {
+                rest if rest <= TILE_ROWS => rest,
+                rest if rest < 2 * TILE_ROWS => rest / 2,
+                _ => TILE_ROWS,
+            };
+            // SAFETY: the caller of `Strip::run` vouches for the memory, and that chose `V`.
+            unsafe {
+                match height {
+                    1 => strip.tile::<S, 1, V>(s, top, ahead),
+                    2 => strip.tile::<S, 2, V>(s, top, ahead),
+                    3 => strip.tile::<S, 3, V>(s, top, ahead),
+                    4 => strip.tile::<S, 4, V>(s, top, ahead),
+                    5 => strip.tile::<S, 5, V>(s, top, ahead),
+                    _ => strip.tile::<S, 6, V>(s, top, ahead),
                 }
             }
-            let mut offset = 0;
-            for _ in 0..depth {
-                let mut row = [s.splat_f32s(0.0); V];
-                for v in 0..V {
-                    row[v] = s.load(b.add(v * lanes));
-                }
-                for i in 0..R {
-                    let factor = s.splat_f32s(*a[i].add(offset));
-                    for v in 0..V {
-                        sums[i][v] = s.fma(factor, row[v], sums[i][v]);
-                    }
-                }
-                offset += a_step;
-                b = b.wrapping_add(b_step);
-            }
-            for i in 0..R {
-                for v in 0..V - 1 {
-                    s.store(c[i].add(v * lanes), sums[i][v]);
-                }
-                s.store_masked(last, c[i].add((V - 1) * lanes), sums[i][V - 1]);
-            }
+            top += height;
         }
     }
 }

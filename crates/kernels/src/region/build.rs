@@ -136,11 +136,16 @@ impl Builder {
         uses
     }
 
-    /// Merges sums, differences and products into their only reader when it is one too, which
-    /// saves a store and a load per element.
+    /// Merges sums, differences and products into their only reader when it is one too, and
+    /// products into a sum along rows, which saves a store and a load per element.
     fn chain(&mut self) {
         let uses = self.use_counts();
         for index in 0..self.values.len() {
+            if let Def::Compute(Opcode::Fold(Fold::Sum), terms) = &self.values[index].def
+                && let (1, Some((Link::Mul, factors))) = (uses[terms[0].0], self.as_link(terms[0]))
+            {
+                self.values[index].def = Def::Compute(Opcode::Dot, factors.to_vec());
+            }
             let Some((outer, pair)) = self.as_link(Id(index)) else { continue };
             for side in 0..2 {
                 let (first, other) = (pair[side], pair[1 - side]);

@@ -56,7 +56,7 @@ pub(super) fn compile(graph: &Builder) -> Region {
     let copy = |code: &mut Vec<Instruction>, source: Place, target: Place, width| {
         if source != target {
             let (opcode, width) = (Opcode::Map(Map::Copy), Some(width));
-            code.push(Instruction { opcode, width, target, sources: [source; 3] });
+            code.push(Instruction { opcode, width, target, is_padded: false, sources: [source; 3] });
         }
     };
     for (index, value) in live() {
@@ -68,9 +68,14 @@ pub(super) fn compile(graph: &Builder) -> Region {
             }
             Def::Compute(opcode, operands) => {
                 let sources = [0, 1, 2].map(|i| places[operands[i.min(operands.len() - 1)].0]);
-                let sweeps = !value.splat || matches!(opcode, Opcode::Fold(_));
+                let sweeps = !value.splat || matches!(opcode, Opcode::Fold(_) | Opcode::Dot);
                 let (opcode, width) = (*opcode, sweeps.then_some(value.width));
-                region.code.push(Instruction { opcode, width, target: places[index], sources });
+                let target = places[index];
+                let is_padded = target
+                    .buffer
+                    .checked_sub(first_register)
+                    .is_some_and(|register| region.registers[register] == value.width);
+                region.code.push(Instruction { opcode, width, target, is_padded, sources });
             }
             Def::Concat(parts) => {
                 let mut target = places[index];

@@ -55,14 +55,14 @@ pub enum Map {
     Div,
     Max,
     Min,
+    /// One lane at a time.
+    Pow,
     Equal,
     NotEqual,
     Less,
     LessEqual,
     /// The second operand where the first is true, and the third elsewhere.
     Select,
-    /// Any function of two operands, one lane at a time.
-    Scalar(fn(f32, f32) -> f32),
 }
 
 /// Two arithmetic operations in one sweep: `outer(inner(a, b), c)`.
@@ -84,6 +84,8 @@ enum Opcode {
     },
     /// Folds each row into a splat.
     Fold(Fold),
+    /// Sums the products of two rows into a splat.
+    Dot,
     /// Makes a splat of each row's first element.
     Splat,
     FromFlags,
@@ -106,6 +108,8 @@ struct Instruction {
     /// The columns to sweep, or `None` for one vector when all places are splats.
     width: Option<Width>,
     target: Place,
+    /// Whether the target is a whole register, which has room for whole vectors.
+    is_padded: bool,
     sources: [Place; 3],
 }
 

@@ -3,37 +3,35 @@
 use pulp::{Simd, WithSimd};
 
 use super::Region;
-use super::sweep::{Buffer, execute};
+use super::sweep::{MAX_TILE_ROWS, Rows, execute};
 use crate::lanes::MAX_LANES;
 use crate::{AlignedBytes, Isa, View};
 
-const MAX_TILE_ROWS: usize = 32;
-/// Floats that a tile's registers and operands may take together: half of a small L1 cache.
+/// Floats that a tile's registers and operands may take together: most of a small L1 cache.
 const TILE_FLOATS: usize = 5 * 1024;
 
-/// The row numbers of a buffer whose rows are not picked.
-static IN_ORDER: [usize; MAX_TILE_ROWS] = {
-    let mut rows = [0; MAX_TILE_ROWS];
-    let mut row = 0;
-    while row < MAX_TILE_ROWS {
-        rows[row] = row;
-        row += 1;
-    }
-    rows
-};
+/// Where the rows of an operand are: row `i` is at `base + picks[i]·stride`, or without picks at `i`.
+#[derive(Clone, Copy)]
+struct Layout {
+    base: *mut u8,
+    stride: usize,
+    picks: Option<std::ptr::NonNull<usize>>,
+}
 
 /// Working memory for one thread's regions. It grows only for unusually wide or large ones.
 pub struct Scratch {
     registers: AlignedBytes,
-    buffers: Vec<Buffer>,
+    operands: Vec<Layout>,
+    buffers: Vec<Rows>,
 }
 
-// SAFETY: the pointers in `buffers` are rewritten by each call before it uses them.
+// SAFETY: each call rewrites the pointers in it before it uses them.
 unsafe impl Send for Scratch {}
 
 impl Default for Scratch {
     fn default() -> Self {
-        Self { registers: AlignedBytes::zeroed(256 << 10), buffers: Vec::with_capacity(256) }
+        let (operands, buffers) = (Vec::with_capacity(128), Vec::with_capacity(256));
+        Self { registers: AlignedBytes::zeroed(256 << 10), operands, buffers }
     }
 }
 
@@ -53,8 +51,7 @@ impl Region {
         mut operand: impl FnMut(usize) -> View<'a>,
         scratch: &mut Scratch,
     ) {
-        let Scratch { registers, buffers } = scratch;
-        buffers.clear();
+        scratch.operands.clear();
         let mut row_floats = 0;
         for (index, expected) in self.operands.iter().enumerate() {
             let view = operand(index);
@@ -62,23 +59,15 @@ impl Region {
             assert!(view.shape() == [rows, cols] && view.cell == expected.cell, "unfit operand");
             assert!(view.writable || index < self.inputs, "an output is not writable");
             row_floats += if view.stride == 0 { 0 } else { cols };
-            let picks = view.picks.unwrap_or(&IN_ORDER).as_ptr();
-            buffers.push(Buffer { base: view.base, stride: view.stride, picks });
+            let picks = view.picks.map(|picks| std::ptr::NonNull::from(picks).cast());
+            scratch.operands.push(Layout { base: view.base, stride: view.stride, picks });
         }
-        self.run_bound(isa, rows, open, row_floats, registers, buffers);
+        self.run_bound(isa, rows, open, row_floats, scratch);
     }
 
-    /// Continues `run`, with `buffers` holding checked operands of `row_floats` floats per row.
-    fn run_bound(
-        &self,
-        isa: Isa,
-        rows: usize,
-        open: &[usize],
-        row_floats: usize,
-        registers: &mut AlignedBytes,
-        buffers: &mut Vec<Buffer>,
-    ) {
-        let picks = IN_ORDER.as_ptr();
+    /// Continues `run`, with checked operands of `row_floats` floats per row in the scratch.
+    fn run_bound(&self, isa: Isa, rows: usize, open: &[usize], row_floats: usize, scratch: &mut Scratch) {
+        let Scratch { registers, operands, buffers } = scratch;
         let padded = self.registers.iter().map(|width| width.resolve(open).next_multiple_of(MAX_LANES));
         let register_floats = padded.clone().try_fold(0, usize::checked_add).expect("too wide");
         let tile_rows = match register_floats + row_floats {
@@ -87,50 +76,57 @@ impl Region {
         }
         .clamp(1, MAX_TILE_ROWS);
 
-        for constant in &self.constants {
-            buffers.push(Buffer { base: constant.as_ptr().cast_mut().cast(), stride: 0, picks });
+        let count = operands.len() + self.constants.len() + self.registers.len();
+        if buffers.len() < count {
+            buffers.resize(count, [std::ptr::null_mut(); MAX_TILE_ROWS]);
         }
-        let mut base = registers.floats(tile_rows * register_floats).as_mut_ptr();
-        for floats in padded {
-            buffers.push(Buffer { base: base.cast(), stride: floats * size_of::<f32>(), picks });
-            base = base.wrapping_add(tile_rows * floats);
+        let (constants, rest) = buffers[operands.len()..].split_at_mut(self.constants.len());
+        for (addresses, constant) in constants.iter_mut().zip(&self.constants) {
+            addresses[..tile_rows].fill(constant.as_ptr().cast_mut().cast());
         }
-        isa.dispatch(Tiles { region: self, rows, open, tile_rows, buffers });
+        let mut next = registers.floats(tile_rows * register_floats).as_mut_ptr();
+        for (addresses, floats) in rest.iter_mut().zip(padded) {
+            for address in &mut addresses[..tile_rows] {
+                (*address, next) = (next.cast(), next.wrapping_add(floats));
+            }
+        }
+        isa.select(Tiles { region: self, rows, open, tile_rows, operands, buffers });
     }
 }
 
-/// A call whose buffers are all bound.
+/// A call whose constants and registers are bound.
 struct Tiles<'a> {
     region: &'a Region,
     rows: usize,
     open: &'a [usize],
     tile_rows: usize,
-    buffers: &'a mut [Buffer],
+    operands: &'a [Layout],
+    buffers: &'a mut [Rows],
 }
 
 impl WithSimd for Tiles<'_> {
     type Output = ();
 
-    #[inline(always)]
+    #[inline(never)]
     fn with_simd<S: Simd>(self, s: S) {
-        let Tiles { region, mut rows, open, tile_rows, buffers } = self;
-        while rows > 0 {
-            let height = rows.min(tile_rows);
-            for instruction in &region.code {
-                // SAFETY: `run` checked that each operand has the width the builder gave it and
-                // that outputs are writable; `height` of its rows remain. Registers have their
-                // widths and `tile_rows` rows. The builder keeps each instruction inside those
-                // widths, and compiling makes only outputs and registers targets.
-                unsafe { execute(s, instruction, buffers, height, open) };
-            }
-            rows -= height;
-            for buffer in &mut buffers[..region.operands.len()] {
-                if std::ptr::eq(buffer.picks, IN_ORDER.as_ptr()) {
-                    buffer.base = buffer.base.wrapping_add(height * buffer.stride);
-                } else {
-                    buffer.picks = buffer.picks.wrapping_add(height);
+        let Tiles { region, rows, open, tile_rows, operands, buffers } = self;
+        let mut top = 0;
+        while top < rows {
+            let height = tile_rows.min(rows - top);
+            for (addresses, &Layout { base, stride, picks }) in buffers.iter_mut().zip(operands) {
+                for (row, address) in (top..).zip(&mut addresses[..height]) {
+                    // SAFETY: `run` checked that the operand has a pick for each row.
+                    *address = base.wrapping_add(picks.map_or(row, |picks| unsafe { picks.add(row).read() }) * stride);
                 }
             }
+            for instruction in &region.code {
+                // SAFETY: `run` checked that each operand has the width the builder gave it and that
+                // outputs are writable, and `height` of its rows are bound. Registers have their
+                // widths, padded. The builder keeps each instruction inside those widths, and
+                // compiling makes only outputs and registers targets.
+                unsafe { execute(s, instruction, buffers, height, open) };
+            }
+            top += height;
         }
     }
 }

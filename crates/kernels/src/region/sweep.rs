@@ -1,43 +1,51 @@
 //! Executing one instruction on one tile.
+//!
+//! Each opcode is a small function of its own, so that its loop has all the registers to itself.
 
-use pulp::Simd;
+use pulp::{Simd, WithSimd};
 
 use super::{Instruction, Link, Map, Opcode, Place};
+use crate::Fold;
 use crate::lanes::Lanes;
-use crate::{Fold, math};
+use crate::wide::Wide;
 
-/// The current tile of an operand, constant or register: row `i` is at `base + picks[i]·stride`.
-#[derive(Clone, Copy)]
-pub(super) struct Buffer {
-    pub(super) base: *mut u8,
-    pub(super) stride: usize,
-    pub(super) picks: *const usize,
-}
+pub(super) const MAX_TILE_ROWS: usize = 32;
+/// The vectors in each round of a sweep's main loop.
+const UNROLL: usize = 4;
+
+/// The address of each row of the current tile of an operand, constant or register.
+pub(super) type Rows = [*mut u8; MAX_TILE_ROWS];
 
 /// A place in the current tile.
 #[derive(Clone, Copy)]
-struct Cursor {
-    buffer: Buffer,
+struct Cursor<'a> {
+    rows: &'a Rows,
+    /// Only floats are ever at an offset.
+    offset: usize,
     /// All ones if the address advances with the column, and zero for a splat.
     advance: usize,
 }
 
-impl Cursor {
-    /// Only floats are ever at an offset.
+impl Cursor<'_> {
     #[inline(always)]
-    fn new(place: Place, buffers: &[Buffer]) -> Self {
-        let mut buffer = buffers[place.buffer];
-        buffer.base = buffer.base.wrapping_add(place.offset * size_of::<f32>());
-        Self { buffer, advance: if place.splat { 0 } else { usize::MAX } }
+    fn row(self, row: usize) -> *mut f32 {
+        self.rows[row % MAX_TILE_ROWS].cast::<f32>().wrapping_add(self.offset)
     }
+}
 
-    /// # Safety
-    /// The tile must have this row.
+/// An instruction with the tile that it is to run on. Only [`execute`] makes one.
+#[derive(Clone, Copy)]
+struct Work<'a> {
+    instruction: &'a Instruction,
+    buffers: &'a [Rows],
+    rows: usize,
+    cols: usize,
+}
+
+impl<'a> Work<'a> {
     #[inline(always)]
-    unsafe fn row(self, row: usize) -> *mut f32 {
-        let Buffer { base, stride, picks } = self.buffer;
-        // SAFETY: there is a pick for each row of the tile.
-        base.wrapping_add(unsafe { *picks.add(row) } * stride).cast()
+    fn cursor(self, Place { buffer, offset, splat }: Place) -> Cursor<'a> {
+        Cursor { rows: &self.buffers[buffer], offset, advance: if splat { 0 } else { usize::MAX } }
     }
 }
 
@@ -45,174 +53,180 @@ impl Cursor {
 ///
 /// # Safety
 /// Each of its places must have that many rows and, unless it is a splat, the instruction's width.
-/// A splat must have a whole vector per row, and the target must be writable.
+/// A splat must have a whole vector per row. The target must be writable, and padded to whole
+/// vectors if the instruction says so.
 #[inline(always)]
-pub(super) unsafe fn execute<S: Simd>(
-    s: S,
-    instruction: &Instruction,
-    buffers: &[Buffer],
-    rows: usize,
-    open: &[usize],
-) {
+pub(super) unsafe fn execute<S: Simd>(s: S, instruction: &Instruction, buffers: &[Rows], rows: usize, open: &[usize]) {
     let cols = instruction.width.map_or(S::F32_LANES, |width| width.resolve(open));
-    let target = Cursor::new(instruction.target, buffers);
-    let source = |index: usize| Cursor::new(instruction.sources[index], buffers);
-    let (zero, one) = (s.splat_f32s(0.0), s.splat_f32s(1.0));
+    let work = Work { instruction, buffers, rows, cols };
 
-    // A macro rather than a function of a closure, which would lose the target features.
+    // Macros rather than functions of closures, which would lose the target features.
     macro_rules! sweep {
         ($($x:ident $index:literal),+ => $result:expr) => {{
-            let whole = cols / S::F32_LANES * S::F32_LANES;
-            let tail = s.first_lanes(cols - whole);
-            $(let $x = source($index);)+
-            for row in 0..rows {
-                let to = target.row(row);
-                $(let $x = ($x.row(row), $x.advance);)+
-                let mut col = 0;
-                while col < whole {
-                    $(let $x = s.load($x.0.add(col & $x.1));)+
-                    s.store(to.add(col), $result);
-                    col += S::F32_LANES;
-                }
-                if whole < cols {
-                    $(let $x = s.load_masked(tail, $x.0.add(whole & $x.1));)+
-                    s.store_masked(tail, to.add(whole), $result);
+            struct Sweep<'a>(Work<'a>);
+
+            impl WithSimd for Sweep<'_> {
+                type Output = ();
+
+                #[inline(always)]
+                fn with_simd<S: Simd>(self, s: S) {
+                    let work @ Work { instruction, rows, cols, .. } = self.0;
+                    let (lanes, target, is_padded) = (S::F32_LANES, work.cursor(instruction.target), instruction.is_padded);
+                    $(let $x = work.cursor(instruction.sources[$index]);)+
+                    for row in 0..rows {
+                        let (to, mut col) = (target.row(row), 0);
+                        $(let $x = ($x.row(row), $x.advance);)+
+                        // SAFETY: every access is to the first `cols` columns of a row of the tile, the
+                        // vector of a splat, or padding, for all of which the caller of `execute` vouches.
+                        unsafe {
+                            while col + UNROLL * lanes <= cols {
+                                $(let $x = Wide::<S, UNROLL>::load(s, $x.0.add(col & $x.1), lanes & $x.1);)+
+                                ($result).store(to.add(col));
+                                col += UNROLL * lanes;
+                            }
+                            while col + lanes <= cols {
+                                $(let $x = Wide::<S, 1>::load(s, $x.0.add(col & $x.1), 0);)+
+                                ($result).store(to.add(col));
+                                col += lanes;
+                            }
+                            if col < cols {
+                                $(let $x = Wide::load_masked(s, s.first_lanes(cols - col), $x.0.add(col & $x.1));)+
+                                let end = $result;
+                                if is_padded { end.store(to.add(col)) } else { end.store_first(cols - col, to.add(col)) }
+                            }
+                        }
+                    }
                 }
             }
+            s.vectorize(Sweep(work))
         }};
     }
     macro_rules! chain {
-        ($outer:expr, $inner:ident) => {
+        ($outer:expr, $inner:tt) => {
             match $outer {
-                Link::Add => sweep!(a 0, b 1, c 2 => s.add_f32s(s.$inner(a, b), c)),
-                Link::Sub => sweep!(a 0, b 1, c 2 => s.sub_f32s(s.$inner(a, b), c)),
-                Link::SubFrom => sweep!(a 0, b 1, c 2 => s.sub_f32s(c, s.$inner(a, b))),
-                Link::Mul => sweep!(a 0, b 1, c 2 => s.mul_f32s(s.$inner(a, b), c)),
+                Link::Add => sweep!(a 0, b 1, c 2 => (a $inner b) + c),
+                Link::Sub => sweep!(a 0, b 1, c 2 => (a $inner b) - c),
+                Link::SubFrom => sweep!(a 0, b 1, c 2 => c - (a $inner b)),
+                Link::Mul => sweep!(a 0, b 1, c 2 => (a $inner b) * c),
             }
         };
     }
 
-    // SAFETY: every access is to one of `rows` rows, and to its first `cols` columns or the single
-    // vector of a splat, for which the caller vouches.
-    unsafe {
-        match instruction.opcode {
-            Opcode::Map(op) => match op {
-                Map::Copy => sweep!(x 0 => x),
-                Map::Neg => sweep!(x 0 => s.neg_f32s(x)),
-                Map::Abs => sweep!(x 0 => s.abs_f32s(x)),
-                Map::Exp => sweep!(x 0 => math::exp(s, x)),
-                Map::Log => sweep!(x 0 => math::log(s, x)),
-                Map::Sqrt => sweep!(x 0 => s.sqrt_f32s(x)),
-                Map::Tanh => sweep!(x 0 => math::tanh(s, x)),
-                Map::Sigmoid => sweep!(x 0 => math::sigmoid(s, x)),
-                Map::Relu => sweep!(x 0 => math::at_least(s, x, 0.0)),
-                Map::Add => sweep!(a 0, b 1 => s.add_f32s(a, b)),
-                Map::Sub => sweep!(a 0, b 1 => s.sub_f32s(a, b)),
-                Map::Mul => sweep!(a 0, b 1 => s.mul_f32s(a, b)),
-                Map::Div => sweep!(a 0, b 1 => s.div_f32s(a, b)),
-                Map::Max => sweep!(a 0, b 1 => math::max(s, a, b)),
-                Map::Min => sweep!(a 0, b 1 => math::min(s, a, b)),
-                Map::Equal => sweep!(a 0, b 1 => s.select_f32s(s.equal_f32s(a, b), one, zero)),
-                Map::NotEqual => sweep!(a 0, b 1 => s.select_f32s(s.equal_f32s(a, b), zero, one)),
-                Map::Less => sweep!(a 0, b 1 => s.select_f32s(s.less_than_f32s(a, b), one, zero)),
-                Map::LessEqual => {
-                    sweep!(a 0, b 1 => s.select_f32s(s.less_than_or_equal_f32s(a, b), one, zero));
-                }
-                Map::Select => sweep!(c 0, a 1, b 2 => s.select_f32s(s.equal_f32s(c, zero), b, a)),
-                Map::Scalar(function) => sweep!(a 0, b 1 => by_lane::<S>(function, a, b)),
-            },
-            Opcode::Chain { inner: Link::Add, outer } => chain!(outer, add_f32s),
-            Opcode::Chain { inner: Link::Sub, outer } => chain!(outer, sub_f32s),
-            Opcode::Chain { inner: Link::Mul, outer } => chain!(outer, mul_f32s),
-            Opcode::Chain { inner: Link::SubFrom, .. } => unreachable!("only outer links flip"),
-            Opcode::Fold(fold) => {
-                let x = source(0);
-                for row in 0..rows {
-                    let total = match fold {
-                        Fold::Sum => fold_row(s, Fold::Sum, x.row(row), x.advance, cols),
-                        Fold::Max => fold_row(s, Fold::Max, x.row(row), x.advance, cols),
-                    };
-                    s.store(target.row(row), s.splat_f32s(total));
-                }
+    match instruction.opcode {
+        Opcode::Map(op) => match op {
+            Map::Copy => sweep!(x 0 => x),
+            Map::Neg => sweep!(x 0 => -x),
+            Map::Abs => sweep!(x 0 => x.abs()),
+            Map::Exp => sweep!(x 0 => x.exp()),
+            Map::Log => sweep!(x 0 => x.log()),
+            Map::Sqrt => sweep!(x 0 => x.sqrt()),
+            Map::Tanh => sweep!(x 0 => x.tanh()),
+            Map::Sigmoid => sweep!(x 0 => x.sigmoid()),
+            Map::Relu => sweep!(x 0 => x.at_least(0.0)),
+            Map::Add => sweep!(a 0, b 1 => a + b),
+            Map::Sub => sweep!(a 0, b 1 => a - b),
+            Map::Mul => sweep!(a 0, b 1 => a * b),
+            Map::Div => sweep!(a 0, b 1 => a / b),
+            Map::Max => sweep!(a 0, b 1 => a.max(b)),
+            Map::Min => sweep!(a 0, b 1 => a.min(b)),
+            Map::Pow => sweep!(a 0, b 1 => a.by_lane(b, f32::powf)),
+            Map::Equal => sweep!(a 0, b 1 => a.if_equal(b, a.all(1.0), a.all(0.0))),
+            Map::NotEqual => sweep!(a 0, b 1 => a.if_equal(b, a.all(0.0), a.all(1.0))),
+            Map::Less => sweep!(a 0, b 1 => a.if_less(b, a.all(1.0), a.all(0.0))),
+            Map::LessEqual => sweep!(a 0, b 1 => a.if_at_most(b, a.all(1.0), a.all(0.0))),
+            Map::Select => sweep!(c 0, a 1, b 2 => c.if_equal(c.all(0.0), b, a)),
+        },
+        Opcode::Chain { inner: Link::Add, outer } => chain!(outer, +),
+        Opcode::Chain { inner: Link::Sub, outer } => chain!(outer, -),
+        Opcode::Chain { inner: Link::Mul, outer } => chain!(outer, *),
+        Opcode::Chain { inner: Link::SubFrom, .. } => unreachable!("only outer links flip"),
+        Opcode::Fold(Fold::Sum) => s.vectorize(FoldRows::<true, false>(work)),
+        Opcode::Fold(Fold::Max) => s.vectorize(FoldRows::<false, false>(work)),
+        Opcode::Dot => s.vectorize(FoldRows::<true, true>(work)),
+        Opcode::Splat | Opcode::FromFlags | Opcode::ToFlags => s.vectorize(Convert(work)),
+    }
+}
+
+/// Folds each row of a source, or of the product of two, in an order that depends only on its width.
+struct FoldRows<'a, const SUMS: bool, const MULTIPLIES: bool>(Work<'a>);
+
+impl<const SUMS: bool, const MULTIPLIES: bool> WithSimd for FoldRows<'_, SUMS, MULTIPLIES> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, s: S) {
+        /// Columns folded before they join the total, which keeps very long sums accurate.
+        const SPAN: usize = 4096;
+
+        let work @ Work { instruction, rows, cols, .. } = self.0;
+        let (fold, lanes) = (if SUMS { Fold::Sum } else { Fold::Max }, S::F32_LANES);
+        let identity = Wide::<S, 1>::splat(s, fold.identity());
+        let (target, a, b) =
+            (work.cursor(instruction.target), work.cursor(instruction.sources[0]), work.cursor(instruction.sources[1]));
+        for row in 0..rows {
+            let (mut total, mut col) = (identity, 0);
+            macro_rules! term {
+                (|$x:ident, $from:ident| $load:expr) => {{
+                    let ($x, $from) = (a, a.row(row).add(col & a.advance));
+                    let first = $load;
+                    let ($x, $from) = (b, b.row(row).add(col & b.advance));
+                    if MULTIPLIES { first * $load } else { first }
+                }};
             }
-            Opcode::Splat => {
-                for row in 0..rows {
-                    s.store(target.row(row), s.splat_f32s(*source(0).row(row)));
-                }
-            }
-            Opcode::FromFlags => {
-                for row in 0..rows {
-                    let (from, to) = (source(0).row(row).cast::<u8>(), target.row(row));
-                    for col in 0..cols {
-                        *to.add(col) = f32::from(*from.add(col));
+            // SAFETY: each load starts before `cols` and is whole or masked there, or is of a splat.
+            unsafe {
+                while col + UNROLL * lanes <= cols {
+                    let (end, mut partial) = (cols.min(col + SPAN), Wide::<S, UNROLL>::splat(s, fold.identity()));
+                    while col + UNROLL * lanes <= end {
+                        partial = fold.combine(partial, term!(|x, from| Wide::load(s, from, lanes & x.advance)));
+                        col += UNROLL * lanes;
                     }
+                    let [a, b, c, d] = partial.vectors.map(|vector| Wide { s, vectors: [vector] });
+                    total = fold.combine(total, fold.combine(fold.combine(a, b), fold.combine(c, d)));
+                }
+                while col < cols {
+                    let mask = s.first_lanes(lanes.min(cols - col));
+                    let [x] = term!(|_x, from| Wide::load_masked(s, mask, from)).vectors;
+                    total = fold.combine(total, Wide { s, vectors: [s.select_f32s(mask, x, identity.vectors[0])] });
+                    col += lanes;
                 }
             }
-            Opcode::ToFlags => {
-                let x = source(0);
-                for row in 0..rows {
-                    let (from, to) = (x.row(row), target.row(row).cast::<u8>());
-                    if x.advance == 0 {
-                        to.write_bytes(u8::from(*from != 0.0), cols);
-                        continue;
-                    }
-                    for col in 0..cols {
-                        *to.add(col) = u8::from(*from.add(col) != 0.0);
-                    }
-                }
-            }
+            let total = if SUMS {
+                s.reduce_sum_f32s(total.vectors[0])
+            } else {
+                // The hardware's maximum drops NaN, so those lanes are summed apart.
+                let nans = s.reduce_sum_f32s(total.if_equal(total, total.all(0.0), total).vectors[0]);
+                if nans.is_nan() { nans } else { s.reduce_max_f32s(total.vectors[0]) }
+            };
+            // SAFETY: the target is a splat.
+            unsafe { s.store(target.row(row), s.splat_f32s(total)) };
         }
     }
 }
 
-#[inline(always)]
-fn by_lane<S: Simd>(function: fn(f32, f32) -> f32, a: S::f32s, b: S::f32s) -> S::f32s {
-    let (mut a, b) = ([a], [b]);
-    let others: &[f32] = bytemuck::cast_slice(&b);
-    for (lane, &other) in bytemuck::cast_slice_mut(&mut a).iter_mut().zip(others) {
-        *lane = function(*lane, other);
-    }
-    a[0]
-}
+/// The instructions that change how a value is stored.
+struct Convert<'a>(Work<'a>);
 
-/// Folds `cols` floats in an order that depends only on `cols`.
-///
-/// # Safety
-/// They must be readable at `from`, or one vector must if `advance` is zero.
-#[inline(always)]
-unsafe fn fold_row<S: Simd>(s: S, fold: Fold, from: *const f32, advance: usize, cols: usize) -> f32 {
-    /// Columns folded before they join the total, which keeps very long sums accurate.
-    const SPAN: usize = 4096;
+impl WithSimd for Convert<'_> {
+    type Output = ();
 
-    let (lanes, identity) = (S::F32_LANES, fold.identity(s));
-    let mut total = identity;
-    let mut col = 0;
-    // SAFETY: each load starts before `cols` and is whole or masked there.
-    unsafe {
-        while col + 2 * lanes <= cols {
-            let end = cols.min(col + SPAN);
-            let (mut even, mut odd) = (identity, identity);
-            while col + 2 * lanes <= end {
-                even = fold.combine(s, even, s.load(from.add(col & advance)));
-                odd = fold.combine(s, odd, s.load(from.add((col + lanes) & advance)));
-                col += 2 * lanes;
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, s: S) {
+        let work @ Work { instruction, rows, cols, .. } = self.0;
+        let (target, source) = (work.cursor(instruction.target), work.cursor(instruction.sources[0]));
+        for row in 0..rows {
+            let (from, to) = (source.row(row), target.row(row));
+            // SAFETY: every access is to the first `cols` cells of a row, or to the vector of a splat.
+            unsafe {
+                match instruction.opcode {
+                    Opcode::Splat => s.store(to, s.splat_f32s(*from)),
+                    Opcode::FromFlags => {
+                        (0..cols).for_each(|col| *to.add(col) = f32::from(*from.cast::<u8>().add(col)))
+                    }
+                    _ if source.advance == 0 => to.cast::<u8>().write_bytes(u8::from(*from != 0.0), cols),
+                    _ => (0..cols).for_each(|col| *to.cast::<u8>().add(col) = u8::from(*from.add(col) != 0.0)),
+                }
             }
-            total = fold.combine(s, total, fold.combine(s, even, odd));
-        }
-        while col < cols {
-            let mask = s.first_lanes(lanes.min(cols - col));
-            let x = s.select_f32s(mask, s.load_masked(mask, from.add(col & advance)), identity);
-            total = fold.combine(s, total, x);
-            col += lanes;
-        }
-    }
-    match fold {
-        Fold::Sum => s.reduce_sum_f32s(total),
-        Fold::Max => {
-            // The hardware's maximum drops NaN, so those lanes are summed apart.
-            let nans = s.select_f32s(s.equal_f32s(total, total), s.splat_f32s(0.0), total);
-            let nans = s.reduce_sum_f32s(nans);
-            if nans.is_nan() { nans } else { s.reduce_max_f32s(total) }
         }
     }
 }
