@@ -34,6 +34,7 @@ impl AlignedBytes {
     }
 
     /// At least `len` floats of unspecified value. Growing discards the contents.
+    #[inline]
     pub(crate) fn floats(&mut self, len: usize) -> &mut [f32] {
         let bytes = len * size_of::<f32>();
         if self.len < bytes {

@@ -88,9 +88,9 @@ impl FoldInto<'_> {
                 for col in (0..whole).step_by(4 * lanes) {
                     let mut band = Wide::<S, 4>::splat(s, fold.identity());
                     for row in 0..height {
-                        band = fold.combine(band, Wide::load(s, top.add(row * stride + col), lanes));
+                        band = fold.combine(band, Wide::load(s, top.add(row * stride + col)));
                     }
-                    fold.combine(Wide::load(s, out.add(col), lanes), band).store(out.add(col));
+                    fold.combine(Wide::load(s, out.add(col)), band).store(out.add(col));
                 }
                 for col in (whole..cols).step_by(lanes) {
                     let mask = s.first_lanes((cols - col).min(lanes));

@@ -37,6 +37,12 @@ impl<'a> Picks<'a> {
         Self { rows, bound: rows.iter().max().map_or(0, |row| row.saturating_add(1)) }
     }
 
+    /// A number above all of them.
+    #[inline]
+    pub fn bound(self) -> usize {
+        self.bound
+    }
+
     /// The row numbers.
     #[inline]
     pub fn rows(self) -> &'a [usize] {
@@ -64,6 +70,7 @@ pub struct View<'a> {
 
 impl<'a> View<'a> {
     /// Views `data` as a row-major matrix.
+    #[inline]
     pub fn new(data: &'a [f32], [rows, cols]: [usize; 2]) -> Self {
         let bytes = std::ptr::slice_from_raw_parts_mut(data.as_ptr() as *mut u8, size_of_val(data));
         // SAFETY: the slice is borrowed for `'a`, and the view is not writable.
@@ -71,6 +78,7 @@ impl<'a> View<'a> {
     }
 
     /// Views `data` as a writable row-major matrix.
+    #[inline]
     pub fn new_mut(data: &'a mut [f32], [rows, cols]: [usize; 2]) -> Self {
         let bytes: &mut [u8] = bytemuck::cast_slice_mut(data);
         // SAFETY: the slice is borrowed exclusively for `'a`.

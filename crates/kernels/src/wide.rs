@@ -62,16 +62,14 @@ impl<S: Simd, const N: usize> Wide<S, N> {
         Self::splat(self.s, value)
     }
 
-    /// Loads vectors that lie `step` floats apart.
-    ///
     /// # Safety
-    /// They must be readable.
+    /// `N` vectors must be readable at `from`.
     #[inline(always)]
-    pub(crate) unsafe fn load(s: S, from: *const f32, step: usize) -> Self {
+    pub(crate) unsafe fn load(s: S, from: *const f32) -> Self {
         let mut out = Self::splat(s, 0.0);
         for index in 0..N {
             // SAFETY: the caller's obligation.
-            out.vectors[index] = unsafe { s.load(from.add(index * step)) };
+            out.vectors[index] = unsafe { s.load(from.add(index * S::F32_LANES)) };
         }
         out
     }

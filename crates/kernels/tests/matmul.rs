@@ -1,8 +1,28 @@
 //! The product against a plain f64 loop, on every instruction set of this machine.
 
-use rillgraph_kernels::matmul::{Operand, Right, Scratch, Sink, matmul, pack, packed_width};
+use std::ops::Range;
+
+use rillgraph_kernels::matmul::{Ahead, Epilogue, Operand, Right, Scratch, Sink, matmul, pack, packed_width};
 use rillgraph_kernels::region::{self, Builder, Width};
 use rillgraph_kernels::{Cell, Isa, Picks, View};
+
+struct CopyOut<'a> {
+    isa: Isa,
+    copy: &'a region::Region,
+    out: View<'a>,
+    registers: &'a mut region::Scratch,
+}
+
+impl Epilogue for CopyOut<'_> {
+    fn expect(&self, [rows, cols]: [Range<usize>; 2], ahead: &mut Ahead) {
+        ahead.push(self.out.rows(rows).cols(cols));
+    }
+
+    fn finish(&mut self, [rows, cols]: [Range<usize>; 2], sums: View<'_>) {
+        let (height, width, target) = (rows.len(), cols.len(), self.out.rows(rows).cols(cols));
+        self.copy.run(self.isa, height, &[width], |at| [sums, target][at], self.registers);
+    }
+}
 
 fn random(rng: &mut fastrand::Rng, len: usize) -> Vec<f32> {
     (0..len).map(|_| rng.f32() - 0.5).collect()
@@ -35,12 +55,13 @@ fn check(isa: Isa, m: usize, k: usize, n: usize) {
             let (mut direct, mut by_blocks) = (vec![f32::NAN; m * n], vec![f32::NAN; m * n]);
             matmul(isa, left, right, Sink::Matrix(View::new_mut(&mut direct, [m, n])), &mut scratch);
             let out = View::new_mut(&mut by_blocks, [m, n]);
-            let mut finish = |block: View<'_>, [i, j]: [usize; 2]| {
-                let [rows, cols] = block.shape();
-                let target = out.rows(i..i + rows).cols(j..j + cols);
-                copy.run(isa, rows, &[cols], |at| [block, target][at], &mut registers);
-            };
-            matmul(isa, left, right, Sink::Blocks(&mut finish), &mut scratch);
+            matmul(
+                isa,
+                left,
+                right,
+                Sink::Blocks(&mut CopyOut { isa, copy: &copy, out, registers: &mut registers }),
+                &mut scratch,
+            );
             results.extend([direct, by_blocks]);
         }
     }

@@ -14,7 +14,7 @@ const VECTOR_ELEMENT: usize = 8;
 const SCALAR_ELEMENT: usize = 100;
 
 /// The floating-point operations of a node's products, loops aside.
-pub(super) fn flops(block: &Block, node: &Node) -> Dim {
+fn flops(block: &Block, node: &Node) -> Dim {
     match &node.op {
         Op::MatMul(product) => {
             let [[_, depth], _] = product.shapes(&block.types[node.operands[0]], &block.types[node.operands[1]]);

@@ -79,12 +79,22 @@ pub(in crate::exec) struct Loop {
     pub(in crate::exec) body: Plan,
     pub(in crate::exec) params: Vec<(Role, Port)>,
     pub(in crate::exec) results: Vec<(Yield, Port)>,
+    pub(in crate::exec) carries: Vec<Carry>,
     /// The first product of the body, if it has one. It fetches the picked rows that are used next.
     pub(in crate::exec) fetching_step: Option<usize>,
     /// The picked buffers, each with whether a step uses it only after `fetching_step` has begun.
     pub(in crate::exec) stacks: Vec<(BufferId, bool)>,
     /// Whether threads can share its sequences, which a sum over all of them rules out.
     pub(in crate::exec) is_divisible: bool,
+}
+
+/// A parameter and a result of a loop body, which swap their memory after each step.
+#[derive(Clone, Copy)]
+pub(in crate::exec) struct Carry {
+    pub(in crate::exec) param: usize,
+    pub(in crate::exec) result: usize,
+    /// Theirs, in that order.
+    pub(in crate::exec) buffers: [Option<BufferId>; 2],
 }
 
 /// How a value crosses the edge of a loop body. Sizes and levels are those of the body.

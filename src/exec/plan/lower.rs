@@ -144,9 +144,14 @@ impl<'a> Lowering<'a> {
                 self.dense_call(Kernel::Plain(Box::new(plain)), node)
             }
         };
-        let (cost, flops) = (self.size(&cost::cost(block, node)), self.size(&cost::flops(block, node)));
+        let cost = self.cost(|| cost::cost(block, node));
         let label = self.label(node.op.name(), describe(block, node), node.origin);
-        self.plan.steps.push(Step { kernel, inputs, outputs, cost, flops, can_fail: can_fail(node), label });
+        self.plan.steps.push(Step { kernel, inputs, outputs, cost, can_fail: can_fail(node), label });
+    }
+
+    pub(super) fn cost(&mut self, estimate: impl FnOnce() -> Dim) -> SizeId {
+        let cost = if self.tables.len() > 1 { 0.into() } else { estimate() };
+        self.size(&cost)
     }
 
     pub(super) fn label(&self, op: &'static str, detail: String, origin: crate::error::Origin) -> Arc<Label> {

@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-pub(super) use self::kernel::{Kernel, Loop, Plain, Port, Product, RegionCall, RegionOperand, Spacing};
+pub(super) use self::kernel::{Carry, Kernel, Loop, Plain, Port, Product, RegionCall, RegionOperand, Spacing};
 pub(super) use self::lower::lower;
 pub(super) use self::region::fold_of;
 pub(super) use self::sizes::{Level, LevelId, Size, SizeId, SizeTable};
@@ -77,9 +77,8 @@ pub(super) struct Step {
     pub(super) kernel: Kernel,
     pub(super) inputs: SmallVec<[Access; 4]>,
     pub(super) outputs: SmallVec<[Access; 2]>,
-    /// An estimate of its time, in the units of [`cost`].
+    /// An estimate of its time, in the units of [`cost`]; zero in a loop body, which is never split.
     pub(super) cost: SizeId,
-    pub(super) flops: SizeId,
     pub(super) can_fail: bool,
     pub(super) label: Arc<Label>,
 }

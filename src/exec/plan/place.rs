@@ -25,8 +25,7 @@ impl Lowering<'_> {
             kernel,
             inputs: [from].into_iter().collect(),
             outputs: [to].into_iter().collect(),
-            cost: self.size(&(ty.count() * (2 * cost::BYTE * ty.dtype().size()))),
-            flops: self.size(&0.into()),
+            cost: self.cost(|| ty.count() * (2 * cost::BYTE * ty.dtype().size())),
             can_fail: false,
             label: self.label(op, ty.to_string(), origin),
         }

@@ -1,7 +1,7 @@
 //! Lowering a scan.
 
 use super::lower::{Call, Lowering};
-use super::{BufferId, Kernel, Loop, Plan, Port, Target};
+use super::{BufferId, Carry, Home, Kernel, Loop, Plan, Port, Target};
 use crate::ir::ops::{Role, Scan, Yield};
 use crate::ir::{Node, Type, Value};
 
@@ -32,9 +32,11 @@ impl Lowering<'_> {
         let (number, level) = (self.plan.loops, self.level(&span.level));
         self.plan.loops += 1;
         let is_divisible = !scan.results().any(over_all);
+        let carries = carries(scan, &plan);
         let fetching_step = plan.steps.iter().position(|step| matches!(step.kernel, Kernel::Product(_)));
         let (stacks, reverse) = (stacks_by_next_use(&plan, fetching_step.unwrap_or(0)), span.reverse);
-        let kernel = Loop { number, level, reverse, body: plan, params, results, fetching_step, stacks, is_divisible };
+        let kernel =
+            Loop { number, level, reverse, body: plan, params, results, carries, fetching_step, stacks, is_divisible };
         self.dense_call(Kernel::Loop(Box::new(kernel)), node)
     }
 
@@ -45,6 +47,22 @@ impl Lowering<'_> {
         let level = ty.shape().first().filter(|rows| rows.is_ragged()).map(|rows| self.level(rows));
         Port::Held { bytes: self.bytes(ty), row_bytes: self.row_bytes(ty), level }
     }
+}
+
+fn carries(scan: &Scan, body: &Plan) -> Vec<Carry> {
+    let (mut params, mut results) = (vec![None; scan.roles.len()], vec![None; scan.yields.len()]);
+    for (id, buffer) in body.buffers.iter().enumerate() {
+        match buffer.home {
+            Home::Param(param) => params[param] = Some(BufferId(id)),
+            Home::Result(result) => results[result] = Some(BufferId(id)),
+            _ => {}
+        }
+    }
+    let carry = |(result, &how): (usize, &Yield)| {
+        let Yield::Carry(param) = how else { return None };
+        Some(Carry { param, result, buffers: [params[param], results[result]] })
+    };
+    scan.yields.iter().enumerate().filter_map(carry).collect()
 }
 
 /// The picked buffers of a body as its steps use them from `first` on, and then round again.

@@ -10,6 +10,7 @@ use rillgraph_kernels::{Cell, Isa, Picks, View, matmul, region};
 
 use super::frame::Frame;
 use super::memory::Bytes;
+use super::pace::Stint;
 use crate::error::Result;
 use crate::exec::plan::{Access, Kernel, Plan, Step};
 use crate::exec::profile::Recorder;
@@ -20,33 +21,41 @@ pub(super) struct Worker {
     pub(super) products: matmul::Scratch,
     pub(super) regions: region::Scratch,
     pub(super) recorder: Option<Recorder>,
+    pub(super) stint: Stint,
 }
 
 impl Worker {
     pub(super) fn new(isa: Isa) -> Self {
-        Self { isa, products: Default::default(), regions: Default::default(), recorder: None }
+        Self { isa, products: Default::default(), regions: Default::default(), recorder: None, stint: Stint::default() }
     }
 }
 
-/// One of the near-equal shares of a step's work.
+/// One share of a step's work.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Part {
     pub(super) index: usize,
     pub(super) count: usize,
+    /// Where it starts and ends, as fractions of the work.
+    pub(super) bounds: [f64; 2],
 }
 
 impl Part {
-    pub(super) const WHOLE: Part = Part { index: 0, count: 1 };
+    pub(super) const WHOLE: Part = Part { index: 0, count: 1, bounds: [0.0, 1.0] };
+
+    pub(super) fn fraction(self) -> f64 {
+        self.bounds[1] - self.bounds[0]
+    }
 
     /// This share of `0..len`, cut at multiples of `grain`.
     #[inline]
     pub(super) fn of(self, len: usize, grain: usize) -> Range<usize> {
-        let edge = |index: usize| match index {
-            0 => 0,
-            _ if index == self.count => len,
-            _ => len.min((len.div_ceil(self.count) * index + grain / 2) / grain * grain),
+        if self.count == 1 {
+            return 0..len;
+        }
+        let edge = |bound: f64| {
+            if bound == 1.0 { len } else { len.min((bound * len as f64 / grain as f64 + 0.5) as usize * grain) }
         };
-        edge(self.index)..edge(self.index + 1)
+        edge(self.bounds[0])..edge(self.bounds[1])
     }
 }
 
@@ -80,10 +89,14 @@ impl<'a> Call<'a> {
                 .map_err(|error| error.context(step.label.op).at(step.label.origin))?,
         }
         if let (Some(recorder), Some(started)) = (&mut worker.recorder, started) {
-            let whole = (self.part.index == 0).then(|| self.frame[step.flops]);
-            recorder.record(&step.label, started, whole);
+            recorder.record(&step.label, started, (self.part.index == 0).then(|| self.flops()));
         }
         Ok(())
+    }
+
+    fn flops(&self) -> usize {
+        let Kernel::Product(product) = &self.step.kernel else { return 0 };
+        product.sizes.iter().fold(2, |flops, &size| self.frame[size].saturating_mul(flops))
     }
 
     #[inline]
@@ -109,10 +122,10 @@ impl<'a> Call<'a> {
     }
 
     /// An input or output as a matrix, which begins `skip` elements into the buffer.
-    #[inline]
+    #[inline(always)]
     pub(super) fn matrix(&self, access: Access, cell: Cell, skip: usize, [rows, cols]: [usize; 2]) -> View<'a> {
         let (place, picked) = (self.place(access), self.is_picked(access));
-        let rows = if picked { place.len().checked_div(cols * cell.size()).unwrap_or(usize::MAX) } else { rows };
+        let rows = if picked { self.picks.bound() } else { rows };
         // SAFETY: by the module's facts the memory lives, and other threads neither write what this
         // part reads nor use what it writes. No reference to an output exists beside a view.
         let view = unsafe { place.part(skip * cell.size()..place.len()).view(cell, [rows, cols]) };

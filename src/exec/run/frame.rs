@@ -98,6 +98,16 @@ impl Frame {
         self.places[buffer.0]
     }
 
+    /// Moves some buffers that the caller gave, if the plan has them.
+    #[inline]
+    pub(super) fn rebind(&mut self, plan: &Plan, buffers: [Option<BufferId>; 2], memory: [Bytes; 2]) {
+        for (buffer, memory) in buffers.into_iter().zip(memory) {
+            if let Some(BufferId(buffer)) = buffer {
+                self.places[buffer] = memory.part(0..self[plan.buffers[buffer].bytes]);
+            }
+        }
+    }
+
     /// Gives each buffer its address. The caller's memory may be longer than a buffer needs.
     pub(super) fn bind(&mut self, plan: &Plan, arena: Bytes, params: &[Bytes], results: &[Bytes]) {
         for (place, buffer) in self.places.iter_mut().zip(&plan.buffers) {

@@ -11,7 +11,15 @@ use crate::error::{Result, error};
 pub(super) struct Bytes {
     start: *mut u8,
     len: usize,
-    writable: bool,
+    mode: Mode,
+}
+
+/// A whole word, since copying a struct with padding stalls on the stores that made it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(usize)]
+enum Mode {
+    ReadOnly,
+    Writable,
 }
 
 // SAFETY: it is only an address. Each use is unsafe, and answers for other threads.
@@ -21,14 +29,14 @@ unsafe impl Sync for Bytes {}
 
 impl Bytes {
     pub(super) const EMPTY: Bytes =
-        Bytes { start: std::ptr::without_provenance_mut(AlignedBytes::ALIGN), len: 0, writable: true };
+        Bytes { start: std::ptr::without_provenance_mut(AlignedBytes::ALIGN), len: 0, mode: Mode::Writable };
 
     pub(super) fn of(bytes: &[u8]) -> Self {
-        Self { start: bytes.as_ptr().cast_mut(), len: bytes.len(), writable: false }
+        Self { start: bytes.as_ptr().cast_mut(), len: bytes.len(), mode: Mode::ReadOnly }
     }
 
     pub(super) fn of_mut(bytes: &mut [u8]) -> Self {
-        Self { start: bytes.as_mut_ptr(), len: bytes.len(), writable: true }
+        Self { start: bytes.as_mut_ptr(), len: bytes.len(), mode: Mode::Writable }
     }
 
     pub(super) fn len(self) -> usize {
@@ -64,19 +72,19 @@ impl Bytes {
     /// The memory must live for `'a`, and nothing else may use it meanwhile.
     #[inline]
     pub(super) unsafe fn write<'a>(self) -> &'a mut [u8] {
-        assert!(self.writable, "the buffer is not writable");
+        assert!(self.mode == Mode::Writable, "the buffer is not writable");
         // SAFETY: it came from a mutable slice, and the caller answers for the rest.
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
     }
 
     /// # Safety
     /// The memory must live for `'a`, and be shared only as [`View::from_raw`] allows.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn view<'a>(self, cell: Cell, shape: [usize; 2]) -> View<'a> {
         assert!(self.len == 0 || self.start.addr() & (cell.size() - 1) == 0, "the buffer is misaligned");
         let bytes = std::ptr::slice_from_raw_parts_mut(self.start, self.len);
         // SAFETY: it came from a slice and is aligned, and the caller answers for the rest.
-        unsafe { View::from_raw(bytes, cell, shape, self.writable) }
+        unsafe { View::from_raw(bytes, cell, shape, self.mode == Mode::Writable) }
     }
 }
 

@@ -7,6 +7,7 @@
 mod call;
 mod frame;
 mod memory;
+mod pace;
 mod plain;
 mod product;
 mod region;

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use rillgraph_kernels::matmul::{self, COLUMN_GRAIN, Operand, ROW_GRAIN, Right, Sink, packed_width};
-use rillgraph_kernels::{Cell, Isa, View};
+use rillgraph_kernels::matmul::{self, Ahead, COLUMN_GRAIN, Epilogue, Operand, ROW_GRAIN, Right, Sink, packed_width};
+use rillgraph_kernels::{Cell, Isa, View, region};
 
 use super::call::{Call, Part, Worker};
 use super::region::operand_rows;
-use crate::exec::plan::{Product, Spacing};
+use crate::exec::plan::{Product, RegionCall, Spacing};
 use crate::ir::ops::RightLayout;
 use crate::tensor::{elements, elements_mut};
 
@@ -56,17 +56,48 @@ fn multiply(call: &Call<'_>, product: &Product, matrix: usize, [is, js]: [Range<
         let c = view(step.outputs[0], [rows, cols]).rows(is).cols(js);
         return matmul::matmul(*isa, a, b, Sink::Matrix(c), products);
     };
-    let finish = &mut |block: View<'_>, [top, left]: [usize; 2]| {
-        let ([height, width], top, left) = (block.shape(), is.start + top, js.start + left);
-        let operand = |index: usize| {
-            if index == 0 {
-                return block;
-            }
-            let operand = epilogue.operands[index];
-            let view = operand_rows(call, step.access(index + 1), operand, rows, top..top + height);
-            if matches!(operand.spacing, Spacing::Full | Spacing::Row) { view.cols(left..left + width) } else { view }
-        };
-        epilogue.region.run(*isa, height, &[width], operand, regions);
-    };
+    let finish = &mut Finish(Blocks { call, epilogue, rows, corner: [is.start, js.start], isa: *isa }, regions);
     matmul::matmul(*isa, a, b, Sink::Blocks(finish), products);
+}
+
+/// Runs a region on the blocks of a product.
+struct Finish<'a>(Blocks<'a>, &'a mut region::Scratch);
+
+/// The operands of an epilogue, for the part of a product from `corner` on.
+#[derive(Clone, Copy)]
+struct Blocks<'a> {
+    call: &'a Call<'a>,
+    epilogue: &'a RegionCall,
+    rows: usize,
+    corner: [usize; 2],
+    isa: Isa,
+}
+
+impl<'a> Blocks<'a> {
+    /// What a block needs of an operand of the region other than the product.
+    #[inline(always)]
+    fn operand(&self, index: usize, [is, js]: &[Range<usize>; 2]) -> View<'a> {
+        let (call, operand, [top, left]) = (self.call, self.epilogue.operands[index], self.corner);
+        let view = operand_rows(call, call.step.access(index + 1), operand, self.rows, top + is.start..top + is.end);
+        if matches!(operand.spacing, Spacing::Full | Spacing::Row) {
+            view.cols(left + js.start..left + js.end)
+        } else {
+            view
+        }
+    }
+}
+
+impl Epilogue for Finish<'_> {
+    fn expect(&self, block: [Range<usize>; 2], ahead: &mut Ahead) {
+        // A loop fetches its own rows, and outputs are mostly written over inputs.
+        if !self.0.call.step.label.in_loop {
+            (1..self.0.call.step.inputs.len() - 1).for_each(|input| ahead.push(self.0.operand(input, &block)));
+        }
+    }
+
+    fn finish(&mut self, block: [Range<usize>; 2], sums: View<'_>) {
+        let (Finish(blocks, scratch), [height, width]) = (self, sums.shape());
+        let operand = |index: usize| if index == 0 { sums } else { blocks.operand(index, &block) };
+        blocks.epilogue.region.run(blocks.isa, height, &[width], operand, scratch);
+    }
 }

@@ -9,23 +9,24 @@ use super::call::{Call, Worker};
 use crate::exec::plan::{Access, RegionCall, RegionOperand, Spacing};
 
 /// The width of the rows that a region without any of its own is cut into.
-const FLAT_WIDTH: usize = 256;
+const FLAT_WIDTH: usize = 128;
 
 pub(super) fn run(call: &Call<'_>, region: &RegionCall, worker: &mut Worker) {
     let Call { frame, step, .. } = *call;
     let rows = frame[region.rows];
     let access = |index: usize| step.access(index);
-    if region.is_flat && !(0..region.operands.len()).any(|index| call.is_picked(access(index))) {
+    if region.is_flat && !step.inputs.iter().chain(&step.outputs).any(|&access| call.is_picked(access)) {
         return run_flat(call, region, rows * frame[region.open_widths[0]], worker);
     }
     let share = call.part.of(rows, 1);
-    let open: SmallVec<[usize; 4]> = region.open_widths.iter().map(|&width| frame[width]).collect();
+    let mut open = SmallVec::<[usize; 4]>::new();
+    region.open_widths.iter().for_each(|&width| open.push(frame[width]));
     let operand = |index: usize| operand_rows(call, access(index), region.operands[index], rows, share.clone());
     region.region.run(worker.isa, share.len(), &open, operand, &mut worker.regions);
 }
 
 /// A range of the rows of an operand of a region that has `rows` in all.
-#[inline]
+#[inline(always)]
 pub(super) fn operand_rows<'a>(
     call: &Call<'a>,
     access: Access,

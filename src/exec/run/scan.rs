@@ -15,7 +15,7 @@ use super::call::{Call, Part, Worker};
 use super::frame::{Frame, Surroundings};
 use super::memory::{Arena, Bytes};
 use crate::error::Result;
-use crate::exec::plan::{Access, Kernel, Level, Loop, Plan, Port};
+use crate::exec::plan::{Access, Carry, Kernel, Level, Loop, Plan, Port};
 use crate::ir::ops::{Role, Yield};
 
 /// What a step costs beyond its rows, in rows: mostly reading the weights once more.
@@ -37,13 +37,14 @@ pub(super) fn run(call: &Call<'_>, scan: &Loop, worker: &mut Worker) -> Result<(
         let before = state.cursor.items.len();
         state.cursor.move_to(&call.frame[scan.level], time, scan.reverse);
         let active = state.cursor.items.len();
-        state.retire(call, scan, active..before);
+        if active < before {
+            state.retire(call, scan, active..before);
+        }
         if active == 0 {
             break;
         }
-        if active < before || !scan.body.sizes.levels.is_empty() {
-            state.cursor.measure(scan, call.frame, &mut state.frame, true);
-            state.frame.check(&scan.body)?;
+        if time == 0 || active < before || !scan.body.sizes.levels.is_empty() {
+            state.resize(call, scan)?;
         }
         state.step(call, scan, worker)?;
     }
@@ -179,19 +180,25 @@ enum Way {
     Out,
 }
 
-/// A part's share of `count` sequences of descending lengths, so that the dearest part is cheapest.
+/// A part's share of `count` sequences of descending lengths.
+///
+/// A sequence costs its rows, and the steps that the next shorter one lacks. Those are what makes
+/// an earlier part run for more steps than a later one.
 fn balanced_run(count: usize, length: impl Fn(usize) -> usize, part: Part) -> Range<usize> {
-    let end_of_run = |start: usize, budget: usize| {
-        let mut spent = if start < count { STEP_OVERHEAD * length(start) } else { 0 };
-        (start..count).find(|&rank| (spent += length(rank), spent > budget).1).unwrap_or(count)
+    let cost = |rank: usize| {
+        let next = length((rank + 1).min(count - 1));
+        (length(rank) + STEP_OVERHEAD * (length(rank) - next)) as f64
     };
-    let end_of = |parts: usize, budget: usize| (0..parts).fold(0, |start, _| end_of_run(start, budget));
-    let (mut low, mut enough) = (0, (STEP_OVERHEAD + 1) * (0..count).map(&length).sum::<usize>());
-    while low < enough {
-        let budget = low.midpoint(enough);
-        if end_of(part.count, budget) == count { enough = budget } else { low = budget + 1 }
-    }
-    end_of(part.index, enough)..end_of(part.index + 1, enough)
+    let total: f64 = (0..count).map(cost).sum();
+    let edge = |bound: f64| {
+        let mut spent = 0.0;
+        let before = |&rank: &usize| {
+            spent += cost(rank);
+            spent - cost(rank) / 2.0 < bound * total
+        };
+        if bound == 1.0 { count } else { (0..count).take_while(before).count() }
+    };
+    edge(part.bounds[0])..edge(part.bounds[1])
 }
 
 /// What one part of a loop keeps from run to run, so that it need not allocate.
@@ -252,14 +259,16 @@ impl LoopState {
         Ok(())
     }
 
-    fn step(&mut self, call: &Call<'_>, scan: &Loop, worker: &mut Worker) -> Result<()> {
+    /// Fits the frame to the running sequences, and brings in the steps that are ragged.
+    fn resize(&mut self, call: &Call<'_>, scan: &Loop) -> Result<()> {
         let Self { cursor, frame, arena, stores: [param_stores, result_stores], params, results } = self;
-        let (plan, running) = (&scan.body, 0..cursor.items.len());
+        cursor.measure(scan, call.frame, frame, true);
+        frame.check(&scan.body)?;
         for (index, &param) in scan.params.iter().enumerate() {
             if let (Role::Step, port @ Port::Held { bytes, .. }) = param {
                 params[index] = param_stores[index].reserve(frame[bytes])?;
                 let outside = call.place(call.step.inputs[index]);
-                cursor.exchange(frame, port, running.clone(), [outside, params[index]], Way::In);
+                cursor.exchange(frame, port, 0..cursor.items.len(), [outside, params[index]], Way::In);
             }
         }
         for (index, &result) in scan.results.iter().enumerate() {
@@ -267,9 +276,13 @@ impl LoopState {
                 results[index] = result_stores[index].reserve(frame[bytes])?;
             }
         }
-        frame.bind(plan, arena.reserve(frame.arena_bytes())?, params, results);
+        frame.bind(&scan.body, arena.reserve(frame.arena_bytes())?, params, results);
+        Ok(())
+    }
 
-        let picks = Picks::new(&cursor.items);
+    fn step(&mut self, call: &Call<'_>, scan: &Loop, worker: &mut Worker) -> Result<()> {
+        let Self { cursor, frame, params, results, .. } = self;
+        let (plan, picks) = (&scan.body, Picks::new(&cursor.items));
         for (index, step) in plan.steps.iter().enumerate() {
             if scan.fetching_step == Some(index) && call.frame[call.step.cost] >= FAR_COST {
                 cursor.fetch_ahead(scan, frame, &mut worker.products.ahead);
@@ -277,14 +290,15 @@ impl LoopState {
             Call { plan, frame, step, picks, part: Part::WHOLE }.run(worker)?;
         }
 
-        for (index, &result) in scan.results.iter().enumerate() {
-            match result {
-                (Yield::Carry(param), _) => std::mem::swap(&mut params[param], &mut results[index]),
-                (Yield::Stack, port @ Port::Held { .. }) => {
-                    let outside = call.place(call.step.outputs[index]);
-                    cursor.exchange(frame, port, running.clone(), [outside, results[index]], Way::Out);
+        for &Carry { param, result, buffers } in &scan.carries {
+            std::mem::swap(&mut params[param], &mut results[result]);
+            frame.rebind(plan, buffers, [params[param], results[result]]);
+        }
+        if !plan.sizes.levels.is_empty() {
+            for ((&(how, port), &output), &held) in scan.results.iter().zip(&call.step.outputs).zip(&*results) {
+                if how == Yield::Stack {
+                    cursor.exchange(frame, port, 0..cursor.items.len(), [call.place(output), held], Way::Out);
                 }
-                _ => {}
             }
         }
         Ok(())
@@ -292,16 +306,9 @@ impl LoopState {
 
     /// Hands out the final carries of sequences that have ended.
     fn retire(&self, call: &Call<'_>, scan: &Loop, ranks: Range<usize>) {
-        for (&(how, port), &output) in scan.results.iter().zip(&call.step.outputs) {
-            if let (Yield::Carry(param), false) = (how, ranks.is_empty()) {
-                self.cursor.exchange(
-                    &self.frame,
-                    port,
-                    ranks.clone(),
-                    [call.place(output), self.params[param]],
-                    Way::Out,
-                );
-            }
+        for &Carry { param, result, .. } in &scan.carries {
+            let memory = [call.place(call.step.outputs[result]), self.params[param]];
+            self.cursor.exchange(&self.frame, scan.results[result].1, ranks.clone(), memory, Way::Out);
         }
     }
 

@@ -8,12 +8,13 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rillgraph_kernels::{FlushDenormals, Picks};
 
 use super::call::{Call, Part, Worker};
 use super::frame::Frame;
+use super::pace::Paces;
 use crate::error::{Error, Result, error};
 use crate::exec::plan::{Kernel, Plan, Step};
 
@@ -57,6 +58,7 @@ pub(super) struct Team {
     stages: Vec<Stage>,
     /// The cost dealt to each lane in one stage.
     loads: Vec<usize>,
+    paces: Paces,
 }
 
 fn total_cost<'a>(frame: &Frame, steps: impl IntoIterator<Item = &'a Step>) -> usize {
@@ -69,7 +71,7 @@ impl Team {
         let builder = rayon::ThreadPoolBuilder::new().num_threads(lanes - 1);
         let pool = builder.thread_name(|index| format!("rillgraph-{}", index + 1)).build();
         let pool = pool.map_err(|why| error!(Config, "cannot start {lanes} threads: {why}"))?;
-        Ok(Self { pool, grain, tasks: Vec::new(), stages: Vec::new(), loads: vec![0; lanes] })
+        Ok(Self { pool, grain, tasks: Vec::new(), stages: Vec::new(), loads: vec![0; lanes], paces: Paces::new(lanes) })
     }
 
     /// Cuts steps into tasks, and deals each to the lane that has least so far.
@@ -92,7 +94,7 @@ impl Team {
                     false => lanes,
                 };
                 let count = if step.kernel.is_divisible() { most.min(cost / self.grain.task).max(1) } else { 1 };
-                for part in (0..count).map(|index| Part { index, count }) {
+                for part in (0..count).map(|index| Part { index, count, bounds: self.paces.bounds(index, count) }) {
                     // A step that takes all lanes deals its rows as the last one did, to their caches.
                     let lane = match count == lanes {
                         true => part.index,
@@ -132,7 +134,9 @@ impl Team {
             // The scope would wait too, but asleep, and waking takes longer than this.
             wait_until(|| run.helpers.load(Acquire) == 0 || run.stop_after.load(Relaxed) != usize::MAX);
         });
-        run.failure.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(()), |(_, error)| Err(error))
+        let failure = run.failure.into_inner().unwrap_or_else(PoisonError::into_inner);
+        self.paces.learn(workers.iter_mut().map(|worker| std::mem::take(&mut worker.stint)));
+        failure.map_or(Ok(()), |(_, error)| Err(error))
     }
 }
 
@@ -161,17 +165,21 @@ impl Run<'_> {
             }
             let own = tasks.clone().filter(|&task| self.team.tasks[task].lane == lane);
             let others = tasks.clone().rev().filter(|_| *is_shared);
-            own.chain(others).for_each(|task| self.attempt(task, worker));
+            own.chain(others).for_each(|task| self.attempt(task, lane, worker));
         }
     }
 
-    fn attempt(&self, index: usize, worker: &mut Worker) {
+    fn attempt(&self, index: usize, lane: usize, worker: &mut Worker) {
         let (plan, frame, task) = (self.plan, self.frame, &self.team.tasks[index]);
         if task.claimed.load(Relaxed) || task.claimed.swap(true, Relaxed) {
             return;
         }
         let call = Call { plan, frame, step: &plan.steps[task.step], picks: Picks::default(), part: task.part };
-        if let Err(error) = call.run(worker) {
+        let (started, outcome) = (Instant::now(), call.run(worker));
+        if task.lane == lane && task.part.count == self.team.loads.len() {
+            worker.stint.add(frame[call.step.cost] as f64 * task.part.fraction(), started.elapsed());
+        }
+        if let Err(error) = outcome {
             self.stop_after.fetch_min(index, Relaxed);
             let mut failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner);
             if failure.as_ref().is_none_or(|&(earliest, _)| index < earliest) {

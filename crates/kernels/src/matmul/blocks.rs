@@ -4,25 +4,34 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
-use super::pack::{copy_rows, pack_panels};
+use super::pack::{CopyRows, Pack};
 use super::tile::{Strip, TILE_ROWS, panel_width};
 use super::{Ahead, COLUMN_GRAIN, Operand, Right, Scratch, Sink, packed_width};
 use crate::View;
+use crate::lanes::MAX_LANES;
 
-/// The greatest depth of a block.
-const MAX_DEPTH: usize = 256;
-/// Floats in a block of the right operand, which stays in L2 while all rows pass over it.
-const RIGHT_BLOCK: usize = 64 * 1024;
+/// The most that is worked on at once.
+struct Limits {
+    depth: usize,
+    /// Floats in a block of the right operand, which stays in L2 while all rows pass over it.
+    right: usize,
+    /// Rows that pass over one panel together.
+    group: usize,
+}
+
+const PLAIN: Limits = Limits { depth: 512, right: 96 * 1024, group: MAX_GROUP };
+/// A transposed left operand is copied group by group, and the copy should stay in L1.
+const TRANSPOSED: Limits = Limits { depth: 192, right: 72 * 1024, group: 4 * TILE_ROWS };
+const COPY_WIDTH: usize = TRANSPOSED.group.next_multiple_of(MAX_LANES);
+const MAX_GROUP: usize = 8 * TILE_ROWS;
 const MAX_COLS: usize = 1024;
-/// Rows that pass over one panel while it is in L1.
-const GROUP: usize = 4 * TILE_ROWS;
 /// Floats of unfinished sums kept between depth blocks when there is no matrix to hold them.
 const PENDING_SUMS: usize = 192 * 1024;
 /// With no more rows than this, packing a row-major operand costs more than it saves.
 const FEW_ROWS: usize = 2 * TILE_ROWS;
 
 /// Floats of scratch for the left operand, the right operand and the sums.
-pub(super) const SCRATCH: [usize; 3] = [MAX_DEPTH * GROUP, RIGHT_BLOCK, PENDING_SUMS];
+pub(super) const SCRATCH: [usize; 3] = [TRANSPOSED.depth * COPY_WIDTH, PLAIN.right, PENDING_SUMS];
 
 /// A product with at least one row and column, whose shapes agree.
 pub(super) struct Product<'a, 'f> {
@@ -49,25 +58,49 @@ fn cut(len: usize, most: usize, grain: usize) -> impl Iterator<Item = Range<usiz
 impl WithSimd for Product<'_, '_> {
     type Output = ();
 
+    /// The steps of a loop mostly have products of one block, for which cutting would be dear.
     #[inline(always)]
     fn with_simd<S: Simd>(self, s: S) {
+        let ([rows, depth], [_, cols]) = (self.a.shape(), self.b.shape());
+        let is_one_block = rows <= PLAIN.group && depth <= PLAIN.depth && cols <= MAX_COLS;
+        let (Right::Packed(data, _), true) = (self.b, is_one_block && !self.a.transposed) else {
+            return self.run_blocks(s);
+        };
+        let (Product { a, sink, scratch, .. }, panels) = (self, Panels::Packed { data, depth, rows: 0..depth });
+        let Scratch { sums, starts, ahead, .. } = scratch;
+        match sink {
+            Sink::Matrix(c) => multiply_group(s, a, &panels, c, false, starts, ahead),
+            Sink::Blocks(epilogue) => {
+                let width = packed_width(cols);
+                let c = View::new_mut(sums.floats(rows * width), [rows, width]).cols(0..cols);
+                multiply_group(s, a, &panels, c, false, starts, ahead);
+                epilogue.finish([0..rows, 0..cols], c);
+            }
+        }
+    }
+}
+
+impl Product<'_, '_> {
+    #[inline(never)]
+    fn run_blocks<S: Simd>(self, s: S) {
         let Product { a, b, mut sink, scratch } = self;
         let ([rows, depth], [_, cols]) = (a.shape(), b.shape());
-        let block_depth = cut(depth, MAX_DEPTH, 1).next().map_or(0, |first| first.len());
-        let block_cols = if block_depth * packed_width(cols) <= RIGHT_BLOCK {
+        let most = if a.transposed { TRANSPOSED } else { PLAIN };
+        let block_depth = cut(depth, most.depth, 1).next().map_or(0, |first| first.len());
+        let block_cols = if block_depth * packed_width(cols) <= most.right {
             MAX_COLS
         } else {
-            MAX_COLS.min(RIGHT_BLOCK / block_depth / COLUMN_GRAIN * COLUMN_GRAIN)
+            MAX_COLS.min(most.right / block_depth / COLUMN_GRAIN * COLUMN_GRAIN)
         };
-        let keeps_sums = matches!(sink, Sink::Blocks(_)) && depth > MAX_DEPTH;
-        let block_rows = if keeps_sums { PENDING_SUMS / block_cols / GROUP * GROUP } else { rows };
+        let keeps_sums = matches!(sink, Sink::Blocks(_)) && depth > most.depth;
+        let block_rows = if keeps_sums { PENDING_SUMS / block_cols / most.group * most.group } else { rows };
 
         for js in cut(cols, block_cols, COLUMN_GRAIN) {
             let (b, width) = (b.cols(js.clone()), packed_width(js.len()));
             for is in cut(rows, block_rows, TILE_ROWS) {
-                for ks in cut(depth, MAX_DEPTH, 1) {
+                for ks in cut(depth, most.depth, 1) {
                     let panels = Panels::new(s, b, ks.clone(), rows, &mut scratch.right);
-                    for group in cut(is.len(), GROUP, TILE_ROWS) {
+                    for group in cut(is.len(), most.group, TILE_ROWS) {
                         let at = is.start + group.start..is.start + group.end;
                         let c = match &sink {
                             Sink::Matrix(c) => c.rows(at.clone()).cols(js.clone()),
@@ -80,13 +113,17 @@ impl WithSimd for Product<'_, '_> {
                         let mut left = a.rows(at.clone()).cols(ks.clone());
                         if left.transposed {
                             // In place, each step in depth would touch another page.
-                            let copy = scratch.left.floats(ks.len() * GROUP);
-                            copy_rows(s, left.view, copy, GROUP);
-                            left.view = View::new(copy, [ks.len(), GROUP]).cols(0..at.len());
+                            let stride = most.group.next_multiple_of(S::F32_LANES);
+                            let copy = scratch.left.floats(ks.len() * stride);
+                            s.vectorize(CopyRows(left.view, copy, stride));
+                            left.view = View::new(copy, [ks.len(), stride]).cols(0..at.len());
                         }
-                        multiply_group(s, left, &panels, c, ks.start > 0, &mut scratch.ahead);
-                        if let (Sink::Blocks(finish), true) = (&mut sink, ks.end == depth) {
-                            finish(c, [at.start, js.start]);
+                        if let (Sink::Blocks(epilogue), true) = (&sink, ks.end == depth) {
+                            epilogue.expect([at.clone(), js.clone()], &mut scratch.ahead);
+                        }
+                        multiply_group(s, left, &panels, c, ks.start > 0, &mut scratch.starts, &mut scratch.ahead);
+                        if let (Sink::Blocks(epilogue), true) = (&mut sink, ks.end == depth) {
+                            epilogue.finish([at, js.clone()], c);
                         }
                     }
                 }
@@ -115,7 +152,7 @@ impl<'a> Panels<'a> {
             }
             Right::Plain(b) => {
                 let data = scratch.floats(ks.len() * packed_width(cols));
-                pack_panels(s, b.rows(ks.clone()), data);
+                s.vectorize(Pack(b.rows(ks.clone()), data));
                 Panels::Packed { data, depth: ks.len(), rows: 0..ks.len() }
             }
         }
@@ -136,12 +173,35 @@ impl<'a> Panels<'a> {
     }
 }
 
+/// Room for the address of each row of a group.
+pub(super) struct Starts {
+    a: [*const f32; MAX_GROUP],
+    c: [*mut f32; MAX_GROUP],
+}
+
+// SAFETY: each group rewrites the addresses before it uses them.
+unsafe impl Send for Starts {}
+
+impl Default for Starts {
+    fn default() -> Self {
+        Self { a: [std::ptr::null(); MAX_GROUP], c: [std::ptr::null_mut(); MAX_GROUP] }
+    }
+}
+
 /// Computes `c = a · b`, or continues the sums in `c`.
 #[inline(always)]
-fn multiply_group<S: Simd>(s: S, a: Operand<'_>, b: &Panels<'_>, c: View<'_>, resume: bool, ahead: &mut Ahead) {
+fn multiply_group<S: Simd>(
+    s: S,
+    a: Operand<'_>,
+    b: &Panels<'_>,
+    c: View<'_>,
+    resume: bool,
+    starts: &mut Starts,
+    ahead: &mut Ahead,
+) {
     let [rows, depth] = a.shape();
     let a_step = if a.transposed { a.view.float_stride() } else { 1 };
-    let (mut a_rows, mut c_rows) = ([std::ptr::null(); GROUP], [std::ptr::null_mut(); GROUP]);
+    let Starts { a: a_rows, c: c_rows } = starts;
     for i in 0..rows {
         a_rows[i] = if a.transposed { a.view.base.cast::<f32>().wrapping_add(i) } else { a.view.row(i).cast() };
         c_rows[i] = c.row(i).cast();

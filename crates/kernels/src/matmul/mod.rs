@@ -90,8 +90,17 @@ impl Right<'_> {
 pub enum Sink<'a, 'f> {
     /// Into a matrix.
     Matrix(View<'a>),
-    /// To a function, block by block while each is in cache, with its first row and column.
-    Blocks(&'f mut dyn FnMut(View<'_>, [usize; 2])),
+    /// To an epilogue, block by block while each is in cache.
+    Blocks(&'f mut dyn Epilogue),
+}
+
+/// What is done with the blocks of a product, each of which is given as its rows and columns.
+pub trait Epilogue {
+    /// Says what memory a block will need, before it is computed.
+    fn expect(&self, block: [Range<usize>; 2], ahead: &mut Ahead);
+
+    /// Takes a block's sums.
+    fn finish(&mut self, block: [Range<usize>; 2], sums: View<'_>);
 }
 
 /// Working memory for one thread's products.
@@ -99,6 +108,7 @@ pub struct Scratch {
     left: AlignedBytes,
     right: AlignedBytes,
     sums: AlignedBytes,
+    starts: blocks::Starts,
     /// What the next products fetch while they compute.
     pub ahead: Ahead,
 }
@@ -107,7 +117,7 @@ impl Default for Scratch {
     /// Reserves all that any product needs; pages cost memory only once they are used.
     fn default() -> Self {
         let [left, right, sums] = blocks::SCRATCH.map(|n| AlignedBytes::zeroed(n * size_of::<f32>()));
-        Self { left, right, sums, ahead: Ahead::default() }
+        Self { left, right, sums, starts: Default::default(), ahead: Ahead::default() }
     }
 }
 
@@ -115,7 +125,7 @@ impl Default for Scratch {
 ///
 /// # Panics
 /// If the shapes disagree, or the sink is not writable.
-#[inline]
+#[inline(always)]
 pub fn matmul(isa: Isa, a: Operand<'_>, b: Right<'_>, sink: Sink<'_, '_>, scratch: &mut Scratch) {
     let ([rows, depth], [b_depth, cols]) = (a.shape(), b.shape());
     assert_eq!(depth, b_depth, "the operands have different depths");
@@ -123,6 +133,6 @@ pub fn matmul(isa: Isa, a: Operand<'_>, b: Right<'_>, sink: Sink<'_, '_>, scratc
         assert!(c.writable && c.cell == Cell::Float && c.shape() == [rows, cols], "unfit result");
     }
     if rows > 0 && cols > 0 {
-        isa.dispatch(blocks::Product { a, b, sink, scratch });
+        isa.select(blocks::Product { a, b, sink, scratch });
     }
 }

@@ -20,21 +20,35 @@ pub fn packed_width(cols: usize) -> usize {
 /// The layout depends on `isa`. Ranges of columns that start at multiples of
 /// [`COLUMN_GRAIN`](super::COLUMN_GRAIN) can be packed apart, into consecutive parts of `out`.
 pub fn pack(isa: Isa, b: Operand<'_>, out: &mut [f32]) {
-    struct Pack<'a>(Operand<'a>, &'a mut [f32]);
-
-    impl WithSimd for Pack<'_> {
-        type Output = ();
-
-        #[inline(always)]
-        fn with_simd<S: Simd>(self, s: S) {
-            pack_panels(s, self.0, self.1);
-        }
-    }
     isa.dispatch(Pack(b, out));
 }
 
+/// Does [`pack`].
+pub(super) struct Pack<'a>(pub(super) Operand<'a>, pub(super) &'a mut [f32]);
+
+impl WithSimd for Pack<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, s: S) {
+        pack_panels(s, self.0, self.1);
+    }
+}
+
+/// Does [`copy_rows`].
+pub(super) struct CopyRows<'a>(pub(super) View<'a>, pub(super) &'a mut [f32], pub(super) usize);
+
+impl WithSimd for CopyRows<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, s: S) {
+        copy_rows(s, self.0, self.1, self.2);
+    }
+}
+
 #[inline(always)]
-pub(super) fn pack_panels<S: Simd>(s: S, b: Operand<'_>, out: &mut [f32]) {
+fn pack_panels<S: Simd>(s: S, b: Operand<'_>, out: &mut [f32]) {
     /// Rows copied to every panel in turn, so that the source is read nearly in order.
     const BAND: usize = 16;
 
@@ -57,7 +71,7 @@ pub(super) fn pack_panels<S: Simd>(s: S, b: Operand<'_>, out: &mut [f32]) {
 
 /// Copies the rows of `from` to `to`, `stride` floats apart and padded to whole vectors.
 #[inline(always)]
-pub(super) fn copy_rows<S: Simd>(s: S, from: View<'_>, to: &mut [f32], stride: usize) {
+fn copy_rows<S: Simd>(s: S, from: View<'_>, to: &mut [f32], stride: usize) {
     const ROWS_AHEAD: usize = 8;
 
     let (lanes, step) = (S::F32_LANES, from.float_stride());

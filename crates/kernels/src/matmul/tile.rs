@@ -8,10 +8,10 @@ use crate::lanes::{Lanes, prefetch};
 /// The most rows of a tile.
 pub(super) const TILE_ROWS: usize = 6;
 
-/// Steps in depth between bursts of fetching ahead, for a tile of two vectors: about 200 cycles.
-const STRETCH: usize = 32;
+/// Steps in depth between bursts of fetching ahead, for a tile of two vectors: about 400 cycles.
+const STRETCH: usize = 64;
 /// Lines in a burst. More would wait for the core's miss buffers.
-const LINES_AHEAD: usize = 8;
+const LINES_AHEAD: usize = 14;
 
 /// The most columns of a tile, which is the width of a packed panel.
 pub(super) const fn panel_width<S: Simd>() -> usize {
@@ -56,7 +56,7 @@ impl Strip<'_> {
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
     unsafe fn tile<S: Simd, const R: usize, const V: usize>(&self, s: S, top: usize, ahead: &mut Ahead) {
-        let Strip { cols, depth, a_step, mut b, b_step, left, resume, .. } = *self;
+        let Strip { cols, depth, a_step, b, b_step, left, resume, .. } = *self;
         let (a, c) = (&self.a[top..top + R], &self.c[top..top + R]);
         let a: [*const f32; R] = std::array::from_fn(|i| a[i]);
         let (lanes, is_whole) = (S::F32_LANES, cols == V * S::F32_LANES);
@@ -73,14 +73,16 @@ impl Strip<'_> {
                     }
                 }
             }
-            let (mut offset, mut rest) = (0, depth);
-            while rest > 0 {
-                let mut stretch = rest;
+            let mut done = 0;
+            while done < depth {
+                let mut stretch = depth - done;
                 if !ahead.is_empty() {
                     ahead.fetch(LINES_AHEAD);
-                    stretch = rest.min(STRETCH * 2 / V.max(2));
+                    stretch = stretch.min(STRETCH * 2 / V.max(2));
                 }
-                rest -= stretch;
+                let (mut offset, mut b) = (done * a_step, b.wrapping_add(done * b_step));
+                // Opaque, or the loop would also keep up the addresses that the next one starts from.
+                done = std::hint::black_box(done + stretch);
                 for _ in 0..stretch {
                     let mut row = [s.splat_f32s(0.0); V];
                     for v in 0..V {

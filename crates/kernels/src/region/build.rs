@@ -21,7 +21,7 @@ pub(super) enum Def {
 pub(super) struct Value {
     pub(super) def: Def,
     pub(super) width: Width,
-    /// Whether all columns are equal, so that one vector per row holds the value.
+    /// Whether all columns are equal, so that a few vectors per row hold the value.
     pub(super) splat: bool,
 }
 
@@ -136,8 +136,8 @@ impl Builder {
         uses
     }
 
-    /// Merges sums, differences and products into their only reader when it is one too, and
-    /// products into a sum along rows, which saves a store and a load per element.
+    /// Merges arithmetic into its only reader when that is arithmetic too, or a sum along rows,
+    /// which saves a store and a load per element.
     fn chain(&mut self) {
         let uses = self.use_counts();
         for index in 0..self.values.len() {
@@ -147,16 +147,21 @@ impl Builder {
                 self.values[index].def = Def::Compute(Opcode::Dot, factors.to_vec());
             }
             let Some((outer, pair)) = self.as_link(Id(index)) else { continue };
-            for side in 0..2 {
-                let (first, other) = (pair[side], pair[1 - side]);
-                let Some((inner, [a, b])) = self.as_link(first) else { continue };
-                if uses[first.0] == 1 && self.values[first.0].splat == self.values[index].splat {
-                    let outer = if let (Link::Sub, 1) = (outer, side) { Link::SubFrom } else { outer };
-                    let chain = Opcode::Chain { inner, outer };
-                    self.values[index].def = Def::Compute(chain, vec![a, b, other]);
-                    break;
+            let absorbed = pair.map(|id| {
+                self.as_link(id).filter(|_| uses[id.0] == 1 && self.values[id.0].splat == self.values[index].splat)
+            });
+            let (opcode, operands) = match (outer, absorbed) {
+                (Link::Add, [Some((Link::Mul, [a, b])), Some((Link::Mul, [c, d]))]) => {
+                    (Opcode::SumOfProducts, vec![a, b, c, d])
                 }
-            }
+                (_, [Some((inner, [a, b])), _]) => (Opcode::Chain { inner, outer }, vec![a, b, pair[1]]),
+                (Link::Add | Link::Sub | Link::Mul, [_, Some((inner, [a, b]))]) => {
+                    let outer = if let Link::Sub = outer { Link::SubFrom } else { outer };
+                    (Opcode::Chain { inner, outer }, vec![a, b, pair[0]])
+                }
+                _ => continue,
+            };
+            self.values[index].def = Def::Compute(opcode, operands);
         }
     }
 
@@ -166,6 +171,7 @@ impl Builder {
             Map::Add => Link::Add,
             Map::Sub => Link::Sub,
             Map::Mul => Link::Mul,
+            Map::Div => Link::Div,
             _ => return None,
         };
         Some((link, operands.as_slice().try_into().ok()?))

@@ -1,8 +1,8 @@
 //! Giving each value of a region a place, and each place a register.
 
 use super::build::{Builder, Def, Id};
+use super::sweep::SPLAT_WIDTH;
 use super::{Instruction, Map, Opcode, Operand, Place, Region, Width};
-use crate::lanes::MAX_LANES;
 
 pub(super) fn compile(graph: &Builder) -> Region {
     let uses = graph.use_counts();
@@ -34,7 +34,7 @@ pub(super) fn compile(graph: &Builder) -> Region {
         if let Def::Constant(number) = value.def {
             let buffer = region.operands.len() + region.constants.len();
             places[index] = Some(Place { splat: true, ..whole(buffer) });
-            region.constants.push([number; MAX_LANES]);
+            region.constants.push([number; SPLAT_WIDTH]);
         }
     }
     let first_register = region.operands.len() + region.constants.len();
@@ -42,7 +42,7 @@ pub(super) fn compile(graph: &Builder) -> Region {
         if let (Def::Compute(..) | Def::Concat(_), None) = (&value.def, places[index]) {
             let buffer = first_register + region.registers.len();
             places[index] = Some(Place { splat: value.splat, ..whole(buffer) });
-            region.registers.push(if value.splat { Width::Fixed(MAX_LANES) } else { value.width });
+            region.registers.push(if value.splat { Width::Fixed(SPLAT_WIDTH) } else { value.width });
         }
         if let (Def::Concat(parts), Some(mut place)) = (&value.def, places[index]) {
             for &(part, cols) in parts {
@@ -56,7 +56,7 @@ pub(super) fn compile(graph: &Builder) -> Region {
     let copy = |code: &mut Vec<Instruction>, source: Place, target: Place, width| {
         if source != target {
             let (opcode, width) = (Opcode::Map(Map::Copy), Some(width));
-            code.push(Instruction { opcode, width, target, is_padded: false, sources: [source; 3] });
+            code.push(Instruction { opcode, width, target, is_padded: false, sources: [source; 4] });
         }
     };
     for (index, value) in live() {
@@ -67,7 +67,7 @@ pub(super) fn compile(graph: &Builder) -> Region {
                 places[index] = Place { offset: places[x.0].offset + start, ..places[x.0] };
             }
             Def::Compute(opcode, operands) => {
-                let sources = [0, 1, 2].map(|i| places[operands[i.min(operands.len() - 1)].0]);
+                let sources = [0, 1, 2, 3].map(|i| places[operands[i.min(operands.len() - 1)].0]);
                 let sweeps = !value.splat || matches!(opcode, Opcode::Fold(_) | Opcode::Dot);
                 let (opcode, width) = (*opcode, sweeps.then_some(value.width));
                 let target = places[index];

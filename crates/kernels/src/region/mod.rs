@@ -73,6 +73,7 @@ enum Link {
     /// The second operand minus the first.
     SubFrom,
     Mul,
+    Div,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -82,6 +83,8 @@ enum Opcode {
         inner: Link,
         outer: Link,
     },
+    /// `a·b + c·d`.
+    SumOfProducts,
     /// Folds each row into a splat.
     Fold(Fold),
     /// Sums the products of two rows into a splat.
@@ -98,19 +101,19 @@ struct Place {
     /// Counts inputs, then outputs, then constants, then registers.
     buffer: usize,
     offset: usize,
-    /// Whether each row is one vector of equal lanes, which stands for every column.
+    /// Whether each row is a few vectors of equal lanes, which stand for every column.
     splat: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Instruction {
     opcode: Opcode,
-    /// The columns to sweep, or `None` for one vector when all places are splats.
+    /// The columns to sweep, or `None` for those of a splat when all places are splats.
     width: Option<Width>,
     target: Place,
     /// Whether the target is a whole register, which has room for whole vectors.
     is_padded: bool,
-    sources: [Place; 3],
+    sources: [Place; 4],
 }
 
 /// A compiled region.
@@ -119,7 +122,7 @@ pub struct Region {
     /// Inputs, then outputs.
     operands: Vec<Operand>,
     inputs: usize,
-    constants: Vec<[f32; crate::lanes::MAX_LANES]>,
+    constants: Vec<[f32; sweep::SPLAT_WIDTH]>,
     registers: Vec<Width>,
     code: Vec<Instruction>,
 }

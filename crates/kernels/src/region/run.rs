@@ -9,6 +9,8 @@ use crate::{AlignedBytes, Isa, View};
 
 /// Floats that a tile's registers and operands may take together: most of a small L1 cache.
 const TILE_FLOATS: usize = 5 * 1024;
+/// A tile of fewer rows than this spends so long on dispatch that it had better spill into L2.
+const FEW_ROWS: usize = 4;
 
 /// Where the rows of an operand are: row `i` is at `base + picks[i]·stride`, or without picks at `i`.
 #[derive(Clone, Copy)]
@@ -72,7 +74,7 @@ impl Region {
         let register_floats = padded.clone().try_fold(0, usize::checked_add).expect("too wide");
         let tile_rows = match register_floats + row_floats {
             floats if floats.saturating_mul(rows) <= TILE_FLOATS => rows,
-            floats => TILE_FLOATS / floats,
+            floats => (TILE_FLOATS / floats).max(FEW_ROWS.min(FEW_ROWS * TILE_FLOATS / floats)),
         }
         .clamp(1, MAX_TILE_ROWS);
 

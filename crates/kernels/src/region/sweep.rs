@@ -6,12 +6,14 @@ use pulp::{Simd, WithSimd};
 
 use super::{Instruction, Link, Map, Opcode, Place};
 use crate::Fold;
-use crate::lanes::Lanes;
+use crate::lanes::{Lanes, MAX_LANES};
 use crate::wide::Wide;
 
 pub(super) const MAX_TILE_ROWS: usize = 32;
 /// The vectors in each round of a sweep's main loop.
 const UNROLL: usize = 4;
+/// The floats in a row of a splat, which can thus be loaded just like a round of any other value.
+pub(super) const SPLAT_WIDTH: usize = UNROLL * MAX_LANES;
 
 /// The address of each row of the current tile of an operand, constant or register.
 pub(super) type Rows = [*mut u8; MAX_TILE_ROWS];
@@ -31,6 +33,18 @@ impl Cursor<'_> {
     fn row(self, row: usize) -> *mut f32 {
         self.rows[row % MAX_TILE_ROWS].cast::<f32>().wrapping_add(self.offset)
     }
+}
+
+/// Loads from an address, and moves that on as far as its mask of [`Cursor::advance`] lets it.
+///
+/// # Safety
+/// `N` vectors must be readable there.
+#[inline(always)]
+unsafe fn next<S: Simd, const N: usize>(s: S, (from, advance): &mut (*mut f32, usize)) -> Wide<S, N> {
+    // SAFETY: the caller's obligation.
+    let loaded = unsafe { Wide::load(s, *from) };
+    *from = from.wrapping_add((N * S::F32_LANES) & *advance);
+    loaded
 }
 
 /// An instruction with the tile that it is to run on. Only [`execute`] makes one.
@@ -53,19 +67,20 @@ impl<'a> Work<'a> {
 ///
 /// # Safety
 /// Each of its places must have that many rows and, unless it is a splat, the instruction's width.
-/// A splat must have a whole vector per row. The target must be writable, and padded to whole
+/// A splat must have [`SPLAT_WIDTH`] floats per row. The target must be writable, and padded to whole
 /// vectors if the instruction says so.
 #[inline(always)]
 pub(super) unsafe fn execute<S: Simd>(s: S, instruction: &Instruction, buffers: &[Rows], rows: usize, open: &[usize]) {
-    let cols = instruction.width.map_or(S::F32_LANES, |width| width.resolve(open));
+    let cols = instruction.width.map_or(UNROLL * S::F32_LANES, |width| width.resolve(open));
     let work = Work { instruction, buffers, rows, cols };
 
     // Macros rather than functions of closures, which would lose the target features.
     macro_rules! sweep {
         ($($x:ident $index:literal),+ => $result:expr) => {{
-            struct Sweep<'a>(Work<'a>);
+            /// Rows too narrow for the main loop have their own copy, which is spared setting that up.
+            struct Sweep<'a, const IS_WIDE: bool>(Work<'a>);
 
-            impl WithSimd for Sweep<'_> {
+            impl<const IS_WIDE: bool> WithSimd for Sweep<'_, IS_WIDE> {
                 type Output = ();
 
                 #[inline(always)]
@@ -74,31 +89,34 @@ pub(super) unsafe fn execute<S: Simd>(s: S, instruction: &Instruction, buffers: 
                     let (lanes, target, is_padded) = (S::F32_LANES, work.cursor(instruction.target), instruction.is_padded);
                     $(let $x = work.cursor(instruction.sources[$index]);)+
                     for row in 0..rows {
-                        let (to, mut col) = (target.row(row), 0);
-                        $(let $x = ($x.row(row), $x.advance);)+
+                        let mut to = target.row(row);
+                        $(let mut $x = ($x.row(row), $x.advance);)+
                         // SAFETY: every access is to the first `cols` columns of a row of the tile, the
-                        // vector of a splat, or padding, for all of which the caller of `execute` vouches.
+                        // row of a splat, or padding, for all of which the caller of `execute` vouches.
                         unsafe {
-                            while col + UNROLL * lanes <= cols {
-                                $(let $x = Wide::<S, UNROLL>::load(s, $x.0.add(col & $x.1), lanes & $x.1);)+
-                                ($result).store(to.add(col));
-                                col += UNROLL * lanes;
+                            for _ in 0..if IS_WIDE { cols / (UNROLL * lanes) } else { 0 } {
+                                $(let $x = next::<S, UNROLL>(s, &mut $x);)+
+                                ($result).store(to);
+                                to = to.add(UNROLL * lanes);
                             }
-                            while col + lanes <= cols {
-                                $(let $x = Wide::<S, 1>::load(s, $x.0.add(col & $x.1), 0);)+
-                                ($result).store(to.add(col));
-                                col += lanes;
+                            if IS_WIDE && cols.is_multiple_of(UNROLL * lanes) {
+                                continue;
                             }
-                            if col < cols {
-                                $(let $x = Wide::load_masked(s, s.first_lanes(cols - col), $x.0.add(col & $x.1));)+
+                            for _ in 0..cols / lanes % UNROLL {
+                                $(let $x = next::<S, 1>(s, &mut $x);)+
+                                ($result).store(to);
+                                to = to.add(lanes);
+                            }
+                            if !cols.is_multiple_of(lanes) {
+                                $(let $x = Wide::load_masked(s, s.first_lanes(cols % lanes), $x.0);)+
                                 let end = $result;
-                                if is_padded { end.store(to.add(col)) } else { end.store_first(cols - col, to.add(col)) }
+                                if is_padded { end.store(to) } else { end.store_first(cols % lanes, to) }
                             }
                         }
                     }
                 }
             }
-            s.vectorize(Sweep(work))
+            if cols < UNROLL * S::F32_LANES { s.vectorize(Sweep::<false>(work)) } else { s.vectorize(Sweep::<true>(work)) }
         }};
     }
     macro_rules! chain {
@@ -108,6 +126,7 @@ pub(super) unsafe fn execute<S: Simd>(s: S, instruction: &Instruction, buffers: 
                 Link::Sub => sweep!(a 0, b 1, c 2 => (a $inner b) - c),
                 Link::SubFrom => sweep!(a 0, b 1, c 2 => c - (a $inner b)),
                 Link::Mul => sweep!(a 0, b 1, c 2 => (a $inner b) * c),
+                Link::Div => sweep!(a 0, b 1, c 2 => (a $inner b) / c),
             }
         };
     }
@@ -139,6 +158,8 @@ pub(super) unsafe fn execute<S: Simd>(s: S, instruction: &Instruction, buffers: 
         Opcode::Chain { inner: Link::Add, outer } => chain!(outer, +),
         Opcode::Chain { inner: Link::Sub, outer } => chain!(outer, -),
         Opcode::Chain { inner: Link::Mul, outer } => chain!(outer, *),
+        Opcode::Chain { inner: Link::Div, outer } => chain!(outer, /),
+        Opcode::SumOfProducts => sweep!(a 0, b 1, c 2, d 3 => a * b + c * d),
         Opcode::Chain { inner: Link::SubFrom, .. } => unreachable!("only outer links flip"),
         Opcode::Fold(Fold::Sum) => s.vectorize(FoldRows::<true, false>(work)),
         Opcode::Fold(Fold::Max) => s.vectorize(FoldRows::<false, false>(work)),
@@ -165,11 +186,12 @@ impl<const SUMS: bool, const MULTIPLIES: bool> WithSimd for FoldRows<'_, SUMS, M
             (work.cursor(instruction.target), work.cursor(instruction.sources[0]), work.cursor(instruction.sources[1]));
         for row in 0..rows {
             let (mut total, mut col) = (identity, 0);
+            let [mut a, mut b] = [a, b].map(|source| (source.row(row), source.advance));
             macro_rules! term {
-                (|$x:ident, $from:ident| $load:expr) => {{
-                    let ($x, $from) = (a, a.row(row).add(col & a.advance));
+                (|$x:ident| $load:expr) => {{
+                    let $x = &mut a;
                     let first = $load;
-                    let ($x, $from) = (b, b.row(row).add(col & b.advance));
+                    let $x = &mut b;
                     if MULTIPLIES { first * $load } else { first }
                 }};
             }
@@ -178,17 +200,19 @@ impl<const SUMS: bool, const MULTIPLIES: bool> WithSimd for FoldRows<'_, SUMS, M
                 while col + UNROLL * lanes <= cols {
                     let (end, mut partial) = (cols.min(col + SPAN), Wide::<S, UNROLL>::splat(s, fold.identity()));
                     while col + UNROLL * lanes <= end {
-                        partial = fold.combine(partial, term!(|x, from| Wide::load(s, from, lanes & x.advance)));
+                        partial = fold.combine(partial, term!(|x| next(s, x)));
                         col += UNROLL * lanes;
                     }
                     let [a, b, c, d] = partial.vectors.map(|vector| Wide { s, vectors: [vector] });
                     total = fold.combine(total, fold.combine(fold.combine(a, b), fold.combine(c, d)));
                 }
-                while col < cols {
-                    let mask = s.first_lanes(lanes.min(cols - col));
-                    let [x] = term!(|_x, from| Wide::load_masked(s, mask, from)).vectors;
+                for _ in 0..(cols - col) / lanes {
+                    total = fold.combine(total, term!(|x| next(s, x)));
+                }
+                if !cols.is_multiple_of(lanes) {
+                    let mask = s.first_lanes(cols % lanes);
+                    let [x] = term!(|x| Wide::load_masked(s, mask, x.0)).vectors;
                     total = fold.combine(total, Wide { s, vectors: [s.select_f32s(mask, x, identity.vectors[0])] });
-                    col += lanes;
                 }
             }
             let total = if SUMS {
@@ -199,7 +223,7 @@ impl<const SUMS: bool, const MULTIPLIES: bool> WithSimd for FoldRows<'_, SUMS, M
                 if nans.is_nan() { nans } else { s.reduce_max_f32s(total.vectors[0]) }
             };
             // SAFETY: the target is a splat.
-            unsafe { s.store(target.row(row), s.splat_f32s(total)) };
+            unsafe { Wide::<S, UNROLL>::splat(s, total).store(target.row(row)) };
         }
     }
 }
@@ -216,10 +240,10 @@ impl WithSimd for Convert<'_> {
         let (target, source) = (work.cursor(instruction.target), work.cursor(instruction.sources[0]));
         for row in 0..rows {
             let (from, to) = (source.row(row), target.row(row));
-            // SAFETY: every access is to the first `cols` cells of a row, or to the vector of a splat.
+            // SAFETY: every access is to the first `cols` cells of a row, or to the row of a splat.
             unsafe {
                 match instruction.opcode {
-                    Opcode::Splat => s.store(to, s.splat_f32s(*from)),
+                    Opcode::Splat => Wide::<S, UNROLL>::splat(s, *from).store(to),
                     Opcode::FromFlags => {
                         (0..cols).for_each(|col| *to.add(col) = f32::from(*from.cast::<u8>().add(col)))
                     }
