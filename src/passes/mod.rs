@@ -60,6 +60,7 @@ impl Pipeline<'_> {
             }
             self.run("merge products", &mut block, loops::merge_products)?;
             self.run("simplify", &mut block, simplify)?;
+            self.run("carry sums", &mut block, loops::carry_sums)?;
         }
         self.run("pack", &mut block, |block| settle::pack_once(block, settled))?;
         self.run("fuse", &mut block, |block| Ok(fuse::fuse(block)))?;

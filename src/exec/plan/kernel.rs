@@ -95,6 +95,8 @@ pub(in crate::exec) struct Carry {
     pub(in crate::exec) result: usize,
     /// Theirs, in that order.
     pub(in crate::exec) buffers: [Option<BufferId>; 2],
+    /// Whether the result is written over the parameter instead.
+    pub(in crate::exec) is_in_place: bool,
 }
 
 /// How a value crosses the edge of a loop body. Sizes and levels are those of the body.

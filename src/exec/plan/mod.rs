@@ -84,6 +84,13 @@ pub(super) struct Step {
 }
 
 impl Step {
+    /// Whether it writes `new`, and could do so in the memory of `old`, whether it reads that or not.
+    fn can_write_over(&self, old: BufferId, new: BufferId) -> bool {
+        let mut reads = self.inputs.iter().enumerate().filter(|(_, input)| input.buffer == old);
+        let output = self.outputs.iter().position(|output| output.buffer == new);
+        output.is_some_and(|output| reads.all(|(input, _)| self.kernel.may_overwrite(input, output)))
+    }
+
     /// An input or output, counting inputs first.
     #[inline]
     pub(super) fn access(&self, index: usize) -> Access {

@@ -60,9 +60,17 @@ fn carries(scan: &Scan, body: &Plan) -> Vec<Carry> {
     }
     let carry = |(result, &how): (usize, &Yield)| {
         let Yield::Carry(param) = how else { return None };
-        Some(Carry { param, result, buffers: [params[param], results[result]] })
+        let buffers = [params[param], results[result]];
+        let is_in_place = buffers[0].zip(buffers[1]).is_some_and(|(old, new)| can_overwrite(body, old, new));
+        Some(Carry { param, result, buffers, is_in_place })
     };
     scan.yields.iter().enumerate().filter_map(carry).collect()
+}
+
+/// Whether the last step to read `old` also writes `new`, and may do so over it.
+fn can_overwrite(body: &Plan, old: BufferId, new: BufferId) -> bool {
+    let last_reader = body.steps.iter().rfind(|step| step.inputs.iter().any(|input| input.buffer == old));
+    last_reader.is_some_and(|step| step.can_write_over(old, new))
 }
 
 /// The picked buffers of a body as its steps use them from `first` on, and then round again.

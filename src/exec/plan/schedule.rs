@@ -94,14 +94,12 @@ fn find_in_place<'a>(plan: &Plan, uses: &'a Uses, commits: &'a [Commit], is_comm
         let source = plan.steps[commit.step].inputs[0].buffer;
         let (writer, old) = (uses.writers[source.0]?, *params.get(&commit.param)?);
         let step = &plan.steps[writer];
-        let output = step.outputs.iter().position(|output| output.buffer == source)?;
-        let mut own_reads = step.inputs.iter().enumerate().filter(|(_, input)| input.buffer == old);
         // The writer will be delayed, so no other step may wait for it.
         let fits = matches!(plan.buffers[source.0].home, Home::Nowhere)
             && uses.readers[source.0].len() == 1
             && !step.can_fail
             && uses.dependents(step).all(|dependent| is_commit[dependent])
-            && own_reads.all(|(input, _)| step.kernel.may_overwrite(input, output));
+            && step.can_write_over(old, source);
         fits.then_some(InPlace { commit, writer, old_readers: &uses.readers[old.0] })
     };
     let mut in_place: Vec<_> = commits.iter().filter_map(candidate).collect();

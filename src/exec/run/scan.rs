@@ -240,6 +240,9 @@ impl LoopState {
         for (index, &(_, port)) in scan.results.iter().enumerate() {
             results[index] = memory(port, call.step.outputs[index], &mut result_stores[index])?;
         }
+        for carry in scan.carries.iter().filter(|carry| carry.is_in_place) {
+            results[carry.result] = params[carry.param];
+        }
         arena.reserve(frame.arena_bytes()).map(drop)
     }
 
@@ -290,7 +293,7 @@ impl LoopState {
             Call { plan, frame, step, picks, part: Part::WHOLE }.run(worker)?;
         }
 
-        for &Carry { param, result, buffers } in &scan.carries {
+        for &Carry { param, result, buffers, .. } in scan.carries.iter().filter(|carry| !carry.is_in_place) {
             std::mem::swap(&mut params[param], &mut results[result]);
             frame.rebind(plan, buffers, [params[param], results[result]]);
         }

@@ -6,10 +6,12 @@
 mod hoist;
 mod products;
 mod sink;
+mod sums;
 
 pub(super) use self::hoist::hoist;
 pub(super) use self::products::{merge_products, split_products};
 pub(super) use self::sink::sink;
+pub(super) use self::sums::carry_sums;
 use crate::ir::ops::{Role, Rowwise, Scan};
 use crate::ir::{Atom, Block, Dim, Node, Op};
 

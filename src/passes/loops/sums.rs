@@ -1,0 +1,35 @@
+//! Turning sums over steps into carries.
+
+use crate::error::Result;
+use crate::ir::ops::{Binary, Fill, Role, Rowwise, Scan, Yield};
+use crate::ir::{Block, Node, Op, Values};
+use crate::passes::rewrite::rewrite;
+use crate::tensor::Scalar;
+
+/// Spells out each sum that has one row per sequence, so that its addition joins the region that
+/// computes its terms. No bits change.
+///
+/// ```text
+/// scan { ...; yield sum(a) }   becomes   scan(carry s = zeros) { ...; yield carry(s = s + a) }
+/// ```
+pub(crate) fn carry_sums(block: &Block) -> Result<Block> {
+    rewrite(block, |site| {
+        let Op::Scan(scan) = site.op else { return None };
+        let (mut carried, mut operands) = (Scan::clone(scan), site.operands.to_vec());
+        let Scan { span, body, roles, yields } = &mut carried;
+        let producers = scan.body.producers();
+        for (result, (term, how)) in scan.results().enumerate() {
+            let ty = &scan.body.types[term];
+            let fuses = producers[term].filter(|node| Rowwise::of(&scan.body, node).is_some());
+            let outer = span.outer_type(ty, Role::Static).filter(|_| !ty.shape()[0].is_ragged());
+            let (Yield::Sum, Some(source), Some(outer)) = (how, fuses, outer) else { continue };
+            let (before, after) = (body.add_param(ty.clone()), body.types.push(ty.clone()));
+            let (operands_of_add, results) = (Values::from_slice(&[before, term]), Values::from_elem(after, 1));
+            body.nodes.push(Node { op: Binary::Add.into(), operands: operands_of_add, results, origin: source.origin });
+            (body.results[result], yields[result]) = (after, Yield::Carry(roles.len()));
+            roles.push(Role::Carry);
+            operands.push(site.g.source(Fill { value: Scalar::of(ty.dtype(), 0.0), ty: outer }));
+        }
+        Some(site.g.emit(carried, &operands))
+    })
+}
