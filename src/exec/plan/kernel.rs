@@ -80,6 +80,8 @@ pub(in crate::exec) struct Loop {
     pub(in crate::exec) params: Vec<(Role, Port)>,
     pub(in crate::exec) results: Vec<(Yield, Port)>,
     pub(in crate::exec) carries: Vec<Carry>,
+    /// Pairs of an input and an output whose stack may be written over it, row by row.
+    pub(in crate::exec) overwrites: Vec<[usize; 2]>,
     /// The first product of the body, if it has one. It fetches the picked rows that are used next.
     pub(in crate::exec) fetching_step: Option<usize>,
     /// The picked buffers, each with whether a step uses it only after `fetching_step` has begun.
@@ -134,6 +136,7 @@ impl Kernel {
         let (call, input) = match self {
             Kernel::Region(call) => (call, input),
             Kernel::Product(Product { epilogue: Some(call), .. }) if input >= 2 => (call, input - 1),
+            Kernel::Loop(scan) => return scan.overwrites.contains(&[input, output]),
             _ => return false,
         };
         matches!(call.operands[input].spacing, Spacing::Full | Spacing::Column)

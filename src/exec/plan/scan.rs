@@ -1,7 +1,7 @@
 //! Lowering a scan.
 
 use super::lower::{Call, Lowering};
-use super::{BufferId, Carry, Home, Kernel, Loop, Plan, Port, Target};
+use super::{BufferId, Carry, Home, Kernel, Loop, Plan, Port, Step, Target};
 use crate::ir::ops::{Role, Scan, Yield};
 use crate::ir::{Node, Type, Value};
 
@@ -32,11 +32,23 @@ impl Lowering<'_> {
         let (number, level) = (self.plan.loops, self.level(&span.level));
         self.plan.loops += 1;
         let is_divisible = !scan.results().any(over_all);
-        let carries = carries(scan, &plan);
+        let edges = Edges::new(&plan);
+        let (carries, overwrites) = (edges.carries(scan), edges.overwrites());
         let fetching_step = plan.steps.iter().position(|step| matches!(step.kernel, Kernel::Product(_)));
         let (stacks, reverse) = (stacks_by_next_use(&plan, fetching_step.unwrap_or(0)), span.reverse);
-        let kernel =
-            Loop { number, level, reverse, body: plan, params, results, carries, fetching_step, stacks, is_divisible };
+        let kernel = Loop {
+            number,
+            level,
+            reverse,
+            body: plan,
+            params,
+            results,
+            carries,
+            overwrites,
+            fetching_step,
+            stacks,
+            is_divisible,
+        };
         self.dense_call(Kernel::Loop(Box::new(kernel)), node)
     }
 
@@ -49,28 +61,59 @@ impl Lowering<'_> {
     }
 }
 
-fn carries(scan: &Scan, body: &Plan) -> Vec<Carry> {
-    let (mut params, mut results) = (vec![None; scan.roles.len()], vec![None; scan.yields.len()]);
-    for (id, buffer) in body.buffers.iter().enumerate() {
-        match buffer.home {
-            Home::Param(param) => params[param] = Some(BufferId(id)),
-            Home::Result(result) => results[result] = Some(BufferId(id)),
-            _ => {}
-        }
-    }
-    let carry = |(result, &how): (usize, &Yield)| {
-        let Yield::Carry(param) = how else { return None };
-        let buffers = [params[param], results[result]];
-        let is_in_place = buffers[0].zip(buffers[1]).is_some_and(|(old, new)| can_overwrite(body, old, new));
-        Some(Carry { param, result, buffers, is_in_place })
-    };
-    scan.yields.iter().enumerate().filter_map(carry).collect()
+/// The buffers of a body's parameters and results, and when they are used.
+struct Edges<'a> {
+    body: &'a Plan,
+    params: Vec<Option<BufferId>>,
+    results: Vec<Option<BufferId>>,
+    /// For each buffer, the last step to read it.
+    last_readers: Vec<Option<&'a Step>>,
 }
 
-/// Whether the last step to read `old` also writes `new`, and may do so over it.
-fn can_overwrite(body: &Plan, old: BufferId, new: BufferId) -> bool {
-    let last_reader = body.steps.iter().rfind(|step| step.inputs.iter().any(|input| input.buffer == old));
-    last_reader.is_some_and(|step| step.can_write_over(old, new))
+impl<'a> Edges<'a> {
+    fn new(body: &'a Plan) -> Self {
+        let (params, results) = (vec![None; body.params], vec![None; body.targets.len()]);
+        let mut edges = Self { body, params, results, last_readers: vec![None; body.buffers.len()] };
+        for (id, buffer) in body.buffers.iter().enumerate() {
+            match buffer.home {
+                Home::Param(param) => edges.params[param] = Some(BufferId(id)),
+                Home::Result(result) => edges.results[result] = Some(BufferId(id)),
+                _ => {}
+            }
+        }
+        for step in &body.steps {
+            step.inputs.iter().for_each(|input| edges.last_readers[input.buffer.0] = Some(step));
+        }
+        edges
+    }
+
+    /// The results that the last step to read a parameter could write over it.
+    fn heirs(&self, param: usize) -> impl Iterator<Item = (usize, BufferId)> {
+        let reader = self.params[param].and_then(|old| Some((old, self.last_readers[old.0]?)));
+        reader.into_iter().flat_map(move |(old, step)| {
+            step.outputs.iter().filter_map(move |output| match self.body.buffers[output.buffer.0].home {
+                Home::Result(result) if step.can_write_over(old, output.buffer) => Some((result, output.buffer)),
+                _ => None,
+            })
+        })
+    }
+
+    fn carries(&self, scan: &Scan) -> Vec<Carry> {
+        let carry = |(result, &how): (usize, &Yield)| {
+            let Yield::Carry(param) = how else { return None };
+            let is_in_place = self.heirs(param).any(|(heir, _)| heir == result);
+            Some(Carry { param, result, buffers: [self.params[param], self.results[result]], is_in_place })
+        };
+        scan.yields.iter().enumerate().filter_map(carry).collect()
+    }
+
+    fn overwrites(&self) -> Vec<[usize; 2]> {
+        let is_picked = |buffer: BufferId| self.body.buffers[buffer.0].picked;
+        let stacks = (0..self.params.len()).filter(|&param| self.params[param].is_some_and(is_picked));
+        let pairs =
+            |param| self.heirs(param).filter(|&(_, new)| is_picked(new)).map(move |(result, _)| [param, result]);
+        stacks.flat_map(pairs).collect()
+    }
 }
 
 /// The picked buffers of a body as its steps use them from `first` on, and then round again.

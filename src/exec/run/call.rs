@@ -109,7 +109,7 @@ impl<'a> Call<'a> {
         self.plan.buffers[access.buffer.0].picked
     }
 
-    /// All of an input that no output overwrites.
+    /// All of an input that is not picked, and that no output overwrites.
     pub(super) fn input(&self, index: usize) -> &'a [u8] {
         // SAFETY: by the module's facts the memory lives, and nothing writes it during this step.
         unsafe { self.place(self.step.inputs[index]).read() }
@@ -135,14 +135,19 @@ impl<'a> Call<'a> {
     /// Applies `apply` to corresponding stretches of the only input and output.
     fn transfer(&self, row_bytes: usize, apply: impl Fn(&[u8], &mut [u8])) {
         let (from, to) = (self.step.inputs[0], self.step.outputs[0]);
-        let (source, picked) = (self.input(0), [self.is_picked(from), self.is_picked(to)]);
+        let (source, picked) = (self.place(from), [self.is_picked(from), self.is_picked(to)]);
+        let stretch = |from: usize, to: usize, len: usize| {
+            // SAFETY: by the module's facts the memory lives, and nothing writes these bytes now.
+            let source = unsafe { source.part(from..from + len).read() };
+            self.with_output(to..to + len, |target| apply(source, target));
+        };
         if picked == [false; 2] {
             let share = self.part.of(source.len(), rillgraph_kernels::AlignedBytes::ALIGN);
-            return self.with_output(share.clone(), |target| apply(&source[share], target));
+            return stretch(share.start, share.start, share.len());
         }
         for (row, &pick) in self.picks.rows().iter().enumerate() {
             let [from, to] = picked.map(|picked| if picked { pick } else { row } * row_bytes);
-            self.with_output(to..to + row_bytes, |target| apply(&source[from..from + row_bytes], target));
+            stretch(from, to, row_bytes);
         }
     }
 }

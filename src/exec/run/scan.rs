@@ -136,8 +136,16 @@ impl Cursor {
 
     /// Queues the rows of stacks that the rest of this step uses, and the start of the next.
     fn fetch_ahead(&self, scan: &Loop, frame: &Frame, ahead: &mut Ahead) {
+        const MOST_COMPARED: usize = 32;
+
         ahead.clear();
-        for &(stack, in_this_step) in &scan.stacks {
+        for (index, &(stack, in_this_step)) in scan.stacks.iter().enumerate() {
+            // A stack that is written over another has the same rows.
+            let start = frame.place(stack).address(0);
+            if scan.stacks[..index].iter().take(MOST_COMPARED).any(|earlier| frame.place(earlier.0).address(0) == start)
+            {
+                continue;
+            }
             let row_bytes = frame[scan.body.buffers[stack.0].bytes] / self.items.len();
             let shift = if in_this_step {
                 0
@@ -166,8 +174,8 @@ impl Cursor {
             let (held, outside) =
                 (held.rows(next..next + rows.len(), row_bytes), outside.rows(rows.clone(), row_bytes));
             let (from, to) = if way == Way::In { (outside, held) } else { (held, outside) };
-            // SAFETY: held memory is this part's own. Outside, nothing writes a loop's inputs while
-            // it runs, and the rows of its outputs belong to one sequence each.
+            // SAFETY: held memory is this part's own. Outside, nothing writes the inputs that are
+            // held, and the rows of its outputs belong to one sequence each.
             unsafe { to.write().copy_from_slice(from.read()) };
             next += rows.len();
         }

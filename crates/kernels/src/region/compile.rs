@@ -89,9 +89,24 @@ pub(super) fn compile(graph: &Builder) -> Region {
     for (index, &(id, _, width)) in graph.outputs.iter().enumerate() {
         copy(&mut region.code, places[id.0], whole(inputs + index), width);
     }
+    defer_outputs(&mut region);
     time_operands(&mut region);
     share_registers(&mut region, first_register);
     region
+}
+
+/// Moves to the end each instruction that writes an output from registers and constants alone, if
+/// nothing reads that output. More inputs have then had their last use, and can be overwritten.
+fn defer_outputs(region: &mut Region) {
+    let outputs = region.inputs..region.operands.len();
+    let mut is_read = vec![false; outputs.end];
+    let sources = region.code.iter().flat_map(|instruction| instruction.sources);
+    sources.filter(|source| source.buffer < outputs.end).for_each(|source| is_read[source.buffer] = true);
+    region.code.sort_by_key(|Instruction { target, sources, .. }| {
+        outputs.contains(&target.buffer)
+            && !is_read[target.buffer]
+            && sources.iter().all(|source| source.buffer >= outputs.end)
+    });
 }
 
 /// Records when inputs are last read and outputs first written. An instruction reads a column
