@@ -118,6 +118,9 @@ impl Product<'_, '_> {
                             s.vectorize(CopyRows(left.view, copy, stride));
                             left.view = View::new(copy, [ks.len(), stride]).cols(0..at.len());
                         }
+                        if js.start == 0 && !a.transposed {
+                            scratch.ahead.push(a.rows(at.end..is.end.min(at.end + at.len())).cols(ks.clone()).view);
+                        }
                         if let (Sink::Blocks(epilogue), true) = (&sink, ks.end == depth) {
                             epilogue.expect([at.clone(), js.clone()], &mut scratch.ahead);
                         }

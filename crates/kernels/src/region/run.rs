@@ -9,8 +9,10 @@ use crate::{AlignedBytes, Isa, View};
 
 /// Floats that a tile's registers and operands may take together: most of a small L1 cache.
 const TILE_FLOATS: usize = 5 * 1024;
-/// A tile of fewer rows than this spends so long on dispatch that it had better spill into L2.
-const FEW_ROWS: usize = 4;
+/// Sweeps shorter than this on average spend so long on dispatch that a tile had better spill into L2.
+const SHORT_SWEEP: usize = 640;
+/// How many times over a tile may then exceed its floats.
+const MOST_SPILL: usize = 4;
 
 /// Where the rows of an operand are: row `i` is at `base + picks[i]·stride`, or without picks at `i`.
 #[derive(Clone, Copy)]
@@ -67,6 +69,12 @@ impl Region {
         self.run_bound(isa, rows, open, row_floats, scratch);
     }
 
+    /// The rows that a tile needs for its sweeps not to be short.
+    fn fewest_rows(&self, open: &[usize]) -> usize {
+        let widths = self.code.iter().filter_map(|instruction| instruction.width).map(|width| width.resolve(open));
+        (SHORT_SWEEP * self.code.len() / widths.sum::<usize>().max(1)).min(MOST_SPILL)
+    }
+
     /// Continues `run`, with checked operands of `row_floats` floats per row in the scratch.
     fn run_bound(&self, isa: Isa, rows: usize, open: &[usize], row_floats: usize, scratch: &mut Scratch) {
         let Scratch { registers, operands, buffers } = scratch;
@@ -74,7 +82,7 @@ impl Region {
         let register_floats = padded.clone().try_fold(0, usize::checked_add).expect("too wide");
         let tile_rows = match register_floats + row_floats {
             floats if floats.saturating_mul(rows) <= TILE_FLOATS => rows,
-            floats => (TILE_FLOATS / floats).max(FEW_ROWS.min(FEW_ROWS * TILE_FLOATS / floats)),
+            floats => (TILE_FLOATS / floats).max(self.fewest_rows(open).min(MOST_SPILL * TILE_FLOATS / floats)),
         }
         .clamp(1, MAX_TILE_ROWS);
 
