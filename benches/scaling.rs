@@ -96,11 +96,14 @@ fn steps() -> Result<()> {
 /// Builds a model with a number of repeated units.
 type Shape = for<'g> fn(&'g Guard, Var<'g>, usize) -> Var<'g>;
 
-const SHAPES: [(&str, usize, Shape); 5] = [
+const SHAPES: [(&str, usize, Shape); 6] = [
     ("layers", 55, |_, x, units| (0..units).fold(x, |x, _| fc(x, 8).tanh())),
     ("one elementwise chain", 220, |_, x, units| (0..units).fold(fc(x, 8), |x, _| x.tanh() * 1.5)),
     ("branches side by side", 55, |_, x, units| (0..units).fold(x, |sum, _| sum + fc(x, 8).tanh())),
     ("stacked loops", 15, |_, x, units| Lstm::new(8).layers(units).apply(x).steps),
+    ("a loop body with no memory", 50, |g, x, units| {
+        g.dynamic_rnn(|rnn| rnn.output((0..units).fold(rnn.step_input(x), |x, _| fc(x, 8).tanh())))
+    }),
     ("one long loop body", 50, |g, x, units| {
         g.dynamic_rnn(|rnn| {
             let h = rnn.memory([8]);

@@ -125,7 +125,8 @@ impl Check {
     pub(super) fn all_of(block: &Block, node: &Node) -> impl Iterator<Item = Check> + use<> {
         let op = if let Op::Conform(conform) = &node.op { conform.reason } else { node.op.name() };
         let (requirements, origin) = (node.op.def().requirements(&block.types_of(&node.operands)), node.origin);
-        requirements.into_iter().map(move |requirement| Check { requirement, op, origin })
+        let sizes: Vec<_> = node.op.dims().iter().filter_map(Requirement::not_negative).collect();
+        sizes.into_iter().chain(requirements).map(move |requirement| Check { requirement, op, origin })
     }
 
     pub(super) fn run<'a>(&self, size: impl Fn(&Dim) -> usize, offsets: impl Fn(&Dim) -> &'a [usize]) -> Result<()> {

@@ -90,6 +90,18 @@ impl Block {
         value
     }
 
+    /// Appends a node whose only result has type `ty`.
+    pub(crate) fn add_node(&mut self, op: impl Into<Op>, operands: &[Value], ty: Type, origin: Origin) -> Value {
+        let result = self.types.push(ty);
+        self.nodes.push(Node {
+            op: op.into(),
+            operands: operands.into(),
+            results: Values::from_elem(result, 1),
+            origin,
+        });
+        result
+    }
+
     pub(crate) fn types_of(&self, values: &[Value]) -> SmallVec<[&Type; 4]> {
         values.iter().map(|&value| &self.types[value]).collect()
     }

@@ -179,6 +179,13 @@ impl Dim {
         self.terms().into_iter().map(divide).collect::<Option<Vec<_>>>().map(Dim::from_terms)
     }
 
+    /// What the terms with a minus take away, if there are any.
+    pub(crate) fn negative_part(&self) -> Option<Dim> {
+        let Repr::Sum(terms) = &self.0 else { return None };
+        let negative: Vec<_> = terms.iter().filter(|term| term.coefficient < 0).cloned().collect();
+        (!negative.is_empty()).then(|| Dim::from(0) - Dim::from_terms(negative))
+    }
+
     /// Whether some run could make the two equal.
     pub(crate) fn may_equal(&self, other: &Dim) -> bool {
         (self.clone() - other.clone()).number().is_none_or(|difference| difference == 0)

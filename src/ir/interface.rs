@@ -83,6 +83,8 @@ pub(crate) struct Interface {
     pub(crate) declarations: IndexMap<String, Declaration>,
     pub(crate) labels: IndexMap<String, Value>,
     pub(super) handles: IndexMap<Handle, Value>,
+    /// Each value that was ever assigned, with the position of its state.
+    pub(super) assigned: IndexMap<Value, usize>,
     /// How many automatic names each stem has had.
     pub(super) counters: IndexMap<String, usize>,
     /// The symbols and levels that inputs bind, as they are first written as a level.
@@ -156,6 +158,12 @@ impl Interface {
     pub(crate) fn declaration_of(&self, value: Value) -> Option<(usize, &str, &Declaration)> {
         let index = self.declarations.binary_search_by_key(&value, |_, declared| declared.value).ok()?;
         self.declarations.get_index(index).map(|(name, declared)| (index, name.as_str(), declared))
+    }
+
+    /// The position of the declaration that a value is, or was assigned to.
+    pub(super) fn state_of(&self, value: Value) -> Option<usize> {
+        let assigned = self.assigned.get(&value).copied();
+        assigned.or_else(|| self.declaration_of(value).map(|(index, ..)| index))
     }
 
     pub(crate) fn name_of(&self, value: Value) -> Option<&str> {

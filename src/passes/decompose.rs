@@ -1,14 +1,17 @@
 //! Rewriting the ops that have no kernel in terms of those that do.
 
-use super::rewrite::{one, rewrite};
+use super::rewrite::{Site, one, rewrite};
 use crate::error::Result;
-use crate::ir::ops::{Normalize, Reduce, Softmax};
+use crate::ir::ops::{Cast, Normalize, Reduce, Scan, Softmax, Yield};
 use crate::ir::{Block, Op, Var, Vars};
 use crate::tensor::DType;
 
+fn is_half(dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::BF16)
+}
+
 /// Makes arithmetic on `f16` and `bf16` go through f32.
 pub(super) fn widen_halves(block: &Block) -> Result<Block> {
-    let is_half = |dtype: DType| matches!(dtype, DType::F16 | DType::BF16);
     let mut any = false;
     block.walk(&mut |block| {
         let mut operands = block.nodes.iter().flat_map(|node| &node.operands);
@@ -18,6 +21,9 @@ pub(super) fn widen_halves(block: &Block) -> Result<Block> {
         return Ok(block.clone());
     }
     rewrite(block, |site| {
+        if let Op::Scan(scan) = site.op {
+            return Some(widen_sums(site, scan));
+        }
         let computes = matches!(
             site.op,
             Op::Unary(_)
@@ -35,6 +41,24 @@ pub(super) fn widen_halves(block: &Block) -> Result<Block> {
         let results = site.g.emit(site.op.clone(), &widened.collect::<Vars<'_>>());
         Some(results.into_iter().map(|result| result.cast(half)).collect())
     })
+}
+
+/// Keeps a loop's sums in f32 until it ends, since a half stops growing after some hundred terms.
+fn widen_sums<'g>(site: &Site<'_, 'g>, scan: &Scan) -> Vars<'g> {
+    let (mut widened, producers) = (scan.clone(), scan.body.producers());
+    let body = &mut widened.body;
+    for (result, (term, how)) in scan.results().enumerate() {
+        let ty = &scan.body.types[term];
+        if how == Yield::Sum && is_half(ty.dtype()) {
+            let narrowed = producers[term].filter(|node| matches!(node.op, Op::Cast(_))).map(|node| node.operands[0]);
+            body.results[result] =
+                narrowed.filter(|&wide| body.types[wide].dtype() == DType::F32).unwrap_or_else(|| {
+                    body.add_node(Cast(DType::F32), &[term], ty.with_dtype(DType::F32), site.node.origin)
+                });
+        }
+    }
+    let results = site.g.emit(widened, site.operands).into_iter().zip(scan.body.types_of(&scan.body.results));
+    results.map(|(result, ty)| result.cast(ty.dtype())).collect()
 }
 
 /// Spells out softmax and normalisation, so that they fuse with their neighbours, and makes each

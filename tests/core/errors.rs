@@ -40,6 +40,8 @@ fn shapes_and_dtypes() {
         |g| _ = g.var("x").sum_axis(1) * g.var("ids"),
         |g| _ = g.var("ids") * 0.5,
         |g| _ = g.var("ids").exp(),
+        |g| _ = g.fill("u8[1]", 300.0),
+        |g| _ = g.var("W").clamp(2.0, 1.0),
         |g| _ = g.var("W").sum_axis(2),
         |g| _ = g.var("W").reshape([3, 100]),
         |g| _ = g.var("W").slice(0, 4..11),
@@ -194,6 +196,22 @@ fn runs_fail_clearly_and_change_nothing() {
                 untroubled.run(&program, good, ["loss"]).unwrap()
             );
         }
+    }
+}
+
+#[test]
+fn a_size_that_turns_out_negative() {
+    let program = build(|g| {
+        let x = g.input("x", "f32[n]");
+        g.concat(0, [x, g.fill([], 0.0).broadcast_to([rillgraph::Dim::from(2) - x.dim(0)])]).named("padded");
+    });
+    assert_eq!(crate::support::run_all(&program, &[("x", &vector([7.0]))], ["padded"])[0], [vector([7.0, 0.0])]);
+    let feeds = [("x", &vector([1.0; 3]))];
+    let outcomes = executors().map(|mut executor| executor.run(&program, feeds, ["padded"]));
+    for outcome in outcomes.into_iter().chain([Interpreter::new().run(&program, feeds, ["padded"])]) {
+        assert!(
+            outcome.unwrap_err().to_string().starts_with("broadcast: a size is negative, since 2 is less than n = 3")
+        );
     }
 }
 

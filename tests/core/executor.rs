@@ -110,6 +110,19 @@ fn state_can_swap_and_transpose_itself() {
 }
 
 #[test]
+fn a_name_still_means_its_own_state_after_it_is_assigned_another() {
+    let program = build(|g| {
+        let [a, b, c] =
+            [("a", 1.0), ("b", 10.0), ("c", 0.0)].map(|(name, start)| g.state(name, [], Init::Constant(start)));
+        g.assign(a, b);
+        g.assign(c, g.var("a"));
+        g.assign(g.var("a"), g.var("a") + 100.0);
+        g.assign(g.var("c"), g.var("c") + 1.0);
+    });
+    assert_eq!(run_all(&program, &[], ["a", "b", "c"])[0], [110f32, 10.0, 11.0].map(Tensor::scalar));
+}
+
+#[test]
 fn plans_are_compiled_once_for_all_lengths() {
     let mut program =
         build(|g| _ = Lstm::new(3).apply(g.input("x", "f32[seqs/steps, 2]")).last.named("last").sum().named("loss"));

@@ -128,6 +128,33 @@ fn lookups_and_integers_in_a_body() {
 }
 
 #[test]
+fn the_static_index_of_an_empty_sequence_is_never_looked_up() {
+    let program = build(|g| {
+        let (x, speaker) = (g.input("x", "f32[seqs/steps]"), g.input("speaker", "i64[seqs]"));
+        let table = g.constant(&vector([5.0]));
+        g.dynamic_rnn(|rnn| rnn.output(rnn.step_input(x) + table.gather(rnn.static_input(speaker)))).named("out");
+    });
+    let x = vector([1.0]).with_lengths([1, 0]).unwrap();
+    assert_close(&run_all(&program, &[("x", &x), ("speaker", &ids([0, -1]))], ["out"])[0][0], [6.0]);
+}
+
+#[test]
+fn half_precision_gradients_keep_growing_over_many_steps() {
+    for dtype in [DType::F16, DType::BF16] {
+        let mut program = build(|g| {
+            let (x, s) = (g.input("x", format!("{dtype}[seqs/steps, 1]")), g.input("s", format!("{dtype}[seqs, 1]")));
+            g.dynamic_rnn(|rnn| rnn.output(fc(rnn.step_input(x), 1) + rnn.static_input(s))).sum().named("loss");
+        });
+        rillgraph::append_backward(&mut program, rillgraph::Backward::new("loss").also("s")).unwrap();
+        let [x, s] = [4096, 1].map(|rows| Tensor::new([rows, 1], vec![1u8; rows]).unwrap().cast(dtype).unwrap());
+        let feeds = [("x", &x.with_lengths([4096]).unwrap()), ("s", &s)];
+        for gradients in run_all(&program, &feeds, ["fc_0.w@GRAD", "fc_0.b@GRAD", "s@GRAD"]) {
+            gradients.iter().for_each(|gradient| assert_close(gradient, [4096.0]));
+        }
+    }
+}
+
+#[test]
 fn a_memory_that_is_a_matrix() {
     let program = build(|g| {
         let x = g.input("x", "f32[seqs/steps, 3]");

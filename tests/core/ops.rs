@@ -200,8 +200,10 @@ fn a_huge_axis_without_elements_costs_nothing() {
     let program = build(|g| {
         let x = g.input("x", "f32[n, m]");
         (x.exp().t() + 1.0).named("out");
+        x.sum().named("sum");
     });
     let x = Tensor::zeros(DType::F32, [1 << 50, 0]).unwrap();
+    assert_close(&rillgraph::Interpreter::new().run(&program, [("x", &x)], ["sum"]).unwrap()[0], [0.0]);
     for mut executor in crate::support::executors() {
         assert_eq!(executor.run(&program, [("x", &x)], ["out"]).unwrap()[0].shape(), [0, 1 << 50]);
     }

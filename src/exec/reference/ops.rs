@@ -87,6 +87,7 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
             reshape(&shape, indices(x[0], classes)?.into_iter().flat_map(row))
         }
 
+        Op::Reduce(reduce) if x[0].is_empty() => Array::from_elem(shape, reduce.reduction.identity(ty.dtype())),
         Op::Reduce(reduce) => {
             let (start, combiner) = (reduce.reduction.identity(ty.dtype()), reduce.reduction.combiner());
             let fold = |x: Array, &axis: &usize| x.fold_axis(Axis(axis), start, |&a, &b| combiner.apply(a, b));

@@ -3,9 +3,9 @@
 use super::Guard;
 use super::builder::{FrameId, Slot};
 use crate::error::{Result, ensure, error};
-use crate::ir::ops::{Constant, Fill};
+use crate::ir::ops::{Constant, Fill, Reshape};
 use crate::ir::{Declaration, Dim, Handle, Init, IntoType, Key, Kind, Type, Var};
-use crate::tensor::{Scalar, Tensor};
+use crate::tensor::Tensor;
 use crate::unique::unique;
 
 impl Guard {
@@ -73,17 +73,15 @@ impl Guard {
     /// itself stays the value that the run began with.
     #[track_caller]
     pub fn assign(&self, state: Var<'_>, value: Var<'_>) {
-        let (Some(target), Some(update)) = (self.top_value(state), self.top_value(value)) else {
-            return;
-        };
         let (held, given) = (state.ty(), value.ty());
+        // A value must stand for one state alone, or assigning to it would be ambiguous.
+        let taken = self.top_value(value).and_then(|value| self.builder.borrow().interface.state_of(value));
+        let value = if taken.is_some() { value.apply(Reshape { shape: given.shape().to_vec() }) } else { value };
+        let (Some(target), Some(update)) = (self.top_value(state), self.top_value(value)) else { return };
         self.attempt(|builder, _| {
             let interface = &mut builder.interface;
-            let index = interface.declaration_of(target).map(|(index, ..)| index).or_else(|| {
-                let mut updated = interface.declarations.values().enumerate();
-                let (index, _) = updated.find(|(_, declared)| declared.update == Some(target))?;
-                updated.all(|(_, declared)| declared.update != Some(target)).then_some(index)
-            });
+            let index = interface.state_of(target);
+            interface.assigned.extend(index.map(|index| (update, index)));
             let found = index.and_then(|index| interface.declarations.get_index_mut(index));
             let (name, declared) = found
                 .filter(|(_, declared)| declared.kind != Kind::Input)
@@ -110,10 +108,10 @@ impl Guard {
     /// A value with the same element everywhere. Its sizes may be those of inputs.
     #[track_caller]
     pub fn fill(&self, ty: impl IntoType, value: f64) -> Var<'_> {
-        match ty.into_type() {
-            Ok(ty) => {
-                self.require_bound(ty.shape());
-                self.source(Fill { value: Scalar::of(ty.dtype(), value), ty })
+        match ty.into_type().and_then(|ty| Fill::exactly(ty, value)) {
+            Ok(fill) => {
+                self.require_bound(fill.ty.shape());
+                self.source(fill)
             }
             Err(error) => self.fail(error),
         }

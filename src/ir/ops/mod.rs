@@ -108,6 +108,8 @@ pub(crate) enum Relation {
     /// The first is 1 or equals the second.
     Stretches,
     AtMost,
+    /// The two are what a size adds and what it takes away, which must be no more.
+    Covers,
 }
 
 impl Requirement {
@@ -115,11 +117,17 @@ impl Requirement {
     fn unless_evident(relation: Relation, a: &Dim, b: &Dim) -> Option<Self> {
         let evident = a == b
             || match relation {
-                Relation::Equal | Relation::SameLengths => false,
+                Relation::Equal | Relation::SameLengths | Relation::Covers => false,
                 Relation::Stretches => a.is_one(),
                 Relation::AtMost => (b.clone() - a).terms().iter().all(|term| term.coefficient >= 0),
             };
         (!evident).then(|| Self { relation, sizes: [a.clone(), b.clone()] })
+    }
+
+    /// That a size is not negative, unless it cannot be.
+    pub(crate) fn not_negative(size: &Dim) -> Option<Self> {
+        let taken = size.negative_part()?;
+        Some(Self { relation: Relation::Covers, sizes: [size.clone() + &taken, taken] })
     }
 
     /// Checks the requirement, given the two sizes and a way to get the two levels' offsets.
@@ -141,6 +149,7 @@ impl Requirement {
             Relation::AtMost if a > b => {
                 error!(Run, "needs a size of {}, but has {}", left(), right())
             }
+            Relation::Covers if a < b => error!(Run, "a size is negative, since {} is less than {}", left(), right()),
             _ => return Ok(()),
         };
         Err(failure)
@@ -219,6 +228,12 @@ impl Op {
             Op::Fused(fused) => Some(&fused.body),
             _ => None,
         }
+    }
+
+    /// Whether some values of its operands, as opposed to their sizes, would fail the run.
+    pub(crate) fn checks_values(&self) -> bool {
+        matches!(self, Op::Gather(_) | Op::ScatterAdd(_) | Op::OneHot(_))
+            || self.body().is_some_and(|body| body.nodes.iter().any(|node| node.op.checks_values()))
     }
 
     pub(crate) fn result_count(&self) -> usize {

@@ -47,6 +47,16 @@ pub(crate) struct Fill {
     pub(crate) value: Scalar,
 }
 
+impl Fill {
+    /// With a user's number, which is rounded for floats but must be exact for other dtypes.
+    pub(crate) fn exactly(ty: Type, number: f64) -> Result<Self> {
+        let (dtype, value) = (ty.dtype(), Scalar::of(ty.dtype(), number));
+        let is_exact = value.real() == number || !(dtype.is_integer() || dtype == DType::Bool);
+        ensure!(is_exact, Type, "{number} is not a value of {dtype}");
+        Ok(Self { ty, value })
+    }
+}
+
 impl OpDef for Fill {
     fn name(&self) -> &'static str {
         "fill"

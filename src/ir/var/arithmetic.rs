@@ -6,7 +6,7 @@ use super::Var;
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::{Binary, Cast, Compare, Fill, Select, Unary};
 use crate::ir::{Dim, Op, Type};
-use crate::tensor::{DType, Scalar};
+use crate::tensor::DType;
 
 /// A [`Var`] or an `f64`, which takes the dtype of the value that it is combined with.
 pub trait Operand<'g>: sealed::Sealed<'g> {}
@@ -95,12 +95,7 @@ fn elementwise<'g>(this: Var<'g>, op: Op, terms: &[Term<'g>], first_value: usize
         let anchor = vars.iter().copied().max_by_key(|&var| g.frame_of(var)).unwrap_or(this);
         let operand = |(term, ty): (&Term<'g>, Type)| match *term {
             Term::Var(var) => Ok(var.stretch(&shape, anchor, name)),
-            Term::Number(number) => {
-                let value = Scalar::of(dtype, number);
-                let exact = value.real() == number || !(dtype.is_integer() || dtype == DType::Bool);
-                ensure!(exact, Type, "{number} is not a value of {dtype}");
-                Ok(anchor.beside(Fill { ty, value }, &[]))
-            }
+            Term::Number(number) => Ok(anchor.beside(Fill::exactly(ty, number)?, &[])),
         };
         let operands = terms.iter().zip(types).map(operand).collect::<Result<Vec<_>>>()?;
         Ok(g.emit(op, &operands)[0])
@@ -171,8 +166,11 @@ impl<'g> Var<'g> {
     /// Limits each element to `low..=high`. NaN stays NaN, and the bounds pass the whole gradient.
     #[track_caller]
     pub fn clamp(self, low: f64, high: f64) -> Self {
-        let raised = self.less(low).select(low, self);
-        raised.greater(high).select(high, raised)
+        self.compose("clamp", &[], |_| {
+            ensure!(low <= high, Type, "{low}..={high} is empty");
+            let raised = self.less(low).select(low, self);
+            Ok(raised.greater(high).select(high, raised))
+        })
     }
 
     /// `yes` where this `bool` value is true, and `no` elsewhere. Two numbers give f32.
@@ -190,7 +188,7 @@ impl<'g> Var<'g> {
     /// A value of this type with `value` everywhere.
     #[track_caller]
     pub fn fill_like(self, value: f64) -> Self {
-        self.beside(Fill { ty: self.ty(), value: Scalar::of(self.dtype(), value) }, &[])
+        self.compose("fill_like", &[], |ty| Ok(self.beside(Fill::exactly(ty.clone(), value)?, &[])))
     }
 }
 

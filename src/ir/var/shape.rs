@@ -154,7 +154,7 @@ impl<'g> Var<'g> {
 
     /// Looks up rows of this table: `[rows, d]` by integer `[seqs/words]` gives `[seqs/words, d]`.
     ///
-    /// An index outside `0..rows` fails the run.
+    /// An index outside `0..rows` fails a run that needs the result.
     #[track_caller]
     pub fn gather(self, indices: Self) -> Self {
         self.apply_with(Gather, indices)

@@ -139,9 +139,9 @@ impl Region<'_> {
                 self.body.add_param(self.block.types[operand].clone())
             })
         });
-        let operands = operands.collect();
-        let result = self.body.types.push(self.block.types[node.results[0]].clone());
-        self.body.nodes.push(Node { operands, results: Values::from_elem(result, 1), ..node.clone() });
+        let operands: Values = operands.collect();
+        let result =
+            self.body.add_node(node.op.clone(), &operands, self.block.types[node.results[0]].clone(), node.origin);
         self.inner.insert((node.results[0], Reading::ByRow), result);
         result
     }

@@ -46,6 +46,10 @@ fn choose(scan: &Scan, role: Role) -> Vec<Value> {
         if !node.operands.iter().all(|&operand| available[operand]) || !can_leave(scan, node, role) {
             continue;
         }
+        // Outside, it would also meet the items of empty sequences, which may be placeholders.
+        if role == Role::Static && node.op.checks_values() {
+            continue;
+        }
         // Work on static inputs would be repeated at every step, so even light work leaves.
         let (has_input, repeated) = (any(&varies), role == Role::Static && any(&varies) && !is_view(node));
         let worthwhile = is_heavy(body, node) || repeated || any(&owed);

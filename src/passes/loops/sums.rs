@@ -2,7 +2,7 @@
 
 use crate::error::Result;
 use crate::ir::ops::{Binary, Fill, Role, Rowwise, Scan, Yield};
-use crate::ir::{Block, Node, Op, Values};
+use crate::ir::{Block, Op};
 use crate::passes::rewrite::rewrite;
 use crate::tensor::Scalar;
 
@@ -23,9 +23,8 @@ pub(crate) fn carry_sums(block: &Block) -> Result<Block> {
             let fuses = producers[term].filter(|node| Rowwise::of(&scan.body, node).is_some());
             let outer = span.outer_type(ty, Role::Static).filter(|_| !ty.shape()[0].is_ragged());
             let (Yield::Sum, Some(source), Some(outer)) = (how, fuses, outer) else { continue };
-            let (before, after) = (body.add_param(ty.clone()), body.types.push(ty.clone()));
-            let (operands_of_add, results) = (Values::from_slice(&[before, term]), Values::from_elem(after, 1));
-            body.nodes.push(Node { op: Binary::Add.into(), operands: operands_of_add, results, origin: source.origin });
+            let before = body.add_param(ty.clone());
+            let after = body.add_node(Binary::Add, &[before, term], ty.clone(), source.origin);
             (body.results[result], yields[result]) = (after, Yield::Carry(roles.len()));
             roles.push(Role::Carry);
             operands.push(site.g.source(Fill { value: Scalar::of(ty.dtype(), 0.0), ty: outer }));
