@@ -73,7 +73,7 @@ pub(super) fn assign_slots(plan: &mut Plan) {
 
 /// The smallest free slot that is large enough without being a waste, or else the largest below.
 fn take_free(free: &mut BTreeSet<(usize, usize)>, wanted: usize) -> Option<usize> {
-    const MOST_WASTE: usize = 8;
+    const MOST_WASTE: usize = 2;
 
     let above = free.range((wanted, 0)..=(wanted.saturating_mul(MOST_WASTE), usize::MAX)).next();
     let found = *above.or_else(|| free.range(..(wanted, 0)).next_back())?;
