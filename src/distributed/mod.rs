@@ -13,7 +13,7 @@ mod tests;
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::exec::{BuildStrategy, Fabric, Ranks, Scope};
+use crate::exec::{BuildStrategy, Ranks, Scope, Transport};
 use crate::tensor::DType;
 
 /// The variables in which launchers say how many processes they have started.
@@ -34,8 +34,8 @@ impl World {
     /// MPI must end on the thread that started it, so this thread must be the one to drop the last clone or executor.
     pub fn join() -> Result<Self> {
         let size = SIZE_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse::<usize>().ok());
-        let fabric = if size.is_some_and(|size| size > 1) { connect()? } else { Box::new(Alone) };
-        Ok(Self(Arc::new(Ranks::new(fabric))))
+        let transport = if size.is_some_and(|size| size > 1) { connect()? } else { Box::new(Alone) };
+        Ok(Self(Arc::new(Ranks::new(transport))))
     }
 
     /// The number of this process, from 0.
@@ -88,12 +88,12 @@ impl BuildStrategy {
 }
 
 #[cfg(feature = "mpi")]
-fn connect() -> Result<Box<dyn Fabric>> {
+fn connect() -> Result<Box<dyn Transport>> {
     Ok(Box::new(mpi::Mpi::start()?))
 }
 
 #[cfg(not(feature = "mpi"))]
-fn connect() -> Result<Box<dyn Fabric>> {
+fn connect() -> Result<Box<dyn Transport>> {
     let error = crate::error::error!(Config, "this is one of several processes, but it was built without MPI");
     Err(error.hint("build it with the feature `mpi`"))
 }
@@ -102,7 +102,7 @@ fn connect() -> Result<Box<dyn Fabric>> {
 #[derive(Debug)]
 struct Alone;
 
-impl Fabric for Alone {
+impl Transport for Alone {
     fn rank(&self) -> usize {
         0
     }

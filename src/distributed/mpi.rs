@@ -7,7 +7,7 @@ use mpi::environment::{Threading, Universe};
 use mpi::topology::{Communicator, SimpleCommunicator};
 
 use crate::error::{Result, ensure, error};
-use crate::exec::Fabric;
+use crate::exec::Transport;
 use crate::tensor::DType;
 
 /// So many bytes of a message travel with its length, so that most need one collective.
@@ -52,7 +52,7 @@ impl Mpi {
     }
 }
 
-impl Fabric for Mpi {
+impl Transport for Mpi {
     fn rank(&self) -> usize {
         self.rank
     }

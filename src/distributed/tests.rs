@@ -4,7 +4,7 @@ use std::sync::{Arc, Barrier, Mutex};
 
 use super::World;
 use crate::data::{Feeder, Reader};
-use crate::exec::{Fabric, Ranks};
+use crate::exec::{Ranks, Transport};
 use crate::nn::{BatchNorm, Embedding, Recurrent, fc, softmax_cross_entropy};
 use crate::optim::{Optimizer, Sgd};
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
 #[derive(Debug)]
 struct Thread(usize, Arc<(Barrier, Mutex<Vec<Vec<u8>>>)>);
 
-impl Fabric for Thread {
+impl Transport for Thread {
     fn rank(&self) -> usize {
         self.0
     }

@@ -11,7 +11,7 @@ use crate::error::{Result, ensure};
 use crate::ir::ops::Requirement;
 use crate::ir::{Atom, Block, Dim, Graph, Node, Op, Type};
 use crate::origin::Origin;
-use crate::passes::Tally;
+use crate::passes::GlobalSize;
 use crate::tensor::Tensor;
 
 #[derive(Clone, Default)]
@@ -115,7 +115,7 @@ impl<'a> Bindings<'a> {
                 |ranks: &[Vec<u64>]| ranks.iter().map(|own| own[2 * index] as usize).fold(0, usize::saturating_add);
             let (whole, mut before) = (total(&each), total(&each[..ranks.map_or(0, Ranks::rank)]));
             let most = each.iter().filter(|_| is_level).map(|own| own[2 * index + 1] as usize).max();
-            let symbols = [Tally::Whole, Tally::Before].map(|tally| tally.symbol(name));
+            let symbols = [GlobalSize::Total, GlobalSize::Offset].map(|tally| tally.symbol(name));
             for replica in &mut *replicas {
                 replica.learnt.extend(symbols.iter().cloned().zip([whole, before].map(|size| (size, Vec::new()))));
                 replica.longest.retain(|(known, _)| known != name);

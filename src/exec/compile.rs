@@ -13,7 +13,7 @@ use super::{Explanation, Ranks};
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::{Collective, Control, Role, While};
 use crate::ir::{Atom, Block, Dim, Graph, Node, Op, PerValue, Type, Value, print};
-use crate::passes::{self, Lasting, Pipeline, Sharding, check_for_nan, phases, shard, split_settled};
+use crate::passes::{self, Constancy, Pipeline, Sharding, check_for_nan, phases, shard, split_precomputed};
 
 pub(super) struct Compiled {
     pub(super) task: Task,
@@ -38,9 +38,10 @@ pub(super) fn compile(
 ) -> Result<Compiled> {
     let task = Task::new(graph, request)?;
     let declarations = graph.interface.declarations.keys();
-    let mut params: Vec<_> = declarations.map(|name| Param { name: Some(name), lasting: Lasting::Call }).collect();
-    task.reads.iter().for_each(|&position| params[position].lasting = Lasting::Runs);
-    task.updates.iter().for_each(|&position| params[position].lasting = Lasting::Call);
+    let mut params: Vec<_> =
+        declarations.map(|name| Param { name: Some(name), constancy: Constancy::PerCall }).collect();
+    task.reads.iter().for_each(|&position| params[position].constancy = Constancy::AcrossRuns);
+    task.updates.iter().for_each(|&position| params[position].constancy = Constancy::PerCall);
 
     let is_read = |position: &usize| task.reads.binary_search(position).is_ok();
     let update = |position: &usize| if is_read(position) { Target::Overwrite(*position) } else { Target::Fresh };
@@ -103,7 +104,7 @@ fn choose_sharding(graph: &Graph, request: &Request, task: &Task, settings: &Set
 #[derive(Clone, Copy)]
 struct Param<'a> {
     name: Option<&'a str>,
-    lasting: Lasting,
+    constancy: Constancy,
 }
 
 struct Compiler<'a> {
@@ -126,7 +127,7 @@ impl Compiler<'_> {
         targets: &[Target],
         kept: Vec<Value>,
     ) -> Result<Procedure> {
-        let mut known = block.table(Param { name: None, lasting: Lasting::Call });
+        let mut known = block.table(Param { name: None, constancy: Constancy::PerCall });
         block.params.iter().zip(params).for_each(|(&value, &param)| known[value] = param);
         let types = block.types.clone();
         let (early, last) = phases(block);
@@ -143,11 +144,11 @@ impl Compiler<'_> {
 
     fn phase(&mut self, phase: passes::Phase, types: &PerValue<Type>, known: &PerValue<Param<'_>>) -> Result<Phase> {
         let (inputs, outputs, work) = match phase {
-            passes::Phase::Straight(block) => {
+            passes::Phase::Segment(block) => {
                 let targets = vec![Target::Fresh; block.results.len()];
                 (block.params.clone(), block.results.clone(), Work::Unit(Box::new(self.unit(block, known, &targets)?)))
             }
-            passes::Phase::Turn(node) => {
+            passes::Phase::HostOp(node) => {
                 let details = node.op.dims().first().map_or_else(|| node.op.def().attributes(), Dim::to_string);
                 self.remark(format_args!("{} {details}", node.op.name()));
                 let work = match &node.op {
@@ -167,10 +168,10 @@ impl Compiler<'_> {
 
     fn host_loop(&mut self, node: &Node, looped: &While, known: &PerValue<Param<'_>>) -> Result<HostLoop> {
         let While { span, body, roles, yields } = looped.clone();
-        let least = if span.control == Control::When { Lasting::Call } else { Lasting::Loop };
+        let least = if span.control == Control::When { Constancy::PerCall } else { Constancy::PerLoop };
         let param = |(&role, &operand)| match role {
-            Role::Invariant => Param { lasting: least.max(known[operand].lasting), ..known[operand] },
-            _ => Param { name: None, lasting: Lasting::Call },
+            Role::Invariant => Param { constancy: least.max(known[operand].constancy), ..known[operand] },
+            _ => Param { name: None, constancy: Constancy::PerCall },
         };
         let params: Vec<_> = roles.iter().zip(&node.operands).map(param).collect();
         let results = yields.into_iter().zip(body.types_of(&body.results).into_iter().cloned()).collect::<Vec<_>>();
@@ -191,17 +192,17 @@ impl Compiler<'_> {
         };
         observer("prune", &block);
 
-        let mut lasting: Vec<_> = params.iter().map(|param| param.lasting).collect();
-        let mut pipeline = Pipeline { evaluator: &super::reference::evaluate, lasting: &lasting, observer };
+        let mut constancy: Vec<_> = params.iter().map(|param| param.constancy).collect();
+        let mut pipeline = Pipeline { evaluator: &super::reference::evaluate, constancy: &constancy, observer };
         let block = if self.optimizes { pipeline.recognize(block)? } else { block };
         let (mut block, mut preludes) = (pipeline.legalize(block)?, Vec::new());
         if self.optimizes {
             block = pipeline.optimize(block)?;
-            let in_loop = lasting.contains(&Lasting::Loop);
-            for least in [Lasting::Runs].into_iter().chain(in_loop.then_some(Lasting::Loop)) {
+            let in_loop = constancy.contains(&Constancy::PerLoop);
+            for least in [Constancy::AcrossRuns].into_iter().chain(in_loop.then_some(Constancy::PerLoop)) {
                 let once;
-                (once, block) = split_settled(&block, &lasting, least);
-                lasting.resize(block.params.len(), least);
+                (once, block) = split_precomputed(&block, &constancy, least);
+                constancy.resize(block.params.len(), least);
                 preludes.extend((!once.results.is_empty()).then(|| Prelude::new(&once, least)));
             }
         }

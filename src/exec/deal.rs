@@ -8,7 +8,7 @@ use super::bindings::Bindings;
 use super::request::{Feeds, declaration};
 use super::settings::Strategy;
 use crate::error::{ErrorKind, Result, ensure};
-use crate::ir::{Graph, Supply};
+use crate::ir::{Graph, ReaderBinding};
 use crate::passes::Sharding;
 use crate::tensor::{Record, Tensor};
 
@@ -80,7 +80,12 @@ impl<'a> Dealer<'a> {
 
     /// Each replica gets a batch of each reader, or an empty one. They are joined and split again if they are
     /// to be balanced, or must line up with a feed that is split.
-    pub(super) fn deal(&self, given: Given<'_>, readers: &[Supply], batches: &[Vec<Record>]) -> Result<Vec<Hand>> {
+    pub(super) fn deal(
+        &self,
+        given: Given<'_>,
+        readers: &[ReaderBinding],
+        batches: &[Vec<Record>],
+    ) -> Result<Vec<Hand>> {
         let replicas = self.strategy.replicas;
         let owned = |feeds: &Feeds<'_>| -> Hand {
             feeds.iter().map(|&(position, tensor)| (position, tensor.clone())).collect()

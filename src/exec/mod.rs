@@ -32,7 +32,7 @@ pub use self::gradient_check::GradientCheck;
 pub use self::parallel::{BuildStrategy, ExecutionStrategy, ParallelExecutor};
 pub use self::predictor::Predictor;
 pub use self::profile::Profile;
-pub(crate) use self::ranks::{Fabric, Ranks};
+pub(crate) use self::ranks::{Ranks, Transport};
 pub use self::reference::Interpreter;
 pub use self::request::{Fetches, NO_FEEDS, NO_FETCHES};
 pub use self::scope::Scope;

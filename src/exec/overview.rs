@@ -3,7 +3,7 @@
 use super::reference::evaluate;
 use crate::error::Result;
 use crate::ir::{Block, Diagram, Graph, Key, Kind, PerValue, Value, Values};
-use crate::passes::{Lasting, Phase, Pipeline, phases, prune};
+use crate::passes::{Constancy, Phase, Pipeline, phases, prune};
 
 impl crate::ir::Program {
     /// What the optimiser makes of a run with these fetches, to be drawn. It may differ in any release.
@@ -17,9 +17,12 @@ fn optimized(graph: &Graph, fetches: &[Key<'_>]) -> Result<Diagram> {
     let updates = interface.declarations.values().filter_map(|declared| declared.update);
     let results = fetches.iter().map(|&key| interface.value(key)).chain(updates.map(Ok)).collect::<Result<_>>()?;
     let lasts = |declared: &crate::ir::Declaration| declared.kind != Kind::Input && declared.update.is_none();
-    let lasting: Vec<_> =
-        interface.declarations.values().map(|it| if lasts(it) { Lasting::Runs } else { Lasting::Call }).collect();
-    let block = optimize(prune(&Block { results, ..graph.block.clone() }), &lasting)?;
+    let constancy: Vec<_> = interface
+        .declarations
+        .values()
+        .map(|it| if lasts(it) { Constancy::AcrossRuns } else { Constancy::PerCall })
+        .collect();
+    let block = optimize(prune(&Block { results, ..graph.block.clone() }), &constancy)?;
 
     let names = fetches.iter().zip(&block.results).filter_map(|(key, &value)| Some((key.name()?.to_owned(), value)));
     interface.labels = names.filter(|(name, _)| !interface.declarations.contains_key(name)).collect();
@@ -32,20 +35,20 @@ fn optimized(graph: &Graph, fetches: &[Key<'_>]) -> Result<Diagram> {
 }
 
 /// Optimises each unit as the compiler does, and joins them again.
-fn optimize(block: Block, lasting: &[Lasting]) -> Result<Block> {
-    let (mut joined, mut copies, mut lasts) = (Block::default(), block.table(None), block.table(Lasting::Call));
-    for (&param, &lasting) in block.params.iter().zip(lasting) {
-        (copies[param], lasts[param]) = (Some(joined.add_param(block.types[param].clone())), lasting);
+fn optimize(block: Block, constancy: &[Constancy]) -> Result<Block> {
+    let (mut joined, mut copies, mut lasts) = (Block::default(), block.table(None), block.table(Constancy::PerCall));
+    for (&param, &constancy) in block.params.iter().zip(constancy) {
+        (copies[param], lasts[param]) = (Some(joined.add_param(block.types[param].clone())), constancy);
     }
     let (results, (early, last)) = (block.results.clone(), phases(block));
     let copied = |copies: &PerValue<Option<Value>>, values: &[Value]| -> Values {
         values.iter().filter_map(|&value| copies[value]).collect()
     };
-    for phase in early.into_iter().chain([Phase::Straight(last)]) {
+    for phase in early.into_iter().chain([Phase::Segment(last)]) {
         let (old, new) = match phase {
-            Phase::Straight(unit) => {
-                let lasting: Vec<_> = unit.params.iter().map(|&param| lasts[param]).collect();
-                let mut pipeline = Pipeline { evaluator: &evaluate, lasting: &lasting, observer: &mut |_, _| () };
+            Phase::Segment(unit) => {
+                let constancy: Vec<_> = unit.params.iter().map(|&param| lasts[param]).collect();
+                let mut pipeline = Pipeline { evaluator: &evaluate, constancy: &constancy, observer: &mut |_, _| () };
                 let fast = pipeline.recognize(unit.clone())?;
                 let fast = pipeline.legalize(fast).and_then(|legal| pipeline.optimize(legal))?;
                 let mut own = fast.table(None);
@@ -59,9 +62,9 @@ fn optimize(block: Block, lasting: &[Lasting]) -> Result<Block> {
                 }
                 (unit.results, copied(&own, &fast.results))
             }
-            Phase::Turn(mut node) => {
+            Phase::HostOp(mut node) => {
                 if let Some(body) = node.op.body_mut() {
-                    *body = optimize(body.clone(), &vec![Lasting::Call; body.params.len()])?;
+                    *body = optimize(body.clone(), &vec![Constancy::PerCall; body.params.len()])?;
                 }
                 (
                     node.results.to_vec(),

@@ -9,7 +9,7 @@ use super::crew::{Crew, Each};
 use super::scope::Entry;
 use super::unit::{Unit, zeros};
 use crate::error::{ErrorKind, Result};
-use crate::ir::ops::{Course, Merge, Reduction, Role, Rounds, Sizing, Yield};
+use crate::ir::ops::{LoopKind, Merge, Reduction, Role, Rounds, Sizing, Yield};
 use crate::ir::{Type, Value};
 use crate::origin::Origin;
 use crate::tensor::Tensor;
@@ -110,7 +110,7 @@ impl Procedure {
 impl HostLoop {
     fn run(&self, crew: &mut Crew<'_, '_>, operands: &[Each<Entry>]) -> Result<Vec<Each<Entry>>> {
         let rounds = &self.rounds;
-        let count = if rounds.is_steered() { 0 } else { crew.replicas[0].bindings.size(&rounds.count) };
+        let count = if rounds.is_data_dependent() { 0 } else { crew.replicas[0].bindings.size(&rounds.count) };
         let mut params = operands.to_vec();
         // For each result and replica, the items of a stack or the one total of a sum.
         let mut collected = vec![vec![Vec::<Tensor>::new(); crew.replicas.len()]; self.results.len()];
@@ -147,7 +147,7 @@ impl HostLoop {
             crew.hold(&before, |replica| stacked[replica])?;
             done += 1;
         }
-        if rounds.is_steered() {
+        if rounds.is_data_dependent() {
             crew.replicas.iter_mut().for_each(|cx| cx.bindings.learn(&rounds.count, done, None));
         }
         let result = |((how, ty), collected): (&(Yield, Type), Vec<Vec<Tensor>>)| match *how {

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::Scope;
 use crate::error::{Result, ensure, error};
-use crate::ir::{Block, Declaration, Dim, Graph, Key, Kind, Program, Supply, Type, Value};
+use crate::ir::{Block, Declaration, Dim, Graph, Key, Kind, Program, ReaderBinding, Type, Value};
 use crate::passes::prune;
 use crate::tensor::Tensor;
 
@@ -106,7 +106,7 @@ pub(super) struct Task {
     /// The positions of the state that is updated.
     pub(super) updates: Vec<usize>,
     /// The readers that give it a batch.
-    pub(super) pulls: Vec<Supply>,
+    pub(super) pulls: Vec<ReaderBinding>,
 }
 
 impl Task {
@@ -124,7 +124,7 @@ impl Task {
         let (mut missing, reads): (Vec<_>, Vec<_>) =
             needed.partition(|&position| declaration(graph, position).2.kind == Kind::Input);
         let mut readers: Vec<_> = graph.interface.readers.iter().filter(|it| !it.inputs.iter().any(is_fed)).collect();
-        let mut pulls: Vec<Supply> = Vec::new();
+        let mut pulls: Vec<ReaderBinding> = Vec::new();
         loop {
             pulls.extend(readers.extract_if(.., |it| it.inputs.iter().any(|input| missing.contains(input))).cloned());
             let given = request.fed.iter().chain(pulls.iter().flat_map(|supply| &supply.inputs));

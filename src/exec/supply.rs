@@ -3,7 +3,7 @@
 use super::Ranks;
 use super::request::{FeedList, Feeds, declaration};
 use crate::error::{Result, error};
-use crate::ir::{Graph, Supply};
+use crate::ir::{Graph, ReaderBinding};
 use crate::tensor::Record;
 
 /// Takes up to `count` batches from each reader, and gives `work` those, of which each has at least one. On
@@ -13,7 +13,7 @@ use crate::tensor::Record;
 /// without data gets an empty batch.
 pub(super) fn with_batches<T>(
     graph: &Graph,
-    readers: &[Supply],
+    readers: &[ReaderBinding],
     (count, ranks): (usize, Option<(&Ranks, [u64; 2])>),
     work: impl FnOnce(&[Vec<Record>]) -> Result<T>,
 ) -> Result<T> {
@@ -43,7 +43,7 @@ pub(super) fn with_batches<T>(
 }
 
 /// The feeds, and the first batch of each reader.
-pub(super) fn with_first<'a>(feeds: &Feeds<'a>, readers: &[Supply], batches: &'a [Vec<Record>]) -> FeedList<'a> {
+pub(super) fn with_first<'a>(feeds: &Feeds<'a>, readers: &[ReaderBinding], batches: &'a [Vec<Record>]) -> FeedList<'a> {
     let read = readers.iter().zip(batches).flat_map(|(supply, batches)| supply.inputs.iter().copied().zip(&batches[0]));
     feeds.iter().copied().chain(read).collect()
 }

@@ -9,7 +9,7 @@ use super::run::{Argument, Frame, Machine, working_bytes};
 use super::scope::Entry;
 use crate::error::{ErrorKind, Result};
 use crate::ir::{Block, Type};
-use crate::passes::Lasting;
+use crate::passes::Constancy;
 use crate::tensor::Tensor;
 
 /// A plan with the types of the results that it writes to new tensors.
@@ -61,10 +61,10 @@ pub(super) struct Prelude {
 }
 
 impl Prelude {
-    pub(super) fn new(block: &Block, lasting: Lasting) -> Self {
+    pub(super) fn new(block: &Block, constancy: Constancy) -> Self {
         let routine = Routine::new(block, &vec![Target::Fresh; block.results.len()]);
         let sources = routine.plan.used_params().collect();
-        Self { routine, sources, shared: (lasting == Lasting::Runs).then(Mutex::default) }
+        Self { routine, sources, shared: (constancy == Constancy::AcrossRuns).then(Mutex::default) }
     }
 }
 

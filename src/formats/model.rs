@@ -9,7 +9,7 @@ use crate::data::files::whole;
 use crate::data::{Position, Reader};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::exec::{Scope, require_state};
-use crate::ir::{Declaration, Graph, Init, Kind, Program, Supply, Type};
+use crate::ir::{Declaration, Graph, Init, Kind, Program, ReaderBinding, Type};
 use crate::origin::Origin;
 
 /// The newest version of the format, which is the one written.
@@ -64,7 +64,8 @@ impl Model {
         let scope: Scope =
             scope.iter().filter(|(name, _)| is_state(name)).map(|(name, tensor)| (name, tensor.clone())).collect();
         let interface = &program.graph.interface;
-        let first_input = |supply: &Supply| interface.declarations.get_index(supply.inputs[0]).map(|it| it.0.clone());
+        let first_input =
+            |supply: &ReaderBinding| interface.declarations.get_index(supply.inputs[0]).map(|it| it.0.clone());
         let positions =
             interface.readers.iter().filter_map(|supply| Some((first_input(supply)?, supply.source.position())));
         let mut graph = Graph::clone(&program.graph);

@@ -110,7 +110,7 @@ pub(crate) struct Interface {
     /// nodes define.
     pub(super) sizes: IndexMap<Arc<str>, Dim>,
     pub(crate) seed: u64,
-    pub(crate) readers: Vec<Supply>,
+    pub(crate) readers: Vec<ReaderBinding>,
     /// The names of the values that it was imported with or pruned to.
     pub(crate) outputs: Vec<String>,
     /// The parameters that optimizers leave alone.
@@ -119,7 +119,7 @@ pub(crate) struct Interface {
 
 /// A reader with the inputs that it feeds.
 #[derive(Clone, Debug)]
-pub(crate) struct Supply {
+pub(crate) struct ReaderBinding {
     pub(crate) source: Arc<dyn Source>,
     /// The position of the declaration for each tensor of a record.
     pub(crate) inputs: Vec<usize>,

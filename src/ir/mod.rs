@@ -21,7 +21,7 @@ pub(crate) use self::dim::{Atom, Function};
 pub use self::guard::{Bundle, Guard, Memory, Rnn};
 pub(crate) use self::guard::{RUN_COUNTER, Vars};
 pub use self::init::Init;
-pub(crate) use self::interface::{Declaration, Interface, Kind, Supply, matches_pattern, require_match};
+pub(crate) use self::interface::{Declaration, Interface, Kind, ReaderBinding, matches_pattern, require_match};
 pub use self::interface::{Handle, Key};
 pub(crate) use self::ops::Op;
 pub(crate) use self::program::Graph;

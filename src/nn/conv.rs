@@ -2,7 +2,7 @@
 
 use super::{Fc, Window, channels, features, uniform_by};
 use crate::error::{Result, ensure};
-use crate::ir::ops::{self, Factor, Slide};
+use crate::ir::ops::{self, Factor, WindowAxis};
 use crate::ir::{Dim, Init, Type, Var};
 
 /// A convolution of `[batch, channels, spatial...]` in one to three dimensions, as in PyTorch.
@@ -92,35 +92,41 @@ impl Conv {
     #[track_caller]
     pub fn convolve<'g>(&self, x: Var<'g>, w: Var<'g>) -> Var<'g> {
         x.compose("conv", &[w], |ty| {
-            let ((weight, slides), groups) = (self.weight(ty)?, self.groups);
+            let ((weight, window_axes), groups) = (self.weight(ty)?, self.groups);
             ensure!(w.ty() == weight, Type, "the weight must be {weight}");
             let spatial = ty.shape()[2..].to_vec();
             let Some(extra) = &self.output_padding else {
-                return Ok(x.apply_with(ops::Conv { gives: Factor::Output, slides, groups, spatial }, w));
+                return Ok(x.apply_with(ops::Conv { gives: Factor::Output, window_axes, groups, spatial }, w));
             };
-            let fits =
-                extra.len() == slides.len() && extra.iter().zip(&slides).all(|(&extra, slide)| extra < slide.stride);
+            let fits = extra.len() == window_axes.len()
+                && extra.iter().zip(&window_axes).all(|(&extra, window_axis)| extra < window_axis.stride);
             ensure!(extra.is_empty() || fits, Type, "each axis needs an output padding that is less than its stride");
-            let size = |(axis, (size, slide)): (usize, (Dim, &Slide))| {
-                let padded = (size - 1) * slide.stride + slide.extent() + extra.get(axis).copied().unwrap_or(0);
-                padded - slide.padding[0] - slide.padding[1]
+            let size = |(axis, (size, window_axis)): (usize, (Dim, &WindowAxis))| {
+                let padded =
+                    (size - 1) * window_axis.stride + window_axis.extent() + extra.get(axis).copied().unwrap_or(0);
+                padded - window_axis.padding[0] - window_axis.padding[1]
             };
-            let spatial = spatial.into_iter().zip(&slides).enumerate().map(size).collect();
-            Ok(w.apply_with(ops::Conv { gives: Factor::Input, slides, groups, spatial }, x))
+            let spatial = spatial.into_iter().zip(&window_axes).enumerate().map(size).collect();
+            Ok(w.apply_with(ops::Conv { gives: Factor::Input, window_axes, groups, spatial }, x))
         })
     }
 
     /// The type of the weight for an input of type `ty`, and how it slides.
-    fn weight(&self, ty: &Type) -> Result<(Type, Vec<Slide>)> {
-        let (slides, outputs, groups) = (self.window.slides(|_| 1)?, self.outputs, self.groups);
-        ensure!(ty.rank() == slides.len() + 2, Type, "expected a batch, channels and {} spatial axes", slides.len());
+    fn weight(&self, ty: &Type) -> Result<(Type, Vec<WindowAxis>)> {
+        let (window_axes, outputs, groups) = (self.window.window_axes(|_| 1)?, self.outputs, self.groups);
+        ensure!(
+            ty.rank() == window_axes.len() + 2,
+            Type,
+            "expected a batch, channels and {} spatial axes",
+            window_axes.len()
+        );
         let inputs = channels(ty)?;
         let divides = groups > 0 && inputs % groups == 0 && outputs % groups == 0;
         ensure!(divides, Type, "cannot cut {inputs} inputs and {outputs} outputs into {groups} groups");
         let leading =
             if self.output_padding.is_some() { [inputs, outputs / groups] } else { [outputs, inputs / groups] };
-        let weight = ty.with_shape(leading.into_iter().chain(slides.iter().map(|slide| slide.size)));
-        weight.require_sane().map(|()| (weight, slides))
+        let weight = ty.with_shape(leading.into_iter().chain(window_axes.iter().map(|window_axis| window_axis.size)));
+        weight.require_sane().map(|()| (weight, window_axes))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::error::{Result, ensure};
 use crate::ir::Var;
-use crate::ir::ops::{Reduction, Slide, WindowPool};
+use crate::ir::ops::{Reduction, WindowAxis, WindowPool};
 
 /// How a convolution or a pooling slides over one to three axes. Its sizes convert into one.
 ///
@@ -72,26 +72,33 @@ impl Window {
     }
 
     /// `stride` gives the default for an axis from the window's size.
-    pub(super) fn slides(&self, stride: fn(usize) -> usize) -> Result<Vec<Slide>> {
+    pub(super) fn window_axes(&self, stride: fn(usize) -> usize) -> Result<Vec<WindowAxis>> {
         let Self { sizes, strides, dilations, paddings } = self;
         let counts = [strides.as_ref().map(Vec::len), Some(dilations.len()), paddings.as_ref().map(Vec::len)];
         let agree = counts.into_iter().flatten().all(|count| count == sizes.len());
         ensure!(agree, Type, "a window of {} axes needs as many strides, dilations and paddings", sizes.len());
-        let slide = |axis: usize| {
+        let window_axis = |axis: usize| {
             let (size, dilation) = (sizes[axis], dilations[axis]);
             let lost = size.saturating_sub(1).saturating_mul(dilation);
             let padding = paddings.as_ref().map_or([lost / 2, lost.div_ceil(2)], |paddings| paddings[axis]);
-            Slide { size, stride: strides.as_ref().map_or(stride(size), |strides| strides[axis]), dilation, padding }
+            WindowAxis {
+                size,
+                stride: strides.as_ref().map_or(stride(size), |strides| strides[axis]),
+                dilation,
+                padding,
+            }
         };
-        let slides: Vec<_> = (0..sizes.len()).map(slide).collect();
-        Slide::check_all(&slides).map(|()| slides)
+        let window_axes: Vec<_> = (0..sizes.len()).map(window_axis).collect();
+        WindowAxis::check_all(&window_axes).map(|()| window_axes)
     }
 
     fn pool<'g>(&self, x: Var<'g>, reduction: Reduction) -> Result<Var<'g>> {
-        let slides = self.slides(|size| size)?;
-        let overlaps = slides.iter().all(|slide| slide.padding.iter().all(|&padding| padding < slide.extent()));
+        let window_axes = self.window_axes(|size| size)?;
+        let overlaps = window_axes
+            .iter()
+            .all(|window_axis| window_axis.padding.iter().all(|&padding| padding < window_axis.extent()));
         ensure!(overlaps, Type, "the padding must be smaller than the window");
-        Ok(x.apply(WindowPool { reduction, slides, axis: 2 }))
+        Ok(x.apply(WindowPool { reduction, window_axes, axis: 2 }))
     }
 }
 

@@ -4,7 +4,7 @@ use rillgraph_kernels::matmul::winograd::{FILTER, TERMS};
 
 use super::rewrite::{one, rewrite};
 use crate::error::Result;
-use crate::ir::ops::{Convolve, MatMul, Pack, RightLayout, Unfold};
+use crate::ir::ops::{Convolve, Im2col, MatMul, Pack, RightLayout};
 use crate::ir::{Block, Dim, Op, Var};
 use crate::tensor::{DType, Tensor};
 
@@ -13,27 +13,27 @@ const FEWEST_CHANNELS: usize = 16;
 /// Likewise for places along an axis, since an odd last one costs as much as two.
 const FEWEST_PLACES: usize = 4;
 
-/// Rewrites `unfold(x)·b` and `unfold(x)ᵀ·b` so that the unfolded matrix is never stored.
+/// Rewrites `im2col(x)·b` and `im2col(x)ᵀ·b` so that the unfolded matrix is never stored.
 ///
 /// The plain form has the same bits. Winograd's rounds differently, and may turn an infinity into NaN. The choice
 /// follows from the types alone, so it is the same for any batch.
 pub(super) fn convolve(block: &Block) -> Result<Block> {
     rewrite(block, |site| {
-        let (&Op::MatMul(product), &[left, b]) = (site.op, site.operands) else { return None };
-        let (Op::Unfold(unfold), images) = left.producer().filter(|_| b.dtype() == DType::F32)? else { return None };
+        let (&Op::MatMul(matmul), &[left, b]) = (site.op, site.operands) else { return None };
+        let (Op::Im2col(im2col), images) = left.producer().filter(|_| b.dtype() == DType::F32)? else { return None };
         let x = images[0];
-        let plain = || x.apply_with(Convolve { unfold: unfold.clone(), product, is_winograd: false }, b);
-        Some(one(winograd(&unfold, product, x, b).unwrap_or_else(plain)))
+        let plain = || x.apply_with(Convolve { im2col: im2col.clone(), matmul, is_winograd: false }, b);
+        Some(one(winograd(&im2col, matmul, x, b).unwrap_or_else(plain)))
     })
 }
 
-fn winograd<'g>(unfold: &Unfold, product: MatMul, x: Var<'g>, b: Var<'g>) -> Option<Var<'g>> {
+fn winograd<'g>(im2col: &Im2col, matmul: MatMul, x: Var<'g>, b: Var<'g>) -> Option<Var<'g>> {
     let [_, height, width, channels] = &x.ty().shape().to_vec()[..] else { return None };
-    let b = if product.right == RightLayout::Transposed { b.t() } else { b };
+    let b = if matmul.right == RightLayout::Transposed { b.t() } else { b };
     let (channels, cols) = (channels.fixed()?, b.dim(1).fixed()?);
-    let fits = unfold.slides.iter().zip([height, width]).all(|(slide, size)| {
-        (slide.size, slide.stride, slide.dilation) == (3, 1, 1)
-            && slide.places(size).fixed().is_none_or(|places| places >= FEWEST_PLACES)
+    let fits = im2col.window_axes.iter().zip([height, width]).all(|(window_axis, size)| {
+        (window_axis.size, window_axis.stride, window_axis.dilation) == (3, 1, 1)
+            && window_axis.places(size).fixed().is_none_or(|places| places >= FEWEST_PLACES)
     });
     (fits && channels.min(cols) >= FEWEST_CHANNELS).then_some(())?;
 
@@ -44,11 +44,11 @@ fn winograd<'g>(unfold: &Unfold, product: MatMul, x: Var<'g>, b: Var<'g>) -> Opt
         let rows = weights.reshaped(&[from, channels * cols].map(Dim::from));
         filter.apply_with(MatMul::new(from == TERMS, false), rows).reshaped(&[to * channels, cols].map(Dim::from))
     };
-    let op = |product| Convolve { unfold: unfold.clone(), product, is_winograd: true };
-    Some(if product.transpose_left {
+    let op = |matmul| Convolve { im2col: im2col.clone(), matmul, is_winograd: true };
+    Some(if matmul.transpose_left {
         mixed(x.apply_with(op(MatMul::new(true, false)), b), [TERMS, 9])
     } else {
         let packed = mixed(b, [9, TERMS]).apply(Pack { transposed: false });
-        x.apply_with(op(MatMul { right: RightLayout::Packed(cols), ..product }), packed)
+        x.apply_with(op(MatMul { right: RightLayout::Packed(cols), ..matmul }), packed)
     })
 }

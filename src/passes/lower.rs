@@ -2,7 +2,9 @@
 
 use super::rewrite::{one, rewrite};
 use crate::error::Result;
-use crate::ir::ops::{Conv, Depthwise, Factor, MatMul, OpDef, Refold, Slide, Transpose, Unfold, Unpool, WindowPool};
+use crate::ir::ops::{
+    Col2im, Conv, Depthwise, Factor, Im2col, MatMul, OpDef, Transpose, Unpool, WindowAxis, WindowPool,
+};
 use crate::ir::{Block, Dim, Op, Type, Var, Vars};
 use crate::tensor::{DType, Tensor};
 
@@ -85,7 +87,7 @@ impl Layout {
     }
 }
 
-/// `output = unfold(input)·weight`, solved for the factor that `conv` gives.
+/// `output = im2col(input)·weight`, solved for the factor that `conv` gives.
 fn convolve<'g>(conv: &Conv, operands: &[Var<'g>]) -> Var<'g> {
     let types = [operands[0].ty(), operands[1].ty()];
     let result = conv.infer(&types.each_ref()).expect("the node is valid").remove(0);
@@ -103,13 +105,14 @@ fn convolve<'g>(conv: &Conv, operands: &[Var<'g>]) -> Var<'g> {
     let weight = Layout::new(weight, (0, groups), (2..rank).chain([1, 0])).joining(1, stacked);
     let output = batch(output).joining(1, stacked);
 
-    let unfold = Unfold { slides: conv.slides.clone() };
+    let im2col = Im2col { window_axes: conv.window_axes.clone() };
     let (rows, depth) = (&output.joined[..=stacked], &weight.joined[stacked]);
     // A window of one pixel that meets each once has nothing to unfold.
-    let moves = conv.slides.iter().any(|slide| Slide { dilation: 1, ..*slide } != Slide::STILL);
+    let moves =
+        conv.window_axes.iter().any(|window_axis| WindowAxis { dilation: 1, ..*window_axis } != WindowAxis::UNIT);
     let unfolded = |x| {
         let x = input.apply(x);
-        if moves { x.apply(unfold.clone()) } else { x }.reshaped(&[rows, std::slice::from_ref(depth)].concat())
+        if moves { x.apply(im2col.clone()) } else { x }.reshaped(&[rows, std::slice::from_ref(depth)].concat())
     };
     let (a, b) = (operands[0], operands[1]);
     match conv.gives {
@@ -117,7 +120,7 @@ fn convolve<'g>(conv: &Conv, operands: &[Var<'g>]) -> Var<'g> {
         Factor::Weight => weight.undo(unfolded(a).apply_with(MatMul::new(true, false), output.apply(b))),
         Factor::Input => {
             let matrix = output.apply(b).apply_with(MatMul::new(false, true), weight.apply(a));
-            let refold = Refold { unfold: unfold.clone(), shape: input.joined.clone() };
+            let refold = Col2im { im2col: im2col.clone(), shape: input.joined.clone() };
             let matrix = matrix.reshaped(&[Dim::product(rows), depth.clone()]);
             input.undo(if moves { matrix.apply(refold) } else { matrix })
         }
@@ -142,14 +145,15 @@ fn as_forward<'g>(conv: &Conv, operands: &[Var<'g>], weight: &[Dim]) -> Option<V
     let taps = Dim::product(&weight[2..]).fixed()?;
     (conv.gives == Factor::Input && conv.groups == 1 && taps > 1 && weight[1].fixed()? >= FEWEST_CHANNELS)
         .then_some(())?;
-    let turned = |slide: &Slide| {
-        let [before, after] = slide.padding.map(|padding| (slide.extent() - 1).checked_sub(padding));
-        (slide.stride == 1).then_some(Slide { padding: [before?, after?], ..*slide })
+    let turned = |window_axis: &WindowAxis| {
+        let [before, after] = window_axis.padding.map(|padding| (window_axis.extent() - 1).checked_sub(padding));
+        (window_axis.stride == 1).then_some(WindowAxis { padding: [before?, after?], ..*window_axis })
     };
-    let (slides, [w, y]) = (conv.slides.iter().map(turned).collect::<Option<_>>()?, [operands[0], operands[1]]);
+    let (window_axes, [w, y]) =
+        (conv.window_axes.iter().map(turned).collect::<Option<_>>()?, [operands[0], operands[1]]);
     let backward = w.guard().constant(&Tensor::new([taps], Vec::from_iter((0..taps as i64).rev())).ok()?);
     let by_tap = w.reshaped(&[weight[0].clone(), weight[1].clone(), taps.into()]).transpose([2, 0, 1]);
     let matrix = by_tap.gather(backward).reshaped(&[weight[0].clone() * taps, weight[1].clone()]);
-    let product = channels_last(y).apply(Unfold { slides }).apply_with(MatMul::PLAIN, matrix);
-    Some(channels_first(product.reshaped(&[&[y.dim(0)], &conv.spatial[..], &weight[1..2]].concat())))
+    let matmul = channels_last(y).apply(Im2col { window_axes }).apply_with(MatMul::PLAIN, matrix);
+    Some(channels_first(matmul.reshaped(&[&[y.dim(0)], &conv.spatial[..], &weight[1..2]].concat())))
 }

@@ -15,9 +15,9 @@ mod loops;
 mod lower;
 mod nan;
 mod phases;
+mod precompute;
 mod prune;
 mod rewrite;
-mod settle;
 mod shard;
 mod simplify;
 mod trim;
@@ -28,9 +28,9 @@ pub(crate) use self::densify::{densify, levels_of};
 pub(crate) use self::fold::Evaluator;
 pub(crate) use self::nan::check_for_nan;
 pub(crate) use self::phases::{Phase, phases};
+pub(crate) use self::precompute::{Constancy, split_precomputed};
 pub(crate) use self::prune::prune;
-pub(crate) use self::settle::{Lasting, split_settled};
-pub(crate) use self::shard::{Sharding, Tally, shard};
+pub(crate) use self::shard::{GlobalSize, Sharding, shard};
 #[cfg(feature = "formats")]
 pub(crate) use self::trim::trimmed;
 use crate::error::Result;
@@ -40,7 +40,7 @@ use crate::ir::{Block, Op, verify};
 pub(crate) struct Pipeline<'a> {
     pub(crate) evaluator: Evaluator<'a>,
     /// For each parameter of the block, how long it keeps its value.
-    pub(crate) lasting: &'a [Lasting],
+    pub(crate) constancy: &'a [Constancy],
     pub(crate) observer: &'a mut dyn FnMut(&'static str, &Block),
 }
 
@@ -74,25 +74,25 @@ impl Pipeline<'_> {
 
     /// Makes a legal block fast.
     pub(crate) fn optimize(&mut self, mut block: Block) -> Result<Block> {
-        let (evaluator, lasting) = (self.evaluator, self.lasting);
+        let (evaluator, constancy) = (self.evaluator, self.constancy);
         let simplify = |block: &Block| simplify::simplify(block, evaluator);
         self.run("simplify", &mut block, simplify)?;
         let depth = loop_depth(&block);
         if depth > 0 {
-            self.run("split products", &mut block, loops::split_products)?;
+            self.run("split matmuls", &mut block, loops::split_matmuls)?;
             // Each round moves work out of one more loop.
             for _ in 0..depth {
                 self.run("hoist", &mut block, loops::hoist)?;
                 self.run("sink", &mut block, loops::sink)?;
             }
-            self.run("merge products", &mut block, loops::merge_products)?;
+            self.run("merge matmuls", &mut block, loops::merge_matmuls)?;
             self.run("simplify", &mut block, simplify)?;
             self.run("carry sums", &mut block, loops::carry_sums)?;
         }
-        if block.any_op(&|op| matches!(op, Op::Unfold(_))) {
+        if block.any_op(&|op| matches!(op, Op::Im2col(_))) {
             self.run("convolve", &mut block, convolve::convolve)?;
         }
-        self.run("pack", &mut block, |block| settle::pack_once(block, lasting))?;
+        self.run("pack", &mut block, |block| precompute::prepack_weights(block, constancy))?;
         self.run("fuse", &mut block, |block| Ok(fuse::fuse(block)))?;
         Ok(block)
     }

@@ -6,8 +6,8 @@ use crate::ir::{Block, Node, Op, Value};
 
 /// Both kinds keep the numbers that their values have in the whole block.
 pub(crate) enum Phase {
-    Straight(Block),
-    Turn(Node),
+    Segment(Block),
+    HostOp(Node),
 }
 
 /// Whether each phase that reads a node's result is better off with its own copy of the node.
@@ -20,7 +20,7 @@ fn is_copied(op: &Op) -> bool {
 ///
 /// Each node runs as late as it can, which leaves the most work together for the optimiser.
 pub(crate) fn phases(block: Block) -> (Vec<Phase>, Block) {
-    let turns = block.nodes.iter().enumerate().filter(|(_, node)| node.op.is_turn());
+    let turns = block.nodes.iter().enumerate().filter(|(_, node)| node.op.is_host_op());
     if turns.clone().next().is_none() {
         return (Vec::new(), block);
     }
@@ -49,9 +49,9 @@ pub(crate) fn phases(block: Block) -> (Vec<Phase>, Block) {
     let mut early = Vec::new();
     for (index, turn) in turns {
         let straight = slice(&mut done, &turn.operands, index);
-        early.extend((!straight.nodes.is_empty()).then_some(Phase::Straight(straight)));
+        early.extend((!straight.nodes.is_empty()).then_some(Phase::Segment(straight)));
         turn.results.iter().for_each(|&result| done[result] = true);
-        early.push(Phase::Turn(turn.clone()));
+        early.push(Phase::HostOp(turn.clone()));
     }
     let passed_on: Vec<_> = block.results.iter().copied().filter(|&result| done[result]).collect();
     let mut last = slice(&mut done, &block.results, block.nodes.len());
@@ -62,8 +62,8 @@ pub(crate) fn phases(block: Block) -> (Vec<Phase>, Block) {
     let mut read: FxHashSet<Value> = last.params.iter().copied().collect();
     for phase in early.iter_mut().rev() {
         match phase {
-            Phase::Turn(turn) => read.extend(turn.operands.iter().filter(|&&operand| done[operand])),
-            Phase::Straight(straight) => {
+            Phase::HostOp(turn) => read.extend(turn.operands.iter().filter(|&&operand| done[operand])),
+            Phase::Segment(straight) => {
                 let made = straight.nodes.iter().flat_map(|node| &node.results);
                 straight.results =
                     made.filter(|it| read.contains(it) || straight.results.contains(it)).copied().collect();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
-use crate::ir::ops::{Course, Loop, Yield};
+use crate::ir::ops::{Loop, LoopKind, Yield};
 use crate::ir::{Atom, Block, Node, Op, Value};
 
 /// Drops the nodes that no result needs, for their values or for a size that they define, and the
@@ -16,7 +16,7 @@ pub(crate) fn prune(block: &Block) -> Block {
 pub(super) fn prune_to(block: &Block, results: Vec<Value>) -> Block {
     let (mut live, mut sizes) = (block.table(false), FxHashSet::<Arc<str>>::default());
     results.iter().for_each(|&result| live[result] = true);
-    let (mut nodes, has_turns) = (Vec::new(), block.nodes.iter().any(|node| node.op.is_turn()));
+    let (mut nodes, has_host_ops) = (Vec::new(), block.nodes.iter().any(|node| node.op.is_host_op()));
     for node in block.nodes.iter().rev() {
         let defined = node.op.defines().and_then(|size| size.atom()?.name());
         if !node.results.iter().any(|&result| live[result]) && !defined.is_some_and(|name| sizes.contains(name)) {
@@ -29,7 +29,7 @@ pub(super) fn prune_to(block: &Block, results: Vec<Value>) -> Block {
             _ => node.clone(),
         };
         pruned.operands.iter().for_each(|&operand| live[operand] = true);
-        if has_turns {
+        if has_host_ops {
             pruned.op.any_atom(&mut |atom: &Atom| {
                 sizes.extend(atom.computed_name().cloned());
                 false
@@ -46,13 +46,13 @@ fn kept<'a, T: Copy, C: FromIterator<T>>(items: &'a [T], keep: &'a [bool]) -> C 
     items.iter().zip(keep).filter(|(_, keep)| **keep).map(|(item, _)| *item).collect()
 }
 
-fn prune_loop<C: Course>(node: &Node, looped: &Loop<C>, mut results: Vec<bool>) -> Node {
+fn prune_loop<C: LoopKind>(node: &Node, looped: &Loop<C>, mut results: Vec<bool>) -> Node {
     // A carry is needed if its final value is, or if something that is needed reads it.
     let (mut body, params) = loop {
         let body = prune_to(&looped.body, kept(&looped.body.results, &results));
         let used = body.used();
         let mut params: Vec<bool> = body.params.iter().map(|&param| used[param]).collect();
-        if looped.span.is_steered() {
+        if looped.span.is_data_dependent() {
             params[0] = true;
         }
         let mut grew = false;

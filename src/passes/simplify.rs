@@ -81,7 +81,7 @@ impl<'g> Simplifier<'_, 'g> {
                 self.identity(op, operands).or_else(earlier).or_else(|| self.before_unpool(op, operands))
             }
             Op::Reduce(reduce) => self.reduce_before_transpose(reduce, operands[0]),
-            Op::MatMul(product) => self.fold_transposes(*product, operands[0], operands[1]),
+            Op::MatMul(matmul) => self.fold_transposes(*matmul, operands[0], operands[1]),
             Op::Concat(concat) => self.rejoin(concat.axis, operands),
             _ => self.movement(op, *operands.first()?, &ty),
         }
@@ -242,13 +242,13 @@ impl<'g> Simplifier<'_, 'g> {
     }
 
     /// The kernel reads a transposed operand as cheaply as a plain one.
-    fn fold_transposes(self, product: MatMul, a: Var<'g>, b: Var<'g>) -> Option<Var<'g>> {
+    fn fold_transposes(self, matmul: MatMul, a: Var<'g>, b: Var<'g>) -> Option<Var<'g>> {
         let untransposed =
             |x| transposed(x).filter(|(transpose, _)| transpose.is_of_matrices()).map(|(_, source)| source);
         let (left, right) = (untransposed(a), untransposed(b));
         left.or(right)?;
-        let was_transposed = product.right == RightLayout::Transposed;
-        let product = MatMul::new(product.transpose_left ^ left.is_some(), was_transposed ^ right.is_some());
-        Some(self.build(product, &[left.unwrap_or(a), right.unwrap_or(b)]))
+        let was_transposed = matmul.right == RightLayout::Transposed;
+        let matmul = MatMul::new(matmul.transpose_left ^ left.is_some(), was_transposed ^ right.is_some());
+        Some(self.build(matmul, &[left.unwrap_or(a), right.unwrap_or(b)]))
     }
 }

@@ -17,7 +17,7 @@ const SCALAR_ELEMENT: usize = 100;
 fn flops(block: &Block, node: &Node) -> Dim {
     match &node.op {
         Op::MatMul(_) | Op::Convolve(_) => {
-            let (_, [_, depth, _]) = node.op.product(&block.types_of(&node.operands)).expect("the op is a product");
+            let (_, [_, depth, _]) = node.op.as_matmul(&block.types_of(&node.operands)).expect("the op is a product");
             let is_winograd = matches!(&node.op, Op::Convolve(op) if op.is_winograd);
             (block.types[node.results[0]].count() * depth * 2).quotient(if is_winograd { 4 } else { 1 })
         }

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::{BufferId, LevelId, Plan, SizeId};
 use crate::ir::Op;
-use crate::ir::ops::{Attention, MatMul, Role, Slide, Yield};
+use crate::ir::ops::{Attention, MatMul, Role, WindowAxis, Yield};
 use crate::tensor::DType;
 
 pub(in crate::exec) enum Kernel {
@@ -81,7 +81,7 @@ pub(in crate::exec) struct Product {
 
 /// A window, and the images that it slides over.
 pub(in crate::exec) struct Window {
-    pub(in crate::exec) slides: Vec<Slide>,
+    pub(in crate::exec) window_axes: Vec<WindowAxis>,
     /// The batch, the spatial axes and the channels.
     pub(in crate::exec) shape: Vec<SizeId>,
 }

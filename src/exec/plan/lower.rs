@@ -10,7 +10,7 @@ use super::{
     SizeTable, Step, Target, Window, cost, memory, schedule,
 };
 use crate::exec::bindings::Check;
-use crate::ir::ops::{Attention, Depthwise, Relation, Slide, Span, Unpool};
+use crate::ir::ops::{Attention, Depthwise, Relation, Span, Unpool, WindowAxis};
 use crate::ir::{Block, Dim, Node, Op, PerValue, Type, Value};
 use crate::tensor::DType;
 
@@ -141,11 +141,11 @@ impl<'a> Lowering<'a> {
                 self.dense_call(Kernel::Pack { transposed: pack.transposed, shape }, node)
             }
             Op::WindowPool(pool) if is_f32 && node.operands.len() == 1 => {
-                self.channelwise(node, &pool.slides, node.operands[0])
+                self.channelwise(node, &pool.window_axes, node.operands[0])
             }
-            Op::Unpool(Unpool(pool)) if is_f32 => self.channelwise(node, &pool.slides, node.operands[0]),
+            Op::Unpool(Unpool(pool)) if is_f32 => self.channelwise(node, &pool.window_axes, node.operands[0]),
             Op::Depthwise(Depthwise(conv)) => {
-                self.channelwise(node, &conv.slides, conv.factors(&node.operands, node.results[0])[0])
+                self.channelwise(node, &conv.window_axes, conv.factors(&node.operands, node.results[0])[0])
             }
             Op::Attention(op) => {
                 let kernel = self.attention(*op, &node.operands);
@@ -185,11 +185,11 @@ impl<'a> Lowering<'a> {
 
     pub(super) fn product(&mut self, op: &Op, [a, b]: [Value; 2]) -> (Product, SmallVec<[Access; 4]>) {
         let (left, right) = (&self.block.types[a], &self.block.types[b]);
-        let (layout, [rows, depth, cols]) = op.product(&[left, right]).expect("the op is a product");
+        let (layout, [rows, depth, cols]) = op.as_matmul(&[left, right]).expect("the op is a product");
         let count = Dim::product(&right.shape()[..right.rank() - 2]);
         let sizes = [count, rows, depth, cols].map(|dim| self.size(&dim));
         let unfolds = match op {
-            Op::Convolve(op) => Some(Box::new((self.window(&op.unfold.slides, a), op.is_winograd))),
+            Op::Convolve(op) => Some(Box::new((self.window(&op.im2col.window_axes, a), op.is_winograd))),
             _ => None,
         };
         let by_rows = left.rank() == 2 && !layout.transpose_left && self.is_active(sizes[1]);
@@ -197,13 +197,13 @@ impl<'a> Lowering<'a> {
         (Product { layout, sizes, epilogue: None, unfolds }, inputs)
     }
 
-    fn window(&mut self, slides: &[Slide], images: Value) -> Window {
+    fn window(&mut self, window_axes: &[WindowAxis], images: Value) -> Window {
         let shape = self.block.types[images].shape().iter().map(|dim| self.size(dim)).collect();
-        Window { slides: slides.to_vec(), shape }
+        Window { window_axes: window_axes.to_vec(), shape }
     }
 
-    fn channelwise(&mut self, node: &Node, slides: &[Slide], images: Value) -> Call {
-        let kernel = Kernel::Channelwise(Box::new((node.op.clone(), self.window(slides, images))));
+    fn channelwise(&mut self, node: &Node, window_axes: &[WindowAxis], images: Value) -> Call {
+        let kernel = Kernel::Channelwise(Box::new((node.op.clone(), self.window(window_axes, images))));
         self.dense_call(kernel, node)
     }
 

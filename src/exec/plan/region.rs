@@ -17,7 +17,7 @@ impl Lowering<'_> {
         body.params.iter().zip(&node.operands).for_each(|(&param, &operand)| outer[param] = Some(operand));
         let outer = |param: Value| outer[param].expect("a parameter");
         let head = &body.nodes[0];
-        let product = Some(&head.op).filter(|op| op.is_product());
+        let product = Some(&head.op).filter(|op| op.is_matmul());
 
         let mut translation = Translation::new(fused, product.is_some());
         if product.is_some() {

@@ -87,7 +87,7 @@ impl Ranks {
             at + block.len()
         });
         self.count_sent(terms);
-        self.fabric.sum(dtype, terms, totals);
+        self.transport.sum(dtype, terms, totals);
         blocks.drain(..).fold(0, |at, block| {
             block.copy_from_slice(&totals[at..][..block.len()]);
             at + block.len()

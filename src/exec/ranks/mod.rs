@@ -15,7 +15,7 @@ use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Tensor};
 
 /// The collectives of a transport. All ranks make the same calls in the same order.
-pub(crate) trait Fabric: Debug + Send + Sync {
+pub(crate) trait Transport: Debug + Send + Sync {
     fn rank(&self) -> usize;
 
     fn size(&self) -> usize;
@@ -49,7 +49,7 @@ const ACTIVITIES: [&str; 8] =
 
 #[derive(Debug)]
 pub(crate) struct Ranks {
-    fabric: Box<dyn Fabric>,
+    transport: Box<dyn Transport>,
     /// Whether the others know that the work at hand has failed.
     is_failure_known: AtomicBool,
     has_left: AtomicBool,
@@ -69,16 +69,16 @@ fn digest(value: impl std::hash::Hash) -> u64 {
 }
 
 impl Ranks {
-    pub(crate) fn new(fabric: Box<dyn Fabric>) -> Self {
-        Self { fabric, is_failure_known: false.into(), has_left: false.into(), bytes_sent: 0.into() }
+    pub(crate) fn new(transport: Box<dyn Transport>) -> Self {
+        Self { transport, is_failure_known: false.into(), has_left: false.into(), bytes_sent: 0.into() }
     }
 
     pub(crate) fn rank(&self) -> usize {
-        self.fabric.rank()
+        self.transport.rank()
     }
 
     pub(crate) fn size(&self) -> usize {
-        self.fabric.size()
+        self.transport.size()
     }
 
     pub(crate) fn bytes_sent(&self) -> u64 {
@@ -102,7 +102,7 @@ impl Ranks {
     fn exchange(&self, purpose: Purpose, own: &[Tensor]) -> Result<Vec<(u8, Vec<Tensor>)>> {
         let message = wire::encode(purpose as u8, own);
         self.count_sent(&message);
-        self.fabric.gather(&message).iter().map(|message| wire::decode(message)).collect()
+        self.transport.gather(&message).iter().map(|message| wire::decode(message)).collect()
     }
 
     /// What each rank brings, unless one has failed or is doing something else.

@@ -15,7 +15,7 @@ impl Ranks {
         let mut bytes = wire::encode(0, &Vec::from_iter(named));
         let len: u64 = self.meet(Purpose::Broadcast, &[words(&[bytes.len() as u64])])?[0][0].item()?;
         bytes.resize(len as usize, 0);
-        self.fabric.broadcast(&mut bytes);
+        self.transport.broadcast(&mut bytes);
         if is_first {
             self.count_sent(&bytes);
         } else {

@@ -6,12 +6,12 @@ use super::ops::{add, reshape, zeros};
 use super::{Array, Env};
 use crate::error::Result;
 use crate::ir::Value;
-use crate::ir::ops::{Course, Role, While, Yield};
+use crate::ir::ops::{LoopKind, Role, While, Yield};
 
 /// The results, and the number of rounds.
 pub(super) fn run(env: &Env<'_>, looped: &While, operands: &[&Array]) -> Result<(Vec<Array>, usize)> {
     let While { span, body, .. } = looped;
-    let count = if span.is_steered() { 0 } else { env.size(&span.count) };
+    let count = if span.is_data_dependent() { 0 } else { env.size(&span.count) };
     let mut params: Vec<Array> = operands.iter().copied().cloned().collect();
     let mut rounds: Vec<Vec<Array>> = Vec::new();
     while span.runs(rounds.len(), || params[0].iter().all(|truth| truth.is_true()), || count) {

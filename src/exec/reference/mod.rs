@@ -113,7 +113,7 @@ fn perform(scope: &mut Scope, program: &Program, task: &Task, feeds: &Feeds<'_>,
 pub(crate) fn evaluate(op: &Op, operands: &[Tensor]) -> Option<Tensor> {
     if matches!(
         op,
-        Op::Unfold(_) | Op::Refold(_) | Op::Convolve(_) | Op::Depthwise(_) | Op::Attention(_) | Op::Sizing(_)
+        Op::Im2col(_) | Op::Col2im(_) | Op::Convolve(_) | Op::Depthwise(_) | Op::Attention(_) | Op::Sizing(_)
     ) || op.body().is_some()
         || op.result_count() != 1
     {

@@ -181,8 +181,8 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
         | Op::AttentionGrad(_)
         | Op::Fused(_)
         | Op::Pack(_)
-        | Op::Unfold(_)
-        | Op::Refold(_)
+        | Op::Im2col(_)
+        | Op::Col2im(_)
         | Op::Convolve(_)
         | Op::Depthwise(_)
         | Op::NanCheck(_) => {

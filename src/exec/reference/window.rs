@@ -5,14 +5,14 @@ use ndarray::{Dimension, indices};
 use super::Array;
 use super::ops::{add, zeros};
 use crate::ir::Type;
-use crate::ir::ops::{ArgMax, Binary, Conv, Reduction, Slide, WindowPool};
+use crate::ir::ops::{ArgMax, Binary, Conv, Reduction, WindowAxis, WindowPool};
 use crate::tensor::Scalar;
 
 /// Each tap of a window at one place that is not over padding, with the element under it.
-fn taps(slides: &[Slide], place: &[usize], sizes: &[usize]) -> Vec<(Vec<usize>, Vec<usize>)> {
-    let all = indices(slides.iter().map(|slide| slide.size).collect::<Vec<_>>()).into_iter();
+fn taps(window_axes: &[WindowAxis], place: &[usize], sizes: &[usize]) -> Vec<(Vec<usize>, Vec<usize>)> {
+    let all = indices(window_axes.iter().map(|window_axis| window_axis.size).collect::<Vec<_>>()).into_iter();
     let element = |tap: &[usize]| -> Option<Vec<usize>> {
-        (0..slides.len()).map(|axis| slides[axis].element(place[axis], tap[axis], sizes[axis])).collect()
+        (0..window_axes.len()).map(|axis| window_axes[axis].element(place[axis], tap[axis], sizes[axis])).collect()
     };
     all.filter_map(|tap| Some((tap.slice().to_vec(), element(tap.slice())?))).collect()
 }
@@ -22,7 +22,7 @@ pub(super) fn conv(conv: &Conv, operands: &[&Array], shape: &[usize], ty: &Type)
     let [input, weight, output] = conv.factors(&[operands[0].shape(), operands[1].shape()], shape);
     for at in indices(output) {
         let group = at[1] / (output[1] / conv.groups);
-        for (tap, element) in taps(&conv.slides, &at.slice()[2..], &input[2..]) {
+        for (tap, element) in taps(&conv.window_axes, &at.slice()[2..], &input[2..]) {
             for channel in 0..weight[1] {
                 let input = [&[at[0], group * weight[1] + channel], &element[..]].concat();
                 let mut places = vec![input, [&[at[1], channel], &tap[..]].concat(), at.slice().to_vec()];
@@ -37,8 +37,8 @@ pub(super) fn conv(conv: &Conv, operands: &[&Array], shape: &[usize], ty: &Type)
 
 /// The elements of `x` that one element of its pooling takes.
 fn taken(pool: &WindowPool, x: &Array, at: &[usize]) -> Vec<Vec<usize>> {
-    let spatial = pool.axis..pool.axis + pool.slides.len();
-    let taps = taps(&pool.slides, &at[spatial.clone()], &x.shape()[spatial.clone()]).into_iter();
+    let spatial = pool.axis..pool.axis + pool.window_axes.len();
+    let taps = taps(&pool.window_axes, &at[spatial.clone()], &x.shape()[spatial.clone()]).into_iter();
     let all: Vec<_> = taps.map(|(_, element)| [&at[..spatial.start], &element, &at[spatial.end..]].concat()).collect();
     match pool.reduction {
         Reduction::Sum => all,

@@ -80,10 +80,11 @@ fn multiply(call: &Call<'_>, product: &Product, matrix: usize, [is, js]: [Range<
         Some(finish) => Sink::Blocks(finish),
         None => Sink::Matrix(view(step.outputs[0], [rows, cols]).rows(is.clone()).cols(js)),
     };
-    let Some((Window { slides, shape }, _)) = product.unfolds.as_deref() else {
+    let Some((Window { window_axes, shape }, _)) = product.unfolds.as_deref() else {
         return matmul::matmul(*isa, factor(0, [rows, depth], transposed).rows(is), b, sink, products);
     };
-    let unfolded = Unfolded { geometry: &geometry(slides, |axis| call.frame[shape[axis]]), x: elements(call.input(0)) };
+    let unfolded =
+        Unfolded { geometry: &geometry(window_axes, |axis| call.frame[shape[axis]]), x: elements(call.input(0)) };
     matmul::convolve(
         *isa,
         Windows { unfolded, transposed, top: is.start, shape: [is.len(), depth] },
@@ -93,10 +94,11 @@ fn multiply(call: &Call<'_>, product: &Product, matrix: usize, [is, js]: [Range<
     );
 }
 
-fn winograd(call: &Call<'_>, product: &Product, Window { slides, shape }: &Window, worker: &mut Worker) {
+fn winograd(call: &Call<'_>, product: &Product, Window { window_axes, shape }: &Window, worker: &mut Worker) {
     let (Worker { isa, products, regions, .. }, step) = (worker, call.step);
     let [_, rows, depth, cols] = product.sizes.map(|size| call.frame[size]);
-    let unfolded = Unfolded { geometry: &geometry(slides, |axis| call.frame[shape[axis]]), x: elements(call.input(0)) };
+    let unfolded =
+        Unfolded { geometry: &geometry(window_axes, |axis| call.frame[shape[axis]]), x: elements(call.input(0)) };
     let output = || call.matrix(step.outputs[0], Cell::Float, 0, [rows, cols]);
     if product.layout.transpose_left {
         assert!(product.epilogue.is_none(), "only a product reads the terms");

@@ -6,21 +6,24 @@ use rillgraph_kernels::window::{Axis, Channelwise, Geometry};
 use super::call::Call;
 use crate::exec::plan::{Window, fold_of};
 use crate::ir::Op;
-use crate::ir::ops::{Depthwise, Factor, Slide, Unpool};
+use crate::ir::ops::{Depthwise, Factor, Unpool, WindowAxis};
 use crate::tensor::{elements, elements_mut};
 
 /// For images whose axes have these sizes.
-pub(super) fn geometry(slides: &[Slide], size: impl Fn(usize) -> usize) -> Geometry {
-    let mut axes = [Axis::STILL; Slide::MOST_AXES];
-    for (index, (axis, &slide)) in axes[Slide::MOST_AXES - slides.len()..].iter_mut().zip(slides).enumerate() {
-        let (Slide { size: taps, stride, dilation, padding: [padding, _] }, pixels) = (slide, size(index + 1));
-        *axis = Axis { pixels, places: slide.count(pixels), taps, stride, dilation, padding };
+pub(super) fn geometry(window_axes: &[WindowAxis], size: impl Fn(usize) -> usize) -> Geometry {
+    let mut axes = [Axis::STILL; WindowAxis::MAX_AXES];
+    for (index, (axis, &window_axis)) in
+        axes[WindowAxis::MAX_AXES - window_axes.len()..].iter_mut().zip(window_axes).enumerate()
+    {
+        let (WindowAxis { size: taps, stride, dilation, padding: [padding, _] }, pixels) =
+            (window_axis, size(index + 1));
+        *axis = Axis { pixels, places: window_axis.count(pixels), taps, stride, dilation, padding };
     }
-    Geometry { axes, channels: size(slides.len() + 1) }
+    Geometry { axes, channels: size(window_axes.len() + 1) }
 }
 
-pub(super) fn run(call: &Call<'_>, op: &Op, Window { slides, shape }: &Window, isa: Isa) {
-    let (geometry, members) = (geometry(slides, |axis| call.frame[shape[axis]]), call.frame[shape[0]]);
+pub(super) fn run(call: &Call<'_>, op: &Op, Window { window_axes, shape }: &Window, isa: Isa) {
+    let (geometry, members) = (geometry(window_axes, |axis| call.frame[shape[axis]]), call.frame[shape[0]]);
     let [a, b] = [0, call.step.inputs.len() - 1].map(|input| elements(call.input(input)));
     let (kernel, gives) = match op {
         Op::WindowPool(pool) => (Channelwise::Pool { fold: fold_of(pool.reduction), x: a }, Factor::Output),

@@ -3,23 +3,23 @@
 use super::layout::{Border, pad};
 use super::{along, fixed, iota, shape_from, size};
 use crate::error::{Result, ensure};
-use crate::ir::ops::{Conv, Factor, Reduction, Slide, WindowPool};
+use crate::ir::ops::{Conv, Factor, Reduction, WindowAxis, WindowPool};
 use crate::ir::{Dim, Var};
 use crate::tensor::DType;
 
 /// A slide for each size. The other lists have an entry for each, or one for all, or none for the default.
-pub(in crate::formats) fn slides(
+pub(in crate::formats) fn window_axes(
     sizes: &[usize],
     [strides, dilations, before, after]: [&[usize]; 4],
-) -> Result<Vec<Slide>> {
+) -> Result<Vec<WindowAxis>> {
     let fits = [strides, dilations, before, after].iter().all(|list| list.len() <= 1 || list.len() == sizes.len());
     ensure!(fits, Type, "a window of {} axes needs as many strides, dilations and paddings", sizes.len());
-    let slide = |(axis, &size): (usize, &usize)| {
+    let window_axis = |(axis, &size): (usize, &usize)| {
         let of = |list: &[usize], default| list.get(axis).or(list.first()).copied().unwrap_or(default);
-        Slide { size, stride: of(strides, 1), dilation: of(dilations, 1), padding: [of(before, 0), of(after, 0)] }
+        WindowAxis { size, stride: of(strides, 1), dilation: of(dilations, 1), padding: [of(before, 0), of(after, 0)] }
     };
-    let slides: Vec<_> = sizes.iter().enumerate().map(slide).collect();
-    Slide::check_all(&slides).map(|()| slides)
+    let window_axes: Vec<_> = sizes.iter().enumerate().map(window_axis).collect();
+    WindowAxis::check_all(&window_axes).map(|()| window_axes)
 }
 
 /// The sizes of the window of a weight.
@@ -27,28 +27,29 @@ pub(in crate::formats) fn window_of(w: Var<'_>) -> Result<Vec<usize>> {
     shape_from(w, 3)?[2..].iter().map(fixed).collect()
 }
 
-fn spatial(x: Var<'_>, slides: &[Slide]) -> Result<Vec<Dim>> {
+fn spatial(x: Var<'_>, window_axes: &[WindowAxis]) -> Result<Vec<Dim>> {
     ensure!(
-        x.ty().rank() == slides.len() + 2,
+        x.ty().rank() == window_axes.len() + 2,
         Type,
         "expected a batch, channels and {} spatial axes, not {}",
-        slides.len(),
+        window_axes.len(),
         x.ty()
     );
     Ok(x.ty().shape()[2..].to_vec())
 }
 
 /// Pads so that each size becomes its quotient by the stride, rounded up. An odd element goes last or first.
-pub(in crate::formats) fn pad_to_same(x: Var<'_>, slides: &mut [Slide], odd_goes_last: bool) -> Result<()> {
-    for (size, slide) in spatial(x, slides)?.iter().zip(slides) {
-        let rest = if slide.stride == 1 {
+pub(in crate::formats) fn pad_to_same(x: Var<'_>, window_axes: &mut [WindowAxis], odd_goes_last: bool) -> Result<()> {
+    for (size, window_axis) in spatial(x, window_axes)?.iter().zip(window_axes) {
+        let rest = if window_axis.stride == 1 {
             0
         } else {
-            (fixed(size).map_err(|error| error.context("automatic padding with a stride"))? + slide.stride - 1)
-                % slide.stride
+            (fixed(size).map_err(|error| error.context("automatic padding with a stride"))? + window_axis.stride - 1)
+                % window_axis.stride
         };
-        let total = slide.extent().saturating_sub(rest + 1);
-        slide.padding = if odd_goes_last { [total / 2, total.div_ceil(2)] } else { [total.div_ceil(2), total / 2] };
+        let total = window_axis.extent().saturating_sub(rest + 1);
+        window_axis.padding =
+            if odd_goes_last { [total / 2, total.div_ceil(2)] } else { [total.div_ceil(2), total / 2] };
     }
     Ok(())
 }
@@ -57,46 +58,56 @@ pub(in crate::formats) fn with_bias<'g>(y: Var<'g>, bias: Option<Var<'g>>) -> Va
     bias.map_or(y, |bias| y + along(bias, 1, y.ty().rank()))
 }
 
-pub(in crate::formats) fn conv<'g>(x: Var<'g>, w: Var<'g>, slides: Vec<Slide>, groups: usize) -> Result<Var<'g>> {
-    let (spatial, x) = (spatial(x, &slides)?, x.conform_axis(1, &(w.dim(1) * groups), "conv"));
-    Ok(x.apply_with(Conv { gives: Factor::Output, slides, groups, spatial }, w))
+pub(in crate::formats) fn conv<'g>(
+    x: Var<'g>,
+    w: Var<'g>,
+    window_axes: Vec<WindowAxis>,
+    groups: usize,
+) -> Result<Var<'g>> {
+    let (spatial, x) = (spatial(x, &window_axes)?, x.conform_axis(1, &(w.dim(1) * groups), "conv"));
+    Ok(x.apply_with(Conv { gives: Factor::Output, window_axes, groups, spatial }, w))
 }
 
 /// The size of an axis after a transposed convolution without padding.
-pub(in crate::formats) fn spread_size(size: &Dim, slide: &Slide) -> Dim {
-    (size.clone() - 1) * slide.stride + slide.extent()
+pub(in crate::formats) fn spread_size(size: &Dim, window_axis: &WindowAxis) -> Dim {
+    (size.clone() - 1) * window_axis.stride + window_axis.extent()
 }
 
 /// `cuts` says what to take from each end of each axis of the result, in place of the slides' padding.
 pub(in crate::formats) fn conv_transpose<'g>(
     x: Var<'g>,
     w: Var<'g>,
-    slides: &[Slide],
+    window_axes: &[WindowAxis],
     groups: usize,
     cuts: Vec<[Dim; 2]>,
 ) -> Result<Var<'g>> {
-    let spatial = spatial(x, slides)?.iter().zip(slides).map(|(size, slide)| spread_size(size, slide)).collect();
-    let slides = slides.iter().map(|&slide| Slide { padding: [0; 2], ..slide }).collect();
-    let y = w.apply_with(Conv { gives: Factor::Input, slides, groups, spatial }, x.conform_axis(1, &w.dim(0), "conv"));
+    let spatial = spatial(x, window_axes)?
+        .iter()
+        .zip(window_axes)
+        .map(|(size, window_axis)| spread_size(size, window_axis))
+        .collect();
+    let window_axes = window_axes.iter().map(|&window_axis| WindowAxis { padding: [0; 2], ..window_axis }).collect();
+    let y =
+        w.apply_with(Conv { gives: Factor::Input, window_axes, groups, spatial }, x.conform_axis(1, &w.dim(0), "conv"));
     let zero = Border::Constant(x.new_zeros([0usize; 0]));
     cuts.into_iter().zip(2..).try_fold(y, |y, (cuts, axis)| pad(y, axis, cuts.map(|cut| Dim::from(0) - cut), zero))
 }
 
 /// A pooling's window.
 pub(in crate::formats) struct Pool {
-    pub(in crate::formats) slides: Vec<Slide>,
+    pub(in crate::formats) window_axes: Vec<WindowAxis>,
     /// Whether it also takes a last place at which it does not fit, if that starts before the end of the data.
     pub(in crate::formats) rounds_up: bool,
 }
 
 impl Pool {
     fn op(&self, reduction: Reduction) -> WindowPool {
-        let widened = |&slide: &Slide| {
-            let [before, after] = slide.padding;
-            let more = if self.rounds_up { (after + slide.stride).min(slide.extent()) - 1 } else { 0 };
-            Slide { padding: [before, after.max(more)], ..slide }
+        let widened = |&window_axis: &WindowAxis| {
+            let [before, after] = window_axis.padding;
+            let more = if self.rounds_up { (after + window_axis.stride).min(window_axis.extent()) - 1 } else { 0 };
+            WindowAxis { padding: [before, after.max(more)], ..window_axis }
         };
-        WindowPool { reduction, slides: self.slides.iter().map(widened).collect(), axis: 2 }
+        WindowPool { reduction, window_axes: self.window_axes.iter().map(widened).collect(), axis: 2 }
     }
 
     pub(in crate::formats) fn sum<'g>(&self, x: Var<'g>) -> Var<'g> {
@@ -115,17 +126,20 @@ impl Pool {
 
     /// Padding counts as zeros, or not at all. What a last place has beyond it never counts.
     pub(in crate::formats) fn mean<'g>(&self, x: Var<'g>, counts_padding: bool) -> Result<Var<'g>> {
-        let (g, op, sizes) = (x.guard(), self.op(Reduction::Sum), spatial(x, &self.slides)?);
-        let is_full =
-            |(own, widened): (&Slide, &Slide)| widened.padding == if counts_padding { own.padding } else { [0; 2] };
-        if self.slides.iter().zip(&op.slides).all(is_full) {
-            return Ok(self.sum(x) / self.slides.iter().map(|slide| slide.size as f64).product::<f64>());
+        let (g, op, sizes) = (x.guard(), self.op(Reduction::Sum), spatial(x, &self.window_axes)?);
+        let is_full = |(own, widened): (&WindowAxis, &WindowAxis)| {
+            widened.padding == if counts_padding { own.padding } else { [0; 2] }
+        };
+        if self.window_axes.iter().zip(&op.window_axes).all(is_full) {
+            return Ok(
+                self.sum(x) / self.window_axes.iter().map(|window_axis| window_axis.size as f64).product::<f64>()
+            );
         }
         let count = |axis: usize| {
-            let (slide, len) = (op.slides[axis], &sizes[axis]);
-            let [before, after] = if counts_padding { self.slides[axis].padding } else { [0; 2] };
-            let starts = iota(g, &slide.places(len)) * slide.stride as f64 - slide.padding[0] as f64;
-            let taps = starts.unsqueeze(1) + iota(g, &slide.size.into()) * slide.dilation as f64;
+            let (window_axis, len) = (op.window_axes[axis], &sizes[axis]);
+            let [before, after] = if counts_padding { self.window_axes[axis].padding } else { [0; 2] };
+            let starts = iota(g, &window_axis.places(len)) * window_axis.stride as f64 - window_axis.padding[0] as f64;
+            let taps = starts.unsqueeze(1) + iota(g, &window_axis.size.into()) * window_axis.dilation as f64;
             let counts = taps.greater_equal(-(before as f64)) & taps.less(size(g, len) + after as f64);
             along(counts.cast(x.dtype()).sum_axis(1), axis, sizes.len())
         };

@@ -56,7 +56,7 @@ macro_rules! records {
 }
 
 records! {
-    Slide { "size" => size, "stride" => stride, "dilation" => dilation, "padding" => padding }
+    WindowAxis { "size" => size, "stride" => stride, "dilation" => dilation, "padding" => padding }
     Span { "level" => level, "reverse" => reverse, "step_levels" => step_levels }
     Rounds { "control" => control, "count" => count, "locals" => locals }
 }
@@ -71,7 +71,7 @@ macro_rules! ops {
                 let (name, mut json) = match self {
                     $(Op::$op(op) => ($name, op.write(cx)),)+
                     Op::Unary(_) | Op::Binary(_) | Op::Compare(_) => (self.name(), json!({})),
-                    Op::Fused(_) | Op::Pack(_) | Op::Unfold(_) | Op::Refold(_) | Op::Convolve(_) | Op::Depthwise(_) | Op::NanCheck(_) | Op::Collective(_) => {
+                    Op::Fused(_) | Op::Pack(_) | Op::Im2col(_) | Op::Col2im(_) | Op::Convolve(_) | Op::Depthwise(_) | Op::NanCheck(_) | Op::Collective(_) => {
                         unreachable!("only the compiler makes {}", self.name())
                     }
                 };
@@ -124,8 +124,8 @@ ops! {
     "matmul" MatMul { "transpose_left" => transpose_left, "transpose_right" => right }
     "attention" Attention { "scale" => scale, "causal" => is_causal; is_strict }
     "attention_gradient" AttentionGrad { "of" => 0 }
-    "conv" Conv { "gives" => gives, "slides" => slides, "groups" => groups, "spatial" => spatial }
-    "window_pool" WindowPool { "reduction" => reduction, "slides" => slides, "axis" => axis }
+    "conv" Conv { "gives" => gives, "slides" => window_axes, "groups" => groups, "spatial" => spatial }
+    "window_pool" WindowPool { "reduction" => reduction, "slides" => window_axes, "axis" => axis }
     "unpool" Unpool { "of" => 0 }
     "sequence_pool" SegmentReduce { "pooling" => 0 }
     "sequence_choice" SegmentMask { "pooling" => 0 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::builder::{FrameId, Import, Nature, Slot, Source};
 use super::{Guard, Vars};
 use crate::error::ensure;
-use crate::ir::ops::{Course, Loop, Role, Yield};
+use crate::ir::ops::{Loop, LoopKind, Role, Yield};
 use crate::ir::{Op, Type, Value, Var};
 
 /// An open loop body. Bodies close in the reverse of the order in which they were opened.
@@ -16,7 +16,7 @@ pub(crate) struct Body<'g> {
 
 impl Guard {
     /// Opens the body of a loop that a pass builds.
-    pub(crate) fn open_body<C: Course>(&self) -> Body<'_> {
+    pub(crate) fn open_body<C: LoopKind>(&self) -> Body<'_> {
         self.open(if C::IS_LAZY { Nature::Round(None) } else { Nature::Free })
     }
 
@@ -44,7 +44,7 @@ impl Guard {
 
 impl<'g> Body<'g> {
     /// Makes `outer` available in the body of a loop over `span`.
-    pub(crate) fn import(&self, span: &impl Course, role: Role, outer: Var<'g>) -> Var<'g> {
+    pub(crate) fn import(&self, span: &impl LoopKind, role: Role, outer: Var<'g>) -> Var<'g> {
         match span.inner_type(&outer.ty(), role) {
             Ok(_) if role == Role::Invariant => outer,
             Ok(ty) => self.param(role, Some(outer), ty),
@@ -84,7 +84,7 @@ impl<'g> Body<'g> {
     }
 
     /// Ends the body. Returns the loop and its operands, unless building has failed.
-    pub(crate) fn close<C: Course>(self, span: C, results: &[(Var<'g>, Yield)]) -> Option<(Op, Vars<'g>)> {
+    pub(crate) fn close<C: LoopKind>(self, span: C, results: &[(Var<'g>, Yield)]) -> Option<(Op, Vars<'g>)> {
         let guard = self.guard;
         let values = guard.attempt(|builder, origin| {
             let localise =

@@ -5,7 +5,7 @@ use super::builder::{Nature, Ref, Slot};
 use super::bundle::{Bundle, rebundle};
 use super::{Guard, Vars};
 use crate::error::{ensure, error};
-use crate::ir::ops::{Control, Course, Fill, Role, Rounds, SegmentExpand, Yield};
+use crate::ir::ops::{Control, Fill, LoopKind, Role, Rounds, SegmentExpand, Yield};
 use crate::ir::{Dim, Type, Var};
 use crate::tensor::{DType, Scalar};
 

@@ -6,7 +6,7 @@ use super::Guard;
 use super::builder::{FrameId, Slot};
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::{Constant, Fill, Iota};
-use crate::ir::{Declaration, Dim, Handle, Init, IntoType, Key, Kind, Supply, Type, Var};
+use crate::ir::{Declaration, Dim, Handle, Init, IntoType, Key, Kind, ReaderBinding, Type, Var};
 use crate::tensor::{Source, Tensor};
 use crate::unique::unique;
 
@@ -97,7 +97,7 @@ impl Guard {
         inputs: impl Iterator<Item = (&'a str, &'a Type)>,
     ) -> Vec<Var<'_>> {
         let mut vars = Vec::new();
-        let mut supply = Supply { source, inputs: Vec::new() };
+        let mut supply = ReaderBinding { source, inputs: Vec::new() };
         for (name, ty) in inputs {
             vars.push(self.shared(name.to_owned(), ty.clone(), Kind::Input));
             supply.inputs.extend(self.builder.borrow().interface.declarations.get_index_of(name));

@@ -6,7 +6,7 @@ use super::Guard;
 use super::body::Body;
 use super::builder::{FrameId, Nature, Ref, captured_batch};
 use crate::error::{Result, ensure, error};
-use crate::ir::ops::{Course, Fill, Role, Span, Yield};
+use crate::ir::ops::{Fill, LoopKind, Role, Span, Yield};
 use crate::ir::{Atom, Dim, IntoType, Type, Var};
 use crate::origin::Origin;
 use crate::tensor::Scalar;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Course, Loop, Role, Yield};
+use super::{Loop, LoopKind, Role, Yield};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::ir::{Atom, Block, Dim, Op, Type};
 use crate::tensor::DType;
@@ -52,7 +52,7 @@ impl Rounds {
     }
 }
 
-impl Course for Rounds {
+impl LoopKind for Rounds {
     const IS_LAZY: bool = true;
 
     fn into_op(looped: While) -> Op {
@@ -72,7 +72,7 @@ impl Course for Rounds {
     }
 
     fn check(&self, body: &Block, roles: &[Role]) -> Result<()> {
-        if self.is_steered() {
+        if self.is_data_dependent() {
             let role = if self.control == Control::While { Role::Carry } else { Role::Invariant };
             let fits = roles.first() == Some(&role) && body.types[body.params[0]] == Type::scalar(DType::Bool);
             ensure!(fits && !roles.contains(&Role::Step), Type, "the first operand is no condition");
@@ -102,7 +102,7 @@ impl Course for Rounds {
         Self { control: Control::Counted { reverse: !self.is_reversed() }, ..self.clone() }
     }
 
-    fn is_steered(&self) -> bool {
+    fn is_data_dependent(&self) -> bool {
         matches!(self.control, Control::While | Control::When)
     }
 }

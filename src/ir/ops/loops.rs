@@ -32,7 +32,7 @@ pub(crate) enum Yield {
 }
 
 /// What a loop runs over, which relates the types inside it to those outside.
-pub(crate) trait Course: Clone + Debug + Eq + Hash {
+pub(crate) trait LoopKind: Clone + Debug + Eq + Hash {
     /// Whether nothing in the body runs unless a step does, so that no work may leave it.
     const IS_LAZY: bool;
 
@@ -55,7 +55,7 @@ pub(crate) trait Course: Clone + Debug + Eq + Hash {
     fn reversed(&self) -> Self;
 
     /// Whether the first operand decides if a step runs.
-    fn is_steered(&self) -> bool {
+    fn is_data_dependent(&self) -> bool {
         false
     }
 }
@@ -71,7 +71,7 @@ pub(crate) struct Loop<C> {
     pub(crate) yields: Vec<Yield>,
 }
 
-impl<C: Course> Loop<C> {
+impl<C: LoopKind> Loop<C> {
     /// The parameters of the body with their roles.
     pub(crate) fn params(&self) -> impl Iterator<Item = (Value, Role)> {
         self.body.params.iter().copied().zip(self.roles.iter().copied())
@@ -99,7 +99,7 @@ impl<C: Course> Loop<C> {
     }
 }
 
-impl<C: Course> OpDef for Loop<C> {
+impl<C: LoopKind> OpDef for Loop<C> {
     fn name(&self) -> &'static str {
         self.span.name()
     }

@@ -81,12 +81,12 @@ impl OpDef for MatMul {
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, operand: usize) -> Grad<'g> {
         let ((a, _, dy), b) = (cx.parts(), cx.operands[1]);
         let (ta, tb) = (self.transpose_left, self.right == RightLayout::Transposed);
-        let product = |x: Var<'g>, tx, y, ty| x.apply_with(MatMul::new(tx, ty), y);
+        let matmul = |x: Var<'g>, tx, y, ty| x.apply_with(MatMul::new(tx, ty), y);
         Grad::Whole(match operand {
-            0 if ta => product(b, tb, dy, true),
-            0 => product(dy, false, b, !tb),
-            _ if tb => product(dy, true, a, ta),
-            _ => product(a, !ta, dy, false),
+            0 if ta => matmul(b, tb, dy, true),
+            0 => matmul(dy, false, b, !tb),
+            _ if tb => matmul(dy, true, a, ta),
+            _ => matmul(a, !ta, dy, false),
         })
     }
 }

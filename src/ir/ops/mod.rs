@@ -5,6 +5,7 @@ mod collective;
 mod control;
 mod elementwise;
 mod fused;
+mod im2col;
 mod index;
 mod loops;
 mod matmul;
@@ -19,7 +20,6 @@ mod segment;
 mod sizing;
 mod source;
 mod take;
-mod unfold;
 mod window;
 
 use std::sync::Arc;
@@ -31,8 +31,9 @@ pub(crate) use self::collective::{Collective, Merge};
 pub(crate) use self::control::{Control, Rounds, While};
 pub(crate) use self::elementwise::{Binary, Cast, Compare, Select, StopGradient, Unary};
 pub(crate) use self::fused::{Fused, Reading, Rowwise};
+pub(crate) use self::im2col::{Col2im, Convolve, Depthwise, Im2col};
 pub(crate) use self::index::{ArgSort, Gather, OneHot, Scatter, ScatterAdd, checked_index};
-pub(crate) use self::loops::{Course, Loop, Role, Yield};
+pub(crate) use self::loops::{Loop, LoopKind, Role, Yield};
 pub(crate) use self::matmul::{MatMul, Pack, RightLayout};
 pub(crate) use self::movement::{Broadcast, Concat, Conform, Reshape, Slice, SumTo, Transpose};
 pub(crate) use self::nan::NanCheck;
@@ -45,8 +46,7 @@ pub(crate) use self::segment::{Pooling, SegmentExpand, SegmentMask, SegmentReduc
 pub(crate) use self::sizing::{Measure, Sizing};
 pub(crate) use self::source::{Constant, Fill, Iota, Lengths, Size, Training};
 pub(crate) use self::take::{Spread, Take};
-pub(crate) use self::unfold::{Convolve, Depthwise, Refold, Unfold};
-pub(crate) use self::window::{Conv, Factor, Slide, Unpool, WindowPool};
+pub(crate) use self::window::{Conv, Factor, Unpool, WindowAxis, WindowPool};
 use super::{Atom, Block, Dim, Guard, Type, Var, Vars};
 use crate::error::{Result, ensure, error};
 use crate::origin::Origin;
@@ -195,7 +195,7 @@ ops! {
     Gather, ScatterAdd, Scatter, OneHot, Take, Spread, ArgSort,
     Reduce, ArgMax, Cumulative, Softmax, Normalize, Orthonormalize,
     MatMul, Pack, Attention, AttentionGrad,
-    Conv, WindowPool, Unpool, Unfold, Refold, Convolve, Depthwise,
+    Conv, WindowPool, Unpool, Im2col, Col2im, Convolve, Depthwise,
     SegmentReduce, SegmentMask, SegmentExpand,
     Collective;
     shared Scan, While, Fused
@@ -209,7 +209,7 @@ macro_rules! with_sizes {
             | Op::Broadcast(Broadcast { shape: $sizes })
             | Op::SumTo(SumTo { shape: $sizes })
             | Op::Spread(Spread { shape: $sizes, .. })
-            | Op::Refold(Refold { shape: $sizes, .. })
+            | Op::Col2im(Col2im { shape: $sizes, .. })
             | Op::Conv(Conv { spatial: $sizes, .. })
             | Op::Depthwise(Depthwise(Conv { spatial: $sizes, .. }))
     };
@@ -260,17 +260,17 @@ impl Op {
     }
 
     /// If it is a product: its layout, and its rows, depth and columns for operands of these types.
-    pub(crate) fn product(&self, operands: &[&Type]) -> Option<(MatMul, [Dim; 3])> {
+    pub(crate) fn as_matmul(&self, operands: &[&Type]) -> Option<(MatMul, [Dim; 3])> {
         let (layout, left) = match self {
             Op::MatMul(layout) => (*layout, operands[0].clone()),
-            Op::Convolve(convolve) => (convolve.product, convolve.left(operands[0]).ok()?),
+            Op::Convolve(convolve) => (convolve.matmul, convolve.left(operands[0]).ok()?),
             _ => return None,
         };
         let [[rows, depth], [_, cols]] = layout.shapes(&left, operands[1]);
         Some((layout, [rows, depth, cols]))
     }
 
-    pub(crate) fn is_product(&self) -> bool {
+    pub(crate) fn is_matmul(&self) -> bool {
         matches!(self, Op::MatMul(_) | Op::Convolve(_))
     }
 
@@ -285,7 +285,7 @@ impl Op {
 
     /// Whether it is a *turn*: an op after which a run may know more sizes, go another way, or hear from
     /// other replicas.
-    pub(crate) fn is_turn(&self) -> bool {
+    pub(crate) fn is_host_op(&self) -> bool {
         matches!(self, Op::Sizing(_) | Op::While(_) | Op::Collective(_))
     }
 
@@ -293,7 +293,7 @@ impl Op {
     pub(crate) fn defines(&self) -> Option<&Dim> {
         match self {
             Op::Sizing(sizing) => Some(&sizing.size),
-            Op::While(looped) if looped.span.is_steered() => Some(&looped.span.count),
+            Op::While(looped) if looped.span.is_data_dependent() => Some(&looped.span.count),
             _ => None,
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Course, Loop, Relation, Role, Yield};
+use super::{Loop, LoopKind, Relation, Role, Yield};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Atom, Block, Dim, Node, Op, Type};
 
@@ -52,7 +52,7 @@ impl Span {
     }
 }
 
-impl Course for Span {
+impl LoopKind for Span {
     const IS_LAZY: bool = false;
 
     fn into_op(scan: Scan) -> Op {
@@ -69,7 +69,7 @@ impl Course for Span {
 
     fn check(&self, body: &Block, _: &[Role]) -> Result<()> {
         ensure!(self.level.is_ragged(), Type, "{} is no level", self.level);
-        ensure!(!body.nodes.iter().any(|node| node.op.is_turn()), Type, "a step cannot learn sizes or branch");
+        ensure!(!body.nodes.iter().any(|node| node.op.is_host_op()), Type, "a step cannot learn sizes or branch");
         Ok(())
     }
 

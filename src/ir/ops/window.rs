@@ -7,7 +7,7 @@ use crate::ir::{Dim, Type};
 
 /// How a window moves along one axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Slide {
+pub(crate) struct WindowAxis {
     /// How many elements it covers, each `dilation` after the last.
     pub(crate) size: usize,
     pub(crate) stride: usize,
@@ -16,10 +16,10 @@ pub(crate) struct Slide {
     pub(crate) padding: [usize; 2],
 }
 
-impl Slide {
-    pub(crate) const MOST_AXES: usize = 3;
+impl WindowAxis {
+    pub(crate) const MAX_AXES: usize = 3;
     /// Along an axis of size 1, this changes nothing.
-    pub(crate) const STILL: Slide = Slide { size: 1, stride: 1, dilation: 1, padding: [0; 2] };
+    pub(crate) const UNIT: WindowAxis = WindowAxis { size: 1, stride: 1, dilation: 1, padding: [0; 2] };
 
     /// From its first element to its last.
     pub(crate) fn extent(self) -> usize {
@@ -41,12 +41,12 @@ impl Slide {
         (place * self.stride + tap * self.dilation).checked_sub(self.padding[0]).filter(|&element| element < size)
     }
 
-    pub(crate) fn check_all(slides: &[Slide]) -> Result<()> {
+    pub(crate) fn check_all(window_axes: &[WindowAxis]) -> Result<()> {
         const LARGEST: usize = 1 << 20;
 
-        let axes = slides.len();
-        ensure!((1..=Self::MOST_AXES).contains(&axes), Type, "a window has 1 to {} axes, not {axes}", Self::MOST_AXES);
-        for &Slide { size, stride, dilation, padding } in slides {
+        let axes = window_axes.len();
+        ensure!((1..=Self::MAX_AXES).contains(&axes), Type, "a window has 1 to {} axes, not {axes}", Self::MAX_AXES);
+        for &WindowAxis { size, stride, dilation, padding } in window_axes {
             let valid = [size, stride, dilation].iter().all(|number| (1..=LARGEST).contains(number));
             ensure!(valid, Type, "the size, stride and dilation of a window must be 1 to {LARGEST}");
             ensure!(padding[0].max(padding[1]) <= LARGEST, Type, "the padding must be at most {LARGEST}");
@@ -55,45 +55,45 @@ impl Slide {
     }
 }
 
-pub(super) fn describe(slides: &[Slide]) -> String {
-    let show = |name: &str, usual: &str, of: fn(&Slide) -> String| {
-        let shown = slides.iter().any(|slide| of(slide) != usual);
-        shown.then(|| format!("{name}=[{}]", list(slides.iter().map(of))))
+pub(super) fn describe(window_axes: &[WindowAxis]) -> String {
+    let show = |name: &str, usual: &str, of: fn(&WindowAxis) -> String| {
+        let shown = window_axes.iter().any(|window_axis| of(window_axis) != usual);
+        shown.then(|| format!("{name}=[{}]", list(window_axes.iter().map(of))))
     };
     let parts = [
-        show("window", "", |slide| slide.size.to_string()),
-        show("stride", "1", |slide| slide.stride.to_string()),
-        show("dilation", "1", |slide| slide.dilation.to_string()),
-        show("padding", "0+0", |slide| format!("{}+{}", slide.padding[0], slide.padding[1])),
+        show("window", "", |window_axis| window_axis.size.to_string()),
+        show("stride", "1", |window_axis| window_axis.stride.to_string()),
+        show("dilation", "1", |window_axis| window_axis.dilation.to_string()),
+        show("padding", "0+0", |window_axis| format!("{}+{}", window_axis.padding[0], window_axis.padding[1])),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
 
 /// The shape of a batch with each spatial axis, from `first` on, replaced by the window's places.
-pub(super) fn slid(slides: &[Slide], shape: &[Dim], first: usize) -> Result<Vec<Dim>> {
-    Slide::check_all(slides)?;
-    let axes = slides.len();
+pub(super) fn windowed_shape(window_axes: &[WindowAxis], shape: &[Dim], first: usize) -> Result<Vec<Dim>> {
+    WindowAxis::check_all(window_axes)?;
+    let axes = window_axes.len();
     let fits = shape.len() == axes + 2 && (1..=2).contains(&first);
     ensure!(fits, Type, "expected a batch, channels and {axes} spatial axes, not {shape:?}");
     let mut shape = shape.to_vec();
-    for (size, slide) in shape[first..].iter_mut().zip(slides) {
-        let (padded, extent) = (size.clone() + slide.padding[0] + slide.padding[1], slide.extent());
+    for (size, window_axis) in shape[first..].iter_mut().zip(window_axes) {
+        let (padded, extent) = (size.clone() + window_axis.padding[0] + window_axis.padding[1], window_axis.extent());
         ensure!(
             padded.fixed().is_none_or(|padded| padded >= extent),
             Type,
             "a window of {extent} does not fit in {padded}"
         );
-        *size = slide.places(size);
+        *size = window_axis.places(size);
     }
     Ok(shape)
 }
 
-fn fit(slides: &[Slide], spatial: &[Dim]) -> Vec<Requirement> {
-    let requirement = |(slide, size): (&Slide, &Dim)| {
-        let padded = size.clone() + slide.padding[0] + slide.padding[1];
-        Requirement::unless_evident(Relation::AtMost, &slide.extent().into(), &padded)
+fn fit(window_axes: &[WindowAxis], spatial: &[Dim]) -> Vec<Requirement> {
+    let requirement = |(window_axis, size): (&WindowAxis, &Dim)| {
+        let padded = size.clone() + window_axis.padding[0] + window_axis.padding[1];
+        Requirement::unless_evident(Relation::AtMost, &window_axis.extent().into(), &padded)
     };
-    slides.iter().zip(spatial).filter_map(requirement).collect()
+    window_axes.iter().zip(spatial).filter_map(requirement).collect()
 }
 
 /// One of the three values that a convolution relates.
@@ -116,7 +116,7 @@ impl Factor {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Conv {
     pub(crate) gives: Factor,
-    pub(crate) slides: Vec<Slide>,
+    pub(crate) window_axes: Vec<WindowAxis>,
     pub(crate) groups: usize,
     /// The spatial sizes of the input.
     pub(crate) spatial: Vec<Dim>,
@@ -134,11 +134,13 @@ impl Conv {
 impl Conv {
     /// How much longer each axis of its input is than an output of type `ty` needs, if that is fixed.
     pub(crate) fn output_padding(&self, ty: &Type) -> Option<Vec<usize>> {
-        let spare = |((size, slide), places): ((&Dim, &Slide), &Dim)| {
-            (size.clone() + slide.padding[0] + slide.padding[1] - slide.extent() - (places.clone() - 1) * slide.stride)
+        let spare = |((size, window_axis), places): ((&Dim, &WindowAxis), &Dim)| {
+            (size.clone() + window_axis.padding[0] + window_axis.padding[1]
+                - window_axis.extent()
+                - (places.clone() - 1) * window_axis.stride)
                 .fixed()
         };
-        self.spatial.iter().zip(&self.slides).zip(&ty.shape()[2..]).map(spare).collect()
+        self.spatial.iter().zip(&self.window_axes).zip(&ty.shape()[2..]).map(spare).collect()
     }
 }
 
@@ -153,13 +155,13 @@ impl OpDef for Conv {
 
     fn attributes(&self) -> String {
         let groups = if self.groups == 1 { String::new() } else { format!(" groups={}", self.groups) };
-        describe(&self.slides) + &groups
+        describe(&self.window_axes) + &groups
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let ([a, b], groups) = (exactly(operands)?, self.groups);
         require_same_dtype(a.require_float()?, b)?;
-        let rank = self.slides.len() + 2;
+        let rank = self.window_axes.len() + 2;
         ensure!(a.rank() == rank && b.rank() == rank, Type, "a window of {} axes needs values of {rank}", rank - 2);
         let (a, b) = (a.shape(), b.shape());
         let (batch, inputs, outputs) = match self.gives {
@@ -174,9 +176,9 @@ impl OpDef for Conv {
         };
         share(outputs)?;
         let input = [&[batch.clone(), inputs.clone()], &self.spatial[..]].concat();
-        let sizes = self.slides.iter().map(|slide| slide.size.into());
+        let sizes = self.window_axes.iter().map(|window_axis| window_axis.size.into());
         let weight: Vec<Dim> = [outputs.clone(), share(&inputs)?].into_iter().chain(sizes).collect();
-        let mut output = slid(&self.slides, &input, 2)?;
+        let mut output = windowed_shape(&self.window_axes, &input, 2)?;
         output[1] = outputs.clone();
         let (expected, own) = ([&input[..], &weight, &output], self.gives as usize);
         for (factor, (found, expected)) in
@@ -189,7 +191,7 @@ impl OpDef for Conv {
     }
 
     fn requirements(&self, _: &[&Type]) -> Vec<Requirement> {
-        fit(&self.slides, &self.spatial)
+        fit(&self.window_axes, &self.spatial)
     }
 
     fn mixes_rows(&self, _: &[&Type]) -> bool {
@@ -210,7 +212,7 @@ impl OpDef for Conv {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct WindowPool {
     pub(crate) reduction: Reduction,
-    pub(crate) slides: Vec<Slide>,
+    pub(crate) window_axes: Vec<WindowAxis>,
     pub(crate) axis: usize,
 }
 
@@ -220,7 +222,7 @@ impl OpDef for WindowPool {
     }
 
     fn attributes(&self) -> String {
-        describe(&self.slides) + if self.axis == 1 { " channels_last" } else { "" }
+        describe(&self.window_axes) + if self.axis == 1 { " channels_last" } else { "" }
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
@@ -228,11 +230,11 @@ impl OpDef for WindowPool {
             [x, values] if x == values && self.reduction == Reduction::Max => x,
             _ => exactly::<1>(operands)?[0],
         };
-        Ok([x.require_float()?.with_shape(slid(&self.slides, x.shape(), self.axis)?)].into())
+        Ok([x.require_float()?.with_shape(windowed_shape(&self.window_axes, x.shape(), self.axis)?)].into())
     }
 
     fn requirements(&self, operands: &[&Type]) -> Vec<Requirement> {
-        fit(&self.slides, &operands[0].shape()[self.axis..])
+        fit(&self.window_axes, &operands[0].shape()[self.axis..])
     }
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, operand: usize) -> Grad<'g> {

@@ -13,7 +13,7 @@
 
 use super::pullback::pull_back;
 use crate::error::Result;
-use crate::ir::ops::{Binary, Course, Grad, Loop, Role, Unary, Vjp, Yield};
+use crate::ir::ops::{Binary, Grad, Loop, LoopKind, Role, Unary, Vjp, Yield};
 use crate::ir::{Block, Guard, Op, PerValue, Value, Var};
 use crate::passes::prune;
 use crate::passes::rewrite::Replay;
@@ -30,7 +30,7 @@ struct StepGradient {
 }
 
 impl StepGradient {
-    fn new<C: Course>(looped: &Loop<C>, seeded: Vec<usize>, asked: &[bool]) -> Result<Self> {
+    fn new<C: LoopKind>(looped: &Loop<C>, seeded: Vec<usize>, asked: &[bool]) -> Result<Self> {
         let body = &looped.body;
         let results = body.nodes.iter().flat_map(|node| &node.results);
         let values: Vec<Value> = body.params.iter().chain(results).copied().collect();
@@ -54,7 +54,7 @@ impl StepGradient {
     }
 
     /// Seeds the results that have a gradient, and each carry that any gradient reaches.
-    fn settle<C: Course>(looped: &Loop<C>, grads: &[Option<Var<'_>>], asked: &[bool]) -> Result<Self> {
+    fn precompute<C: LoopKind>(looped: &Loop<C>, grads: &[Option<Var<'_>>], asked: &[bool]) -> Result<Self> {
         let mut seeded: Vec<_> = (0..grads.len()).filter(|&result| grads[result].is_some()).collect();
         loop {
             let step = Self::new(looped, seeded, asked)?;
@@ -97,7 +97,7 @@ fn is_free(op: &Op) -> bool {
 
 /// The values of the body to stack, so that `needed` follow cheaply from them and the inputs. What is
 /// the same in every round is computed again, and so is each size that the body defines.
-fn choose_residuals<C: Course>(looped: &Loop<C>, mut needed: PerValue<bool>) -> Vec<Value> {
+fn choose_residuals<C: LoopKind>(looped: &Loop<C>, mut needed: PerValue<bool>) -> Vec<Value> {
     let body = &looped.body;
     let mut varies = body.table(false);
     looped.params().for_each(|(param, role)| varies[param] = role != Role::Invariant);
@@ -130,14 +130,14 @@ fn choose_residuals<C: Course>(looped: &Loop<C>, mut needed: PerValue<bool>) -> 
 }
 
 /// The gradients of the operands of a loop, as far as they are `asked` for.
-pub(super) fn pull_back_loop<'g, C: Course>(
+pub(super) fn pull_back_loop<'g, C: LoopKind>(
     g: &'g Guard,
     looped: &Loop<C>,
     cx: &Vjp<'_, 'g>,
     asked: &[bool],
 ) -> Vec<Grad<'g>> {
     let mut grads = vec![Grad::Zero; asked.len()];
-    match StepGradient::settle(looped, cx.grads, asked) {
+    match StepGradient::precompute(looped, cx.grads, asked) {
         Ok(step) => {
             let sources = forward_sources(g, looped, cx, &step);
             for (operand, grad) in backward_loop(g, looped, cx, &step, &sources) {
@@ -152,7 +152,7 @@ pub(super) fn pull_back_loop<'g, C: Course>(
 /// How the backward body gets the forward body's inputs and residuals.
 type Sources<'g> = PerValue<Option<(Role, Var<'g>)>>;
 
-fn forward_sources<'g, C: Course>(
+fn forward_sources<'g, C: LoopKind>(
     g: &'g Guard,
     looped: &Loop<C>,
     cx: &Vjp<'_, 'g>,
@@ -176,7 +176,7 @@ fn forward_sources<'g, C: Course>(
 }
 
 /// Builds the backward loop, and returns operand numbers with their gradients.
-fn backward_loop<'g, C: Course>(
+fn backward_loop<'g, C: LoopKind>(
     g: &'g Guard,
     looped: &Loop<C>,
     cx: &Vjp<'_, 'g>,

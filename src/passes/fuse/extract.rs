@@ -42,9 +42,9 @@ pub(super) fn nodes(grouping: &Grouping<'_>) -> Vec<Node> {
             (Some(form), Fate::Member) => {
                 let group = Group { grouping, readers: &readers, unit, members, rows: &form.rows };
                 let mut region = group.extract(None);
-                if let Some(product) = group.product_for(&region) {
-                    region = group.extract(Some(product));
-                    absorbed[product] = true;
+                if let Some(matmul) = group.matmul_for(&region) {
+                    region = group.extract(Some(matmul));
+                    absorbed[matmul] = true;
                 }
                 nodes.push(region);
             }
@@ -66,7 +66,7 @@ struct Group<'a> {
 
 impl Group<'_> {
     /// The last product that only this group reads, if `region` can run on any block of it.
-    fn product_for(&self, region: &Node) -> Option<usize> {
+    fn matmul_for(&self, region: &Node) -> Option<usize> {
         let block = self.grouping.block;
         let mixes_columns = |node: &Node| matches!(node.op, Op::Reduce(_) | Op::Slice(_) | Op::Concat(_));
         if region.op.body()?.nodes.iter().any(mixes_columns) {
@@ -74,7 +74,7 @@ impl Group<'_> {
         }
         let fits = |&value: &Value| {
             let (index, ty) = (self.grouping.producers[value]?, &block.types[value]);
-            let fits = block.nodes[index].op.is_product()
+            let fits = block.nodes[index].op.is_matmul()
                 && self.readers[value] == Readers::Unit(self.unit)
                 && (ty.dtype(), ty.rank(), &ty.shape()[0]) == (DType::F32, 2, self.rows)
                 && region.results.iter().all(|&result| block.types[result].count() == ty.count());
@@ -83,11 +83,11 @@ impl Group<'_> {
         region.operands.iter().filter_map(fits).max()
     }
 
-    fn extract(&self, product: Option<usize>) -> Node {
+    fn extract(&self, matmul: Option<usize>) -> Node {
         let block = self.grouping.block;
         let mut region = Region { block, body: Block::default(), inner: FxHashMap::default(), operands: Values::new() };
-        if let Some(product) = product {
-            region.copy(&block.nodes[product], Reading::Repeated);
+        if let Some(matmul) = matmul {
+            region.copy(&block.nodes[matmul], Reading::Repeated);
         }
         let mut results = Values::new();
         for &member in self.members {
@@ -102,7 +102,7 @@ impl Group<'_> {
                 results.push(node.results[0]);
             }
         }
-        let origin = block.nodes[product.unwrap_or(self.members[self.members.len() - 1])].origin;
+        let origin = block.nodes[matmul.unwrap_or(self.members[self.members.len() - 1])].origin;
         let op = Fused { rows: self.rows.clone(), body: region.body }.into();
         Node { op, operands: region.operands, results, origin }
     }

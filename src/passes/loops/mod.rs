@@ -4,12 +4,12 @@
 //! turn, or on the rows of all steps at once.
 
 mod hoist;
-mod products;
+mod matmuls;
 mod sink;
 mod sums;
 
 pub(super) use self::hoist::hoist;
-pub(super) use self::products::{merge_products, split_products};
+pub(super) use self::matmuls::{merge_matmuls, split_matmuls};
 pub(super) use self::sink::sink;
 pub(super) use self::sums::carry_sums;
 use crate::ir::ops::{Role, Rowwise, Scan};

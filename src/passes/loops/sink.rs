@@ -127,7 +127,7 @@ impl<'a, 'g> Sinker<'a, 'g> {
                 }
                 true
             }
-            Op::MatMul(product) => product.transpose_left && ty.rank() == 2 && product.right_axes() == [0, 1],
+            Op::MatMul(matmul) => matmul.transpose_left && ty.rank() == 2 && matmul.right_axes() == [0, 1],
             Op::ScatterAdd(_) => true,
             _ => false,
         };

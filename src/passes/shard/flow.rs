@@ -88,8 +88,8 @@ pub(super) fn flow(sharding: &Sharding, block: &Block, node: &Node) -> Result<Fl
         | Op::SegmentExpand(_)
         | Op::While(_) => (true, None),
         Op::Pack(_)
-        | Op::Unfold(_)
-        | Op::Refold(_)
+        | Op::Im2col(_)
+        | Op::Col2im(_)
         | Op::Convolve(_)
         | Op::Depthwise(_)
         | Op::Fused(_)

@@ -17,7 +17,7 @@ mod schedule;
 mod sizes;
 
 use self::flow::{Flow, flow};
-pub(crate) use self::sizes::{Sharding, Tally};
+pub(crate) use self::sizes::{GlobalSize, Sharding};
 use super::decompose::{decompose, widen_halves};
 use crate::error::{Error, Result, ensure, error};
 use crate::ir::ops::{Binary, Broadcast, Collective, Iota, Merge, Size, While, Yield};
@@ -105,11 +105,11 @@ impl<'a> Sharder<'a> {
         let (mut results, weave) = match &node.op {
             Op::While(looped) => return self.in_lockstep(looped, operands, origin),
             Op::Size(Size { dim, dtype }) => {
-                return self.add(Size { dim: sharding.tallied(dim, Tally::Whole), dtype: *dtype }, &[], origin);
+                return self.add(Size { dim: sharding.tallied(dim, GlobalSize::Total), dtype: *dtype }, &[], origin);
             }
             Op::Iota(Iota { size, restarts: false }) if sharding.has(size) => {
                 let start =
-                    self.add(Size { dim: sharding.tallied(size, Tally::Before), dtype: DType::I64 }, &[], origin)?;
+                    self.add(Size { dim: sharding.tallied(size, GlobalSize::Offset), dtype: DType::I64 }, &[], origin)?;
                 let start = self.add(Broadcast { shape: vec![size.clone()] }, &start, origin)?[0];
                 let own = self.add(node.op.clone(), &[], origin)?[0];
                 (self.add(Binary::Add, &[own, start], origin)?, Some(Dim::ONE))

@@ -15,7 +15,7 @@ pub(super) fn merge_collectives(block: &mut Block) {
     for node in std::mem::take(&mut block.nodes).into_iter().rev() {
         let is_collective = matches!(node.op, Op::Collective(_));
         // Any later node may use a size that another turn defines.
-        let least = if node.op.is_turn() && !is_collective { greatest } else { 0 };
+        let least = if node.op.is_host_op() && !is_collective { greatest } else { 0 };
         let height = node.results.iter().map(|&result| heights[result]).fold(least, usize::max);
         node.operands
             .iter()

@@ -9,16 +9,16 @@ use crate::ir::{Atom, Dim, Function, Type};
 
 /// What a replica knows of a sharded size besides its own part. A run binds each as a symbol.
 #[derive(Clone, Copy)]
-pub(crate) enum Tally {
+pub(crate) enum GlobalSize {
     /// The sum over all replicas.
-    Whole,
+    Total,
     /// The sum over those before it.
-    Before,
+    Offset,
 }
 
-impl Tally {
+impl GlobalSize {
     pub(crate) fn symbol(self, name: &str) -> Arc<str> {
-        format!("{}({name})", if matches!(self, Tally::Whole) { "whole" } else { "before" }).into()
+        format!("{}({name})", if matches!(self, GlobalSize::Total) { "whole" } else { "before" }).into()
     }
 }
 
@@ -90,7 +90,7 @@ impl Sharding {
     }
 
     /// A size with each sharded symbol and level replaced by its tally.
-    pub(super) fn tallied(&self, dim: &Dim, tally: Tally) -> Dim {
+    pub(super) fn tallied(&self, dim: &Dim, tally: GlobalSize) -> Dim {
         dim.map_atoms(|atom| match atom {
             Atom::Apply(function, dims) => function.of(dims.iter().map(|dim| self.tallied(dim, tally)).collect()),
             Atom::Symbol(name) | Atom::Level { name, .. } if self.has_atom(atom) => {

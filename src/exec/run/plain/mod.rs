@@ -152,8 +152,8 @@ fn apply(op: &Op, x: &[Input<'_>], dims: &[usize], chains: &[Chain<'_>], mut out
         Op::Spread(op) => take::spread(op.adjoint(), &x[0], &x[1], chains, out, isa),
         Op::ArgSort(_) => index::argsort(&x[0], out),
 
-        Op::Unfold(unfold) => window::unfold(&unfold.slides, &x[0], out),
-        Op::Refold(refold) => window::refold(&refold.unfold.slides, &x[0], out, isa),
+        Op::Im2col(op) => window::unfold(&op.window_axes, &x[0], out),
+        Op::Col2im(refold) => window::refold(&refold.im2col.window_axes, &x[0], out, isa),
         Op::WindowPool(pool) => window::pool(pool, x, out),
         Op::Unpool(unpool) => window::unpool(&unpool.0, &x[0], &x[1], out),
 

@@ -8,7 +8,7 @@ use rillgraph_kernels::window::{Geometry, Spot};
 
 use super::{Input, Output, add_to};
 use crate::exec::run::window::geometry;
-use crate::ir::ops::{Reduction, Slide, WindowPool};
+use crate::ir::ops::{Reduction, WindowAxis, WindowPool};
 use crate::tensor::{DType, elements, elements_mut};
 
 /// Those of some members of the batch.
@@ -16,8 +16,8 @@ fn spots(geometry: &Geometry, members: Range<usize>) -> impl Iterator<Item = Spo
     geometry.spots(members.start * geometry.places()..members.end * geometry.places())
 }
 
-pub(super) fn unfold(slides: &[Slide], x: &Input<'_>, out: Output<'_>) {
-    let geometry = geometry(slides, |axis| x.shape[axis]);
+pub(super) fn unfold(window_axes: &[WindowAxis], x: &Input<'_>, out: Output<'_>) {
+    let geometry = geometry(window_axes, |axis| x.shape[axis]);
     let len = geometry.channels * x.dtype.size();
     for (spot, row) in geometry.spots(out.rows).zip(out.bytes.chunks_exact_mut(geometry.taps() * len)) {
         row.fill(0);
@@ -25,8 +25,8 @@ pub(super) fn unfold(slides: &[Slide], x: &Input<'_>, out: Output<'_>) {
     }
 }
 
-pub(super) fn refold(slides: &[Slide], matrix: &Input<'_>, out: Output<'_>, isa: Isa) {
-    let geometry = geometry(slides, |axis| out.shape[axis]);
+pub(super) fn refold(window_axes: &[WindowAxis], matrix: &Input<'_>, out: Output<'_>, isa: Isa) {
+    let geometry = geometry(window_axes, |axis| out.shape[axis]);
     let (len, first, taps) =
         (geometry.channels * out.dtype.size(), out.rows.start * geometry.pixels(), geometry.taps());
     out.bytes.fill(0);
@@ -58,7 +58,7 @@ fn winner<T: Float>(geometry: &Geometry, x: &[T], spot: &Spot, channel: usize) -
 
 pub(super) fn pool(pool: &WindowPool, operands: &[Input<'_>], out: Output<'_>) {
     fn typed<T: Float>(pool: &WindowPool, operands: &[Input<'_>], out: Output<'_>) {
-        let geometry = geometry(&pool.slides, |axis| operands[0].shape[axis]);
+        let geometry = geometry(&pool.window_axes, |axis| operands[0].shape[axis]);
         let [x, values] = [0, operands.len() - 1].map(|operand| elements::<T>(operands[operand].bytes));
         let nothing = if (pool.reduction, operands.len()) == (Reduction::Max, 1) { f32::NEG_INFINITY } else { 0.0 };
         let pixels = elements_mut::<T>(out.bytes).chunks_exact_mut(geometry.channels);
@@ -79,7 +79,7 @@ pub(super) fn pool(pool: &WindowPool, operands: &[Input<'_>], out: Output<'_>) {
 
 /// For f64.
 pub(super) fn unpool(pool: &WindowPool, x: &Input<'_>, pooled: &Input<'_>, out: Output<'_>) {
-    let (geometry, first) = (geometry(&pool.slides, |axis| x.shape[axis]), out.span().start);
+    let (geometry, first) = (geometry(&pool.window_axes, |axis| x.shape[axis]), out.span().start);
     let (channels, sums) = (geometry.channels, elements_mut::<f64>(out.bytes));
     sums.fill(0.0);
     for spot in spots(&geometry, out.rows) {

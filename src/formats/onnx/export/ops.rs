@@ -4,7 +4,9 @@ use super::graph::{Builder, float, int, ints, text};
 use super::proto::Attribute;
 use crate::error::{Result, error};
 use crate::formats::dense::{Loose, loosened};
-use crate::ir::ops::{Binary, Compare, Conv, Distribution, Factor, Normalize, Reduction, RightLayout, Slide, Unary};
+use crate::ir::ops::{
+    Binary, Compare, Conv, Distribution, Factor, Normalize, Reduction, RightLayout, Unary, WindowAxis,
+};
 use crate::ir::{Block, Dim, Node, Op, PerValue, Type, Value};
 use crate::tensor::DType;
 
@@ -15,9 +17,12 @@ struct Values<'a> {
     names: PerValue<Option<String>>,
 }
 
-fn window(slides: &[Slide]) -> Vec<Attribute> {
-    let each = |name, of: fn(&Slide) -> usize| ints(name, slides.iter().map(of));
-    let pads = ints("pads", [0, 1].into_iter().flat_map(|end| slides.iter().map(move |slide| slide.padding[end])));
+fn window(window_axes: &[WindowAxis]) -> Vec<Attribute> {
+    let each = |name, of: fn(&WindowAxis) -> usize| ints(name, window_axes.iter().map(of));
+    let pads = ints(
+        "pads",
+        [0, 1].into_iter().flat_map(|end| window_axes.iter().map(move |window_axis| window_axis.padding[end])),
+    );
     vec![each("kernel_shape", |it| it.size), each("strides", |it| it.stride), each("dilations", |it| it.dilation), pads]
 }
 
@@ -204,12 +209,13 @@ impl Builder<'_> {
                 let means = self.add_with(
                     "AveragePool",
                     &x,
-                    [window(&pool.slides), vec![int("count_include_pad", 1)]].concat(),
+                    [window(&pool.window_axes), vec![int("count_include_pad", 1)]].concat(),
                 );
-                let count = self.number(dtype, pool.slides.iter().map(|slide| slide.size as f64).product());
+                let count =
+                    self.number(dtype, pool.window_axes.iter().map(|window_axis| window_axis.size as f64).product());
                 self.add("Mul", &[&means, &count])
             }
-            Op::WindowPool(pool) if x.len() == 1 => self.add_with("MaxPool", &x, window(&pool.slides)),
+            Op::WindowPool(pool) if x.len() == 1 => self.add_with("MaxPool", &x, window(&pool.window_axes)),
             _ => return Err(refusal()),
         }])
     }
@@ -297,7 +303,7 @@ impl Builder<'_> {
 
     /// `second` is the type of the second operand.
     fn conv(&mut self, conv: &Conv, x: &[&str], second: &Type) -> Option<String> {
-        let attributes = [window(&conv.slides), vec![int("group", conv.groups)]].concat();
+        let attributes = [window(&conv.window_axes), vec![int("group", conv.groups)]].concat();
         match conv.gives {
             Factor::Output => Some(self.add_with("Conv", x, attributes)),
             Factor::Input => {

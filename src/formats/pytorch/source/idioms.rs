@@ -156,7 +156,7 @@ impl<'a> Body<'_, 'a> {
                 Dim::product(op.axes.iter().map(|&axis| &self.ty(sum.operands[0]).shape()[axis]))
             }
             Op::WindowPool(op) if op.reduction == Reduction::Sum => {
-                op.slides.iter().map(|it| it.size).product::<usize>().into()
+                op.window_axes.iter().map(|it| it.size).product::<usize>().into()
             }
             _ => return None,
         };
@@ -170,7 +170,7 @@ impl<'a> Body<'_, 'a> {
         (by_size || by_number(Binary::Div, |count| count) || by_number(Binary::Mul, f64::recip)).then_some(())?;
         match &sum.op {
             Op::Reduce(op) => Some(self.get(sum.operands[0]).method("mean", over(&op.axes, op.keep))),
-            Op::WindowPool(op) => self.average_pool(&op.slides, sum.operands[0]),
+            Op::WindowPool(op) => self.average_pool(&op.window_axes, sum.operands[0]),
             _ => None,
         }
     }

@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::formats::build::einsum::einsum;
 use crate::formats::build::loss::{self, Summary};
 use crate::formats::build::reduce::Over;
-use crate::formats::build::window::{Pool, slides};
+use crate::formats::build::window::{Pool, window_axes};
 use crate::formats::build::{count, layout, norm, shape_from};
 use crate::ir::{Dim, Var};
 
@@ -74,7 +74,7 @@ fn local_response<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let (x, size) = (n.x(0)?, count(n.required("size", n.int("size"))?)?);
     let shape = shape_from(x, 2)?;
     let pool = Pool {
-        slides: slides(&[size, 1], [&[], &[], &[size.saturating_sub(1) / 2, 0], &[size / 2, 0]])?,
+        window_axes: window_axes(&[size, 1], [&[], &[], &[size.saturating_sub(1) / 2, 0], &[size / 2, 0]])?,
         rounds_up: false,
     };
     let sums = pool.sum(layout::merge(x * x, 2..shape.len())?.unsqueeze(1)).reshaped(&shape);

@@ -7,7 +7,7 @@ use crate::formats::build::layout::{self, Border};
 use crate::formats::build::reduce::Over;
 use crate::formats::build::window::{self, Pool, with_bias};
 use crate::formats::build::{self, along, count, iota, shape_from, size};
-use crate::ir::ops::Slide;
+use crate::ir::ops::WindowAxis;
 use crate::ir::{Dim, Var};
 
 table! { n;
@@ -37,54 +37,62 @@ fn globally(n: &Node<'_, '_, '_>) -> Result<Over> {
 }
 
 /// With the padding that `pads` gives.
-fn given_slides(n: &Node<'_, '_, '_>, sizes: &[usize]) -> Result<Vec<Slide>> {
+fn given_slides(n: &Node<'_, '_, '_>, sizes: &[usize]) -> Result<Vec<WindowAxis>> {
     let (pads, kernel) = (n.counts("pads")?, n.counts("kernel_shape")?);
     ensure!(kernel.is_empty() || kernel == sizes, Format, "`kernel_shape` is {kernel:?}, but the weight has {sizes:?}");
     let (before, after) = pads.split_at(pads.len() / 2);
-    window::slides(sizes, [&n.counts("strides")?, &n.counts("dilations")?, before, after])
+    window::window_axes(sizes, [&n.counts("strides")?, &n.counts("dilations")?, before, after])
 }
 
-fn slides(n: &Node<'_, '_, '_>, x: Var<'_>, sizes: &[usize]) -> Result<Vec<Slide>> {
-    let mut slides = given_slides(n, sizes)?;
+fn window_axes(n: &Node<'_, '_, '_>, x: Var<'_>, sizes: &[usize]) -> Result<Vec<WindowAxis>> {
+    let mut window_axes = given_slides(n, sizes)?;
     if let Some(side) = n.text("auto_pad").strip_prefix("SAME_") {
-        window::pad_to_same(x, &mut slides, side == "UPPER")?;
+        window::pad_to_same(x, &mut window_axes, side == "UPPER")?;
     }
-    Ok(slides)
+    Ok(window_axes)
 }
 
 pub(super) fn conv<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>, w: Var<'g>) -> Result<Var<'g>> {
-    window::conv(x, w, slides(n, x, &window::window_of(w)?)?, groups(n)?)
+    window::conv(x, w, window_axes(n, x, &window::window_of(w)?)?, groups(n)?)
 }
 
 fn conv_transpose<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let [x, w] = n.first()?;
-    let (slides, extra, wanted) =
+    let (window_axes, extra, wanted) =
         (given_slides(n, &window::window_of(w)?)?, n.counts("output_padding")?, n.counts("output_shape")?);
-    let (wanted, auto) = (&wanted[wanted.len().saturating_sub(slides.len())..], n.text("auto_pad"));
-    let cuts = |(axis, slide): (usize, &Slide)| {
+    let (wanted, auto) = (&wanted[wanted.len().saturating_sub(window_axes.len())..], n.text("auto_pad"));
+    let cuts = |(axis, window_axis): (usize, &WindowAxis)| {
         let (size, extra) = (x.dim(axis as isize + 2), extra.get(axis).copied().unwrap_or(0));
         let wanted = wanted
             .get(axis)
             .map(|&size| Dim::from(size))
-            .or(auto.starts_with("SAME").then(|| size.clone() * slide.stride));
-        let Some(wanted) = wanted else { return Ok([slide.padding[0].into(), Dim::from(slide.padding[1]) - extra]) };
-        let spare = window::spread_size(&size, slide) - wanted;
+            .or(auto.starts_with("SAME").then(|| size.clone() * window_axis.stride));
+        let Some(wanted) = wanted else {
+            return Ok([window_axis.padding[0].into(), Dim::from(window_axis.padding[1]) - extra]);
+        };
+        let spare = window::spread_size(&size, window_axis) - wanted;
         let total = n.required("output_shape", (spare.clone() + extra).number())?.max(0) as usize;
         let before = if auto == "SAME_UPPER" { total / 2 } else { total.div_ceil(2) };
         Ok([before.into(), spare - before])
     };
-    window::conv_transpose(x, w, &slides, groups(n)?, slides.iter().enumerate().map(cuts).collect::<Result<_>>()?)
+    window::conv_transpose(
+        x,
+        w,
+        &window_axes,
+        groups(n)?,
+        window_axes.iter().enumerate().map(cuts).collect::<Result<_>>()?,
+    )
 }
 
 fn causal_conv<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
     let [x, w] = n.first()?;
     let ([_, channels, len], sizes) = (build::exact_shape(x)?, window::window_of(w)?);
-    let (slides, past) = (window::slides(&sizes, [&[]; 4])?, Dim::from(sizes[0]) - 1);
+    let (window_axes, past) = (window::window_axes(&sizes, [&[]; 4])?, Dim::from(sizes[0]) - 1);
     let whole = match n.optional(3) {
         Some(state) => n.g().concat(2, [state, x]),
         None => layout::pad(x, 2, [past.clone(), 0.into()], Border::Constant(x.new_zeros([0usize; 0])))?,
     };
-    let y = with_bias(window::conv(whole, w, slides, build::fixed(&channels)?)?, n.optional(2));
+    let y = with_bias(window::conv(whole, w, window_axes, build::fixed(&channels)?)?, n.optional(2));
     Ok([
         if matches!(n.text("activation"), "silu" | "swish") { y.silu() } else { y },
         layout::narrow(whole, 2, &len, &past),
@@ -94,7 +102,7 @@ fn causal_conv<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
 fn pool(n: &Node<'_, '_, '_>) -> Result<Pool> {
     let is_automatic = !matches!(n.text("auto_pad"), "" | "NOTSET");
     Ok(Pool {
-        slides: slides(n, n.x(0)?, &n.counts("kernel_shape")?)?,
+        window_axes: window_axes(n, n.x(0)?, &n.counts("kernel_shape")?)?,
         rounds_up: n.flag("ceil_mode", false) && !is_automatic,
     })
 }
@@ -114,10 +122,10 @@ fn max_pool<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
 
 /// The indices are into the shape that the window implies, whose ends a given one pads.
 fn unpool<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let ([x, indices], slides) = (n.first()?, given_slides(n, &n.counts("kernel_shape")?)?);
-    let mut shape = shape_from(x, 2 + slides.len())?;
-    for (size, slide) in shape[2..].iter_mut().zip(&slides) {
-        *size = window::spread_size(size, slide) - slide.padding[0] - slide.padding[1];
+    let ([x, indices], window_axes) = (n.first()?, given_slides(n, &n.counts("kernel_shape")?)?);
+    let mut shape = shape_from(x, 2 + window_axes.len())?;
+    for (size, window_axis) in shape[2..].iter_mut().zip(&window_axes) {
+        *size = window::spread_size(size, window_axis) - window_axis.padding[0] - window_axis.padding[1];
     }
     let y = index::scatter(x.new_zeros([Dim::product(&shape)]), &[indices], x, Combine::Replace)?.reshaped(&shape);
     let wanted = if n.optional(2).is_some() { n.sizes(2)? } else { Vec::new() };
@@ -132,18 +140,18 @@ fn unpool<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 /// Adds `[batch, channels · taps, places]` onto an image.
 fn fold<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let (g, x, image) = (n.g(), n.x(0)?, n.sizes(1)?);
-    let slides = given_slides(n, &build::counts(&n.required("block_shape", n.integers(2)?)?)?)?;
-    let ([batch, rows, places], axes) = (build::exact_shape(x)?, slides.len());
+    let window_axes = given_slides(n, &build::counts(&n.required("block_shape", n.integers(2)?)?)?)?;
+    let ([batch, rows, places], axes) = (build::exact_shape(x)?, window_axes.len());
     ensure!(image.len() == axes, Format, "the image and the block differ in their axes");
     let (mut positions, mut padded) = (g.fill("i64[]", 0.0), Vec::new());
-    for (axis, (len, slide)) in image.iter().zip(&slides).enumerate() {
-        let taps = along(iota(g, &slide.size.into()) * slide.dilation as f64, axis, 2 * axes);
-        padded.push(len.clone() + slide.padding[0] + slide.padding[1]);
+    for (axis, (len, window_axis)) in image.iter().zip(&window_axes).enumerate() {
+        let taps = along(iota(g, &window_axis.size.into()) * window_axis.dilation as f64, axis, 2 * axes);
+        padded.push(len.clone() + window_axis.padding[0] + window_axis.padding[1]);
         positions = positions * size(g, &padded[axis])
             + taps
-            + along(iota(g, &slide.places(len)) * slide.stride as f64, axes + axis, 2 * axes);
+            + along(iota(g, &window_axis.places(len)) * window_axis.stride as f64, axes + axis, 2 * axes);
     }
-    let taps = slides.iter().map(|slide| slide.size).product();
+    let taps = window_axes.iter().map(|window_axis| window_axis.size).product();
     let (channels, terms) = (rows.quotient(taps), places * taps);
     let updates = x.reshaped(&[batch.clone() * &channels, terms.clone()]).t();
     let sums = index::scatter(
@@ -153,5 +161,5 @@ fn fold<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         Combine::Add,
     )?;
     let whole = sums.t().reshaped(&[vec![batch, channels], padded].concat());
-    Ok((0..axes).fold(whole, |y, axis| layout::narrow(y, axis + 2, &slides[axis].padding[0].into(), &image[axis])))
+    Ok((0..axes).fold(whole, |y, axis| layout::narrow(y, axis + 2, &window_axes[axis].padding[0].into(), &image[axis])))
 }

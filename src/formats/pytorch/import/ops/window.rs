@@ -35,19 +35,23 @@ fn conv<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Vec<Var<'g>>> {
         n.count("groups", 1)?,
         if n.text("padding").is_empty() { n.counts("padding")? } else { Vec::new() },
     );
-    let mut slides =
-        window::slides(&window::window_of(w)?, [&n.counts("stride")?, &n.counts("dilation")?, &padding, &padding])?;
+    let mut window_axes = window::window_axes(
+        &window::window_of(w)?,
+        [&n.counts("stride")?, &n.counts("dilation")?, &padding, &padding],
+    )?;
     if n.text("padding") == "same" {
-        window::pad_to_same(x, &mut slides, true)?;
+        window::pad_to_same(x, &mut window_axes, true)?;
     }
     let y = if n.flag("transposed", n.is("transpose")) {
         let extra = n.counts("output_padding")?;
         let extra = |axis: usize| extra.get(axis).or(extra.first()).copied().unwrap_or(0);
-        let cuts =
-            slides.iter().enumerate().map(|(axis, it)| [it.padding[0].into(), Dim::from(it.padding[1]) - extra(axis)]);
-        window::conv_transpose(x, w, &slides, groups, cuts.collect())?
+        let cuts = window_axes
+            .iter()
+            .enumerate()
+            .map(|(axis, it)| [it.padding[0].into(), Dim::from(it.padding[1]) - extra(axis)]);
+        window::conv_transpose(x, w, &window_axes, groups, cuts.collect())?
     } else {
-        window::conv(x, w, slides, groups)?
+        window::conv(x, w, window_axes, groups)?
     };
     Ok(vec![with_bias(y, n.has("bias").then(|| n.value("bias")).transpose()?)])
 }
@@ -55,11 +59,11 @@ fn conv<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Vec<Var<'g>>> {
 fn pool(n: &Node<'_, '_, '_>) -> Result<Pool> {
     let (sizes, strides, padding) = (n.counts("kernel_size")?, n.counts("stride")?, n.counts("padding")?);
     let sizes = if sizes.len() == 1 { sizes.repeat(n.spatial_axes().unwrap_or(1)) } else { sizes };
-    let slides = window::slides(
+    let window_axes = window::window_axes(
         &sizes,
         [if strides.is_empty() { &sizes } else { &strides }, &n.counts("dilation")?, &padding, &padding],
     )?;
-    Ok(Pool { slides, rounds_up: n.flag("ceil_mode", false) })
+    Ok(Pool { window_axes, rounds_up: n.flag("ceil_mode", false) })
 }
 
 /// With the position of each maximum in its channel.

@@ -10,20 +10,20 @@ use crate::tensor::DType;
 
 /// How long a parameter of a block keeps its value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Lasting {
+pub(crate) enum Constancy {
     /// For one call of the block.
-    Call,
+    PerCall,
     /// For all rounds of a loop.
-    Loop,
+    PerLoop,
     /// From run to run.
-    Runs,
+    AcrossRuns,
 }
 
 /// The values that last at least so long, given how long the parameters do.
-fn settled_values(block: &Block, params: impl IntoIterator<Item = Lasting>, least: Lasting) -> PerValue<bool> {
+fn constant_values(block: &Block, params: impl IntoIterator<Item = Constancy>, least: Constancy) -> PerValue<bool> {
     let mut settled = block.table(false);
-    block.params.iter().zip(params).for_each(|(&param, lasting)| settled[param] = lasting >= least);
-    let changes = &mut |atom: &Atom| least == Lasting::Runs || atom.computed_name().is_some();
+    block.params.iter().zip(params).for_each(|(&param, constancy)| settled[param] = constancy >= least);
+    let changes = &mut |atom: &Atom| least == Constancy::AcrossRuns || atom.computed_name().is_some();
     for node in &block.nodes {
         let is_settled = node.operands.iter().all(|&operand| settled[operand]) && !node.op.any_atom(changes);
         node.results.iter().for_each(|&result| settled[result] = is_settled);
@@ -32,27 +32,29 @@ fn settled_values(block: &Block, params: impl IntoIterator<Item = Lasting>, leas
 }
 
 /// Packs the right operand of a product ahead of time if it is settled, or invariant in a loop.
-pub(super) fn pack_once(block: &Block, lasting: &[Lasting]) -> Result<Block> {
+pub(super) fn prepack_weights(block: &Block, constancy: &[Constancy]) -> Result<Block> {
     let reused = |block: &Block, scan: Option<&Scan>| match scan {
         Some(scan) => {
-            let lasting =
-                scan.roles.iter().map(|&role| if role == Role::Invariant { Lasting::Runs } else { Lasting::Call });
-            settled_values(block, lasting, Lasting::Runs)
+            let constancy = scan
+                .roles
+                .iter()
+                .map(|&role| if role == Role::Invariant { Constancy::AcrossRuns } else { Constancy::PerCall });
+            constant_values(block, constancy, Constancy::AcrossRuns)
         }
-        None => settled_values(block, lasting.iter().copied(), Lasting::Loop),
+        None => constant_values(block, constancy.iter().copied(), Constancy::PerLoop),
     };
     rewrite_with(block, reused, |site, reused| {
-        let (Op::MatMul(product) | Op::Convolve(Convolve { product, is_winograd: false, .. })) = *site.op else {
+        let (Op::MatMul(matmul) | Op::Convolve(Convolve { matmul, is_winograd: false, .. })) = *site.op else {
             return None;
         };
         let (a, b) = (site.operands[0], site.operands[1]);
         let shape = b.ty().fixed_shape().filter(|shape| shape.len() == 2)?;
         (reused[site.node.operands[1]] && b.dtype() == DType::F32).then(|| {
-            let packed = b.apply(Pack { transposed: product.right == RightLayout::Transposed });
-            let right = RightLayout::Packed(shape[product.right_axes()[1]]);
-            one(match (site.op, MatMul { right, ..product }) {
-                (Op::Convolve(op), product) => a.apply_with(Convolve { product, ..op.clone() }, packed),
-                (_, product) => a.apply_with(product, packed),
+            let packed = b.apply(Pack { transposed: matmul.right == RightLayout::Transposed });
+            let right = RightLayout::Packed(shape[matmul.right_axes()[1]]);
+            one(match (site.op, MatMul { right, ..matmul }) {
+                (Op::Convolve(op), matmul) => a.apply_with(Convolve { matmul, ..op.clone() }, packed),
+                (_, matmul) => a.apply_with(matmul, packed),
             })
         })
     })
@@ -62,8 +64,8 @@ pub(super) fn pack_once(block: &Block, lasting: &[Lasting]) -> Result<Block> {
 ///
 /// The first block computes them from the same parameters. The second is the rest, which takes
 /// them as further parameters.
-pub(crate) fn split_settled(block: &Block, params: &[Lasting], least: Lasting) -> (Block, Block) {
-    let settled = settled_values(block, params.iter().copied(), least);
+pub(crate) fn split_precomputed(block: &Block, params: &[Constancy], least: Constancy) -> (Block, Block) {
+    let settled = constant_values(block, params.iter().copied(), least);
     let mut read = block.table(false);
     for node in block.nodes.iter().filter(|node| !settled[node.results[0]]) {
         node.operands.iter().for_each(|&operand| read[operand] = true);

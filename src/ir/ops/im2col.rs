@@ -2,55 +2,56 @@
 
 use rillgraph_kernels::matmul::winograd::TERMS;
 
-use super::window::{describe, slid};
-use super::{Conv, Factor, MatMul, OpDef, Slide, Types, exactly};
+use super::window::{describe, windowed_shape};
+use super::{Conv, Factor, MatMul, OpDef, Types, WindowAxis, exactly};
 use crate::error::{Result, ensure};
 use crate::ir::{Dim, Type};
 
 /// Lays `[batch, spatial..., channels]` out as a matrix with a row for each place of a window, and
 /// the channels of each tap side by side.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Unfold {
-    pub(crate) slides: Vec<Slide>,
+pub(crate) struct Im2col {
+    pub(crate) window_axes: Vec<WindowAxis>,
 }
 
-impl OpDef for Unfold {
+impl OpDef for Im2col {
     fn name(&self) -> &'static str {
         "unfold"
     }
 
     fn attributes(&self) -> String {
-        describe(&self.slides)
+        describe(&self.window_axes)
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [x] = exactly(operands)?;
-        let mut places = slid(&self.slides, x.shape(), 1)?;
-        let width = self.slides.iter().fold(places.remove(x.rank() - 1), |width, slide| width * slide.size);
+        let mut places = windowed_shape(&self.window_axes, x.shape(), 1)?;
+        let width =
+            self.window_axes.iter().fold(places.remove(x.rank() - 1), |width, window_axis| width * window_axis.size);
         Ok([x.with_shape([Dim::product(&places), width])].into())
     }
 }
 
 /// Adds the elements of an unfolded matrix onto their places in zeros of `shape`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Refold {
-    pub(crate) unfold: Unfold,
+pub(crate) struct Col2im {
+    pub(crate) im2col: Im2col,
     pub(crate) shape: Vec<Dim>,
 }
 
-impl OpDef for Refold {
+impl OpDef for Col2im {
     fn name(&self) -> &'static str {
         "refold"
     }
 
     fn attributes(&self) -> String {
-        self.unfold.attributes()
+        self.im2col.attributes()
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [matrix] = exactly(operands)?;
         let result = matrix.with_shape(&self.shape);
-        ensure!(self.unfold.infer(&[&result])?[0] == *matrix, Type, "the matrix is not an unfolded {result}");
+        ensure!(self.im2col.infer(&[&result])?[0] == *matrix, Type, "the matrix is not an unfolded {result}");
         Ok([result].into())
     }
 }
@@ -58,8 +59,8 @@ impl OpDef for Refold {
 /// A product whose left operand is its first one unfolded, although that matrix is never made.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Convolve {
-    pub(crate) unfold: Unfold,
-    pub(crate) product: MatMul,
+    pub(crate) im2col: Im2col,
+    pub(crate) matmul: MatMul,
     /// Whether the weights, or their gradient, have Winograd's terms in place of the taps.
     pub(crate) is_winograd: bool,
 }
@@ -67,7 +68,7 @@ pub(crate) struct Convolve {
 impl Convolve {
     /// The type of the product's left operand.
     pub(crate) fn left(&self, x: &Type) -> Result<Type> {
-        let unfolded = self.unfold.infer(&[x])?.remove(0);
+        let unfolded = self.im2col.infer(&[x])?.remove(0);
         Ok(if self.is_winograd { unfolded.with_dim(1, x.shape()[x.rank() - 1].clone() * TERMS) } else { unfolded })
     }
 }
@@ -78,12 +79,12 @@ impl OpDef for Convolve {
     }
 
     fn attributes(&self) -> String {
-        format!("{} {}", self.unfold.attributes(), self.product.attributes()).trim().to_owned()
+        format!("{} {}", self.im2col.attributes(), self.matmul.attributes()).trim().to_owned()
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [x, right] = exactly(operands)?;
-        self.product.infer(&[&self.left(x)?, right])
+        self.matmul.infer(&[&self.left(x)?, right])
     }
 }
 
@@ -101,15 +102,16 @@ impl OpDef for Depthwise {
     }
 
     fn attributes(&self) -> String {
-        describe(&self.0.slides)
+        describe(&self.0.window_axes)
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
-        let ([a, b], Conv { gives, slides, groups, spatial }) = (exactly(operands)?, &self.0);
+        let ([a, b], Conv { gives, window_axes, groups, spatial }) = (exactly(operands)?, &self.0);
         let batch = if *gives == Factor::Input { b } else { a }.dim(0)?;
         let input = [std::slice::from_ref(batch), spatial, &[(*groups).into()]].concat();
-        let weight = vec![slides.iter().map(|slide| slide.size).product::<usize>().into(), (*groups).into()];
-        let shapes = [&input, &weight, &slid(slides, &input, 1)?].map(|shape| a.with_shape(shape));
+        let weight =
+            vec![window_axes.iter().map(|window_axis| window_axis.size).product::<usize>().into(), (*groups).into()];
+        let shapes = [&input, &weight, &windowed_shape(window_axes, &input, 1)?].map(|shape| a.with_shape(shape));
         let result = &shapes[*gives as usize];
         ensure!(self.0.factors(&[a, b], result) == shapes.each_ref(), Type, "the shapes disagree");
         Ok([result.clone()].into())

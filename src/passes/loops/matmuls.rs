@@ -10,13 +10,13 @@ fn recurring(scan: Option<&Scan>) -> Vec<(&Node, MatMul)> {
     let Some(scan) = scan else { return Vec::new() };
     let mut invariant = scan.body.table(false);
     scan.params().for_each(|(param, role)| invariant[param] = role == Role::Invariant);
-    let products = scan.body.nodes.iter().filter_map(|node| match node.op {
-        Op::MatMul(product) if !product.transpose_left && invariant[node.operands[1]] => {
-            (scan.body.types[node.results[0]].rank() == 2).then_some((node, product))
+    let matmuls = scan.body.nodes.iter().filter_map(|node| match node.op {
+        Op::MatMul(matmul) if !matmul.transpose_left && invariant[node.operands[1]] => {
+            (scan.body.types[node.results[0]].rank() == 2).then_some((node, matmul))
         }
         _ => None,
     });
-    products.collect()
+    matmuls.collect()
 }
 
 /// Where a recurring product is worth cutting.
@@ -51,9 +51,9 @@ fn plan_cuts(block: &Block, scan: Option<&Scan>) -> PerValue<Cuts> {
     for (node, _) in recurring(Some(scan)) {
         let joined = producers[node.operands[0]].filter(|left| left.op == Op::Concat(Concat { axis: 1 }));
         let depth = joined.iter().flat_map(|left| &left.operands).map(|&part| needs_carry[part]).collect();
-        let product = node.results[0];
-        let spare = block.types[product].shape()[1].clone() - &carried_columns[product];
-        cuts[product] = Cuts { depth, columns: !read_whole[product] && spare.number().is_some_and(|spare| spare > 0) };
+        let matmul = node.results[0];
+        let spare = block.types[matmul].shape()[1].clone() - &carried_columns[matmul];
+        cuts[matmul] = Cuts { depth, columns: !read_whole[matmul] && spare.number().is_some_and(|spare| spare > 0) };
     }
     cuts
 }
@@ -64,9 +64,9 @@ fn plan_cuts(block: &Block, scan: Option<&Scan>) -> PerValue<Cuts> {
 /// concat(x, h)·W    becomes   x·W[..n, ..] + h·W[n.., ..]
 /// (dz·V)[.., ..n]   becomes   dz·V[.., ..n]
 /// ```
-pub(crate) fn split_products(block: &Block) -> Result<Block> {
+pub(crate) fn split_matmuls(block: &Block) -> Result<Block> {
     rewrite_with(block, plan_cuts, |site, cuts| match site.op {
-        Op::MatMul(product) => {
+        Op::MatMul(matmul) => {
             let needs_carry = &cuts[site.node.results[0]].depth;
             (needs_carry.contains(&true) && needs_carry.contains(&false)).then_some(())?;
             let (mut parts, mut end) = (site.operands[0].producer()?.1.into_iter(), Dim::from(0));
@@ -74,15 +74,15 @@ pub(crate) fn split_products(block: &Block) -> Result<Block> {
                 let left = site.g.concat(1, parts.by_ref().take(run.len()).collect::<Vec<_>>());
                 let start = end.clone();
                 end = start.clone() + left.dim(1);
-                let rows = Slice { axis: product.right_axes()[0], bounds: [start, end.clone()] };
-                left.apply_with(*product, site.operands[1].apply(rows))
+                let rows = Slice { axis: matmul.right_axes()[0], bounds: [start, end.clone()] };
+                left.apply_with(*matmul, site.operands[1].apply(rows))
             });
             terms.reduce(|a, b| a + b).map(one)
         }
         Op::Slice(slice) if cuts[site.node.operands[0]].columns => {
-            let (Op::MatMul(product), factors) = site.operands[0].producer()? else { return None };
-            let columns = Slice { axis: product.right_axes()[1], bounds: slice.bounds.clone() };
-            Some(one(factors[0].apply_with(product, factors[1].apply(columns))))
+            let (Op::MatMul(matmul), factors) = site.operands[0].producer()? else { return None };
+            let columns = Slice { axis: matmul.right_axes()[1], bounds: slice.bounds.clone() };
+            Some(one(factors[0].apply_with(matmul, factors[1].apply(columns))))
         }
         _ => None,
     })
@@ -93,25 +93,25 @@ pub(crate) fn split_products(block: &Block) -> Result<Block> {
 /// ```text
 /// h·U, h·V   become   slices of h·concat(U, V)
 /// ```
-pub(crate) fn merge_products(block: &Block) -> Result<Block> {
+pub(crate) fn merge_matmuls(block: &Block) -> Result<Block> {
     let by_left_operand = |block: &Block, scan: Option<&Scan>| {
         let mut rights: PerValue<Vec<(MatMul, Value)>> = block.table(Vec::new());
-        for (node, product) in recurring(scan) {
+        for (node, matmul) in recurring(scan) {
             if block.types[node.operands[1]].fixed_shape().is_some() {
-                rights[node.operands[0]].push((product, node.operands[1]));
+                rights[node.operands[0]].push((matmul, node.operands[1]));
             }
         }
         rights
     };
     rewrite_with(block, by_left_operand, |site, rights| {
-        let &Op::MatMul(product) = site.op else { return None };
-        let alike = rights[site.node.operands[0]].iter().filter(|(other, _)| *other == product);
+        let &Op::MatMul(matmul) = site.op else { return None };
+        let alike = rights[site.node.operands[0]].iter().filter(|(other, _)| *other == matmul);
         let own = alike.clone().position(|&(_, right)| right == site.node.operands[1])?;
         let rights: Vec<Var<'_>> = alike.map(|&(_, right)| site.var(right)).collect();
         (rights.len() > 1).then(|| {
-            let axis = product.right_axes()[1] as isize;
+            let axis = matmul.right_axes()[1] as isize;
             let end = |parts: usize| rights[..parts].iter().fold(Dim::from(0), |sum, part| sum + part.dim(axis));
-            let merged = site.operands[0].apply_with(product, site.g.concat(axis, &rights));
+            let merged = site.operands[0].apply_with(matmul, site.g.concat(axis, &rights));
             one(merged.apply(Slice { axis: 1, bounds: [end(own), end(own + 1)] }))
         })
     })
