@@ -1,6 +1,6 @@
 //! Choosing how a product with unfolded images is computed.
 
-use rillgraph_kernels::matmul::winograd::{FILTER, TERMS};
+use rillgraph_kernels::matmul::winograd::{FILTER_TRANSFORM, TERMS};
 
 use super::rewrite::{one, rewrite};
 use crate::error::Result;
@@ -38,7 +38,7 @@ fn winograd<'g>(im2col: &Im2col, matmul: MatMul, x: Var<'g>, b: Var<'g>) -> Opti
     (fits && channels.min(cols) >= FEWEST_CHANNELS).then_some(())?;
 
     // From the nine taps to the terms.
-    let entry = |at: usize| FILTER[at / 9 / 4][at % 9 / 3] * FILTER[at / 9 % 4][at % 3];
+    let entry = |at: usize| FILTER_TRANSFORM[at / 9 / 4][at % 9 / 3] * FILTER_TRANSFORM[at / 9 % 4][at % 3];
     let filter = x.guard().constant(&Tensor::new([TERMS, 9], Vec::from_iter((0..TERMS * 9).map(entry))).ok()?);
     let mixed = |weights: Var<'g>, [from, to]: [usize; 2]| {
         let rows = weights.reshaped(&[from, channels * cols].map(Dim::from));

@@ -6,7 +6,7 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use pulp::{Simd, WithSimd};
-use rillgraph_kernels::matmul::{Operand, Right, Scratch, Sink, matmul, pack, packed_width};
+use rillgraph_kernels::matmul::{Operand, RightOperand, Scratch, Sink, matmul, pack, packed_width};
 use rillgraph_kernels::{AlignedBytes, Isa, View};
 
 /// Rows, depth and columns, with the layout: `T` for a transposed operand, `P` for a packed one.
@@ -79,10 +79,13 @@ fn main() -> Result<(), rillgraph_kernels::UnknownIsa> {
         let [a, b, mut c, mut packed] = [m * k, k * n, m * n, k * packed_width(n)].map(floats);
         let (a, b) = (operand(&a, [m, k], layout.starts_with('T')), operand(&b, [k, n], layout.ends_with('T')));
         pack(isa, b, bytemuck::cast_slice_mut(&mut packed));
-        let b =
-            if layout.ends_with('P') { Right::Packed(bytemuck::cast_slice(&packed), [k, n]) } else { Right::Plain(b) };
+        let b = if layout.ends_with('P') {
+            RightOperand::Packed(bytemuck::cast_slice(&packed), [k, n])
+        } else {
+            RightOperand::Unpacked(b)
+        };
         let rate = best_rate(|| {
-            matmul(isa, a, b, Sink::Matrix(View::new_mut(bytemuck::cast_slice_mut(&mut c), [m, n])), &mut scratch);
+            matmul(isa, a, b, Sink::Overwrite(View::new_mut(bytemuck::cast_slice_mut(&mut c), [m, n])), &mut scratch);
             2 * m * k * n
         });
         // The clock drifts, so each product has a peak of its own.

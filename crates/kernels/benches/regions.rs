@@ -4,14 +4,14 @@
 
 use std::time::Instant;
 
-use rillgraph_kernels::region::{Builder, Id, Map, Scratch, Width};
-use rillgraph_kernels::{AlignedBytes, Cell, Fold, Isa, View};
+use rillgraph_kernels::region::{Builder, Map, Scratch, ValueId, Width};
+use rillgraph_kernels::{AlignedBytes, ElementKind, Isa, ReduceOp, View};
 
 const ROWS: usize = 4;
 /// Each case is applied this many times over, so that the cost of the call fades.
 const REPEATS: usize = 32;
 
-type Case = fn(&mut Builder, [Id; 2], Width) -> Id;
+type Case = fn(&mut Builder, [ValueId; 2], Width) -> ValueId;
 
 const CASES: [(&str, Case); 8] = [
     ("maximum", |b, [x, y], _| b.map(Map::Max, &[x, y])),
@@ -20,7 +20,7 @@ const CASES: [(&str, Case); 8] = [
         b.map(Map::Add, &[product, y])
     }),
     ("sum, subtract", |b, [x, y], width| {
-        let sum = b.fold(Fold::Sum, x, width);
+        let sum = b.reduce(ReduceOp::Sum, x, width);
         b.map(Map::Sub, &[y, sum])
     }),
     ("divide", |b, [x, y], _| b.map(Map::Div, &[y, x])),
@@ -36,9 +36,9 @@ fn main() -> Result<(), rillgraph_kernels::UnknownIsa> {
     for (name, case) in CASES {
         let times = [10, 117, 128].map(|cols| {
             let (mut builder, width) = (Builder::default(), Width::Fixed(cols));
-            let y = builder.input(Cell::Float, width);
+            let y = builder.input(ElementKind::F32, width);
             let result = (0..REPEATS).fold(y, |x, _| case(&mut builder, [x, y], width));
-            builder.output(result, Cell::Float, width);
+            builder.output(result, ElementKind::F32, width);
             let (region, mut memory) = (builder.finish(), [(); 2].map(|()| AlignedBytes::zeroed(4 * ROWS * cols)));
             let views = memory.each_mut().map(|bytes| View::new_mut(bytemuck::cast_slice_mut(bytes), [ROWS, cols]));
             let time = |_| {

@@ -7,13 +7,13 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
-use crate::matmul::{self, Operand, ROW_GRAIN, Right, Sink, matmul, packed_width};
+use crate::matmul::{self, Operand, ROW_MULTIPLE, RightOperand, Sink, matmul, packed_width};
 use crate::wide::Wide;
 use crate::{AlignedBytes, Isa, View};
 
 /// The weights of a block take about this many floats, unless that leaves too few rows.
 const BLOCK_FLOATS: usize = 24 * 1024;
-const FEWEST_ROWS: usize = 8 * ROW_GRAIN;
+const FEWEST_ROWS: usize = 8 * ROW_MULTIPLE;
 
 /// `softmax(scale · q·kᵀ + mask) · v`, where a query that sees no key gives zeros.
 #[derive(Clone, Copy)]
@@ -24,14 +24,34 @@ pub struct Head<'a> {
     pub k: View<'a>,
     /// A row for each key.
     pub v: View<'a>,
-    /// What is added to the scores of the first query, and how far on those of each next one are.
-    pub mask: Option<(&'a [f32], usize)>,
+    /// Added to the scaled scores.
+    pub mask: Option<Mask<'a>>,
     /// The factor of the scores.
     pub scale: f32,
     /// Whether query `i` sees only the keys up to `i`.
     pub is_causal: bool,
     /// Whether a query whose scores are all `-inf` gives NaN instead.
-    pub is_strict: bool,
+    pub nan_if_all_masked: bool,
+}
+
+/// An additive attention mask, with a row for each query and a column for each key.
+#[derive(Clone, Copy)]
+pub struct Mask<'a> {
+    /// The elements, starting with the row of the first query.
+    pub values: &'a [f32],
+    /// The distance between rows, in floats. Zero gives every query the same row.
+    pub row_stride: usize,
+}
+
+/// Where [`Head::backward`] writes. Each matrix has the shape of the operand whose gradient it is.
+#[derive(Clone, Copy)]
+pub struct Gradients<'a> {
+    /// The gradient of the queries.
+    pub dq: View<'a>,
+    /// The gradient of the keys.
+    pub dk: View<'a>,
+    /// The gradient of the values.
+    pub dv: View<'a>,
 }
 
 /// Working memory for one thread. It grows with the number of keys.
@@ -74,7 +94,7 @@ impl Head<'_> {
     fn blocks(self) -> impl Iterator<Item = Block> {
         let (queries, keys) = (self.q.rows, self.k.rows);
         let count = queries.div_ceil(FEWEST_ROWS.max(BLOCK_FLOATS / keys.max(1))).max(1);
-        let height = queries.div_ceil(count).next_multiple_of(ROW_GRAIN);
+        let height = queries.div_ceil(count).next_multiple_of(ROW_MULTIPLE);
         (0..count).rev().map(move |block| {
             let [start, end] = [block, block + 1].map(|edge| queries.min(edge * height));
             Block { queries: start..end, keys: if self.is_causal && block + 1 < count { keys.min(end) } else { keys } }
@@ -84,7 +104,7 @@ impl Head<'_> {
     /// Computes the weights of a block, with zeros in the padding of each row.
     fn weigh(self, isa: Isa, block: &Block, weights: &mut [f32], products: &mut matmul::Scratch) {
         let (q, k) = (self.q.rows(block.queries.clone()), self.k.rows(0..block.keys));
-        matmul(isa, plain(q), Right::Plain(transposed(k)), Sink::Matrix(block.view(weights)), products);
+        matmul(isa, plain(q), RightOperand::Unpacked(transposed(k)), Sink::Overwrite(block.view(weights)), products);
         isa.dispatch(Softmax { head: self, block, scores: weights });
     }
 
@@ -92,12 +112,12 @@ impl Head<'_> {
     ///
     /// # Panics
     /// If the shapes disagree, or `y` is not writable.
-    pub fn attend(self, isa: Isa, y: View<'_>, scratch: &mut Scratch, products: &mut matmul::Scratch) {
+    pub fn forward(self, isa: Isa, y: View<'_>, scratch: &mut Scratch, products: &mut matmul::Scratch) {
         for block in self.blocks() {
             let weights = scratch.weights.floats(block.floats());
             self.weigh(isa, &block, weights, products);
             let (v, y) = (self.v.rows(0..block.keys), y.rows(block.queries.clone()));
-            matmul(isa, plain(block.view(weights)), Right::Plain(plain(v)), Sink::Matrix(y), products);
+            matmul(isa, plain(block.view(weights)), RightOperand::Unpacked(plain(v)), Sink::Overwrite(y), products);
         }
     }
 
@@ -105,11 +125,11 @@ impl Head<'_> {
     ///
     /// # Panics
     /// If the shapes disagree, or a gradient is not writable.
-    pub fn pull_back(
+    pub fn backward(
         self,
         isa: Isa,
         dy: View<'_>,
-        [dq, dk, dv]: [View<'_>; 3],
+        Gradients { dq, dk, dv }: Gradients<'_>,
         scratch: &mut Scratch,
         products: &mut matmul::Scratch,
     ) {
@@ -119,7 +139,13 @@ impl Head<'_> {
             let [q, dy, dq] = [self.q, dy, dq].map(|view| view.rows(block.queries.clone()));
             let [k, v, dk, dv] = [self.k, self.v, dk, dv].map(|view| view.rows(0..block.keys));
             let mut multiply = |a: Operand<'_>, b: Operand<'_>, c: View<'_>, adds: bool| {
-                matmul(isa, a, Right::Plain(b), if adds { Sink::Sums(c) } else { Sink::Matrix(c) }, products);
+                matmul(
+                    isa,
+                    a,
+                    RightOperand::Unpacked(b),
+                    if adds { Sink::Accumulate(c) } else { Sink::Overwrite(c) },
+                    products,
+                );
             };
             multiply(plain(dy), transposed(v), block.view(ds), false);
             isa.dispatch(SoftmaxGradient { scale: self.scale, block: &block, weights, gradients: ds });
@@ -147,13 +173,13 @@ impl WithSimd for Softmax<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, s: S) {
-        let Softmax { head: Head { mask, scale, is_causal, is_strict, .. }, block, scores } = self;
+        let Softmax { head: Head { mask, scale, is_causal, nan_if_all_masked, .. }, block, scores } = self;
         for (query, row) in block.queries.clone().zip(block.rows(scores)) {
             let (seen, hidden) = row.split_at_mut(if is_causal { block.keys.min(query + 1) } else { block.keys });
             hidden.fill(f32::NEG_INFINITY);
             match mask {
-                Some((mask, step)) => {
-                    let terms = &mask[query * step..][..seen.len()];
+                Some(Mask { values, row_stride }) => {
+                    let terms = &values[query * row_stride..][..seen.len()];
                     seen.iter_mut().zip(terms).for_each(|(score, term)| *score = *score * scale + term);
                 }
                 None => seen.iter_mut().for_each(|score| *score *= scale),
@@ -171,7 +197,7 @@ impl WithSimd for Softmax<'_> {
                 total = s.add_f32s(total, *scores);
             }
             let total = s.reduce_sum_f32s(total);
-            let factor = s.splat_f32s(if total == 0.0 && !is_strict { 0.0 } else { total.recip() });
+            let factor = s.splat_f32s(if total == 0.0 && !nan_if_all_masked { 0.0 } else { total.recip() });
             for weights in row {
                 *weights = s.mul_f32s(*weights, factor);
             }

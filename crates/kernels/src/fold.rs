@@ -8,22 +8,22 @@ use crate::{Isa, View};
 
 /// How a reduction combines elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fold {
+pub enum ReduceOp {
     /// The sum; zero for no elements.
     Sum,
     /// The maximum, or NaN if there is one; negative infinity for no elements.
     Max,
 }
 
-impl Fold {
+impl ReduceOp {
     #[inline(always)]
     pub(crate) fn identity(self) -> f32 {
-        if self == Fold::Sum { 0.0 } else { f32::NEG_INFINITY }
+        if self == ReduceOp::Sum { 0.0 } else { f32::NEG_INFINITY }
     }
 
     #[inline(always)]
     pub(crate) fn combine<S: Simd, const N: usize>(self, a: Wide<S, N>, b: Wide<S, N>) -> Wide<S, N> {
-        if self == Fold::Sum { a + b } else { a.max(b) }
+        if self == ReduceOp::Sum { a + b } else { a.max(b) }
     }
 }
 
@@ -32,7 +32,7 @@ impl Fold {
 const BAND: usize = 32;
 
 /// Sets each element of `out` to the fold of that column of `rows`.
-pub fn fold_rows(isa: Isa, fold: Fold, rows: View<'_>, out: &mut [f32]) {
+pub fn reduce_rows(isa: Isa, fold: ReduceOp, rows: View<'_>, out: &mut [f32]) {
     const COLUMNS: usize = 512;
 
     assert_eq!(rows.cols, out.len(), "one result per column");
@@ -45,7 +45,7 @@ pub fn fold_rows(isa: Isa, fold: Fold, rows: View<'_>, out: &mut [f32]) {
     for (left, out) in (0..).step_by(COLUMNS).zip(out.chunks_mut(COLUMNS)) {
         let partial = &mut [0.0; COLUMNS][..out.len()];
         for top in (0..rows.rows).step_by(height) {
-            fold_rows(isa, fold, rows.rows(top..rows.rows.min(top + height)).cols(left..left + out.len()), partial);
+            reduce_rows(isa, fold, rows.rows(top..rows.rows.min(top + height)).cols(left..left + out.len()), partial);
             isa.dispatch(FoldInto { fold, rows: View::new(partial, [1, out.len()]), out });
         }
     }
@@ -53,12 +53,12 @@ pub fn fold_rows(isa: Isa, fold: Fold, rows: View<'_>, out: &mut [f32]) {
 
 /// Adds `terms` to `sums`, element by element.
 pub fn add_to(isa: Isa, terms: &[f32], sums: &mut [f32]) {
-    isa.dispatch(FoldInto { fold: Fold::Sum, rows: View::new(terms, [1, sums.len()]), out: sums });
+    isa.dispatch(FoldInto { fold: ReduceOp::Sum, rows: View::new(terms, [1, sums.len()]), out: sums });
 }
 
 /// Folds `rows` into `out`, which has one element per column.
 struct FoldInto<'a> {
-    fold: Fold,
+    fold: ReduceOp,
     rows: View<'a>,
     out: &'a mut [f32],
 }
@@ -69,15 +69,15 @@ impl WithSimd for FoldInto<'_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, s: S) {
         match self.fold {
-            Fold::Sum => self.run(s, Fold::Sum),
-            Fold::Max => self.run(s, Fold::Max),
+            ReduceOp::Sum => self.run(s, ReduceOp::Sum),
+            ReduceOp::Max => self.run(s, ReduceOp::Max),
         }
     }
 }
 
 impl FoldInto<'_> {
     #[inline(always)]
-    fn run<S: Simd>(self, s: S, fold: Fold) {
+    fn run<S: Simd>(self, s: S, fold: ReduceOp) {
         let Self { rows, out, .. } = self;
         let (stride, lanes, cols, out) = (rows.float_stride(), S::F32_LANES, out.len(), out.as_mut_ptr());
         for first in (0..rows.rows).step_by(BAND) {

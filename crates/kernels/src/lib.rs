@@ -22,7 +22,7 @@ pub mod window;
 
 pub use aligned::AlignedBytes;
 pub use denormals::FlushDenormals;
-pub use fold::{Fold, add_to, fold_rows};
+pub use fold::{ReduceOp, add_to, reduce_rows};
 pub use isa::{Isa, UnknownIsa};
 pub use transpose::transpose;
-pub use view::{Cell, Picks, View};
+pub use view::{ElementKind, RowIndices, View};

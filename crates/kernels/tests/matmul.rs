@@ -4,9 +4,11 @@ mod fence;
 
 use std::ops::Range;
 
-use rillgraph_kernels::matmul::{Ahead, Epilogue, Operand, Right, Scratch, Sink, matmul, pack, packed_width};
+use rillgraph_kernels::matmul::{
+    Epilogue, Operand, PrefetchQueue, RightOperand, Scratch, Sink, matmul, pack, packed_width,
+};
 use rillgraph_kernels::region::{self, Builder, Width};
-use rillgraph_kernels::{Cell, Isa, Picks, View};
+use rillgraph_kernels::{ElementKind, Isa, RowIndices, View};
 
 struct CopyOut<'a> {
     isa: Isa,
@@ -16,11 +18,11 @@ struct CopyOut<'a> {
 }
 
 impl Epilogue for CopyOut<'_> {
-    fn expect(&self, [rows, cols]: [Range<usize>; 2], ahead: &mut Ahead) {
-        ahead.push(self.out.rows(rows).cols(cols));
+    fn prefetch(&self, rows: Range<usize>, cols: Range<usize>, prefetch_queue: &mut PrefetchQueue) {
+        prefetch_queue.push(self.out.rows(rows).cols(cols));
     }
 
-    fn finish(&mut self, [rows, cols]: [Range<usize>; 2], sums: View<'_>) {
+    fn apply(&mut self, rows: Range<usize>, cols: Range<usize>, sums: View<'_>) {
         let (height, width, target) = (rows.len(), cols.len(), self.out.rows(rows).cols(cols));
         self.copy.run(self.isa, height, &[width], |at| [sums, target][at], self.registers);
     }
@@ -46,22 +48,26 @@ fn check(isa: Isa, m: usize, k: usize, n: usize) {
     pack(isa, rights[1], &mut packed);
 
     let mut copy = Builder::default();
-    let block = copy.input(Cell::Float, Width::Open(0));
-    copy.output(block, Cell::Float, Width::Open(0));
+    let block = copy.input(ElementKind::F32, Width::Dynamic(0));
+    copy.output(block, ElementKind::F32, Width::Dynamic(0));
     let copy = copy.finish();
 
     let (mut scratch, mut registers) = (Scratch::default(), region::Scratch::default());
     let mut results = Vec::new();
     for left in lefts {
-        for right in [Right::Plain(rights[0]), Right::Plain(rights[1]), Right::Packed(&packed, [k, n])] {
+        for right in [
+            RightOperand::Unpacked(rights[0]),
+            RightOperand::Unpacked(rights[1]),
+            RightOperand::Packed(&packed, [k, n]),
+        ] {
             let (mut direct, mut by_blocks) = (vec![f32::NAN; m * n], vec![f32::NAN; m * n]);
-            matmul(isa, left, right, Sink::Matrix(View::new_mut(&mut direct, [m, n])), &mut scratch);
+            matmul(isa, left, right, Sink::Overwrite(View::new_mut(&mut direct, [m, n])), &mut scratch);
             let out = View::new_mut(&mut by_blocks, [m, n]);
             matmul(
                 isa,
                 left,
                 right,
-                Sink::Blocks(&mut CopyOut { isa, copy: &copy, out, registers: &mut registers }),
+                Sink::Epilogue(&mut CopyOut { isa, copy: &copy, out, registers: &mut registers }),
                 &mut scratch,
             );
             results.extend([direct, by_blocks]);
@@ -100,10 +106,10 @@ fn picked_rows_are_read_and_written_in_place() {
     let (a, b) = ([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [1.0, 10.0]);
     for isa in Isa::available() {
         let mut c = [0.0; 4];
-        let left = Operand::new(View::new(&a, [3, 2]).pick(Picks::new(&[2, 0])), false);
-        let right = Right::Plain(Operand::new(View::new(&b, [2, 1]), false));
-        let out = View::new_mut(&mut c, [4, 1]).pick(Picks::new(&[1, 3]));
-        matmul(isa, left, right, Sink::Matrix(out), &mut Scratch::default());
+        let left = Operand::new(View::new(&a, [3, 2]).index_rows(RowIndices::new(&[2, 0])), false);
+        let right = RightOperand::Unpacked(Operand::new(View::new(&b, [2, 1]), false));
+        let out = View::new_mut(&mut c, [4, 1]).index_rows(RowIndices::new(&[1, 3]));
+        matmul(isa, left, right, Sink::Overwrite(out), &mut Scratch::default());
         assert_eq!(c, [0.0, 65.0, 0.0, 21.0]);
     }
 }

@@ -2,14 +2,14 @@
 
 mod fence;
 
-use rillgraph_kernels::region::{Builder, Id, Map, Region, Scratch, Width};
-use rillgraph_kernels::{Cell, FlushDenormals, Fold, Isa, View, fold_rows};
+use rillgraph_kernels::region::{Builder, Map, Region, Scratch, ValueId, Width};
+use rillgraph_kernels::{ElementKind, FlushDenormals, Isa, ReduceOp, View, reduce_rows};
 
-fn region(input: Width, output: Width, body: impl FnOnce(&mut Builder, Id) -> Id) -> Region {
+fn region(input: Width, output: Width, body: impl FnOnce(&mut Builder, ValueId) -> ValueId) -> Region {
     let mut builder = Builder::default();
-    let x = builder.input(Cell::Float, input);
+    let x = builder.input(ElementKind::F32, input);
     let y = body(&mut builder, x);
-    builder.output(y, Cell::Float, output);
+    builder.output(y, ElementKind::F32, output);
     builder.finish()
 }
 
@@ -36,7 +36,7 @@ fn functions_are_accurate_over_all_floats() {
     ];
     for isa in Isa::available() {
         for (op, exact) in functions {
-            let region = region(Width::Open(0), Width::Open(0), |b, x| b.map(op, &[x]));
+            let region = region(Width::Dynamic(0), Width::Dynamic(0), |b, x| b.map(op, &[x]));
             for (&x, y) in x.iter().zip(run(isa, &region, &x, [1, x.len()], x.len())) {
                 let want = exact(f64::from(x));
                 let close = (f64::from(y) - want).abs() <= 3e-7 * want.abs() + 1.2e-38;
@@ -50,15 +50,15 @@ fn functions_are_accurate_over_all_floats() {
 #[test]
 fn folds_see_every_position() {
     for isa in Isa::available() {
-        let [sum, max] = [Fold::Sum, Fold::Max]
-            .map(|fold| region(Width::Open(0), Width::Fixed(1), |b, x| b.fold(fold, x, Width::Open(0))));
+        let [sum, max] = [ReduceOp::Sum, ReduceOp::Max]
+            .map(|fold| region(Width::Dynamic(0), Width::Fixed(1), |b, x| b.reduce(fold, x, Width::Dynamic(0))));
         assert_eq!(run(isa, &sum, &[], [1, 0], 1), [0.0]);
         for len in 1..70 {
             for (at, planted) in (0..len).flat_map(|at| [(at, -1.0), (at, f32::NAN)]) {
                 let mut x = vec![-2.0; len];
                 x[at] = planted;
                 let mut column = [0.0];
-                fold_rows(isa, Fold::Max, View::new(&x, [len, 1]), &mut column);
+                reduce_rows(isa, ReduceOp::Max, View::new(&x, [len, 1]), &mut column);
                 let got = [run(isa, &max, &x, [1, len], 1)[0], column[0]];
                 assert_eq!(format!("{got:?}"), format!("{:?}", [planted; 2]));
                 let total = run(isa, &sum, &x, [1, len], 1)[0];

@@ -1,6 +1,6 @@
 //! The kernels that a step can call, with their arguments.
 
-use rillgraph_kernels::Cell;
+use rillgraph_kernels::ElementKind;
 use rillgraph_kernels::region::Region;
 use smallvec::SmallVec;
 
@@ -51,7 +51,7 @@ pub(in crate::exec) struct RegionCall {
 
 #[derive(Clone, Copy)]
 pub(in crate::exec) struct RegionOperand {
-    pub(in crate::exec) cell: Cell,
+    pub(in crate::exec) cell: ElementKind,
     pub(in crate::exec) width: SizeId,
     pub(in crate::exec) spacing: Spacing,
 }

@@ -1,8 +1,8 @@
 //! Lowering a fused region to the kernel's register program.
 
 use indexmap::IndexSet;
-use rillgraph_kernels::region::{Builder, Id, Map, Width};
-use rillgraph_kernels::{Cell, Fold};
+use rillgraph_kernels::region::{Builder, Map, ValueId, Width};
+use rillgraph_kernels::{ElementKind, ReduceOp};
 
 use super::lower::{Call, Lowering};
 use super::{Kernel, RegionCall, RegionOperand, Spacing};
@@ -57,15 +57,15 @@ impl Lowering<'_> {
     }
 }
 
-fn cell(ty: &Type) -> Cell {
-    if ty.dtype() == DType::Bool { Cell::Flag } else { Cell::Float }
+fn cell(ty: &Type) -> ElementKind {
+    if ty.dtype() == DType::Bool { ElementKind::Bool } else { ElementKind::F32 }
 }
 
 struct Translation<'a> {
     body: &'a Block,
     rows: &'a Dim,
     builder: Builder,
-    ids: PerValue<Option<Id>>,
+    ids: PerValue<Option<ValueId>>,
     /// The width of each value as a row of the region.
     widths: PerValue<Dim>,
     /// Inputs, then outputs, each with its width.
@@ -91,12 +91,12 @@ impl<'a> Translation<'a> {
     fn width(&mut self, dim: &Dim) -> Width {
         match dim.fixed().filter(|_| self.pointwise_width.as_ref() != Some(dim)) {
             Some(cols) => Width::Fixed(cols),
-            None => Width::Open(self.open_widths.insert_full(dim.clone()).0),
+            None => Width::Dynamic(self.open_widths.insert_full(dim.clone()).0),
         }
     }
 
     /// The register of a value, which becomes the next input if it has none yet.
-    fn input(&mut self, value: Value, reading: Reading) -> Id {
+    fn input(&mut self, value: Value, reading: Reading) -> ValueId {
         if let Some(id) = self.ids[value] {
             return id;
         }
@@ -121,7 +121,7 @@ impl<'a> Translation<'a> {
     fn node(&mut self, node: &Node) {
         let form = Rowwise::of(self.body, node).expect("a region holds only row-wise nodes");
         debug_assert!(form.rows == *self.rows || matches!(node.op, Op::Reshape(_)));
-        let x: Vec<Id> = node.operands.iter().map(|&operand| self.input(operand, form.reading)).collect();
+        let x: Vec<ValueId> = node.operands.iter().map(|&operand| self.input(operand, form.reading)).collect();
         let fixed = |dim: &Dim| dim.fixed().expect("slices and concatenations have fixed widths");
         let id = match &node.op {
             Op::Fill(fill) => self.builder.constant(fill.value.real() as f32),
@@ -138,7 +138,7 @@ impl<'a> Translation<'a> {
             }
             Op::Reduce(reduce) => {
                 let (fold, width) = (fold_of(reduce.reduction), self.width(&form.width));
-                self.builder.fold(fold, x[0], width)
+                self.builder.reduce(fold, x[0], width)
             }
             op => self.builder.map(map_of(op), &x),
         };
@@ -169,8 +169,8 @@ fn row_widths(body: &Block, has_product: bool) -> PerValue<Dim> {
     widths
 }
 
-pub(in crate::exec) fn fold_of(reduction: Reduction) -> Fold {
-    if reduction == Reduction::Sum { Fold::Sum } else { Fold::Max }
+pub(in crate::exec) fn fold_of(reduction: Reduction) -> ReduceOp {
+    if reduction == Reduction::Sum { ReduceOp::Sum } else { ReduceOp::Max }
 }
 
 fn map_of(op: &Op) -> Map {
@@ -187,20 +187,20 @@ fn map_of(op: &Op) -> Map {
             Unary::Tanh => Map::Tanh,
             Unary::Sigmoid => Map::Sigmoid,
             Unary::Erf => Map::Erf,
-            Unary::Sin => Map::ByLane(|x, _| x.sin()),
-            Unary::Cos => Map::ByLane(|x, _| x.cos()),
-            Unary::Tan => Map::ByLane(|x, _| x.tan()),
-            Unary::Asin => Map::ByLane(|x, _| x.asin()),
-            Unary::Acos => Map::ByLane(|x, _| x.acos()),
-            Unary::Atan => Map::ByLane(|x, _| x.atan()),
-            Unary::Sinh => Map::ByLane(|x, _| x.sinh()),
-            Unary::Cosh => Map::ByLane(|x, _| x.cosh()),
-            Unary::Floor => Map::ByLane(|x, _| x.floor()),
-            Unary::Ceil => Map::ByLane(|x, _| x.ceil()),
-            Unary::Asinh => Map::ByLane(|x, _| libm::asinhf(x)),
-            Unary::Acosh => Map::ByLane(|x, _| libm::acoshf(x)),
-            Unary::Atanh => Map::ByLane(|x, _| libm::atanhf(x)),
-            Unary::Round => Map::ByLane(|x, _| x.round_ties_even()),
+            Unary::Sin => Map::PerLane(|x, _| x.sin()),
+            Unary::Cos => Map::PerLane(|x, _| x.cos()),
+            Unary::Tan => Map::PerLane(|x, _| x.tan()),
+            Unary::Asin => Map::PerLane(|x, _| x.asin()),
+            Unary::Acos => Map::PerLane(|x, _| x.acos()),
+            Unary::Atan => Map::PerLane(|x, _| x.atan()),
+            Unary::Sinh => Map::PerLane(|x, _| x.sinh()),
+            Unary::Cosh => Map::PerLane(|x, _| x.cosh()),
+            Unary::Floor => Map::PerLane(|x, _| x.floor()),
+            Unary::Ceil => Map::PerLane(|x, _| x.ceil()),
+            Unary::Asinh => Map::PerLane(|x, _| libm::asinhf(x)),
+            Unary::Acosh => Map::PerLane(|x, _| libm::acoshf(x)),
+            Unary::Atanh => Map::PerLane(|x, _| libm::atanhf(x)),
+            Unary::Round => Map::PerLane(|x, _| x.round_ties_even()),
             Unary::Angle => unreachable!("a region has no complex numbers"),
         },
         Op::Binary(binary) => match binary {
@@ -208,9 +208,9 @@ fn map_of(op: &Op) -> Map {
             Binary::Sub => Map::Sub,
             Binary::Mul => Map::Mul,
             Binary::Div => Map::Div,
-            Binary::Rem => Map::ByLane(|a, b| a % b),
-            Binary::Pow => Map::ByLane(f32::powf),
-            Binary::Atan2 => Map::ByLane(f32::atan2),
+            Binary::Rem => Map::PerLane(|a, b| a % b),
+            Binary::Pow => Map::PerLane(f32::powf),
+            Binary::Atan2 => Map::PerLane(f32::atan2),
             // In a region, the only bits are truth values.
             Binary::Max | Binary::Or => Map::Max,
             Binary::Min | Binary::And => Map::Min,

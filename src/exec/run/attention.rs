@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use rillgraph_kernels::Cell;
-use rillgraph_kernels::attention::Head;
+use rillgraph_kernels::ElementKind;
+use rillgraph_kernels::attention::{Gradients, Head, Mask};
 
 use super::call::{Call, Worker};
 use crate::exec::plan::{Access, Heads};
@@ -29,7 +29,7 @@ pub(super) fn run(call: &Call<'_>, Heads { op, sides, sizes, mask }: &Heads, wor
         }
         let [queries, keys] = rows(sequence);
         let view = |access: Access, rows: &Range<usize>, width: usize| {
-            let all = call.matrix(access, Cell::Float, rows.start * heads * width, [rows.len(), heads * width]);
+            let all = call.matrix(access, ElementKind::F32, rows.start * heads * width, [rows.len(), heads * width]);
             all.cols(head * width..(head + 1) * width)
         };
         let views =
@@ -37,17 +37,25 @@ pub(super) fn run(call: &Call<'_>, Heads { op, sides, sizes, mask }: &Heads, wor
         let mask = mask.map(|shape| {
             let [sequences, heads, queries, keys] = shape.map(|size| frame[size]);
             let first = (sequence % sequences * heads + head % heads) * queries * keys;
-            (&elements(call.input(3))[first..], if queries == 1 { 0 } else { keys })
+            Mask { values: &elements(call.input(3))[first..], row_stride: if queries == 1 { 0 } else { keys } }
         });
         let [q, k, v] = views(&step.inputs);
-        let own =
-            Head { q, k, v, mask, scale: op.scale.real() as f32, is_causal: op.is_causal, is_strict: op.is_strict };
+        let own = Head {
+            q,
+            k,
+            v,
+            mask,
+            scale: op.scale.real() as f32,
+            is_causal: op.is_causal,
+            nan_if_all_masked: op.is_strict,
+        };
         let Worker { isa, heads: scratch, products, .. } = worker;
         if let [y] = step.outputs[..] {
-            own.attend(*isa, view(y, &queries, value_width), scratch, products);
+            own.forward(*isa, view(y, &queries, value_width), scratch, products);
         } else {
             let dy = view(step.inputs[step.inputs.len() - 1], &queries, value_width);
-            own.pull_back(*isa, dy, views(&step.outputs), scratch, products);
+            let [dq, dk, dv] = views(&step.outputs);
+            own.backward(*isa, dy, Gradients { dq, dk, dv }, scratch, products);
         }
     }
 }

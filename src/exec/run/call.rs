@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use rillgraph_kernels::{Cell, Isa, Picks, View, attention, matmul, region};
+use rillgraph_kernels::{ElementKind, Isa, RowIndices, View, attention, matmul, region};
 
 use super::frame::Frame;
 use super::memory::Bytes;
@@ -67,7 +67,7 @@ pub(super) struct Call<'a> {
     pub(super) frame: &'a Frame,
     pub(super) step: &'a Step,
     /// In a loop, the row of a stack of steps that each running sequence is at.
-    pub(super) picks: Picks<'a>,
+    pub(super) picks: RowIndices<'a>,
     pub(super) part: Part,
 }
 
@@ -133,13 +133,13 @@ impl<'a> Call<'a> {
 
     /// An input or output as a matrix, which begins `skip` elements into the buffer.
     #[inline(always)]
-    pub(super) fn matrix(&self, access: Access, cell: Cell, skip: usize, [rows, cols]: [usize; 2]) -> View<'a> {
+    pub(super) fn matrix(&self, access: Access, cell: ElementKind, skip: usize, [rows, cols]: [usize; 2]) -> View<'a> {
         let (place, picked) = (self.place(access), self.is_picked(access));
         let rows = if picked { self.picks.bound() } else { rows };
         // SAFETY: by the module's facts the memory lives, and other threads neither write what this
         // part reads nor use what it writes. No reference to an output exists beside a view.
         let view = unsafe { place.part(skip * cell.size()..place.len()).view(cell, [rows, cols]) };
-        if picked { view.pick(self.picks) } else { view }
+        if picked { view.index_rows(self.picks) } else { view }
     }
 
     /// Replaces rows of a table, which is copied first unless it is the output itself.

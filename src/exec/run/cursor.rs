@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use rillgraph_kernels::matmul::Ahead;
+use rillgraph_kernels::matmul::PrefetchQueue;
 
 use super::call::{Call, Part};
 use super::frame::{Frame, Surroundings};
@@ -102,7 +102,7 @@ impl Cursor {
     }
 
     /// Queues the rows of stacks that the rest of this step uses, and the start of the next.
-    pub(super) fn fetch_ahead(&self, scan: &Loop, frame: &Frame, ahead: &mut Ahead) {
+    pub(super) fn fetch_ahead(&self, scan: &Loop, frame: &Frame, ahead: &mut PrefetchQueue) {
         const MOST_COMPARED: usize = 32;
 
         ahead.clear();

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rillgraph_kernels::{AlignedBytes, Cell, View};
+use rillgraph_kernels::{AlignedBytes, ElementKind, View};
 
 use crate::error::{Result, error};
 
@@ -80,7 +80,7 @@ impl Bytes {
     /// # Safety
     /// The memory must live for `'a`, and be shared only as [`View::from_raw`] allows.
     #[inline(always)]
-    pub(super) unsafe fn view<'a>(self, cell: Cell, shape: [usize; 2]) -> View<'a> {
+    pub(super) unsafe fn view<'a>(self, cell: ElementKind, shape: [usize; 2]) -> View<'a> {
         assert!(self.len == 0 || self.start.addr() & (cell.size() - 1) == 0, "the buffer is misaligned");
         let bytes = std::ptr::slice_from_raw_parts_mut(self.start, self.len);
         // SAFETY: it came from a slice and is aligned, and the caller answers for the rest.

@@ -17,7 +17,7 @@ mod scan;
 mod team;
 mod window;
 
-use rillgraph_kernels::{FlushDenormals, Isa, Picks};
+use rillgraph_kernels::{FlushDenormals, Isa, RowIndices};
 
 use self::call::{Call, Part, Worker};
 pub(super) use self::frame::Frame;
@@ -106,7 +106,7 @@ impl Machine {
             return self.team.insert(team).run(plan, frame, &mut self.workers);
         }
         let _mode = FlushDenormals::enter();
-        let (picks, part) = (Picks::default(), Part::WHOLE);
+        let (picks, part) = (RowIndices::default(), Part::WHOLE);
         plan.steps.iter().try_for_each(|step| Call { plan, frame, step, picks, part }.run(&mut self.workers[0]))
     }
 

@@ -36,7 +36,9 @@ pub(super) fn operand_rows<'a>(
 ) -> View<'a> {
     match spacing {
         Spacing::Full | Spacing::Column => call.matrix(access, cell, 0, [rows, call.frame[width]]).rows(range),
-        Spacing::Row | Spacing::Single => call.matrix(access, cell, 0, [1, call.frame[width]]).repeat(range.len()),
+        Spacing::Row | Spacing::Single => {
+            call.matrix(access, cell, 0, [1, call.frame[width]]).broadcast_row(range.len())
+        }
     }
 }
 
@@ -47,7 +49,7 @@ fn run_flat(call: &Call<'_>, region: &RegionCall, count: usize, worker: &mut Wor
     for (skip, [rows, cols]) in [(share.start, [whole, FLAT_WIDTH]), (share.end - rest, [1, rest])] {
         let operand = |index: usize| match region.operands[index] {
             RegionOperand { cell, spacing: Spacing::Single, .. } => {
-                call.matrix(call.step.access(index), cell, 0, [1, 1]).repeat(rows)
+                call.matrix(call.step.access(index), cell, 0, [1, 1]).broadcast_row(rows)
             }
             RegionOperand { cell, .. } => call.matrix(call.step.access(index), cell, skip, [rows, cols]),
         };

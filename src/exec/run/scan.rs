@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::PoisonError;
 
-use rillgraph_kernels::Picks;
+use rillgraph_kernels::RowIndices;
 
 use super::call::{Call, Part, Worker};
 use super::cursor::{Cursor, Way};
@@ -158,11 +158,11 @@ impl LoopState {
 
     fn step(&mut self, call: &Call<'_>, scan: &Loop, worker: &mut Worker) -> Result<()> {
         let Self { cursor, frame, params, results, .. } = self;
-        let (plan, picks) = (&scan.body, Picks::new(&cursor.items));
+        let (plan, picks) = (&scan.body, RowIndices::new(&cursor.items));
         let steps = || {
             plan.steps.iter().enumerate().try_for_each(|(index, step)| {
                 if scan.fetching_step == Some(index) && call.frame[call.step.cost] >= FAR_COST {
-                    cursor.fetch_ahead(scan, frame, &mut worker.products.ahead);
+                    cursor.fetch_ahead(scan, frame, &mut worker.products.prefetch_queue);
                 }
                 Call { plan, frame, step, picks, part: Part::WHOLE }.run(worker)
             })

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use rillgraph_kernels::{FlushDenormals, Picks};
+use rillgraph_kernels::{FlushDenormals, RowIndices};
 
 use super::call::{Call, Part, Worker};
 use super::frame::Frame;
@@ -178,7 +178,7 @@ impl Run<'_> {
         if task.claimed.load(Relaxed) || task.claimed.swap(true, Relaxed) {
             return;
         }
-        let call = Call { plan, frame, step: &plan.steps[task.step], picks: Picks::default(), part: task.part };
+        let call = Call { plan, frame, step: &plan.steps[task.step], picks: RowIndices::default(), part: task.part };
         let (started, outcome) = (Instant::now(), call.run(worker));
         if task.lane == lane && task.part.count == self.team.loads.len() {
             worker.stint.add(frame[call.step.cost] as f64 * task.part.fraction(), started.elapsed());

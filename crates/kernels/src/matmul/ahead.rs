@@ -22,7 +22,7 @@ struct Span {
 }
 
 /// A queue of memory that will soon be used. It is a hint, and drops what it has no room for.
-pub struct Ahead {
+pub struct PrefetchQueue {
     spans: Vec<Span>,
     /// The first span that has rows left.
     next: usize,
@@ -31,13 +31,13 @@ pub struct Ahead {
     queued_bytes: usize,
 }
 
-impl Default for Ahead {
+impl Default for PrefetchQueue {
     fn default() -> Self {
         Self { spans: Vec::with_capacity(MAX_SPANS), next: 0, row: 0..0, queued_bytes: 0 }
     }
 }
 
-impl Ahead {
+impl PrefetchQueue {
     /// Forgets what has not been fetched.
     #[inline]
     pub fn clear(&mut self) {
@@ -48,7 +48,7 @@ impl Ahead {
     /// Adds the elements of a view, unless its rows are picked or repeated.
     #[inline]
     pub fn push(&mut self, view: View<'_>) {
-        let (len, stride) = (view.cols * view.cell.size(), view.stride);
+        let (len, stride) = (view.cols * view.kind.size(), view.stride);
         if view.picks.is_none() && stride > 0 {
             self.push_span(Span { start: view.base.addr(), len, stride, rows: view.rows });
         }

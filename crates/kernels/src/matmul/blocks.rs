@@ -7,9 +7,9 @@ use pulp::{Simd, WithSimd};
 use super::group::{MAX_GROUP, Panels, multiply_group};
 use super::left::Left;
 use super::tile::{TILE_ROWS, panel_width};
-use super::{COLUMN_GRAIN, Operand, Right, Scratch, Sink, Windows, packed_width};
+use super::{COLUMN_MULTIPLE, Im2colRows, Operand, RightOperand, Scratch, Sink, packed_width};
 use crate::View;
-use crate::window::Unfolded;
+use crate::window::Im2col;
 
 /// The most that is worked on at once.
 struct Limits {
@@ -30,12 +30,12 @@ const MAX_COLS: usize = 1024;
 const PENDING_SUMS: usize = 192 * 1024;
 
 /// Floats of scratch for the left operand, the right operand and the sums.
-pub(super) const SCRATCH: [usize; 3] = [PLAIN.group * Unfolded::stride(PLAIN.depth), PLAIN.right, PENDING_SUMS];
+pub(super) const SCRATCH: [usize; 3] = [PLAIN.group * Im2col::stride(PLAIN.depth), PLAIN.right, PENDING_SUMS];
 
 /// A product with at least one row and column, whose shapes agree.
 pub(super) struct Product<'a, 'f, L> {
     pub(super) a: L,
-    pub(super) b: Right<'a>,
+    pub(super) b: RightOperand<'a>,
     pub(super) sink: Sink<'a, 'f>,
     pub(super) scratch: &'a mut Scratch,
 }
@@ -54,7 +54,7 @@ pub(super) fn cut(len: usize, most: usize, grain: usize) -> impl Iterator<Item =
     })
 }
 
-impl WithSimd for Product<'_, '_, Windows<'_>> {
+impl WithSimd for Product<'_, '_, Im2colRows<'_>> {
     type Output = ();
 
     #[inline(always)]
@@ -71,20 +71,20 @@ impl WithSimd for Product<'_, '_, Operand<'_>> {
     fn with_simd<S: Simd>(self, s: S) {
         let ([rows, depth], [_, cols]) = (self.a.shape(), self.b.shape());
         let is_one_block = rows <= PLAIN.group && depth <= PLAIN.depth && cols <= MAX_COLS;
-        let (Right::Packed(data, _), true) = (self.b, is_one_block && !self.a.transposed) else {
+        let (RightOperand::Packed(data, _), true) = (self.b, is_one_block && !self.a.transposed) else {
             return self.run_blocks(s);
         };
         let (Product { a, sink, scratch, .. }, panels) = (self, Panels::Packed { data, depth, rows: 0..depth });
-        let Scratch { sums, starts, ahead, .. } = scratch;
+        let Scratch { sums, starts, prefetch_queue, .. } = scratch;
         match sink {
-            Sink::Matrix(c) | Sink::Sums(c) => {
-                multiply_group(s, a, &panels, c, matches!(sink, Sink::Sums(_)), starts, ahead);
+            Sink::Overwrite(c) | Sink::Accumulate(c) => {
+                multiply_group(s, a, &panels, c, matches!(sink, Sink::Accumulate(_)), starts, prefetch_queue);
             }
-            Sink::Blocks(epilogue) => {
+            Sink::Epilogue(epilogue) => {
                 let width = packed_width(cols);
                 let c = View::new_mut(sums.floats(rows * width), [rows, width]).cols(0..cols);
-                multiply_group(s, a, &panels, c, false, starts, ahead);
-                epilogue.finish([0..rows, 0..cols], c);
+                multiply_group(s, a, &panels, c, false, starts, prefetch_queue);
+                epilogue.apply(0..rows, 0..cols, c);
             }
         }
     }
@@ -94,32 +94,42 @@ impl<L: Left> Product<'_, '_, L> {
     /// One group of rows takes so little time that memory would keep it waiting. So it goes through the right
     /// operand in the order of its addresses, and fetches ahead.
     fn stream<S: Simd>(self, s: S, data: &[f32]) {
-        let Product { a, b, mut sink, scratch: Scratch { left, sums, starts, ahead, .. } } = self;
+        let Product { a, b, mut sink, scratch: Scratch { left, sums, starts, prefetch_queue, .. } } = self;
         let ([rows, depth], [_, cols]) = (a.shape(), b.shape());
         let a = a.block(s, [0..rows, 0..depth], left);
-        for js in cut(cols, MAX_COLS / 4, COLUMN_GRAIN) {
+        for js in cut(cols, MAX_COLS / 4, COLUMN_MULTIPLE) {
             let (width, padded) = (js.len(), packed_width(js.len()));
             let c = match &sink {
-                Sink::Matrix(c) | Sink::Sums(c) => c.cols(js.clone()),
-                Sink::Blocks(_) => View::new_mut(sums.floats(rows * padded), [rows, padded]).cols(0..width),
+                Sink::Overwrite(c) | Sink::Accumulate(c) => c.cols(js.clone()),
+                Sink::Epilogue(_) => View::new_mut(sums.floats(rows * padded), [rows, padded]).cols(0..width),
             };
             for left in (0..width).step_by(panel_width::<S>()) {
                 let (data, c) =
                     (&data[(js.start + left) * depth..], c.cols(left..width.min(left + panel_width::<S>())));
-                for ks in cut(depth, STREAMED_DEPTH * COLUMN_GRAIN / panel_width::<S>(), 1) {
+                for ks in cut(depth, STREAMED_DEPTH * COLUMN_MULTIPLE / panel_width::<S>(), 1) {
                     let (panel, resume) = (Panels::Streamed { data, depth, rows: ks.clone() }, ks.start > 0);
-                    multiply_group(s, a.cols(ks), &panel, c, resume || matches!(sink, Sink::Sums(_)), starts, ahead);
+                    multiply_group(
+                        s,
+                        a.cols(ks),
+                        &panel,
+                        c,
+                        resume || matches!(sink, Sink::Accumulate(_)),
+                        starts,
+                        prefetch_queue,
+                    );
                 }
             }
-            if let Sink::Blocks(epilogue) = &mut sink {
-                epilogue.finish([0..rows, js], c);
+            if let Sink::Epilogue(epilogue) = &mut sink {
+                epilogue.apply(0..rows, js, c);
             }
         }
     }
 
     #[inline(never)]
     fn run_blocks<S: Simd>(self, s: S) {
-        if let (Right::Cold(data, _), false, ..=MAX_GROUP) = (self.b, self.a.is_transposed(), self.a.shape()[0]) {
+        if let (RightOperand::PackedCold(data, _), false, ..=MAX_GROUP) =
+            (self.b, self.a.is_transposed(), self.a.shape()[0])
+        {
             return self.stream(s, data);
         }
         let Product { a, b, mut sink, scratch } = self;
@@ -129,12 +139,12 @@ impl<L: Left> Product<'_, '_, L> {
         let block_cols = if block_depth * packed_width(cols) <= most.right {
             MAX_COLS
         } else {
-            MAX_COLS.min(most.right / block_depth / COLUMN_GRAIN * COLUMN_GRAIN)
+            MAX_COLS.min(most.right / block_depth / COLUMN_MULTIPLE * COLUMN_MULTIPLE)
         };
-        let keeps_sums = matches!(sink, Sink::Blocks(_)) && depth > most.depth;
+        let keeps_sums = matches!(sink, Sink::Epilogue(_)) && depth > most.depth;
         let block_rows = if keeps_sums { PENDING_SUMS / block_cols / most.group * most.group } else { rows };
 
-        for js in cut(cols, block_cols, COLUMN_GRAIN) {
+        for js in cut(cols, block_cols, COLUMN_MULTIPLE) {
             let (b, width) = (b.cols(js.clone()), packed_width(js.len()));
             for is in cut(rows, block_rows, TILE_ROWS) {
                 for ks in cut(depth, most.depth, 1) {
@@ -142,8 +152,8 @@ impl<L: Left> Product<'_, '_, L> {
                     for group in cut(is.len(), most.group, TILE_ROWS) {
                         let at = is.start + group.start..is.start + group.end;
                         let c = match &sink {
-                            Sink::Matrix(c) | Sink::Sums(c) => c.rows(at.clone()).cols(js.clone()),
-                            Sink::Blocks(_) => {
+                            Sink::Overwrite(c) | Sink::Accumulate(c) => c.rows(at.clone()).cols(js.clone()),
+                            Sink::Epilogue(_) => {
                                 let held = if keeps_sums { group } else { 0..group.len() };
                                 let sums = scratch.sums.floats(held.end * width);
                                 View::new_mut(sums, [held.end, width]).rows(held).cols(0..js.len())
@@ -151,15 +161,15 @@ impl<L: Left> Product<'_, '_, L> {
                         };
                         let left = a.block(s, [at.clone(), ks.clone()], &mut scratch.left);
                         if js.start == 0 {
-                            a.expect([at.end..is.end.min(at.end + at.len()), ks.clone()], &mut scratch.ahead);
+                            a.expect([at.end..is.end.min(at.end + at.len()), ks.clone()], &mut scratch.prefetch_queue);
                         }
-                        if let (Sink::Blocks(epilogue), true) = (&sink, ks.end == depth) {
-                            epilogue.expect([at.clone(), js.clone()], &mut scratch.ahead);
+                        if let (Sink::Epilogue(epilogue), true) = (&sink, ks.end == depth) {
+                            epilogue.prefetch(at.clone(), js.clone(), &mut scratch.prefetch_queue);
                         }
-                        let resume = ks.start > 0 || matches!(sink, Sink::Sums(_));
-                        multiply_group(s, left, &panels, c, resume, &mut scratch.starts, &mut scratch.ahead);
-                        if let (Sink::Blocks(epilogue), true) = (&mut sink, ks.end == depth) {
-                            epilogue.finish([at, js.clone()], c);
+                        let resume = ks.start > 0 || matches!(sink, Sink::Accumulate(_));
+                        multiply_group(s, left, &panels, c, resume, &mut scratch.starts, &mut scratch.prefetch_queue);
+                        if let (Sink::Epilogue(epilogue), true) = (&mut sink, ks.end == depth) {
+                            epilogue.apply(at, js.clone(), c);
                         }
                     }
                 }

@@ -6,7 +6,7 @@ use pulp::Simd;
 
 use super::pack::Pack;
 use super::tile::{Strip, TILE_ROWS, panel_width};
-use super::{Ahead, Operand, Right, packed_width};
+use super::{Operand, PrefetchQueue, RightOperand, packed_width};
 use crate::View;
 
 /// The most rows of a group.
@@ -29,18 +29,20 @@ impl<'a> Panels<'a> {
     #[inline(always)]
     pub(super) fn new<S: Simd>(
         s: S,
-        b: Right<'a>,
+        b: RightOperand<'a>,
         ks: Range<usize>,
         users: usize,
         scratch: &'a mut crate::AlignedBytes,
     ) -> Self {
         let [depth, cols] = b.shape();
         match b {
-            Right::Packed(data, _) | Right::Cold(data, _) => Panels::Packed { data, depth, rows: ks },
-            Right::Plain(b) if users <= FEW_ROWS && !b.transposed && cols % S::F32_LANES == 0 => {
+            RightOperand::Packed(data, _) | RightOperand::PackedCold(data, _) => {
+                Panels::Packed { data, depth, rows: ks }
+            }
+            RightOperand::Unpacked(b) if users <= FEW_ROWS && !b.transposed && cols % S::F32_LANES == 0 => {
                 Panels::InPlace(b.view.rows(ks))
             }
-            Right::Plain(b) => {
+            RightOperand::Unpacked(b) => {
                 let data = scratch.floats(ks.len() * packed_width(cols));
                 s.vectorize(Pack(b.rows(ks.clone()), data));
                 Panels::Packed { data, depth: ks.len(), rows: 0..ks.len() }
@@ -87,7 +89,7 @@ pub(super) fn multiply_group<S: Simd>(
     c: View<'_>,
     resume: bool,
     starts: &mut Starts,
-    ahead: &mut Ahead,
+    prefetch_queue: &mut PrefetchQueue,
 ) {
     let [rows, depth] = a.shape();
     let a_step = if a.transposed { a.view.float_stride() } else { 1 };
@@ -104,6 +106,6 @@ pub(super) fn multiply_group<S: Simd>(
             Strip { cols, depth, a: &a_rows[..rows], a_step, b, b_step, c: &c_rows[..rows], left, resume, streams };
         // SAFETY: the rows of `a` come from its view and hold `depth` elements. `Panels::panel`
         // checked the extent of `b`. `c` is writable, and has these rows and columns.
-        unsafe { strip.run(s, ahead) };
+        unsafe { strip.run(s, prefetch_queue) };
     }
 }

@@ -5,8 +5,8 @@ use std::ops::Range;
 use pulp::Simd;
 
 use super::pack::CopyRows;
-use super::{Ahead, Operand};
-use crate::window::Unfolded;
+use super::{Operand, PrefetchQueue};
+use crate::window::Im2col;
 use crate::{AlignedBytes, View};
 
 pub(super) trait Left: Copy {
@@ -21,7 +21,7 @@ pub(super) trait Left: Copy {
         Self: 'b;
 
     /// Says what memory a block will need.
-    fn expect(self, block: [Range<usize>; 2], ahead: &mut Ahead);
+    fn expect(self, block: [Range<usize>; 2], prefetch_queue: &mut PrefetchQueue);
 }
 
 impl Left for Operand<'_> {
@@ -51,27 +51,27 @@ impl Left for Operand<'_> {
     }
 
     #[inline(always)]
-    fn expect(self, [is, ks]: [Range<usize>; 2], ahead: &mut Ahead) {
+    fn expect(self, [is, ks]: [Range<usize>; 2], prefetch_queue: &mut PrefetchQueue) {
         if !self.transposed {
-            ahead.push(self.rows(is).cols(ks).view);
+            prefetch_queue.push(self.rows(is).cols(ks).view);
         }
     }
 }
 
 /// Some rows of unfolded images, or of their transpose.
 #[derive(Clone, Copy, Debug)]
-pub struct Windows<'a> {
+pub struct Im2colRows<'a> {
     /// The matrix before any transposition.
-    pub unfolded: Unfolded<'a>,
+    pub im2col: Im2col<'a>,
     /// Whether it has a column for each place, as for the gradient of a weight.
     pub transposed: bool,
     /// The first of the rows.
-    pub top: usize,
+    pub first_row: usize,
     /// The number of rows, and the depth.
     pub shape: [usize; 2],
 }
 
-impl Left for Windows<'_> {
+impl Left for Im2colRows<'_> {
     #[inline(always)]
     fn shape(self) -> [usize; 2] {
         self.shape
@@ -87,14 +87,14 @@ impl Left for Windows<'_> {
     where
         Self: 'b,
     {
-        let is = self.top + is.start..self.top + is.end;
+        let is = self.first_row + is.start..self.first_row + is.end;
         let block = if self.transposed { [ks, is] } else { [is, ks] };
         let [rows, cols] = block.each_ref().map(Range::len);
-        let copy = copy.floats(rows * Unfolded::stride(cols));
-        self.unfolded.copy(s, block, copy);
-        Operand::new(View::new(copy, [rows, Unfolded::stride(cols)]).cols(0..cols), self.transposed)
+        let copy = copy.floats(rows * Im2col::stride(cols));
+        self.im2col.copy(s, block, copy);
+        Operand::new(View::new(copy, [rows, Im2col::stride(cols)]).cols(0..cols), self.transposed)
     }
 
     /// Windows overlap, so the hardware has mostly fetched them.
-    fn expect(self, _: [Range<usize>; 2], _: &mut Ahead) {}
+    fn expect(self, _: [Range<usize>; 2], _: &mut PrefetchQueue) {}
 }

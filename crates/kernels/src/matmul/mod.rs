@@ -13,16 +13,16 @@ pub mod winograd;
 
 use std::ops::Range;
 
-pub use ahead::Ahead;
-pub use left::Windows;
+pub use ahead::PrefetchQueue;
+pub use left::Im2colRows;
 pub use pack::{pack, packed_width};
 
-use crate::{AlignedBytes, Cell, Isa, View};
+use crate::{AlignedBytes, ElementKind, Isa, View};
 
 /// A packed operand can be cut at multiples of this many columns.
-pub const COLUMN_GRAIN: usize = 64;
+pub const COLUMN_MULTIPLE: usize = 64;
 /// Cutting a product at multiples of this many rows leaves every tile full.
-pub const ROW_GRAIN: usize = tile::TILE_ROWS;
+pub const ROW_MULTIPLE: usize = tile::TILE_ROWS;
 
 /// A matrix of floats, or its transpose.
 #[derive(Clone, Copy, Debug)]
@@ -35,7 +35,7 @@ impl<'a> Operand<'a> {
     /// Only a left operand that is not transposed may have picked rows.
     #[inline]
     pub fn new(view: View<'a>, transposed: bool) -> Self {
-        assert_eq!(view.cell, Cell::Float, "products are of floats");
+        assert_eq!(view.kind, ElementKind::F32, "products are of floats");
         Self { view, transposed }
     }
 
@@ -63,32 +63,36 @@ impl<'a> Operand<'a> {
 
 /// The right operand of a product.
 #[derive(Clone, Copy, Debug)]
-pub enum Right<'a> {
+pub enum RightOperand<'a> {
     /// Packed during the call, or read in place if few rows use it.
-    Plain(Operand<'a>),
+    Unpacked(Operand<'a>),
     /// The output of [`pack`], and the shape of what was packed.
     Packed(&'a [f32], [usize; 2]),
     /// Likewise, but unlikely to be in cache.
-    Cold(&'a [f32], [usize; 2]),
+    PackedCold(&'a [f32], [usize; 2]),
 }
 
-impl Right<'_> {
+impl RightOperand<'_> {
     #[inline]
     fn shape(self) -> [usize; 2] {
         match self {
-            Right::Plain(operand) => operand.shape(),
-            Right::Packed(_, shape) | Right::Cold(_, shape) => shape,
+            RightOperand::Unpacked(operand) => operand.shape(),
+            RightOperand::Packed(_, shape) | RightOperand::PackedCold(_, shape) => shape,
         }
     }
 
-    /// A range of the columns, which starts at a multiple of [`COLUMN_GRAIN`] and ends at one or
+    /// A range of the columns, which starts at a multiple of [`COLUMN_MULTIPLE`] and ends at one or
     /// at the last column.
     #[inline]
     pub fn cols(self, range: Range<usize>) -> Self {
         match self {
-            Right::Plain(operand) => Right::Plain(operand.cols(range)),
-            Right::Packed(data, [depth, _]) => Right::Packed(&data[range.start * depth..], [depth, range.len()]),
-            Right::Cold(data, [depth, _]) => Right::Cold(&data[range.start * depth..], [depth, range.len()]),
+            RightOperand::Unpacked(operand) => RightOperand::Unpacked(operand.cols(range)),
+            RightOperand::Packed(data, [depth, _]) => {
+                RightOperand::Packed(&data[range.start * depth..], [depth, range.len()])
+            }
+            RightOperand::PackedCold(data, [depth, _]) => {
+                RightOperand::PackedCold(&data[range.start * depth..], [depth, range.len()])
+            }
         }
     }
 }
@@ -96,20 +100,20 @@ impl Right<'_> {
 /// Where a product goes.
 pub enum Sink<'a, 'f> {
     /// Into a matrix.
-    Matrix(View<'a>),
+    Overwrite(View<'a>),
     /// Onto what a matrix holds, which starts each chain of multiply-adds.
-    Sums(View<'a>),
+    Accumulate(View<'a>),
     /// To an epilogue, block by block while each is in cache.
-    Blocks(&'f mut dyn Epilogue),
+    Epilogue(&'f mut dyn Epilogue),
 }
 
 /// What is done with the blocks of a product, each of which is given as its rows and columns.
 pub trait Epilogue {
     /// Says what memory a block will need, before it is computed.
-    fn expect(&self, block: [Range<usize>; 2], ahead: &mut Ahead);
+    fn prefetch(&self, rows: Range<usize>, cols: Range<usize>, prefetch_queue: &mut PrefetchQueue);
 
     /// Takes a block's sums.
-    fn finish(&mut self, block: [Range<usize>; 2], sums: View<'_>);
+    fn apply(&mut self, rows: Range<usize>, cols: Range<usize>, sums: View<'_>);
 }
 
 /// Working memory for one thread's products.
@@ -119,14 +123,14 @@ pub struct Scratch {
     sums: AlignedBytes,
     starts: group::Starts,
     /// What the next products fetch while they compute.
-    pub ahead: Ahead,
+    pub prefetch_queue: PrefetchQueue,
 }
 
 impl Default for Scratch {
     /// Reserves all that a product of matrices needs; pages cost memory only once they are used.
     fn default() -> Self {
         let [left, right, sums] = blocks::SCRATCH.map(|n| AlignedBytes::zeroed(n * size_of::<f32>()));
-        Self { left, right, sums, starts: Default::default(), ahead: Ahead::default() }
+        Self { left, right, sums, starts: Default::default(), prefetch_queue: PrefetchQueue::default() }
     }
 }
 
@@ -134,15 +138,14 @@ impl Default for Scratch {
 ///
 /// # Panics
 /// If the shapes disagree, or the sink is not writable.
-#[inline(always)]
-pub fn matmul(isa: Isa, a: Operand<'_>, b: Right<'_>, sink: Sink<'_, '_>, scratch: &mut Scratch) {
+pub fn matmul(isa: Isa, a: Operand<'_>, b: RightOperand<'_>, sink: Sink<'_, '_>, scratch: &mut Scratch) {
     if has_work(a.shape(), b, &sink) {
         isa.select(blocks::Product { a, b, sink, scratch });
     }
 }
 
 /// Like [`matmul`], for a convolution.
-pub fn convolve(isa: Isa, a: Windows<'_>, b: Right<'_>, sink: Sink<'_, '_>, scratch: &mut Scratch) {
+pub fn matmul_im2col(isa: Isa, a: Im2colRows<'_>, b: RightOperand<'_>, sink: Sink<'_, '_>, scratch: &mut Scratch) {
     if has_work(a.shape, b, &sink) {
         isa.select(blocks::Product { a, b, sink, scratch });
     }
@@ -150,11 +153,11 @@ pub fn convolve(isa: Isa, a: Windows<'_>, b: Right<'_>, sink: Sink<'_, '_>, scra
 
 /// Checks the shapes too.
 #[inline(always)]
-fn has_work([rows, depth]: [usize; 2], b: Right<'_>, sink: &Sink<'_, '_>) -> bool {
+fn has_work([rows, depth]: [usize; 2], b: RightOperand<'_>, sink: &Sink<'_, '_>) -> bool {
     let [b_depth, cols] = b.shape();
     assert_eq!(depth, b_depth, "the operands have different depths");
-    if let Sink::Matrix(c) | Sink::Sums(c) = sink {
-        assert!(c.writable && c.cell == Cell::Float && c.shape() == [rows, cols], "unfit result");
+    if let Sink::Overwrite(c) | Sink::Accumulate(c) = sink {
+        assert!(c.writable && c.kind == ElementKind::F32 && c.shape() == [rows, cols], "unfit result");
     }
     rows > 0 && cols > 0
 }

@@ -19,7 +19,7 @@ pub fn packed_width(cols: usize) -> usize {
 /// Packs `b` into `out`, which holds [`packed_width`] floats for each row of `b`.
 ///
 /// The layout depends on `isa`. Ranges of columns that start at multiples of
-/// [`COLUMN_GRAIN`](super::COLUMN_GRAIN) can be packed apart, into consecutive parts of `out`.
+/// [`COLUMN_MULTIPLE`](super::COLUMN_GRAIN) can be packed apart, into consecutive parts of `out`.
 pub fn pack(isa: Isa, b: Operand<'_>, out: &mut [f32]) {
     isa.dispatch(Pack(b, out));
 }

@@ -2,7 +2,7 @@
 
 use pulp::{Simd, WithSimd};
 
-use super::Ahead;
+use super::PrefetchQueue;
 use crate::lanes::{LINE, Lanes, MAX_LANES, prefetch, prefetch_far};
 
 /// The most rows of a tile.
@@ -43,12 +43,12 @@ impl Strip<'_> {
     /// For every row `i`, `j < cols` and `k < depth`, those elements of `a` must be readable and
     /// those of `c` writable. So must `b` be readable, with `cols` rounded up to whole vectors.
     #[inline(always)]
-    pub(super) unsafe fn run<S: Simd>(&self, s: S, ahead: &mut Ahead) {
+    pub(super) unsafe fn run<S: Simd>(&self, s: S, prefetch_queue: &mut PrefetchQueue) {
         match self.cols.div_ceil(S::F32_LANES) {
-            1 => s.vectorize(Tiles::<1>(self, ahead)),
-            2 => s.vectorize(Tiles::<2>(self, ahead)),
-            3 if S::REGISTER_COUNT >= 32 => s.vectorize(Tiles::<3>(self, ahead)),
-            4 if S::REGISTER_COUNT >= 32 => s.vectorize(Tiles::<4>(self, ahead)),
+            1 => s.vectorize(Tiles::<1>(self, prefetch_queue)),
+            2 => s.vectorize(Tiles::<2>(self, prefetch_queue)),
+            3 if S::REGISTER_COUNT >= 32 => s.vectorize(Tiles::<3>(self, prefetch_queue)),
+            4 if S::REGISTER_COUNT >= 32 => s.vectorize(Tiles::<4>(self, prefetch_queue)),
             _ => unreachable!("a strip is no wider than a panel"),
         }
     }
@@ -61,7 +61,7 @@ impl Strip<'_> {
         &self,
         s: S,
         top: usize,
-        ahead: &mut Ahead,
+        prefetch_queue: &mut PrefetchQueue,
         stream: &mut [usize; 2],
     ) {
         let Strip { cols, depth, a_step, b, b_step, left, resume, .. } = *self;
@@ -84,8 +84,8 @@ impl Strip<'_> {
             let mut done = 0;
             while done < depth {
                 let mut stretch = depth - done;
-                if !ahead.is_empty() {
-                    ahead.fetch(LINES_AHEAD);
+                if !prefetch_queue.is_empty() {
+                    prefetch_queue.fetch(LINES_AHEAD);
                     stretch = stretch.min(STRETCH * 2 / V.max(2));
                 }
                 let (mut offset, mut b) = (done * a_step, b.wrapping_add(done * b_step));
@@ -137,14 +137,14 @@ impl Strip<'_> {
 }
 
 /// A strip of `V` vectors. Only [`Strip::run`] makes one.
-struct Tiles<'a, const V: usize>(&'a Strip<'a>, &'a mut Ahead);
+struct Tiles<'a, const V: usize>(&'a Strip<'a>, &'a mut PrefetchQueue);
 
 impl<const V: usize> WithSimd for Tiles<'_, V> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, s: S) {
-        let (Tiles(strip, ahead), mut top) = (self, 0);
+        let (Tiles(strip, prefetch_queue), mut top) = (self, 0);
         // The next address to fetch, and how far each step in depth moves it, so that the tiles share the work.
         let stream = &mut [0; 2];
         if strip.streams {
@@ -161,12 +161,12 @@ impl<const V: usize> WithSimd for Tiles<'_, V> {
             // SAFETY: the caller of `Strip::run` vouches for the memory, and that chose `V`.
             unsafe {
                 match height {
-                    1 => strip.tile::<S, 1, V>(s, top, ahead, stream),
-                    2 => strip.tile::<S, 2, V>(s, top, ahead, stream),
-                    3 => strip.tile::<S, 3, V>(s, top, ahead, stream),
-                    4 => strip.tile::<S, 4, V>(s, top, ahead, stream),
-                    5 => strip.tile::<S, 5, V>(s, top, ahead, stream),
-                    _ => strip.tile::<S, 6, V>(s, top, ahead, stream),
+                    1 => strip.tile::<S, 1, V>(s, top, prefetch_queue, stream),
+                    2 => strip.tile::<S, 2, V>(s, top, prefetch_queue, stream),
+                    3 => strip.tile::<S, 3, V>(s, top, prefetch_queue, stream),
+                    4 => strip.tile::<S, 4, V>(s, top, prefetch_queue, stream),
+                    5 => strip.tile::<S, 5, V>(s, top, prefetch_queue, stream),
+                    _ => strip.tile::<S, 6, V>(s, top, prefetch_queue, stream),
                 }
             }
             top += height;

@@ -1,20 +1,20 @@
 //! Describing a region as a graph of values.
 
 use super::{Link, Map, Opcode, Region, Width};
-use crate::{Cell, Fold};
+use crate::{ElementKind, ReduceOp};
 
 /// A value of a region: a matrix with as many rows as every other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Id(pub(super) usize);
+pub struct ValueId(pub(super) usize);
 
 #[derive(Clone, Debug)]
 pub(super) enum Def {
     Input(usize),
     Constant(f32),
-    Compute(Opcode, Vec<Id>),
-    Slice(Id, usize),
+    Compute(Opcode, Vec<ValueId>),
+    Slice(ValueId, usize),
     /// Each part with its width, which a splat does not know itself.
-    Concat(Vec<(Id, usize)>),
+    Concat(Vec<(ValueId, usize)>),
 }
 
 #[derive(Clone, Debug)]
@@ -29,25 +29,25 @@ pub(super) struct Value {
 #[derive(Default)]
 pub struct Builder {
     pub(super) values: Vec<Value>,
-    pub(super) inputs: Vec<(Cell, Width)>,
-    pub(super) outputs: Vec<(Id, Cell, Width)>,
+    pub(super) inputs: Vec<(ElementKind, Width)>,
+    pub(super) outputs: Vec<(ValueId, ElementKind, Width)>,
 }
 
 const ONE: Width = Width::Fixed(1);
 
 impl Builder {
-    fn push(&mut self, def: Def, width: Width, splat: bool) -> Id {
+    fn push(&mut self, def: Def, width: Width, splat: bool) -> ValueId {
         self.values.push(Value { def, width, splat });
-        Id(self.values.len() - 1)
+        ValueId(self.values.len() - 1)
     }
 
-    fn require_width(&self, id: Id, width: Width) {
+    fn require_width(&self, id: ValueId, width: Width) {
         let value = &self.values[id.0];
         assert!(value.splat || value.width == width, "widths disagree");
     }
 
     /// Keeps the rule that a value of width 1 is a splat.
-    fn splat_if_single(&mut self, id: Id) -> Id {
+    fn splat_if_single(&mut self, id: ValueId) -> ValueId {
         match self.values[id.0].width {
             ONE => self.push(Def::Compute(Opcode::Splat, vec![id]), ONE, true),
             _ => id,
@@ -55,22 +55,22 @@ impl Builder {
     }
 
     /// The next input.
-    pub fn input(&mut self, cell: Cell, width: Width) -> Id {
+    pub fn input(&mut self, kind: ElementKind, width: Width) -> ValueId {
         let mut id = self.push(Def::Input(self.inputs.len()), width, false);
-        self.inputs.push((cell, width));
-        if cell == Cell::Flag {
+        self.inputs.push((kind, width));
+        if kind == ElementKind::Bool {
             id = self.push(Def::Compute(Opcode::FromFlags, vec![id]), width, false);
         }
         self.splat_if_single(id)
     }
 
     /// The same number everywhere.
-    pub fn constant(&mut self, value: f32) -> Id {
+    pub fn constant(&mut self, value: f32) -> ValueId {
         self.push(Def::Constant(value), ONE, true)
     }
 
     /// An elementwise operation on one to three operands, as it needs.
-    pub fn map(&mut self, op: Map, operands: &[Id]) -> Id {
+    pub fn map(&mut self, op: Map, operands: &[ValueId]) -> ValueId {
         assert!((1..=3).contains(&operands.len()), "an operation has one to three operands");
         let wide = operands.iter().map(|id| &self.values[id.0]).find(|value| !value.splat);
         let (width, splat) = wide.map_or((ONE, true), |value| (value.width, false));
@@ -79,13 +79,13 @@ impl Builder {
     }
 
     /// Folds the `width` columns of each row into one.
-    pub fn fold(&mut self, fold: Fold, x: Id, width: Width) -> Id {
+    pub fn reduce(&mut self, fold: ReduceOp, x: ValueId, width: Width) -> ValueId {
         self.require_width(x, width);
-        self.push(Def::Compute(Opcode::Fold(fold), vec![x]), width, true)
+        self.push(Def::Compute(Opcode::ReduceOp(fold), vec![x]), width, true)
     }
 
     /// `len` columns from `start` on, of a value of fixed width.
-    pub fn slice(&mut self, x: Id, start: usize, len: usize) -> Id {
+    pub fn slice(&mut self, x: ValueId, start: usize, len: usize) -> ValueId {
         let Value { width, splat, .. } = self.values[x.0];
         if splat {
             return x;
@@ -96,7 +96,7 @@ impl Builder {
     }
 
     /// Joins values side by side, each with its width.
-    pub fn concat(&mut self, parts: &[(Id, usize)]) -> Id {
+    pub fn concat(&mut self, parts: &[(ValueId, usize)]) -> ValueId {
         parts.iter().for_each(|&(id, cols)| self.require_width(id, Width::Fixed(cols)));
         let total = parts.iter().try_fold(0usize, |sum, part| sum.checked_add(part.1));
         let width = Width::Fixed(total.expect("the width overflows"));
@@ -105,13 +105,13 @@ impl Builder {
     }
 
     /// Makes `x` the next output.
-    pub fn output(&mut self, x: Id, cell: Cell, width: Width) {
+    pub fn output(&mut self, x: ValueId, kind: ElementKind, width: Width) {
         self.require_width(x, width);
-        let id = match cell {
-            Cell::Float => x,
-            Cell::Flag => self.push(Def::Compute(Opcode::ToFlags, vec![x]), width, false),
+        let id = match kind {
+            ElementKind::F32 => x,
+            ElementKind::Bool => self.push(Def::Compute(Opcode::ToFlags, vec![x]), width, false),
         };
-        self.outputs.push((id, cell, width));
+        self.outputs.push((id, kind, width));
     }
 
     /// Compiles the region.
@@ -141,12 +141,12 @@ impl Builder {
     fn chain(&mut self) {
         let uses = self.use_counts();
         for index in 0..self.values.len() {
-            if let Def::Compute(Opcode::Fold(Fold::Sum), terms) = &self.values[index].def
+            if let Def::Compute(Opcode::ReduceOp(ReduceOp::Sum), terms) = &self.values[index].def
                 && let (1, Some((Link::Mul, factors))) = (uses[terms[0].0], self.as_link(terms[0]))
             {
                 self.values[index].def = Def::Compute(Opcode::Dot, factors.to_vec());
             }
-            let Some((outer, pair)) = self.as_link(Id(index)) else { continue };
+            let Some((outer, pair)) = self.as_link(ValueId(index)) else { continue };
             let absorbed = pair.map(|id| {
                 self.as_link(id).filter(|_| uses[id.0] == 1 && self.values[id.0].splat == self.values[index].splat)
             });
@@ -165,7 +165,7 @@ impl Builder {
         }
     }
 
-    fn as_link(&self, id: Id) -> Option<(Link, [Id; 2])> {
+    fn as_link(&self, id: ValueId) -> Option<(Link, [ValueId; 2])> {
         let Def::Compute(Opcode::Map(op), operands) = &self.values[id.0].def else { return None };
         let link = match op {
             Map::Add => Link::Add,

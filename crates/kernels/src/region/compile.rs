@@ -1,6 +1,6 @@
 //! Giving each value of a region a place, and each place a register.
 
-use super::build::{Builder, Def, Id};
+use super::build::{Builder, Def, ValueId};
 use super::sweep::SPLAT_WIDTH;
 use super::{Instruction, Map, Opcode, Operand, Place, Region, Width};
 
@@ -8,10 +8,10 @@ pub(super) fn compile(graph: &Builder) -> Region {
     let uses = graph.use_counts();
     let live = || graph.values.iter().enumerate().filter(|&(index, _)| uses[index] > 0);
     let inputs = graph.inputs.len();
-    let outputs = graph.outputs.iter().map(|&(_, cell, width)| (cell, width));
+    let outputs = graph.outputs.iter().map(|&(_, kind, width)| (kind, width));
     let operands = graph.inputs.iter().copied().chain(outputs);
     let mut region = Region {
-        operands: operands.map(|(cell, width)| Operand { cell, width, time: 0 }).collect(),
+        operands: operands.map(|(kind, width)| Operand { kind, width, time: 0 }).collect(),
         inputs,
         constants: Vec::new(),
         registers: Vec::new(),
@@ -20,7 +20,7 @@ pub(super) fn compile(graph: &Builder) -> Region {
 
     // A computed value is written straight to the output or concatenation that wants it.
     let mut places: Vec<Option<Place>> = vec![None; graph.values.len()];
-    let offer = |places: &mut [Option<Place>], id: Id, place: Place| {
+    let offer = |places: &mut [Option<Place>], id: ValueId, place: Place| {
         let value = &graph.values[id.0];
         if !value.splat && matches!(value.def, Def::Compute(..) | Def::Concat(_)) {
             places[id.0].get_or_insert(place);
@@ -68,7 +68,7 @@ pub(super) fn compile(graph: &Builder) -> Region {
             }
             Def::Compute(opcode, operands) => {
                 let sources = [0, 1, 2, 3].map(|i| places[operands[i.min(operands.len() - 1)].0]);
-                let sweeps = !value.splat || matches!(opcode, Opcode::Fold(_) | Opcode::Dot);
+                let sweeps = !value.splat || matches!(opcode, Opcode::ReduceOp(_) | Opcode::Dot);
                 let (opcode, width) = (*opcode, sweeps.then_some(value.width));
                 let target = places[index];
                 let is_padded = target

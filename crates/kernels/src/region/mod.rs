@@ -11,10 +11,10 @@ mod compile;
 mod run;
 mod sweep;
 
-pub use build::{Builder, Id};
+pub use build::{Builder, ValueId};
 pub use run::Scratch;
 
-use crate::{Cell, Fold};
+use crate::{ElementKind, ReduceOp};
 
 /// How many columns a value has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub enum Width {
     /// Known when the region is built. A value of width 1 stretches to any width.
     Fixed(usize),
     /// The width of this number among those given for each call.
-    Open(usize),
+    Dynamic(usize),
 }
 
 impl Width {
@@ -31,7 +31,7 @@ impl Width {
     pub fn resolve(self, open: &[usize]) -> usize {
         match self {
             Width::Fixed(cols) => cols,
-            Width::Open(index) => open[index],
+            Width::Dynamic(index) => open[index],
         }
     }
 }
@@ -59,7 +59,7 @@ pub enum Map {
     Max,
     Min,
     /// Any function, one lane at a time. With one operand it gets that twice.
-    ByLane(fn(f32, f32) -> f32),
+    PerLane(fn(f32, f32) -> f32),
     Equal,
     NotEqual,
     Less,
@@ -89,7 +89,7 @@ enum Opcode {
     /// `a·b + c·d`.
     SumOfProducts,
     /// Folds each row into a splat.
-    Fold(Fold),
+    ReduceOp(ReduceOp),
     /// Sums the products of two rows into a splat.
     Dot,
     /// Makes a splat of each row's first element.
@@ -132,7 +132,7 @@ pub struct Region {
 
 #[derive(Clone, Copy, Debug)]
 struct Operand {
-    cell: Cell,
+    kind: ElementKind,
     width: Width,
     /// For an input, when it is last read; for an output, when it is first written.
     time: usize,
@@ -142,6 +142,6 @@ impl Region {
     /// Whether an output may be given the very matrix of an input.
     pub fn may_overwrite(&self, input: usize, output: usize) -> bool {
         let (input, output) = (self.operands[input], self.operands[self.inputs + output]);
-        (input.cell, input.width) == (output.cell, output.width) && input.time <= output.time
+        (input.kind, input.width) == (output.kind, output.width) && input.time <= output.time
     }
 }

@@ -60,7 +60,7 @@ impl Region {
         for (index, expected) in self.operands.iter().enumerate() {
             let view = operand(index);
             let cols = expected.width.resolve(open);
-            assert!(view.shape() == [rows, cols] && view.cell == expected.cell, "unfit operand");
+            assert!(view.shape() == [rows, cols] && view.kind == expected.kind, "unfit operand");
             assert!(view.writable || index < self.inputs, "an output is not writable");
             row_floats += if view.stride == 0 { 0 } else { cols };
             let picks = view.picks.map(|picks| std::ptr::NonNull::from(picks).cast());

@@ -5,7 +5,7 @@
 use pulp::{Simd, WithSimd};
 
 use super::{Instruction, Link, Map, Opcode, Place};
-use crate::Fold;
+use crate::ReduceOp;
 use crate::lanes::{Lanes, MAX_LANES};
 use crate::wide::Wide;
 
@@ -152,8 +152,8 @@ pub(super) unsafe fn execute<S: Simd>(s: S, instruction: &Instruction, buffers: 
             Map::Div => sweep!(a 0, b 1 => a / b),
             Map::Max => sweep!(a 0, b 1 => a.max(b)),
             Map::Min => sweep!(a 0, b 1 => a.min(b)),
-            Map::ByLane(_) => sweep!(a 0, b 1; opcode => match opcode {
-                Opcode::Map(Map::ByLane(function)) => a.by_lane(b, function),
+            Map::PerLane(_) => sweep!(a 0, b 1; opcode => match opcode {
+                Opcode::Map(Map::PerLane(function)) => a.by_lane(b, function),
                 _ => unreachable!("the opcode chose this sweep"),
             }),
             Map::Equal => sweep!(a 0, b 1 => a.if_equal(b, a.all(1.0), a.all(0.0))),
@@ -168,8 +168,8 @@ pub(super) unsafe fn execute<S: Simd>(s: S, instruction: &Instruction, buffers: 
         Opcode::Chain { inner: Link::Div, outer } => chain!(outer, /),
         Opcode::SumOfProducts => sweep!(a 0, b 1, c 2, d 3 => a * b + c * d),
         Opcode::Chain { inner: Link::SubFrom, .. } => unreachable!("only outer links flip"),
-        Opcode::Fold(Fold::Sum) => s.vectorize(FoldRows::<true, false>(work)),
-        Opcode::Fold(Fold::Max) => s.vectorize(FoldRows::<false, false>(work)),
+        Opcode::ReduceOp(ReduceOp::Sum) => s.vectorize(FoldRows::<true, false>(work)),
+        Opcode::ReduceOp(ReduceOp::Max) => s.vectorize(FoldRows::<false, false>(work)),
         Opcode::Dot => s.vectorize(FoldRows::<true, true>(work)),
         Opcode::Splat | Opcode::FromFlags | Opcode::ToFlags => s.vectorize(Convert(work)),
     }
@@ -187,7 +187,7 @@ impl<const SUMS: bool, const MULTIPLIES: bool> WithSimd for FoldRows<'_, SUMS, M
         const SPAN: usize = 4096;
 
         let work @ Work { instruction, rows, cols, .. } = self.0;
-        let (fold, lanes) = (if SUMS { Fold::Sum } else { Fold::Max }, S::F32_LANES);
+        let (fold, lanes) = (if SUMS { ReduceOp::Sum } else { ReduceOp::Max }, S::F32_LANES);
         let identity = Wide::<S, 1>::splat(s, fold.identity());
         let (target, a, b) =
             (work.cursor(instruction.target), work.cursor(instruction.sources[0]), work.cursor(instruction.sources[1]));

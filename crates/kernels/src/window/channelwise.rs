@@ -4,24 +4,24 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
-use super::{Geometry, Spot, under};
+use super::{Geometry, WindowPosition, under};
 use crate::wide::Wide;
-use crate::{Fold, Isa};
+use crate::{Isa, ReduceOp};
 
 /// What is computed, and from what. `x` is images, `y` has a pixel for each place, and `w` one for each tap.
 #[derive(Clone, Copy)]
 #[expect(missing_docs, reason = "the fields are described above")]
 pub enum Channelwise<'a> {
     /// Gives `y`.
-    Pool { fold: Fold, x: &'a [f32] },
+    Pool { op: ReduceOp, x: &'a [f32] },
     /// Gives images: each element of `y` added onto those that pooling `x` takes.
-    Unpool { fold: Fold, x: &'a [f32], y: &'a [f32] },
+    Unpool { op: ReduceOp, x: &'a [f32], y: &'a [f32] },
     /// Gives `y`.
     Convolve { x: &'a [f32], w: &'a [f32] },
     /// Gives images: the gradient of `x`, given that of `y`.
-    Spread { w: &'a [f32], y: &'a [f32] },
+    InputGradient { w: &'a [f32], y: &'a [f32] },
     /// Gives the gradient of `w`, given that of `y`.
-    Correlate { x: &'a [f32], y: &'a [f32] },
+    WeightGradient { x: &'a [f32], y: &'a [f32] },
 }
 
 impl Channelwise<'_> {
@@ -30,25 +30,30 @@ impl Channelwise<'_> {
     /// # Panics
     /// If a slice is too short.
     pub fn run(self, isa: Isa, geometry: &Geometry, items: Range<usize>, out: &mut [f32]) {
-        let (places, channels) = (geometry.places(), geometry.channels);
-        let mut job = |places: Range<usize>, first: usize, part: Range<usize>, is_summed: bool| {
+        let (positions, channels) = (geometry.positions(), geometry.channels);
+        let mut job = |positions: Range<usize>, first: usize, part: Range<usize>, is_summed: bool| {
             let out = &mut out[part];
             if is_summed {
                 out.fill(0.0);
             }
-            isa.dispatch(Job { op: self, geometry, places, first, out });
+            isa.dispatch(Job { op: self, geometry, positions, first, out });
         };
         match self {
             _ if channels == 0 => {}
             Self::Pool { .. } | Self::Convolve { .. } => {
                 job(items.clone(), items.start, 0..items.len() * channels, false)
             }
-            Self::Correlate { y, .. } => job(0..y.len() / channels, items.start, 0..items.len() * channels, true),
+            Self::WeightGradient { y, .. } => job(0..y.len() / channels, items.start, 0..items.len() * channels, true),
             // A member at a time, so that its zeros are still in cache.
-            Self::Unpool { .. } | Self::Spread { .. } => {
+            Self::Unpool { .. } | Self::InputGradient { .. } => {
                 let (pixels, len) = (geometry.pixels(), geometry.pixels() * channels);
                 for (index, member) in items.enumerate() {
-                    job(member * places..(member + 1) * places, member * pixels, index * len..(index + 1) * len, true);
+                    job(
+                        member * positions..(member + 1) * positions,
+                        member * pixels,
+                        index * len..(index + 1) * len,
+                        true,
+                    );
                 }
             }
         }
@@ -58,7 +63,7 @@ impl Channelwise<'_> {
 struct Job<'a> {
     op: Channelwise<'a>,
     geometry: &'a Geometry,
-    places: Range<usize>,
+    positions: Range<usize>,
     /// The number of the first pixel of `out` in the whole result.
     first: usize,
     out: &'a mut [f32],
@@ -70,7 +75,7 @@ impl WithSimd for Job<'_> {
     #[inline(always)]
     fn with_simd<S: Simd>(mut self, s: S) {
         let (geometry, lanes) = (self.geometry, S::F32_LANES);
-        for line in geometry.lines(self.places.clone()) {
+        for line in geometry.lines(self.positions.clone()) {
             for spot in geometry.spots_of(line) {
                 let mut done = 0;
                 while let left @ 1.. = geometry.channels - done {
@@ -88,7 +93,7 @@ impl WithSimd for Job<'_> {
 impl Job<'_> {
     /// Does `len` channels from `start` on, and gives that number back.
     #[inline(always)]
-    fn run<S: Simd, const N: usize>(&mut self, s: S, spot: &Spot, start: usize, len: usize) -> usize {
+    fn run<S: Simd, const N: usize>(&mut self, s: S, spot: &WindowPosition, start: usize, len: usize) -> usize {
         let (geometry, first, zero) = (self.geometry, self.first, Wide::<S, N>::splat(s, 0.0));
         macro_rules! read {
             ($data:expr, $pixel:expr) => {
@@ -112,19 +117,19 @@ impl Job<'_> {
             }};
         }
         match self.op {
-            Channelwise::Pool { fold: Fold::Max, x } => put!(spot.place, greatest!(x)),
-            Channelwise::Pool { fold: Fold::Sum, x } => {
+            Channelwise::Pool { op: ReduceOp::Max, x } => put!(spot.index, greatest!(x)),
+            Channelwise::Pool { op: ReduceOp::Sum, x } => {
                 let mut sum = zero;
                 under!(geometry, spot, |_, pixel| sum = sum + read!(x, pixel));
-                put!(spot.place, sum);
+                put!(spot.index, sum);
             }
             Channelwise::Convolve { x, w } => {
                 let mut sum = zero;
                 under!(geometry, spot, |tap, pixel| sum = read!(x, pixel).mul_add(read!(w, tap), sum));
-                put!(spot.place, sum);
+                put!(spot.index, sum);
             }
-            Channelwise::Unpool { fold: Fold::Max, x, y } => {
-                let (best, mut left) = (greatest!(x), read!(y, spot.place));
+            Channelwise::Unpool { op: ReduceOp::Max, x, y } => {
+                let (best, mut left) = (greatest!(x), read!(y, spot.index));
                 under!(geometry, spot, |_, pixel| {
                     let own = read!(x, pixel);
                     let taken = own.if_equal(best, left, own.if_equal(own, zero, left));
@@ -132,19 +137,19 @@ impl Job<'_> {
                     put!(pixel, read!(self.out, pixel - first) + taken);
                 });
             }
-            Channelwise::Unpool { fold: Fold::Sum, y, .. } => {
-                let term = read!(y, spot.place);
+            Channelwise::Unpool { op: ReduceOp::Sum, y, .. } => {
+                let term = read!(y, spot.index);
                 under!(geometry, spot, |_, pixel| put!(pixel, read!(self.out, pixel - first) + term));
             }
-            Channelwise::Spread { w, y } => {
-                let term = read!(y, spot.place);
+            Channelwise::InputGradient { w, y } => {
+                let term = read!(y, spot.index);
                 under!(geometry, spot, |tap, pixel| put!(
                     pixel,
                     term.mul_add(read!(w, tap), read!(self.out, pixel - first))
                 ));
             }
-            Channelwise::Correlate { x, y } => {
-                let (term, floats) = (read!(y, spot.place), self.out.len());
+            Channelwise::WeightGradient { x, y } => {
+                let (term, floats) = (read!(y, spot.index), self.out.len());
                 under!(geometry, spot, |tap, pixel| {
                     if tap >= first && (tap - first) * geometry.channels < floats {
                         put!(tap, term.mul_add(read!(x, pixel), read!(self.out, tap - first)));

@@ -9,7 +9,7 @@ mod unfold;
 use std::ops::Range;
 
 pub use channelwise::Channelwise;
-pub use unfold::Unfolded;
+pub use unfold::Im2col;
 
 /// How a window moves along one axis of an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub struct Axis {
     /// The image's size.
     pub pixels: usize,
     /// How many places the window takes.
-    pub places: usize,
+    pub positions: usize,
     /// The window's size.
     pub taps: usize,
     /// From one place to the next, in pixels. It is not zero.
@@ -30,7 +30,7 @@ pub struct Axis {
 
 impl Axis {
     /// Stands in for an axis that an image lacks.
-    pub const STILL: Axis = Axis { pixels: 1, places: 1, taps: 1, stride: 1, dilation: 1, padding: 0 };
+    pub const UNIT: Axis = Axis { pixels: 1, positions: 1, taps: 1, stride: 1, dilation: 1, padding: 0 };
 
     /// The pixel under a tap. For padding it is out of range.
     #[inline(always)]
@@ -72,9 +72,9 @@ pub(crate) struct Line {
 }
 
 /// The taps of one place that are not over padding.
-pub struct Spot {
+pub struct WindowPosition {
     /// The number of the place.
-    pub place: usize,
+    pub index: usize,
     /// The first tap, and its pixel.
     first: [usize; 2],
     counts: [usize; 3],
@@ -91,8 +91,8 @@ impl Geometry {
     }
 
     /// Of one member of the batch.
-    pub fn places(&self) -> usize {
-        self.product(|axis| axis.places)
+    pub fn positions(&self) -> usize {
+        self.product(|axis| axis.positions)
     }
 
     /// Of the window.
@@ -102,12 +102,12 @@ impl Geometry {
 
     /// Cuts a range of places into lines.
     #[inline(always)]
-    pub(crate) fn lines(&self, places: Range<usize>) -> impl Iterator<Item = Line> + use<> {
-        let [depth, height, width] = self.axes.map(|axis| axis.places.max(1));
-        let (line, mut x, mut first) = (places.start / width, places.start % width, places.start);
+    pub(crate) fn lines(&self, positions: Range<usize>) -> impl Iterator<Item = Line> + use<> {
+        let [depth, height, width] = self.axes.map(|axis| axis.positions.max(1));
+        let (line, mut x, mut first) = (positions.start / width, positions.start % width, positions.start);
         let (mut member, mut z, mut y) = (line / height / depth, line / height % depth, line % height);
         std::iter::from_fn(move || {
-            let len = Some((width - x).min(places.end.saturating_sub(first))).filter(|&len| len > 0)?;
+            let len = Some((width - x).min(positions.end.saturating_sub(first))).filter(|&len| len > 0)?;
             let line = Line { first, member, at: [z, y], span: x..x + len };
             (first, x, y) = (first + len, 0, y + 1);
             (y, z) = if y == height { (0, z + 1) } else { (y, z) };
@@ -118,7 +118,7 @@ impl Geometry {
 
     /// Those of a line.
     #[inline(always)]
-    fn spots_of(&self, Line { first, member, at: [z, y], span }: Line) -> impl Iterator<Item = Spot> {
+    fn spots_of(&self, Line { first, member, at: [z, y], span }: Line) -> impl Iterator<Item = WindowPosition> {
         let [deep, high, wide] = &self.axes;
         let (planes, rows, before) = (deep.inside(z), high.inside(y), first - span.start);
         let tap = (planes.start * high.taps + rows.start) * wide.taps;
@@ -128,25 +128,25 @@ impl Geometry {
         span.map(move |x| {
             let cols = wide.inside(x);
             let first = [tap + cols.start, row.wrapping_add(wide.pixel(x, cols.start))];
-            Spot { place: before + x, first, counts: [planes.len(), rows.len(), cols.len()] }
+            WindowPosition { index: before + x, first, counts: [planes.len(), rows.len(), cols.len()] }
         })
     }
 
     /// One for each of some places.
-    pub fn spots(&self, places: Range<usize>) -> impl Iterator<Item = Spot> {
-        self.lines(places).flat_map(|line| self.spots_of(line))
+    pub fn window_positions(&self, positions: Range<usize>) -> impl Iterator<Item = WindowPosition> {
+        self.lines(positions).flat_map(|line| self.spots_of(line))
     }
 
-    /// Calls `visit` with each tap of a spot, and its pixel.
-    pub fn visit(&self, spot: &Spot, mut visit: impl FnMut(usize, usize)) {
-        under!(self, spot, |tap, pixel| visit(tap, pixel));
+    /// Calls `for_each_tap` with each tap of a spot, and its pixel.
+    pub fn for_each_tap(&self, spot: &WindowPosition, mut for_each_tap: impl FnMut(usize, usize)) {
+        under!(self, spot, |tap, pixel| for_each_tap(tap, pixel));
     }
 }
 
-/// [`Geometry::visit`] without a closure, which would lose the target features.
+/// [`Geometry::for_each_tap`] without a closure, which would lose the target features.
 macro_rules! under {
     ($geometry:expr, $spot:expr, |$tap:pat_param, $pixel:ident| $body:expr) => {{
-        let ([deep, high, wide], &Spot { first: [tap, pixel], counts: [planes, rows, cols], .. }) =
+        let ([deep, high, wide], &WindowPosition { first: [tap, pixel], counts: [planes, rows, cols], .. }) =
             (&$geometry.axes, $spot);
         for i in 0..planes {
             for j in 0..rows {

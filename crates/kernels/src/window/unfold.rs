@@ -9,14 +9,14 @@ use crate::lanes::{Lanes, MAX_LANES};
 
 /// A row for each place, with the pixels under its taps side by side, and zeros for padding.
 #[derive(Clone, Copy, Debug)]
-pub struct Unfolded<'a> {
+pub struct Im2col<'a> {
     /// The window.
     pub geometry: &'a Geometry,
     /// The images.
     pub x: &'a [f32],
 }
 
-impl Unfolded<'_> {
+impl Im2col<'_> {
     /// The floats that a copy needs for each row of `cols` columns.
     pub(crate) const fn stride(cols: usize) -> usize {
         (cols + MAX_LANES - 1).next_multiple_of(MAX_LANES)
@@ -29,7 +29,7 @@ impl Unfolded<'_> {
     }
 
     /// About the part of the images that some places cover.
-    pub(crate) fn under(&self, places: Range<usize>) -> &[f32] {
+    pub(crate) fn under(&self, positions: Range<usize>) -> &[f32] {
         let [deep, high, wide] = &self.geometry.axes;
         let edge = |place: usize, tap: usize| {
             let line = self.geometry.lines(place..place + 1).next()?;
@@ -37,13 +37,14 @@ impl Unfolded<'_> {
             let plane = line.member * deep.pixels + line.at[0] * deep.stride;
             Some(((plane * high.pixels + row) * wide.pixels * self.geometry.channels).min(self.x.len()))
         };
-        let span = places.clone().next_back().and_then(|last| Some(edge(places.start, 0)?..edge(last, high.taps)?));
+        let span =
+            positions.clone().next_back().and_then(|last| Some(edge(positions.start, 0)?..edge(last, high.taps)?));
         span.and_then(|span| self.x.get(span)).unwrap_or_default()
     }
 }
 
 struct Gather<'a> {
-    from: Unfolded<'a>,
+    from: Im2col<'a>,
     block: [Range<usize>; 2],
     out: &'a mut [f32],
 }
@@ -55,8 +56,8 @@ impl WithSimd for Gather<'_> {
     /// what one writes beyond its end is overwritten by the next.
     #[inline(always)]
     fn with_simd<S: Simd>(self, s: S) {
-        let Gather { from: Unfolded { geometry, x }, block: [rows, cols], out } = self;
-        let (Geometry { axes: [deep, high, wide], channels }, stride) = (*geometry, Unfolded::stride(cols.len()));
+        let Gather { from: Im2col { geometry, x }, block: [rows, cols], out } = self;
+        let (Geometry { axes: [deep, high, wide], channels }, stride) = (*geometry, Im2col::stride(cols.len()));
         if cols.is_empty() {
             return;
         }

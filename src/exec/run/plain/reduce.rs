@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rillgraph_kernels::{Isa, View, fold_rows};
+use rillgraph_kernels::{Isa, View, reduce_rows};
 
 use super::movement::{offset, stretched_steps};
 use super::{Input, Output, count};
@@ -21,7 +21,7 @@ pub(super) fn fold(
     let matrix = x.part(rows.start * width..rows.end * width);
     if x.dtype == DType::F32 {
         let matrix = View::new(elements(matrix), [rows.len(), width]).cols(cols);
-        return fold_rows(isa, fold_of(reduction), matrix, elements_mut(target));
+        return reduce_rows(isa, fold_of(reduction), matrix, elements_mut(target));
     }
     let combiner = reduction.combiner();
     with_stored!(x.dtype, T => {

@@ -4,7 +4,7 @@ use std::ops::{Add, Range};
 
 use bytemuck::Pod;
 use rillgraph_kernels::Isa;
-use rillgraph_kernels::window::{Geometry, Spot};
+use rillgraph_kernels::window::{Geometry, WindowPosition};
 
 use super::{Input, Output, add_to};
 use crate::exec::run::window::geometry;
@@ -12,16 +12,17 @@ use crate::ir::ops::{Reduction, WindowAxis, WindowPool};
 use crate::tensor::{DType, elements, elements_mut};
 
 /// Those of some members of the batch.
-fn spots(geometry: &Geometry, members: Range<usize>) -> impl Iterator<Item = Spot> {
-    geometry.spots(members.start * geometry.places()..members.end * geometry.places())
+fn spots(geometry: &Geometry, members: Range<usize>) -> impl Iterator<Item = WindowPosition> {
+    geometry.window_positions(members.start * geometry.positions()..members.end * geometry.positions())
 }
 
 pub(super) fn unfold(window_axes: &[WindowAxis], x: &Input<'_>, out: Output<'_>) {
     let geometry = geometry(window_axes, |axis| x.shape[axis]);
     let len = geometry.channels * x.dtype.size();
-    for (spot, row) in geometry.spots(out.rows).zip(out.bytes.chunks_exact_mut(geometry.taps() * len)) {
+    for (spot, row) in geometry.window_positions(out.rows).zip(out.bytes.chunks_exact_mut(geometry.taps() * len)) {
         row.fill(0);
-        geometry.visit(&spot, |tap, pixel| row[tap * len..][..len].copy_from_slice(&x.bytes[pixel * len..][..len]));
+        geometry
+            .for_each_tap(&spot, |tap, pixel| row[tap * len..][..len].copy_from_slice(&x.bytes[pixel * len..][..len]));
     }
 }
 
@@ -31,8 +32,8 @@ pub(super) fn refold(window_axes: &[WindowAxis], matrix: &Input<'_>, out: Output
         (geometry.channels * out.dtype.size(), out.rows.start * geometry.pixels(), geometry.taps());
     out.bytes.fill(0);
     for spot in spots(&geometry, out.rows) {
-        geometry.visit(&spot, |tap, pixel| {
-            let terms = &matrix.bytes[(spot.place * taps + tap) * len..][..len];
+        geometry.for_each_tap(&spot, |tap, pixel| {
+            let terms = &matrix.bytes[(spot.index * taps + tap) * len..][..len];
             add_to(isa, out.dtype, terms, &mut out.bytes[(pixel - first) * len..][..len]);
         });
     }
@@ -45,9 +46,9 @@ impl Float for f32 {}
 impl Float for f64 {}
 
 /// The element of `x` that is the first maximum of a channel at a spot, where NaN is the greatest.
-fn winner<T: Float>(geometry: &Geometry, x: &[T], spot: &Spot, channel: usize) -> Option<usize> {
+fn winner<T: Float>(geometry: &Geometry, x: &[T], spot: &WindowPosition, channel: usize) -> Option<usize> {
     let (is_nan, mut best) = (|x: T| x.partial_cmp(&x).is_none(), None::<usize>);
-    geometry.visit(spot, |_, pixel| {
+    geometry.for_each_tap(spot, |_, pixel| {
         let at = pixel * geometry.channels + channel;
         if best.is_none_or(|best| x[at] > x[best] || (is_nan(x[at]) && !is_nan(x[best]))) {
             best = Some(at);
@@ -67,7 +68,7 @@ pub(super) fn pool(pool: &WindowPool, operands: &[Input<'_>], out: Output<'_>) {
                 *y = nothing.into();
                 match pool.reduction {
                     Reduction::Sum => {
-                        geometry.visit(&spot, |_, pixel| *y = *y + x[pixel * geometry.channels + channel])
+                        geometry.for_each_tap(&spot, |_, pixel| *y = *y + x[pixel * geometry.channels + channel])
                     }
                     Reduction::Max => *y = winner(&geometry, x, &spot, channel).map_or(*y, |at| values[at]),
                 }
@@ -83,10 +84,10 @@ pub(super) fn unpool(pool: &WindowPool, x: &Input<'_>, pooled: &Input<'_>, out: 
     let (channels, sums) = (geometry.channels, elements_mut::<f64>(out.bytes));
     sums.fill(0.0);
     for spot in spots(&geometry, out.rows) {
-        for (channel, term) in elements::<f64>(pooled.bytes)[spot.place * channels..][..channels].iter().enumerate() {
+        for (channel, term) in elements::<f64>(pooled.bytes)[spot.index * channels..][..channels].iter().enumerate() {
             let mut add = |at: usize| sums[at - first] += term;
             match pool.reduction {
-                Reduction::Sum => geometry.visit(&spot, |_, pixel| add(pixel * channels + channel)),
+                Reduction::Sum => geometry.for_each_tap(&spot, |_, pixel| add(pixel * channels + channel)),
                 Reduction::Max => winner::<f64>(&geometry, elements(x.bytes), &spot, channel).into_iter().for_each(add),
             }
         }

@@ -7,7 +7,7 @@ use pulp::{Simd, WithSimd};
 use super::{Patches, TERMS, Terms};
 use crate::lanes::Lanes;
 use crate::wide::Wide;
-use crate::{Cell, View};
+use crate::{ElementKind, View};
 
 type One<S> = Wide<S, 1>;
 
@@ -53,12 +53,12 @@ impl WithSimd for FromPixels<'_, '_> {
         /// For the second row, it is added instead.
         const PAIRS: [[usize; 2]; 4] = [[0, 2], [1, 2], [2, 1], [1, 3]];
 
-        let FromPixels { all: Patches { unfolded, grid, .. }, patches, rows, terms } = self;
+        let FromPixels { all: Patches { im2col, grid, .. }, patches, rows, terms } = self;
         let ([_, high, wide], channels, width) = (&grid.axes, grid.channels, terms.width);
         assert!(channels <= width);
         for line in grid.lines(patches.clone()) {
             let starts: [*const f32; 4] = std::array::from_fn(|tap| match high.pixel(line.at[1], tap) {
-                y if y < high.pixels => unfolded.x[(line.member * high.pixels + y) * wide.pixels * channels..]
+                y if y < high.pixels => im2col.x[(line.member * high.pixels + y) * wide.pixels * channels..]
                     [..wide.pixels * channels]
                     .as_ptr(),
                 _ => std::ptr::null(),
@@ -121,9 +121,9 @@ impl WithSimd for FromPlaces<'_, '_> {
     fn with_simd<S: Simd>(self, s: S) {
         let FromPlaces { all, patches, rows, dy, terms } = self;
         let (cols, width) = (dy.cols, terms.width);
-        assert!(cols <= width && dy.cell == Cell::Float);
+        assert!(cols <= width && dy.kind == ElementKind::F32);
         for line in all.grid.lines(patches.clone()) {
-            let lines = all.places(&line).map(|places| dy.rows(places));
+            let lines = all.positions(&line).map(|positions| dy.rows(positions));
             for (index, patch) in (line.first - patches.start..).take(line.span.len()).enumerate() {
                 let (from, to) = (corners(lines, index), terms.row(patch));
                 for at in (0..cols).step_by(S::F32_LANES) {
@@ -171,7 +171,9 @@ impl WithSimd for ToPlaces<'_> {
     fn with_simd<S: Simd>(self, s: S) {
         let ToPlaces { terms, first, outputs } = self;
         let (cols, width) = (outputs[0].cols, terms.width);
-        assert!(cols <= width && outputs.iter().all(|it| it.writable && it.cell == Cell::Float && it.cols == cols));
+        assert!(
+            cols <= width && outputs.iter().all(|it| it.writable && it.kind == ElementKind::F32 && it.cols == cols)
+        );
         for patch in 0..outputs[0].rows.div_ceil(2) {
             let (from, to) =
                 (terms.data[(first + patch) * terms.stride()..][..TERMS * width].as_ptr(), corners(outputs, patch));
@@ -185,8 +187,8 @@ impl WithSimd for ToPlaces<'_> {
                         *pair = [One::load(s, from) + b + c, b - c - One::load(s, from.add(3 * width))];
                     }
                     let [a, b, c, d] = mixed;
-                    let places = [a[0] + b[0] + c[0], a[1] + b[1] + c[1], b[0] - c[0] - d[0], b[1] - c[1] - d[1]];
-                    for (to, place) in to.into_iter().zip(places) {
+                    let positions = [a[0] + b[0] + c[0], a[1] + b[1] + c[1], b[0] - c[0] - d[0], b[1] - c[1] - d[1]];
+                    for (to, place) in to.into_iter().zip(positions) {
                         match cols - at {
                             _ if to.is_null() => {}
                             left if left >= S::F32_LANES => place.store(to.add(at)),
