@@ -13,7 +13,7 @@ use super::{Explanation, Ranks};
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::{Collective, Control, Role, While};
 use crate::ir::{Atom, Block, Dim, Graph, Node, Op, PerValue, Type, Value, print};
-use crate::passes::{self, Constancy, Pipeline, Sharding, check_for_nan, phases, shard, split_precomputed};
+use crate::passes::{self, Constancy, Pipeline, Sharding, check_for_nan, shard, split_at_host_ops, split_precomputed};
 
 pub(super) struct Compiled {
     pub(super) task: Task,
@@ -130,7 +130,7 @@ impl Compiler<'_> {
         let mut known = block.table(Param { name: None, constancy: Constancy::PerCall });
         block.params.iter().zip(params).for_each(|(&value, &param)| known[value] = param);
         let types = block.types.clone();
-        let (early, last) = phases(block);
+        let (early, last) = split_at_host_ops(block);
         let mut early = early.into_iter().map(|phase| self.phase(phase, &types, &known)).collect::<Result<Vec<_>>>()?;
         let (taken, handed_on) = last.params.split_at(params.len());
         let mut needed: FxHashSet<_> = handed_on.iter().chain(&kept).copied().collect();

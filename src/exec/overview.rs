@@ -3,7 +3,7 @@
 use super::reference::evaluate;
 use crate::error::Result;
 use crate::ir::{Block, Diagram, Graph, Key, Kind, PerValue, Value, Values};
-use crate::passes::{Constancy, Phase, Pipeline, phases, prune};
+use crate::passes::{Constancy, Phase, Pipeline, prune, split_at_host_ops};
 
 impl crate::ir::Program {
     /// What the optimiser makes of a run with these fetches, to be drawn. It may differ in any release.
@@ -40,7 +40,7 @@ fn optimize(block: Block, constancy: &[Constancy]) -> Result<Block> {
     for (&param, &constancy) in block.params.iter().zip(constancy) {
         (copies[param], lasts[param]) = (Some(joined.add_param(block.types[param].clone())), constancy);
     }
-    let (results, (early, last)) = (block.results.clone(), phases(block));
+    let (results, (early, last)) = (block.results.clone(), split_at_host_ops(block));
     let copied = |copies: &PerValue<Option<Value>>, values: &[Value]| -> Values {
         values.iter().filter_map(|&value| copies[value]).collect()
     };

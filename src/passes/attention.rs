@@ -1,14 +1,14 @@
-//! Finding attention that is spelt out, as it is in imported models.
+//! Finding attention that is decomposed into matmuls and a softmax, as it is in imported models.
 
 use super::fold::filled_with;
 use super::rewrite::{one, rewrite};
 use crate::error::Result;
-use crate::ir::ops::{Attention, Binary, MatMul, OpDef, RightLayout, Softmax};
+use crate::ir::ops::{Attention, Binary, MatMul, OpDef, RightLayout, Softmax, has_fast_kernels};
 use crate::ir::{Block, Dim, Op, Var};
-use crate::tensor::{DType, Scalar};
+use crate::tensor::Scalar;
 
 /// Whether a block has a softmax of stacked matrices, and so might have attention.
-pub(super) fn may_attend(block: &Block) -> bool {
+pub(super) fn may_have_attention(block: &Block) -> bool {
     let mut found = false;
     block.walk(&mut |block| {
         let is_stacked = |node: &crate::ir::Node| block.types[node.results[0]].rank() > 2;
@@ -26,16 +26,16 @@ pub(super) fn find_attention(block: &Block) -> Result<Block> {
         let (Op::Softmax(Softmax { axis, log: false }), scores) = weights.producer()? else { return None };
         let shape = weights.ty().shape().to_vec();
         let is_dense = shape.len() > 2 && shape.len() <= 4 && !shape[0].is_ragged();
-        (is_dense && axis + 1 == shape.len() && v.dtype() == DType::F32).then_some(())?;
-        let (Product { q, k, scale }, mask) = match scores[0].producer()? {
+        (is_dense && axis + 1 == shape.len() && has_fast_kernels(v.dtype())).then_some(())?;
+        let (Scores { q, k, scale }, mask) = match scores[0].producer()? {
             (Op::Binary(Binary::Add), terms) => {
-                [0, 1].into_iter().find_map(|side| Some((Product::of(terms[side])?, Some(terms[1 - side]))))?
+                [0, 1].into_iter().find_map(|side| Some((Scores::of(terms[side])?, Some(terms[1 - side]))))?
             }
-            _ => (Product::of(scores[0])?, None),
+            _ => (Scores::of(scores[0])?, None),
         };
         let with_heads = |x| if shape.len() == 3 { Var::unsqueeze(x, 1) } else { x };
         let by_step = [q, k, v].map(|x| with_heads(x).transpose([0, 2, 1, 3]));
-        let operands = Vec::from_iter(by_step.into_iter().chain(mask.map(|mask| with_heads(unstretched(mask)))));
+        let operands = Vec::from_iter(by_step.into_iter().chain(mask.map(|mask| with_heads(before_broadcast(mask)))));
         let op = Attention { scale: Scalar::Real(scale), is_causal: false, is_strict: true };
         let y = site.g.emit(op, &operands)[0].transpose([0, 2, 1, 3]);
         Some(one(if shape.len() == 3 { y.squeeze(1) } else { y }))
@@ -43,13 +43,13 @@ pub(super) fn find_attention(block: &Block) -> Result<Block> {
 }
 
 /// `q·kᵀ · scale`.
-struct Product<'g> {
+struct Scores<'g> {
     q: Var<'g>,
     k: Var<'g>,
     scale: f64,
 }
 
-impl<'g> Product<'g> {
+impl<'g> Scores<'g> {
     fn of(scores: Var<'g>) -> Option<Self> {
         let (op, x) = scores.producer()?;
         let scaled = |side: usize, factor: fn(f64) -> f64| {
@@ -70,7 +70,7 @@ impl<'g> Product<'g> {
 }
 
 /// A mask before it was broadcast along any axis but the last.
-fn unstretched(mask: Var<'_>) -> Var<'_> {
+fn before_broadcast(mask: Var<'_>) -> Var<'_> {
     let Some((Op::Broadcast(broadcast), small)) = mask.producer() else { return mask };
     let (own, full) = (small[0].ty(), &broadcast.shape);
     if !broadcast.requirements(&[&own]).is_empty() || own.shape().last() != full.last() {

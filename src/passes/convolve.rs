@@ -1,26 +1,29 @@
-//! Choosing how a product with unfolded images is computed.
+//! Choosing how a matmul with an im2col matrix is computed.
 
 use rillgraph_kernels::matmul::winograd::{FILTER_TRANSFORM, TERMS};
 
 use super::rewrite::{one, rewrite};
 use crate::error::Result;
-use crate::ir::ops::{Convolve, Im2col, MatMul, Pack, RightLayout};
+use crate::ir::ops::{Convolve, Im2col, MatMul, Pack, RightLayout, has_fast_kernels};
 use crate::ir::{Block, Dim, Op, Var};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::Tensor;
 
-/// With fewer channels in or out, Winograd's sums cost more than they save.
-const FEWEST_CHANNELS: usize = 16;
-/// Likewise for places along an axis, since an odd last one costs as much as two.
-const FEWEST_PLACES: usize = 4;
+/// With fewer channels in or out, Winograd's transforms cost more than they save.
+const MIN_CHANNELS: usize = 16;
+/// Winograd's method computes two window positions at a time along each axis, so with fewer than this an odd last
+/// position wastes too much.
+const MIN_POSITIONS: usize = 4;
 
-/// Rewrites `im2col(x)·b` and `im2col(x)ᵀ·b` so that the unfolded matrix is never stored.
+/// Rewrites `im2col(x)·b` and `im2col(x)ᵀ·b` so that the im2col matrix is never stored.
 ///
 /// The plain form has the same bits. Winograd's rounds differently, and may turn an infinity into NaN. The choice
 /// follows from the types alone, so it is the same for any batch.
 pub(super) fn convolve(block: &Block) -> Result<Block> {
     rewrite(block, |site| {
         let (&Op::MatMul(matmul), &[left, b]) = (site.op, site.operands) else { return None };
-        let (Op::Im2col(im2col), images) = left.producer().filter(|_| b.dtype() == DType::F32)? else { return None };
+        let (Op::Im2col(im2col), images) = left.producer().filter(|_| has_fast_kernels(b.dtype()))? else {
+            return None;
+        };
         let x = images[0];
         let plain = || x.apply_with(Convolve { im2col: im2col.clone(), matmul, is_winograd: false }, b);
         Some(one(winograd(&im2col, matmul, x, b).unwrap_or_else(plain)))
@@ -33,22 +36,22 @@ fn winograd<'g>(im2col: &Im2col, matmul: MatMul, x: Var<'g>, b: Var<'g>) -> Opti
     let (channels, cols) = (channels.fixed()?, b.dim(1).fixed()?);
     let fits = im2col.window_axes.iter().zip([height, width]).all(|(window_axis, size)| {
         (window_axis.size, window_axis.stride, window_axis.dilation) == (3, 1, 1)
-            && window_axis.places(size).fixed().is_none_or(|places| places >= FEWEST_PLACES)
+            && window_axis.places(size).fixed().is_none_or(|positions| positions >= MIN_POSITIONS)
     });
-    (fits && channels.min(cols) >= FEWEST_CHANNELS).then_some(())?;
+    (fits && channels.min(cols) >= MIN_CHANNELS).then_some(())?;
 
-    // From the nine taps to the terms.
+    // The filter transform takes the nine taps of a window to Winograd's terms.
     let entry = |at: usize| FILTER_TRANSFORM[at / 9 / 4][at % 9 / 3] * FILTER_TRANSFORM[at / 9 % 4][at % 3];
     let filter = x.guard().constant(&Tensor::new([TERMS, 9], Vec::from_iter((0..TERMS * 9).map(entry))).ok()?);
-    let mixed = |weights: Var<'g>, [from, to]: [usize; 2]| {
+    let transformed = |weights: Var<'g>, [from, to]: [usize; 2]| {
         let rows = weights.reshaped(&[from, channels * cols].map(Dim::from));
         filter.apply_with(MatMul::new(from == TERMS, false), rows).reshaped(&[to * channels, cols].map(Dim::from))
     };
     let op = |matmul| Convolve { im2col: im2col.clone(), matmul, is_winograd: true };
     Some(if matmul.transpose_left {
-        mixed(x.apply_with(op(MatMul::new(true, false)), b), [TERMS, 9])
+        transformed(x.apply_with(op(MatMul::new(true, false)), b), [TERMS, 9])
     } else {
-        let packed = mixed(b, [9, TERMS]).apply(Pack { transposed: false });
+        let packed = transformed(b, [9, TERMS]).apply(Pack { transposed: false });
         x.apply_with(op(MatMul { right: RightLayout::Packed(cols), ..matmul }), packed)
     })
 }

@@ -2,7 +2,7 @@
 
 use super::rewrite::{Site, one, rewrite};
 use crate::error::Result;
-use crate::ir::ops::{Cast, Normalize, Reduce, Scan, Softmax, Yield};
+use crate::ir::ops::{Cast, Halves, Normalize, Reduce, Scan, Softmax, Yield};
 use crate::ir::{Block, Op, Var, Vars};
 use crate::tensor::DType;
 
@@ -24,25 +24,8 @@ pub(super) fn widen_halves(block: &Block) -> Result<Block> {
         if let Op::Scan(scan) = site.op {
             return Some(widen_sums(site, scan));
         }
-        let computes = matches!(
-            site.op,
-            Op::Unary(_)
-                | Op::Binary(_)
-                | Op::Reduce(_)
-                | Op::Softmax(_)
-                | Op::Normalize(_)
-                | Op::MatMul(_)
-                | Op::SumTo(_)
-                | Op::ScatterAdd(_)
-                | Op::SegmentReduce(_)
-                | Op::Spread(_)
-                | Op::Conv(_)
-                | Op::WindowPool(_)
-                | Op::Unpool(_)
-                | Op::Attention(_)
-                | Op::AttentionGrad(_)
-        );
-        let half = site.operands.first().map(|x| x.dtype()).filter(|&dtype| computes && is_half(dtype))?;
+        let is_widened = |dtype: &DType| is_half(*dtype) && site.op.describe().halves == Halves::Widened;
+        let half = site.operands.first().map(|x| x.dtype()).filter(is_widened)?;
         let widened = site.operands.iter().map(|&x| if x.dtype() == half { x.cast(DType::F32) } else { x });
         let results = site.g.emit(site.op.clone(), &widened.collect::<Vars<'_>>());
         Some(results.into_iter().map(|result| result.cast(half)).collect())
@@ -67,7 +50,7 @@ fn widen_sums<'g>(site: &Site<'_, 'g>, scan: &Scan) -> Vars<'g> {
     results.map(|(result, ty)| result.cast(ty.dtype())).collect()
 }
 
-/// Spells out softmax and normalisation, so that they fuse with their neighbours, and makes each
+/// Decomposes softmax and normalisation, so that they fuse with their neighbours, and makes each
 /// reduction one of a single axis.
 pub(super) fn decompose(block: &Block) -> Result<Block> {
     rewrite(block, |site| match *site.op {

@@ -1,15 +1,15 @@
-//! Rewriting the large ops for the kernels that there are.
+//! Rewriting convolution, pooling and attention into the forms that have kernels.
 
 use super::rewrite::{one, rewrite};
 use crate::error::Result;
 use crate::ir::ops::{
-    Col2im, Conv, Depthwise, Factor, Im2col, MatMul, OpDef, Transpose, Unpool, WindowAxis, WindowPool,
+    Col2im, Conv, Depthwise, Factor, Im2col, MatMul, OpDef, Transpose, Unpool, WindowAxis, WindowPool, has_fast_kernels,
 };
 use crate::ir::{Block, Dim, Op, Type, Var, Vars};
 use crate::tensor::{DType, Tensor};
 
-/// Makes convolutions products, puts channels last for pooling, spells out attention unless it is of
-/// f32, and sets `training`. The transposes that this adds mostly cancel in `simplify`.
+/// Makes convolutions matmuls, puts channels last for pooling, decomposes attention unless it has a fast
+/// kernel, and sets `training`. The transposes that this adds mostly cancel in `simplify`.
 pub(super) fn lower(block: &Block) -> Result<Block> {
     use Op::{Attention, AttentionGrad, Training};
 
@@ -28,7 +28,7 @@ pub(super) fn lower(block: &Block) -> Result<Block> {
             Op::Conv(conv) => Some(one(convolve(conv, site.operands))),
             Op::WindowPool(pool) if pool.axis == 2 => pooled(WindowPool { axis: 1, ..pool.clone() }.into()),
             Op::Unpool(Unpool(pool)) if pool.axis == 2 => pooled(Unpool(WindowPool { axis: 1, ..pool.clone() }).into()),
-            Attention(_) | AttentionGrad(_) if site.operands[0].dtype() != DType::F32 => {
+            Attention(_) | AttentionGrad(_) if !has_fast_kernels(site.operands[0].dtype()) => {
                 site.op.def().definition(site.operands)
             }
             Training(_) => Some(one(site.g.fill(Type::scalar(DType::Bool), 1.0))),
@@ -46,7 +46,7 @@ fn channels_first(x: Var<'_>) -> Var<'_> {
     x.transpose([0, last].into_iter().chain(1..last).collect::<Vec<_>>())
 }
 
-/// How a factor of a convolution is cut, reordered and joined again for a stack of products with one
+/// How a factor of a convolution is cut, reordered and joined again for a stack of matmuls with one
 /// for each group. One group needs no axis.
 struct Layout {
     plain: Vec<Dim>,
@@ -57,7 +57,7 @@ struct Layout {
 
 impl Layout {
     /// Moves the groups out of axis `channels` to the front, and the axes of `order` after them.
-    fn new(plain: &[Dim], (channels, groups): (usize, usize), order: impl Iterator<Item = usize>) -> Self {
+    fn new(plain: &[Dim], channels: usize, groups: usize, order: impl Iterator<Item = usize>) -> Self {
         let (mut cut, mut order) = (plain.to_vec(), order.collect::<Vec<_>>());
         if groups > 1 {
             cut[channels] = cut[channels].quotient(groups);
@@ -92,32 +92,31 @@ fn convolve<'g>(conv: &Conv, operands: &[Var<'g>]) -> Var<'g> {
     let types = [operands[0].ty(), operands[1].ty()];
     let result = conv.infer(&types.each_ref()).expect("the node is valid").remove(0);
     let [input, weight, output] = conv.factors(&types.each_ref(), &result).map(Type::shape);
-    let is_f32 = result.dtype() == DType::F32;
-    if is_f32 && conv.groups > 1 && weight[..2] == [conv.groups.into(), Dim::ONE] {
+    if has_fast_kernels(result.dtype()) && conv.groups > 1 && weight[..2] == [conv.groups.into(), Dim::ONE] {
         return depthwise(conv, operands, weight);
     }
     if let Some(forward) = as_forward(conv, operands, weight) {
         return forward;
     }
     let (groups, rank, stacked) = (conv.groups, input.len(), usize::from(conv.groups > 1));
-    let batch = |shape| Layout::new(shape, (1, groups), [0].into_iter().chain(2..rank).chain([1]));
+    let batch = |shape| Layout::new(shape, 1, groups, [0].into_iter().chain(2..rank).chain([1]));
     let input = batch(input).joining(rank - 1, 0);
-    let weight = Layout::new(weight, (0, groups), (2..rank).chain([1, 0])).joining(1, stacked);
+    let weight = Layout::new(weight, 0, groups, (2..rank).chain([1, 0])).joining(1, stacked);
     let output = batch(output).joining(1, stacked);
 
     let im2col = Im2col { window_axes: conv.window_axes.clone() };
     let (rows, depth) = (&output.joined[..=stacked], &weight.joined[stacked]);
-    // A window of one pixel that meets each once has nothing to unfold.
+    // A window of one pixel that meets each once needs no im2col.
     let moves =
         conv.window_axes.iter().any(|window_axis| WindowAxis { dilation: 1, ..*window_axis } != WindowAxis::UNIT);
-    let unfolded = |x| {
+    let im2col_matrix = |x| {
         let x = input.apply(x);
         if moves { x.apply(im2col.clone()) } else { x }.reshaped(&[rows, std::slice::from_ref(depth)].concat())
     };
     let (a, b) = (operands[0], operands[1]);
     match conv.gives {
-        Factor::Output => output.undo(unfolded(a).apply_with(MatMul::PLAIN, weight.apply(b))),
-        Factor::Weight => weight.undo(unfolded(a).apply_with(MatMul::new(true, false), output.apply(b))),
+        Factor::Output => output.undo(im2col_matrix(a).apply_with(MatMul::PLAIN, weight.apply(b))),
+        Factor::Weight => weight.undo(im2col_matrix(a).apply_with(MatMul::new(true, false), output.apply(b))),
         Factor::Input => {
             let matrix = output.apply(b).apply_with(MatMul::new(false, true), weight.apply(a));
             let refold = Col2im { im2col: im2col.clone(), shape: input.joined.clone() };
@@ -137,20 +136,19 @@ fn depthwise<'g>(conv: &Conv, operands: &[Var<'g>], weight: &[Dim]) -> Var<'g> {
     if conv.gives == Factor::Weight { result.t().reshaped(weight) } else { channels_first(result) }
 }
 
-/// Without strides, a transposed convolution is a plain one with its window turned round. That needs no
-/// refolding, and is the better product unless its result has few channels.
+/// Without strides, a transposed convolution is a plain one with its window flipped. That needs no
+/// col2im, and is the faster matmul unless its result has few channels.
 fn as_forward<'g>(conv: &Conv, operands: &[Var<'g>], weight: &[Dim]) -> Option<Var<'g>> {
-    const FEWEST_CHANNELS: usize = 8;
+    const MIN_CHANNELS: usize = 8;
 
     let taps = Dim::product(&weight[2..]).fixed()?;
-    (conv.gives == Factor::Input && conv.groups == 1 && taps > 1 && weight[1].fixed()? >= FEWEST_CHANNELS)
-        .then_some(())?;
-    let turned = |window_axis: &WindowAxis| {
+    (conv.gives == Factor::Input && conv.groups == 1 && taps > 1 && weight[1].fixed()? >= MIN_CHANNELS).then_some(())?;
+    let flipped = |window_axis: &WindowAxis| {
         let [before, after] = window_axis.padding.map(|padding| (window_axis.extent() - 1).checked_sub(padding));
         (window_axis.stride == 1).then_some(WindowAxis { padding: [before?, after?], ..*window_axis })
     };
     let (window_axes, [w, y]) =
-        (conv.window_axes.iter().map(turned).collect::<Option<_>>()?, [operands[0], operands[1]]);
+        (conv.window_axes.iter().map(flipped).collect::<Option<_>>()?, [operands[0], operands[1]]);
     let backward = w.guard().constant(&Tensor::new([taps], Vec::from_iter((0..taps as i64).rev())).ok()?);
     let by_tap = w.reshaped(&[weight[0].clone(), weight[1].clone(), taps.into()]).transpose([2, 0, 1]);
     let matrix = by_tap.gather(backward).reshaped(&[weight[0].clone() * taps, weight[1].clone()]);

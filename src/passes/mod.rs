@@ -1,7 +1,7 @@
 //! Passes: IR in, IR out. None knows of threads or buffers.
 //!
 //! No pass lets the bits of a value depend on who else reads it, so a result is the same whatever
-//! is fetched beside it. The exception is spelt-out attention, which is not found across a turn.
+//! is fetched beside it. The exception is decomposed attention, which is not recognised across a host op.
 
 mod attention;
 mod backward;
@@ -27,7 +27,7 @@ pub use self::backward::{Backward, Gradients, append_backward};
 pub(crate) use self::densify::{densify, levels_of};
 pub(crate) use self::fold::Evaluator;
 pub(crate) use self::nan::check_for_nan;
-pub(crate) use self::phases::{Phase, phases};
+pub(crate) use self::phases::{Phase, split_at_host_ops};
 pub(crate) use self::precompute::{Constancy, split_precomputed};
 pub(crate) use self::prune::prune;
 pub(crate) use self::shard::{GlobalSize, Sharding, shard};
@@ -36,7 +36,7 @@ pub(crate) use self::trim::trimmed;
 use crate::error::Result;
 use crate::ir::{Block, Op, verify};
 
-/// Runs passes over a block without turns, showing each result to an observer.
+/// Runs passes over a block without host ops, showing each result to an observer.
 pub(crate) struct Pipeline<'a> {
     pub(crate) evaluator: Evaluator<'a>,
     /// For each parameter of the block, how long it keeps its value.
@@ -56,7 +56,7 @@ impl Pipeline<'_> {
 
     /// Joins ops into larger ones that have kernels. This comes first, while they are still whole.
     pub(crate) fn recognize(&mut self, mut block: Block) -> Result<Block> {
-        if attention::may_attend(&block) {
+        if attention::may_have_attention(&block) {
             let evaluator = self.evaluator;
             self.run("simplify", &mut block, |block| simplify::simplify_legal(block, evaluator))?;
             self.run("find attention", &mut block, attention::find_attention)?;

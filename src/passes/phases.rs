@@ -1,33 +1,33 @@
-//! Cutting a block at its turns, so that all sizes are known while each straight part runs.
+//! Cutting a block at its host ops into segments, so that all sizes are known while each segment runs.
 
 use rustc_hash::FxHashSet;
 
 use crate::ir::{Block, Node, Op, Value};
 
-/// Both kinds keep the numbers that their values have in the whole block.
+/// One piece of a block that has been cut at its host ops. Its values keep the numbers that they have in the whole.
 pub(crate) enum Phase {
     Segment(Block),
     HostOp(Node),
 }
 
-/// Whether each phase that reads a node's result is better off with its own copy of the node.
-fn is_copied(op: &Op) -> bool {
+/// Whether an op is so cheap, or fuses so well, that each segment that reads its result should compute it again.
+fn is_recomputed(op: &Op) -> bool {
     matches!(op, Op::Fill(_) | Op::Constant(_) | Op::Training(_) | Op::Broadcast(_) | Op::Reshape(_) | Op::Transpose(_))
 }
 
-/// The phases of a pruned block before its last, and that last one. It gives all results, and takes the
-/// block's parameters and then what it needs of earlier phases.
+/// Cuts a pruned block into its early phases and its final segment. The final segment gives all results. It takes
+/// the block's parameters, and then the values that it needs from the early phases.
 ///
 /// Each node runs as late as it can, which leaves the most work together for the optimiser.
-pub(crate) fn phases(block: Block) -> (Vec<Phase>, Block) {
-    let turns = block.nodes.iter().enumerate().filter(|(_, node)| node.op.is_host_op());
-    if turns.clone().next().is_none() {
+pub(crate) fn split_at_host_ops(block: Block) -> (Vec<Phase>, Block) {
+    let host_ops = block.nodes.iter().enumerate().filter(|(_, node)| node.op.is_host_op());
+    if host_ops.clone().next().is_none() {
         return (Vec::new(), block);
     }
     let mut done = block.table(false);
     block.params.iter().for_each(|&param| done[param] = true);
-    // What is not done yet of the nodes before `end` that `roots` need.
-    let slice = |done: &mut crate::ir::PerValue<bool>, roots: &[Value], end: usize| {
+    // Makes a segment of the nodes before `end` that `roots` need and that no earlier phase has computed.
+    let take_segment = |done: &mut crate::ir::PerValue<bool>, roots: &[Value], end: usize| {
         let mut wanted: FxHashSet<Value> = roots.iter().copied().collect();
         let mut nodes = Vec::new();
         for node in block.nodes[..end].iter().rev() {
@@ -41,33 +41,33 @@ pub(crate) fn phases(block: Block) -> (Vec<Phase>, Block) {
         let mut params: Vec<_> = operands.filter(|&operand| done[operand]).collect();
         params.sort();
         params.dedup();
-        let kept = nodes.iter().filter(|node| !is_copied(&node.op));
+        let kept = nodes.iter().filter(|node| !is_recomputed(&node.op));
         kept.flat_map(|node| &node.results).for_each(|&result| done[result] = true);
         Block { types: block.types.clone(), params, nodes, results: roots.to_vec() }
     };
 
     let mut early = Vec::new();
-    for (index, turn) in turns {
-        let straight = slice(&mut done, &turn.operands, index);
-        early.extend((!straight.nodes.is_empty()).then_some(Phase::Segment(straight)));
-        turn.results.iter().for_each(|&result| done[result] = true);
-        early.push(Phase::HostOp(turn.clone()));
+    for (index, host_op) in host_ops {
+        let segment = take_segment(&mut done, &host_op.operands, index);
+        early.extend((!segment.nodes.is_empty()).then_some(Phase::Segment(segment)));
+        host_op.results.iter().for_each(|&result| done[result] = true);
+        early.push(Phase::HostOp(host_op.clone()));
     }
     let passed_on: Vec<_> = block.results.iter().copied().filter(|&result| done[result]).collect();
-    let mut last = slice(&mut done, &block.results, block.nodes.len());
+    let mut last = take_segment(&mut done, &block.results, block.nodes.len());
     let params = block.params.iter().chain(&last.params).chain(&passed_on).copied();
     last.params = params.collect::<indexmap::IndexSet<_>>().into_iter().collect();
 
-    // A straight phase gives what its turn takes, and what later phases do.
+    // A segment gives the values that the next host op or any later phase reads.
     let mut read: FxHashSet<Value> = last.params.iter().copied().collect();
     for phase in early.iter_mut().rev() {
         match phase {
-            Phase::HostOp(turn) => read.extend(turn.operands.iter().filter(|&&operand| done[operand])),
-            Phase::Segment(straight) => {
-                let made = straight.nodes.iter().flat_map(|node| &node.results);
-                straight.results =
-                    made.filter(|it| read.contains(it) || straight.results.contains(it)).copied().collect();
-                read.extend(&straight.params);
+            Phase::HostOp(host_op) => read.extend(host_op.operands.iter().filter(|&&operand| done[operand])),
+            Phase::Segment(segment) => {
+                let made = segment.nodes.iter().flat_map(|node| &node.results);
+                segment.results =
+                    made.filter(|it| read.contains(it) || segment.results.contains(it)).copied().collect();
+                read.extend(&segment.params);
             }
         }
     }

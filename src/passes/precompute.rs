@@ -1,37 +1,36 @@
-//! Work that need not be repeated: packing right operands, and all that depends only on *settled*
-//! values. Those are constants, the state that a plan does not change, and the invariants of a `while`.
+//! Work that need not be repeated: prepacking weights, and precomputing all that depends only on values that stay
+//! the same. Those are constants, the state that a run leaves alone, and the invariants of a loop.
 
 use super::prune;
 use super::rewrite::{one, rewrite_with};
 use crate::error::Result;
-use crate::ir::ops::{Convolve, MatMul, Pack, RightLayout, Role, Scan};
+use crate::ir::ops::{Convolve, MatMul, Pack, RightLayout, Role, Scan, has_fast_kernels};
 use crate::ir::{Atom, Block, Op, PerValue};
-use crate::tensor::DType;
 
 /// How long a parameter of a block keeps its value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Constancy {
-    /// For one call of the block.
+    /// It may differ in each call of the block.
     PerCall,
-    /// For all rounds of a loop.
+    /// It is the same in all rounds of a loop.
     PerLoop,
-    /// From run to run.
+    /// It is the same from run to run, until the user sets it.
     AcrossRuns,
 }
 
-/// The values that last at least so long, given how long the parameters do.
+/// Marks the values that stay the same for at least as long as `least`, given the constancy of the parameters.
 fn constant_values(block: &Block, params: impl IntoIterator<Item = Constancy>, least: Constancy) -> PerValue<bool> {
-    let mut settled = block.table(false);
-    block.params.iter().zip(params).for_each(|(&param, constancy)| settled[param] = constancy >= least);
+    let mut constant = block.table(false);
+    block.params.iter().zip(params).for_each(|(&param, constancy)| constant[param] = constancy >= least);
     let changes = &mut |atom: &Atom| least == Constancy::AcrossRuns || atom.computed_name().is_some();
     for node in &block.nodes {
-        let is_settled = node.operands.iter().all(|&operand| settled[operand]) && !node.op.any_atom(changes);
-        node.results.iter().for_each(|&result| settled[result] = is_settled);
+        let is_constant = node.operands.iter().all(|&operand| constant[operand]) && !node.op.any_atom(changes);
+        node.results.iter().for_each(|&result| constant[result] = is_constant);
     }
-    settled
+    constant
 }
 
-/// Packs the right operand of a product ahead of time if it is settled, or invariant in a loop.
+/// Prepacks the right operand of each matmul that can be precomputed, or that is invariant in a scan.
 pub(super) fn prepack_weights(block: &Block, constancy: &[Constancy]) -> Result<Block> {
     let reused = |block: &Block, scan: Option<&Scan>| match scan {
         Some(scan) => {
@@ -49,7 +48,7 @@ pub(super) fn prepack_weights(block: &Block, constancy: &[Constancy]) -> Result<
         };
         let (a, b) = (site.operands[0], site.operands[1]);
         let shape = b.ty().fixed_shape().filter(|shape| shape.len() == 2)?;
-        (reused[site.node.operands[1]] && b.dtype() == DType::F32).then(|| {
+        (reused[site.node.operands[1]] && has_fast_kernels(b.dtype())).then(|| {
             let packed = b.apply(Pack { transposed: matmul.right == RightLayout::Transposed });
             let right = RightLayout::Packed(shape[matmul.right_axes()[1]]);
             one(match (site.op, MatMul { right, ..matmul }) {
@@ -60,25 +59,25 @@ pub(super) fn prepack_weights(block: &Block, constancy: &[Constancy]) -> Result<
     })
 }
 
-/// Splits off the values that other work reads and that last at least so long.
+/// Splits off the values that other work reads and that stay the same for at least as long as `least`.
 ///
 /// The first block computes them from the same parameters. The second is the rest, which takes
 /// them as further parameters.
 pub(crate) fn split_precomputed(block: &Block, params: &[Constancy], least: Constancy) -> (Block, Block) {
-    let settled = constant_values(block, params.iter().copied(), least);
+    let constant = constant_values(block, params.iter().copied(), least);
     let mut read = block.table(false);
-    for node in block.nodes.iter().filter(|node| !settled[node.results[0]]) {
+    for node in block.nodes.iter().filter(|node| !constant[node.results[0]]) {
         node.operands.iter().for_each(|&operand| read[operand] = true);
     }
-    let (mut once, mut rest) = (Block { results: Vec::new(), ..block.clone() }, block.clone());
+    let (mut precomputed, mut rest) = (Block { results: Vec::new(), ..block.clone() }, block.clone());
     rest.nodes.retain(|node| {
         let moves =
-            !matches!(node.op, Op::Constant(_)) && node.results.iter().any(|&result| settled[result] && read[result]);
+            !matches!(node.op, Op::Constant(_)) && node.results.iter().any(|&result| constant[result] && read[result]);
         if moves {
-            once.results.extend(&node.results);
+            precomputed.results.extend(&node.results);
         }
         !moves
     });
-    rest.params.extend(&once.results);
-    (prune(&once), prune(&rest))
+    rest.params.extend(&precomputed.results);
+    (prune(&precomputed), prune(&rest))
 }

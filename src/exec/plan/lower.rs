@@ -233,7 +233,7 @@ impl<'a> Lowering<'a> {
 
 /// Whether a node can fail once it has begun. Loops can, since they allocate as they go.
 fn can_fail(node: &Node) -> bool {
-    matches!(node.op, Op::Scan(_)) || node.op.checks_values()
+    node.op.describe().failure != crate::ir::ops::Failure::Never
 }
 
 /// What a profile shows beside the op's name.

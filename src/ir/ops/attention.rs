@@ -3,6 +3,7 @@
 //! Both are primitives so that their kernels need no padding and keep no weights. Their meaning is
 //! their definition on padded batches, which also serves other dtypes and further gradients.
 
+use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
 use super::{Grad, MatMul, OpDef, Types, Vjp, innermost_levels, require_same_dtype};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Dim, Type, Var, Vars};
@@ -37,7 +38,7 @@ impl Attention {
     }
 
     /// The weights `[n, heads, queries, keys]`, and the padded `q`, `k` and `v`.
-    fn weigh<'g>(self, operands: &[Var<'g>]) -> (Var<'g>, [Var<'g>; 3]) {
+    fn weights_and_operands<'g>(self, operands: &[Var<'g>]) -> (Var<'g>, [Var<'g>; 3]) {
         let [q, k, v] = [0, 1, 2].map(|operand| padded(operands[operand]));
         let scores = q.apply_with(MatMul::new(false, true), k) * self.scale.real();
         let mut scores = operands.get(3).map_or(scores, |&mask| scores + mask);
@@ -76,6 +77,16 @@ impl OpDef for Attention {
         format!("scale={}{}", self.scale, if self.is_causal { " causal" } else { "" })
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::InnerAxes]),
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Widened,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let (&[q, k, v], mask @ ([] | [_])) = operands.split_at(operands.len().min(3)) else {
             return Err(error!(Type, "takes 3 or 4 operands, not {}", operands.len()));
@@ -101,7 +112,7 @@ impl OpDef for Attention {
     }
 
     fn definition<'g>(&self, operands: &[Var<'g>]) -> Option<Vars<'g>> {
-        let (weights, [.., v]) = self.weigh(operands);
+        let (weights, [.., v]) = self.weights_and_operands(operands);
         Some(Vars::from_elem(unpadded(weights.apply_with(MatMul::PLAIN, v), operands[0]), 1))
     }
 
@@ -129,6 +140,10 @@ impl OpDef for AttentionGrad {
         self.0.attributes()
     }
 
+    fn describe(&self) -> Description {
+        Description { results: 3, ..self.0.describe() }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let (&dy, forward) = operands.split_last().ok_or_else(|| error!(Type, "has no operands"))?;
         ensure!(self.0.infer(forward)?[0] == *dy, Type, "the gradient does not have the result's type");
@@ -141,7 +156,7 @@ impl OpDef for AttentionGrad {
 
     fn definition<'g>(&self, operands: &[Var<'g>]) -> Option<Vars<'g>> {
         let (&dy, forward) = operands.split_last()?;
-        let ((weights, [q, k, v]), dy) = (self.0.weigh(forward), padded(dy));
+        let ((weights, [q, k, v]), dy) = (self.0.weights_and_operands(forward), padded(dy));
         let dw = dy.apply_with(MatMul::new(false, true), v);
         let ds = weights * (dw - (dw * weights).sum_keepdims(3)) * self.0.scale.real();
         let from_queries = |a: Var<'g>, b| a.apply_with(MatMul::new(true, false), b);

@@ -1,5 +1,6 @@
-//! The one op by which replicas of a sharded block meet.
+//! The one op by which the replicas of a sharded block exchange values.
 
+use super::description::{AxisFlow, Description, Failure, Halves, Splitting};
 use super::{OpDef, Reduction, Types};
 use crate::error::{Result, ensure};
 use crate::ir::Type;
@@ -29,6 +30,16 @@ impl OpDef for Collective {
             Merge::Reduce(Reduction::Max) => "max",
             Merge::Join(_) => "join",
         }))
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::OnResources,
+            splitting: Splitting::Never,
+            results: self.0.len(),
+            halves: Halves::Kept,
+        }
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::description::{AxisFlow, Splitting};
 use super::{Loop, LoopKind, Role, Yield};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::ir::{Atom, Block, Dim, Op, Type};
@@ -14,18 +15,19 @@ pub(crate) type While = Loop<Rounds>;
 /// What decides whether a round runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Control {
-    /// Its first operand, a carry, is true.
+    /// The first operand, a carry, is true.
     While,
-    /// It is the first, and its first operand, an invariant, is true.
+    /// It is the first round, and the first operand, an invariant, is true.
     When,
-    /// The count, which an earlier loop has defined.
+    /// Fewer rounds have run than the count, which an earlier loop has defined.
     Counted { reverse: bool },
 }
 
+/// The rounds that a [`While`] runs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Rounds {
     pub(crate) control: Control,
-    /// How many there are. A steered loop defines this symbol.
+    /// How many there are. A data-dependent loop defines this symbol.
     pub(crate) count: Dim,
     /// The sizes that the body defines, which mean nothing outside their round.
     pub(crate) locals: BTreeSet<Arc<str>>,
@@ -69,6 +71,15 @@ impl LoopKind for Rounds {
 
     fn attributes(&self) -> String {
         format!("rounds={}{}", self.count, if self.is_reversed() { " reverse" } else { "" })
+    }
+
+    /// Replicas run the same rounds, and each node of the body is judged by itself.
+    fn axis_flow(_: &While) -> AxisFlow {
+        AxisFlow::INDEPENDENT
+    }
+
+    fn splitting(_: &While) -> Splitting {
+        Splitting::Never
     }
 
     fn check(&self, body: &Block, roles: &[Role]) -> Result<()> {

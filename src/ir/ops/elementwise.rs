@@ -1,5 +1,6 @@
 //! Ops on corresponding elements of operands of one shape, with their meaning on scalars.
 
+use super::description::{AxisFlow, Description, Failure, Halves, Splitting};
 use super::{Grad, OpDef, Types, Vjp, exactly, require_same_dtype, require_same_shape};
 use crate::error::{Result, ensure};
 use crate::ir::Type;
@@ -150,6 +151,16 @@ impl OpDef for Unary {
         self.row().0
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Widened,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [x] = exactly(operands)?;
         self.row().1.require(x)?;
@@ -255,6 +266,16 @@ impl OpDef for Binary {
         self.row().0
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Widened,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         Ok([self.row().1.require_pair(operands)?.clone()].into())
     }
@@ -317,6 +338,16 @@ impl OpDef for Compare {
         self.row().0
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         Ok([self.row().1.require_pair(operands)?.with_dtype(DType::Bool)].into())
     }
@@ -329,6 +360,16 @@ pub(crate) struct Select;
 impl OpDef for Select {
     fn name(&self) -> &'static str {
         "select"
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
@@ -354,6 +395,16 @@ impl OpDef for Cast {
         "cast"
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [x] = exactly(operands)?;
         Ok([x.with_dtype(self.0)].into())
@@ -372,6 +423,16 @@ pub(crate) struct StopGradient;
 impl OpDef for StopGradient {
     fn name(&self) -> &'static str {
         "stop_gradient"
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {

@@ -1,13 +1,14 @@
 //! Fused regions, and which nodes can be in one.
 
-use super::{Op, OpDef, Types};
+use super::description::{AxisFlow, Description, Halves, Mixed, Splitting};
+use super::{Op, OpDef, Types, has_fast_kernels};
 use crate::error::{Result, ensure};
 use crate::ir::{Block, Dim, Node, Type};
 use crate::tensor::DType;
 
 /// Nodes that run together over tiles of rows, so that their intermediate values stay in cache.
 ///
-/// Each value is seen as `rows` rows of some width. The first node may be a matrix product, of
+/// Each value is seen as `rows` rows of some width. The first node may be a matmul, of
 /// which the others are then an elementwise epilogue. Regions are made after gradients are taken.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Fused {
@@ -18,6 +19,16 @@ pub(crate) struct Fused {
 impl OpDef for Fused {
     fn name(&self) -> &'static str {
         "fused"
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::InnerAxes]),
+            failure: self.body.failure(),
+            splitting: Splitting::Allowed,
+            results: self.body.results.len(),
+            halves: Halves::Kept,
+        }
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
@@ -48,14 +59,13 @@ pub(crate) struct Rowwise {
 }
 
 impl Rowwise {
-    /// Describes `node`, if it is of f32 and truth values and works on rows.
+    /// Describes `node`, if it works on rows and its values are truth values or have fast kernels.
     pub(crate) fn of(block: &Block, node: &Node) -> Option<Rowwise> {
-        let (operands, [result]) = (block.types_of(&node.operands), &node.results[..]) else {
-            return None;
-        };
+        let [result] = &node.results[..] else { return None };
+        let operands = block.types_of(&node.operands);
         let result = &block.types[*result];
-        let tuned = |ty: &&Type| matches!(ty.dtype(), DType::F32 | DType::Bool);
-        if !operands.iter().chain([&result]).all(tuned) || !node.op.def().requirements(&operands).is_empty() {
+        let fits_region = |ty: &&Type| has_fast_kernels(ty.dtype()) || ty.dtype() == DType::Bool;
+        if !operands.iter().chain([&result]).all(fits_region) || !node.op.def().requirements(&operands).is_empty() {
             return None;
         }
         // A vector is a column, unless it is being reduced.
@@ -76,8 +86,9 @@ impl Rowwise {
                 (Reading::ByRow, true)
             }
             Op::Concat(concat) if is_last(concat.axis) && operands.iter().all(fixed_width) => (Reading::ByRow, false),
-            Op::Reduce(reduce) if reduce.axes == [operands[0].rank() - 1] && result.dtype() == DType::F32 => {
-                (rows, width) = (result.count(), operands[0].shape()[reduce.axes[0]].clone());
+            Op::Reduce(reduce) if reduce.axes == [operands[0].rank() - 1] && has_fast_kernels(result.dtype()) => {
+                rows = result.count();
+                width = operands[0].shape()[reduce.axes[0]].clone();
                 (Reading::ByRow, false)
             }
             Op::Broadcast(_) => match operands[0].shape().split_last() {

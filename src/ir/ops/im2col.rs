@@ -2,13 +2,14 @@
 
 use rillgraph_kernels::matmul::winograd::TERMS;
 
+use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
 use super::window::{describe, windowed_shape};
-use super::{Conv, Factor, MatMul, OpDef, Types, WindowAxis, exactly};
+use super::{Conv, Factor, MatMul, OpDef, Reduction, Types, WindowAxis, exactly};
 use crate::error::{Result, ensure};
 use crate::ir::{Dim, Type};
 
-/// Lays `[batch, spatial..., channels]` out as a matrix with a row for each place of a window, and
-/// the channels of each tap side by side.
+/// Lays `[batch, spatial..., channels]` out as a matrix with a row for each position of a window, and
+/// the channels under each tap side by side.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Im2col {
     pub(crate) window_axes: Vec<WindowAxis>,
@@ -23,16 +24,26 @@ impl OpDef for Im2col {
         describe(&self.window_axes)
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::InnerAxes]),
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [x] = exactly(operands)?;
-        let mut places = windowed_shape(&self.window_axes, x.shape(), 1)?;
+        let mut positions = windowed_shape(&self.window_axes, x.shape(), 1)?;
         let width =
-            self.window_axes.iter().fold(places.remove(x.rank() - 1), |width, window_axis| width * window_axis.size);
-        Ok([x.with_shape([Dim::product(&places), width])].into())
+            self.window_axes.iter().fold(positions.remove(x.rank() - 1), |width, window_axis| width * window_axis.size);
+        Ok([x.with_shape([Dim::product(&positions), width])].into())
     }
 }
 
-/// Adds the elements of an unfolded matrix onto their places in zeros of `shape`.
+/// The adjoint of [`Im2col`]: adds each element of a matrix onto the pixel that it came from, in zeros of `shape`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Col2im {
     pub(crate) im2col: Im2col,
@@ -48,6 +59,16 @@ impl OpDef for Col2im {
         self.im2col.attributes()
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::InnerAxes]),
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Widened,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [matrix] = exactly(operands)?;
         let result = matrix.with_shape(&self.shape);
@@ -56,7 +77,7 @@ impl OpDef for Col2im {
     }
 }
 
-/// A product whose left operand is its first one unfolded, although that matrix is never made.
+/// A matmul whose left operand is the [`Im2col`] of its first operand, although that matrix is never stored.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Convolve {
     pub(crate) im2col: Im2col,
@@ -66,10 +87,10 @@ pub(crate) struct Convolve {
 }
 
 impl Convolve {
-    /// The type of the product's left operand.
+    /// The type of the matmul's left operand.
     pub(crate) fn left(&self, x: &Type) -> Result<Type> {
-        let unfolded = self.im2col.infer(&[x])?.remove(0);
-        Ok(if self.is_winograd { unfolded.with_dim(1, x.shape()[x.rank() - 1].clone() * TERMS) } else { unfolded })
+        let matrix = self.im2col.infer(&[x])?.remove(0);
+        Ok(if self.is_winograd { matrix.with_dim(1, x.shape()[x.rank() - 1].clone() * TERMS) } else { matrix })
     }
 }
 
@@ -80,6 +101,16 @@ impl OpDef for Convolve {
 
     fn attributes(&self) -> String {
         format!("{} {}", self.im2col.attributes(), self.matmul.attributes()).trim().to_owned()
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::InnerAxes]).and_reduces(Reduction::Sum),
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Widened,
+        }
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
@@ -105,8 +136,13 @@ impl OpDef for Depthwise {
         describe(&self.0.window_axes)
     }
 
+    fn describe(&self) -> Description {
+        self.0.describe()
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
-        let ([a, b], Conv { gives, window_axes, groups, spatial }) = (exactly(operands)?, &self.0);
+        let [a, b] = exactly(operands)?;
+        let Conv { gives, window_axes, groups, spatial } = &self.0;
         let batch = if *gives == Factor::Input { b } else { a }.dim(0)?;
         let input = [std::slice::from_ref(batch), spatial, &[(*groups).into()]].concat();
         let weight =
@@ -115,9 +151,5 @@ impl OpDef for Depthwise {
         let result = &shapes[*gives as usize];
         ensure!(self.0.factors(&[a, b], result) == shapes.each_ref(), Type, "the shapes disagree");
         Ok([result.clone()].into())
-    }
-
-    fn mixes_rows(&self, operands: &[&Type]) -> bool {
-        self.0.mixes_rows(operands)
     }
 }

@@ -1,6 +1,7 @@
 //! Ops that take integer indices. An index out of range fails the run, unless the op says otherwise.
 
-use super::{Binary, Compare, Grad, OpDef, Types, Vjp, exactly};
+use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
+use super::{Binary, Compare, Grad, OpDef, Reduction, Types, Vjp, exactly};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Dim, Type, Var};
 use crate::tensor::{DType, Scalar};
@@ -23,15 +24,21 @@ impl OpDef for Gather {
         "gather"
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::OperandAxis { operand: 0, axis: 0 }]),
+            failure: Failure::OnValues,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [table, indices] = exactly(operands)?;
         table.dim(0)?;
         let shape = indices.require_integer()?.shape().iter().chain(&table.shape()[1..]);
         Ok([table.with_shape(shape)].into())
-    }
-
-    fn mixes_rows(&self, operands: &[&Type]) -> bool {
-        operands[0].mentions_active()
     }
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, _: usize) -> Grad<'g> {
@@ -51,16 +58,22 @@ impl OpDef for ScatterAdd {
         "scatter_add"
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::Sizes]).and_reduces(Reduction::Sum),
+            failure: Failure::OnValues,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Widened,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [terms, indices] = exactly(operands)?;
         Binary::Add.infer(&[terms, terms])?;
         let row = terms.shape().strip_prefix(indices.require_integer()?.shape());
         let row = row.ok_or_else(|| error!(Type, "needs one index for each row"))?;
         Ok([terms.with_shape([&self.rows].into_iter().chain(row))].into())
-    }
-
-    fn mixes_rows(&self, _: &[&Type]) -> bool {
-        true
     }
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, _: usize) -> Grad<'g> {
@@ -78,16 +91,22 @@ impl OpDef for Scatter {
         "scatter"
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::OperandAxis { operand: 0, axis: 0 }, Mixed::Operand(1)]),
+            failure: Failure::Never,
+            splitting: Splitting::Never,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [table, indices, rows] = exactly(operands)?;
         ensure!(indices.dtype() == DType::I64 && indices.rank() == 1, Type, "expected a vector of indices");
         let expected = &Gather.infer(&[table, indices])?[0];
         ensure!(rows == expected, Type, "the new rows must be {expected}, not {rows}");
         Ok([table.clone()].into())
-    }
-
-    fn mixes_rows(&self, _: &[&Type]) -> bool {
-        true
     }
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, operand: usize) -> Grad<'g> {
@@ -122,14 +141,20 @@ impl OpDef for ArgSort {
         "argsort"
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::LastAxis]),
+            failure: Failure::Never,
+            splitting: Splitting::Never,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [x] = exactly(operands)?;
         x.dim(0)?;
         Ok([Compare::Less.infer(&[x, x])?[0].with_dtype(DType::I64)].into())
-    }
-
-    fn mixes_rows(&self, operands: &[&Type]) -> bool {
-        operands[0].rank() == 1
     }
 }
 
@@ -142,6 +167,16 @@ pub(crate) struct OneHot {
 impl OpDef for OneHot {
     fn name(&self) -> &'static str {
         "one_hot"
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::Sizes]),
+            failure: Failure::OnValues,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {

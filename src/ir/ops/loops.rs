@@ -3,6 +3,7 @@
 use std::fmt::Debug;
 use std::hash::Hash;
 
+use super::description::{AxisFlow, Description, Failure, Halves, Splitting};
 use super::{OpDef, Types};
 use crate::error::{Result, ensure};
 use crate::ir::{Block, Op, Type, Value};
@@ -42,6 +43,12 @@ pub(crate) trait LoopKind: Clone + Debug + Eq + Hash {
 
     fn attributes(&self) -> String;
 
+    /// How a loop of this kind treats the axes of its operands.
+    fn axis_flow(looped: &Loop<Self>) -> AxisFlow;
+
+    /// Whether threads can share the work of a loop of this kind.
+    fn splitting(looped: &Loop<Self>) -> Splitting;
+
     /// Checks what this kind of loop asks beyond the common rules.
     fn check(&self, body: &Block, roles: &[Role]) -> Result<()>;
 
@@ -54,7 +61,7 @@ pub(crate) trait LoopKind: Clone + Debug + Eq + Hash {
     /// The same steps in the opposite order.
     fn reversed(&self) -> Self;
 
-    /// Whether the first operand decides if a step runs.
+    /// Whether the value of the first operand decides if a step runs, so that the count is not known beforehand.
     fn is_data_dependent(&self) -> bool {
         false
     }
@@ -108,14 +115,28 @@ impl<C: LoopKind> OpDef for Loop<C> {
         self.span.attributes()
     }
 
+    fn describe(&self) -> Description {
+        // A loop allocates as it goes, so it can fail even if its body cannot.
+        let failure = self.body.failure().max(Failure::OnResources);
+        Description {
+            axes: C::axis_flow(self),
+            failure,
+            splitting: C::splitting(self),
+            results: self.yields.len(),
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let Loop { span, body, roles, yields } = self;
-        let counts = [operands.len(), roles.len(), yields.len()];
-        let matched = counts == [body.params.len(), body.params.len(), body.results.len()];
+        let matched = operands.len() == body.params.len()
+            && roles.len() == body.params.len()
+            && yields.len() == body.results.len();
         ensure!(matched, Type, "the operands and results do not match the body");
         span.check(body, roles)?;
         for (index, ((param, role), operand)) in self.params().zip(operands).enumerate() {
-            let (expected, found) = (span.inner_type(operand, role)?, &body.types[param]);
+            let expected = span.inner_type(operand, role)?;
+            let found = &body.types[param];
             ensure!(expected == *found, Type, "the body takes {found}, not {expected}");
             ensure!(role != Role::Invariant || !found.mentions_active(), Type, "{found} is captured");
             let updates = yields.iter().filter(|&&how| how == Yield::Carry(index)).count();

@@ -1,12 +1,13 @@
-//! The matrix product.
+//! Matrix multiplication, and prepacking its right operand.
 
 use rillgraph_kernels::matmul::packed_width;
 
-use super::{Binary, Grad, OpDef, Types, Vjp, exactly, require_same_dtype};
+use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
+use super::{Binary, Grad, OpDef, Reduction, Types, Vjp, exactly, require_same_dtype};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Dim, Type, Var};
 
-/// How the right operand of a product is stored.
+/// How the right operand of a matmul is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum RightLayout {
     Plain,
@@ -62,6 +63,16 @@ impl OpDef for MatMul {
         .to_owned()
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::reduces(Reduction::Sum),
+            failure: Failure::Never,
+            splitting: Splitting::FastKernelOnly,
+            results: 1,
+            halves: Halves::Widened,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [a, b] = exactly(operands)?;
         require_same_dtype(a, b)?;
@@ -79,8 +90,10 @@ impl OpDef for MatMul {
     }
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, operand: usize) -> Grad<'g> {
-        let ((a, _, dy), b) = (cx.parts(), cx.operands[1]);
-        let (ta, tb) = (self.transpose_left, self.right == RightLayout::Transposed);
+        let (a, _, dy) = cx.parts();
+        let b = cx.operands[1];
+        let ta = self.transpose_left;
+        let tb = self.right == RightLayout::Transposed;
         let matmul = |x: Var<'g>, tx, y, ty| x.apply_with(MatMul::new(tx, ty), y);
         Grad::Whole(match operand {
             0 if ta => matmul(b, tb, dy, true),
@@ -91,8 +104,8 @@ impl OpDef for MatMul {
     }
 }
 
-/// Lays out the right operand of a product for the kernel, so that many products can share the
-/// work. Only a product can read the result. It is added after gradients are taken.
+/// Prepacks the right operand of a matmul in the layout that the kernel reads, so that many matmuls can share
+/// that work. Only a matmul can read the result. It is added after gradients are taken.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Pack {
     pub(crate) transposed: bool,
@@ -105,6 +118,16 @@ impl OpDef for Pack {
 
     fn attributes(&self) -> String {
         if self.transposed { "transposed" } else { "" }.to_owned()
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::Operand(0)]),
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {

@@ -1,8 +1,11 @@
-//! The primitive ops. Each states its type rule and its gradient, and knows nothing of kernels.
+//! The primitive ops. Each states its type rule, its [`Description`] and its gradient, and knows nothing of kernels.
+//!
+//! To add one, implement [`OpDef`] for a struct and list that in `all_ops!` below. The compiler then asks for the rest.
 
 mod attention;
 mod collective;
 mod control;
+mod description;
 mod elementwise;
 mod fused;
 mod im2col;
@@ -29,6 +32,7 @@ use smallvec::SmallVec;
 pub(crate) use self::attention::{Attention, AttentionGrad};
 pub(crate) use self::collective::{Collective, Merge};
 pub(crate) use self::control::{Control, Rounds, While};
+pub(crate) use self::description::{Description, Failure, Halves, Splitting, has_fast_kernels};
 pub(crate) use self::elementwise::{Binary, Cast, Compare, Select, StopGradient, Unary};
 pub(crate) use self::fused::{Fused, Reading, Rowwise};
 pub(crate) use self::im2col::{Col2im, Convolve, Depthwise, Im2col};
@@ -55,6 +59,7 @@ pub(crate) type Types = SmallVec<[Type; 1]>;
 
 /// What every op says about itself.
 pub(crate) trait OpDef {
+    /// Its name in the IR's text.
     fn name(&self) -> &'static str;
 
     /// What the text form shows after the operands, beyond what the result types say.
@@ -62,6 +67,10 @@ pub(crate) trait OpDef {
         String::new()
     }
 
+    /// The facts that passes and the executor rely on.
+    fn describe(&self) -> Description;
+
+    /// The types of its results, or an error if it cannot take operands of these types.
     fn infer(&self, operands: &[&Type]) -> Result<Types>;
 
     /// What a run must check because the types cannot show it. The operands passed `infer`.
@@ -69,18 +78,13 @@ pub(crate) trait OpDef {
         Vec::new()
     }
 
-    /// Whether a row of a result can depend on other rows of an operand, even though the types
-    /// keep the row axis. Ops that drop or move that axis need not say so.
-    fn mixes_rows(&self, _operands: &[&Type]) -> bool {
-        false
-    }
-
-    /// How its kernel groups the rows of its values: for each, a chain of levels, outermost first.
+    /// The sequence levels whose offsets its kernel is given. Each inner list has the levels of one ragged axis,
+    /// outermost first.
     fn groupings(&self, _operands: &[&Type]) -> Vec<Vec<Dim>> {
         Vec::new()
     }
 
-    /// Its results in terms of other ops, for one that has a kernel only for f32. This gives its
+    /// Its results in terms of other ops, for an op that has only a fast kernel. The definition gives its
     /// meaning, its other dtypes, and the gradients that it has no rule for.
     fn definition<'g>(&self, _operands: &[Var<'g>]) -> Option<Vars<'g>> {
         None
@@ -156,7 +160,8 @@ fn require_same_shape(a: &Type, b: &Type) -> Result<()> {
     Ok(())
 }
 
-macro_rules! ops {
+/// Defines the enum [`Op`].
+macro_rules! define_op {
     ($($op:ident),+; shared $($shared:ident),+) => {
         /// A primitive op with its attributes.
         #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -188,18 +193,27 @@ macro_rules! ops {
     };
 }
 
-ops! {
-    Constant, Fill, Size, Lengths, Iota, Training, Random, Sizing,
-    Unary, Binary, Compare, Select, Cast, StopGradient, NanCheck,
-    Reshape, Conform, Broadcast, SumTo, Transpose, Slice, Concat,
-    Gather, ScatterAdd, Scatter, OneHot, Take, Spread, ArgSort,
-    Reduce, ArgMax, Cumulative, Softmax, Normalize, Orthonormalize,
-    MatMul, Pack, Attention, AttentionGrad,
-    Conv, WindowPool, Unpool, Im2col, Col2im, Convolve, Depthwise,
-    SegmentReduce, SegmentMask, SegmentExpand,
-    Collective;
-    shared Scan, While, Fused
+/// Hands the list of all ops to another macro. The `shared` ones have a body, and are held in an `Arc`.
+macro_rules! all_ops {
+    ($then:ident) => {
+        $then! {
+            Constant, Fill, Size, Lengths, Iota, Training, Random, Sizing,
+            Unary, Binary, Compare, Select, Cast, StopGradient, NanCheck,
+            Reshape, Conform, Broadcast, SumTo, Transpose, Slice, Concat,
+            Gather, ScatterAdd, Scatter, OneHot, Take, Spread, ArgSort,
+            Reduce, ArgMax, Cumulative, Softmax, Normalize, Orthonormalize,
+            MatMul, Pack, Attention, AttentionGrad,
+            Conv, WindowPool, Unpool, Im2col, Col2im, Convolve, Depthwise,
+            SegmentReduce, SegmentMask, SegmentExpand,
+            Collective;
+            shared Scan, While, Fused
+        }
+    };
 }
+
+pub(crate) use all_ops;
+
+all_ops!(define_op);
 
 /// The ops whose attributes have a list of sizes, as a pattern that binds it.
 macro_rules! with_sizes {
@@ -215,7 +229,7 @@ macro_rules! with_sizes {
     };
 }
 
-/// Likewise for one size.
+/// The ops whose attributes have one size, as a pattern that binds it.
 macro_rules! with_size {
     ($size:ident) => {
         Op::Size(Size { dim: $size, .. })
@@ -228,7 +242,57 @@ macro_rules! with_size {
     };
 }
 
+/// The ops whose attributes have no size, as a pattern. They are listed so that a new op must be put in a group.
+macro_rules! without_sizes {
+    () => {
+        Op::Constant(_)
+            | Op::Training(_)
+            | Op::Unary(_)
+            | Op::Binary(_)
+            | Op::Compare(_)
+            | Op::Select(_)
+            | Op::Cast(_)
+            | Op::StopGradient(_)
+            | Op::NanCheck(_)
+            | Op::Transpose(_)
+            | Op::Concat(_)
+            | Op::Gather(_)
+            | Op::Scatter(_)
+            | Op::Take(_)
+            | Op::ArgSort(_)
+            | Op::Reduce(_)
+            | Op::ArgMax(_)
+            | Op::Cumulative(_)
+            | Op::Softmax(_)
+            | Op::Normalize(_)
+            | Op::Orthonormalize(_)
+            | Op::MatMul(_)
+            | Op::Pack(_)
+            | Op::Attention(_)
+            | Op::AttentionGrad(_)
+            | Op::WindowPool(_)
+            | Op::Unpool(_)
+            | Op::Im2col(_)
+            | Op::Convolve(_)
+            | Op::SegmentReduce(_)
+            | Op::SegmentMask(_)
+            | Op::Collective(_)
+            | Op::Fused(_)
+    };
+}
+
+impl Block {
+    /// The worst way in which any of its nodes can fail.
+    fn failure(&self) -> Failure {
+        self.nodes.iter().map(|node| node.op.describe().failure).max().unwrap_or(Failure::Never)
+    }
+}
+
 impl Op {
+    pub(crate) fn describe(&self) -> Description {
+        self.def().describe()
+    }
+
     pub(crate) fn name(&self) -> &'static str {
         self.def().name()
     }
@@ -259,7 +323,7 @@ impl Op {
         block.ok().filter(|block| !block.results.is_empty())
     }
 
-    /// If it is a product: its layout, and its rows, depth and columns for operands of these types.
+    /// If it is a matmul or an im2col convolution: its layout, and its rows, depth and columns for these operands.
     pub(crate) fn as_matmul(&self, operands: &[&Type]) -> Option<(MatMul, [Dim; 3])> {
         let (layout, left) = match self {
             Op::MatMul(layout) => (*layout, operands[0].clone()),
@@ -283,8 +347,8 @@ impl Op {
         }
     }
 
-    /// Whether it is a *turn*: an op after which a run may know more sizes, go another way, or hear from
-    /// other replicas.
+    /// Whether it is a *host op*, which the caller's thread runs between plans. After one, a run may know more
+    /// sizes, take another branch, or have values from other replicas.
     pub(crate) fn is_host_op(&self) -> bool {
         matches!(self, Op::Sizing(_) | Op::While(_) | Op::Collective(_))
     }
@@ -298,20 +362,8 @@ impl Op {
         }
     }
 
-    /// Whether some values of its operands, as opposed to their sizes, would fail the run.
-    pub(crate) fn checks_values(&self) -> bool {
-        matches!(self, Op::Gather(_) | Op::ScatterAdd(_) | Op::OneHot(_) | Op::NanCheck(_))
-            || matches!(self, Op::Take(take) if take.is_checked)
-            || self.body().is_some_and(|body| body.nodes.iter().any(|node| node.op.checks_values()))
-    }
-
     pub(crate) fn result_count(&self) -> usize {
-        match self {
-            Op::Normalize(_) | Op::Sizing(Sizing { measure: Measure::Unique, .. }) => 2,
-            Op::AttentionGrad(_) => 3,
-            Op::Collective(collective) => collective.0.len(),
-            _ => self.body().map_or(1, |body| body.results.len()),
-        }
+        self.describe().results
     }
 
     /// The sizes among the attributes, in the terms of the enclosing block.
@@ -324,7 +376,7 @@ impl Op {
             Op::Slice(slice) => &slice.bounds,
             Op::Scan(scan) => from_ref(&scan.span.level),
             Op::While(looped) => from_ref(&looped.span.count),
-            _ => &[],
+            without_sizes!() => &[],
         }
     }
 
@@ -346,7 +398,7 @@ impl Op {
             Op::Slice(slice) => slice.bounds = slice.bounds.each_ref().map(map),
             Op::Scan(scan) => Arc::make_mut(scan).span.level = map(&scan.span.level),
             Op::While(looped) => Arc::make_mut(looped).span.count = map(&looped.span.count),
-            _ => debug_assert!(self.dims().is_empty()),
+            without_sizes!() => {}
         }
         op
     }

@@ -2,7 +2,8 @@
 
 use std::borrow::Cow;
 
-use super::{Grad, OpDef, Relation, Requirement, Types, Vjp, exactly, require_same_dtype};
+use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
+use super::{Grad, OpDef, Reduction, Relation, Requirement, Types, Vjp, exactly, require_same_dtype};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Dim, Type};
 
@@ -15,6 +16,16 @@ pub(crate) struct Reshape {
 impl OpDef for Reshape {
     fn name(&self) -> &'static str {
         "reshape"
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
@@ -46,6 +57,16 @@ pub(crate) struct Conform {
 impl OpDef for Conform {
     fn name(&self) -> &'static str {
         "conform"
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
@@ -99,6 +120,16 @@ impl OpDef for Broadcast {
         "broadcast"
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [x] = exactly(operands)?;
         require_stretchable(x.shape(), &self.shape)?;
@@ -130,6 +161,16 @@ pub(crate) struct SumTo {
 impl OpDef for SumTo {
     fn name(&self) -> &'static str {
         "sum_to"
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::reduces(Reduction::Sum),
+            failure: Failure::Never,
+            splitting: Splitting::Never,
+            results: 1,
+            halves: Halves::Widened,
+        }
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
@@ -177,6 +218,16 @@ impl OpDef for Transpose {
         format!("order={:?}", self.order)
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [x] = exactly(operands)?;
         let (order, rank) = (&self.order, x.rank());
@@ -207,6 +258,16 @@ impl OpDef for Slice {
         format!("axis={} {}..{}", self.axis, self.bounds[0], self.bounds[1])
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::Axis(self.axis), Mixed::Sizes]),
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [x] = exactly(operands)?;
         let ([start, end], size) = (&self.bounds, x.dim(self.axis)?);
@@ -222,10 +283,6 @@ impl OpDef for Slice {
         let rest = size.clone() - start;
         let pairs = [(start, end), (end, size), (&rest, size)].into_iter();
         pairs.filter_map(|(a, b)| Requirement::unless_evident(Relation::AtMost, a, b)).collect()
-    }
-
-    fn mixes_rows(&self, _: &[&Type]) -> bool {
-        self.axis == 0
     }
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, _: usize) -> Grad<'g> {
@@ -248,6 +305,16 @@ impl OpDef for Concat {
         format!("axis={}", self.axis)
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::Axis(self.axis)]),
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let first = operands.first().ok_or_else(|| error!(Type, "there is nothing to join"))?;
         let (axis, mut total) = (self.axis, Dim::from(0));
@@ -258,10 +325,6 @@ impl OpDef for Concat {
             ensure!(fits, Type, "the shapes differ in more than axis {axis}");
         }
         Ok([first.with_dim(axis, total)].into())
-    }
-
-    fn mixes_rows(&self, _: &[&Type]) -> bool {
-        self.axis == 0
     }
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, operand: usize) -> Grad<'g> {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::description::{AxisFlow, Description, Failure, Halves, Splitting};
 use super::{OpDef, Types, exactly};
 use crate::error::{Error, Result, error};
 use crate::ir::{Dim, Type};
@@ -28,6 +29,16 @@ impl NanCheck {
 impl OpDef for NanCheck {
     fn name(&self) -> &'static str {
         "nan_check"
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::OnValues,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {

@@ -1,5 +1,6 @@
 //! Ops that rescale along an axis. They are primitives for the sake of their short gradients.
 
+use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
 use super::{Grad, OpDef, Types, Vjp, exactly};
 use crate::error::{Result, ensure};
 use crate::ir::Type;
@@ -21,14 +22,20 @@ impl OpDef for Softmax {
         format!("axis={}", self.axis)
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::Axis(self.axis)]),
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Widened,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [x] = exactly(operands)?;
         x.require_float()?.dim(self.axis)?;
         Ok([x.clone()].into())
-    }
-
-    fn mixes_rows(&self, _: &[&Type]) -> bool {
-        self.axis == 0
     }
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, _: usize) -> Grad<'g> {
@@ -58,15 +65,21 @@ impl OpDef for Normalize {
         format!("axis={} epsilon={}", self.axis, self.epsilon)
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::Axis(self.axis)]),
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 2,
+            halves: Halves::Widened,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [x] = exactly(operands)?;
         x.require_float()?.dim(self.axis)?;
         ensure!(self.epsilon.real() >= 0.0, Type, "epsilon must be at least 0, not {}", self.epsilon);
         Ok([x.clone(), x.with_dim(self.axis, 1)].into_iter().collect())
-    }
-
-    fn mixes_rows(&self, _: &[&Type]) -> bool {
-        self.axis == 0
     }
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, _: usize) -> Grad<'g> {
@@ -103,13 +116,19 @@ impl OpDef for Orthonormalize {
         "orthonormalize"
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::Operand(0)]),
+            failure: Failure::Never,
+            splitting: Splitting::Never,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [x] = exactly(operands)?;
         ensure!(x.rank() == 2 && x.dtype() == crate::DType::F64, Type, "expected a matrix of f64");
         Ok([x.clone()].into())
-    }
-
-    fn mixes_rows(&self, _: &[&Type]) -> bool {
-        true
     }
 }

@@ -1,5 +1,6 @@
 //! Random numbers, as a pure function of keys.
 
+use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
 use super::{OpDef, Types, exactly};
 use crate::error::{Result, ensure};
 use crate::ir::Type;
@@ -70,6 +71,16 @@ impl OpDef for Random {
             Distribution::Keys => "keys",
             Distribution::Uniform => "uniform",
             Distribution::Normal => "normal",
+        }
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::Sizes]),
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
         }
     }
 

@@ -1,5 +1,6 @@
 //! Reductions over dense axes.
 
+use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
 use super::{Binary, Compare, Grad, OpDef, Relation, Requirement, Types, Vjp, exactly};
 use crate::error::{Result, ensure};
 use crate::ir::{Dim, Type};
@@ -52,6 +53,16 @@ impl OpDef for Reduce {
         format!("axes={:?}", self.axes)
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::reduces(self.reduction),
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Widened,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [x] = exactly(operands)?;
         self.reduction.combiner().infer(&[x, x])?;
@@ -101,6 +112,16 @@ impl OpDef for ArgMax {
         format!("axis={}", self.axis)
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::Axis(self.axis)]),
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let max = Reduce { reduction: Reduction::Max, axes: vec![self.axis], keep: false };
         Ok([max.infer(operands)?[0].with_dtype(DType::I64)].into())
@@ -116,7 +137,7 @@ impl OpDef for ArgMax {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Cumulative {
     pub(crate) axis: usize,
-    /// Whether it takes products, and not sums.
+    /// Whether it multiplies the elements, rather than adding them.
     pub(crate) multiplies: bool,
     pub(crate) reverse: bool,
 }
@@ -136,14 +157,20 @@ impl OpDef for Cumulative {
         format!("axis={}{}", self.axis, if self.reverse { " reverse" } else { "" })
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::Axis(self.axis)]),
+            failure: Failure::Never,
+            splitting: Splitting::Never,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [x] = exactly(operands)?;
         x.dim(self.axis)?;
         self.combiner().infer(&[x, x])
-    }
-
-    fn mixes_rows(&self, _: &[&Type]) -> bool {
-        self.axis == 0
     }
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, _: usize) -> Grad<'g> {

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Loop, LoopKind, Relation, Role, Yield};
+use super::description::{AxisFlow, Mixed, Splitting};
+use super::{Loop, LoopKind, Reduction, Relation, Role, Yield};
 use crate::error::{Result, ensure, error};
-use crate::ir::{Atom, Block, Dim, Node, Op, Type};
+use crate::ir::{Atom, Block, Dim, Node, Op, Type, Value};
 
 /// The sequences that a scan runs over.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -67,6 +68,22 @@ impl LoopKind for Span {
         format!("{}{}", self.level, if self.reverse { " reverse" } else { "" })
     }
 
+    fn axis_flow(scan: &Scan) -> AxisFlow {
+        let mixed = |(operand, role): (usize, &Role)| match role {
+            Role::Invariant => Mixed::Operand(operand),
+            Role::Step | Role::Static | Role::Carry => Mixed::OperandInnerAxes(operand),
+        };
+        AxisFlow::mixes(Vec::from_iter(scan.roles.iter().enumerate().map(mixed))).and_reduces(Reduction::Sum)
+    }
+
+    /// Threads take whole sequences. That rules out a sum over all sequences, whose order would then depend on the
+    /// threads, and a NaN check, which must find the same first NaN however the loop is split.
+    fn splitting(scan: &Scan) -> Splitting {
+        let sums_over_all = scan.results().any(|(value, how)| scan.is_sum_over_all(value, how));
+        let checks_nan = scan.body.any_op(&|op| matches!(op, Op::NanCheck(_)));
+        if sums_over_all || checks_nan { Splitting::Never } else { Splitting::Allowed }
+    }
+
     fn check(&self, body: &Block, _: &[Role]) -> Result<()> {
         ensure!(self.level.is_ragged(), Type, "{} is no level", self.level);
         ensure!(!body.nodes.iter().any(|node| node.op.is_host_op()), Type, "a step cannot learn sizes or branch");
@@ -90,7 +107,8 @@ impl LoopKind for Span {
         if role == Role::Invariant {
             return Ok(ty.clone());
         }
-        let (rows, outer) = (ty.dim(0)?, self.outer_rows(role));
+        let rows = ty.dim(0)?;
+        let outer = self.outer_rows(role);
         let inner = ty.with_dim(0, rows.replace(outer, &Dim::active()));
         let item = if role == Role::Step { "step" } else { "sequence" };
         let fits = self.outer_type(&inner, role).as_ref() == Some(ty);
@@ -118,17 +136,27 @@ fn has_rows(ty: &Type) -> bool {
 pub(crate) type Scan = Loop<Span>;
 
 impl Scan {
+    /// Whether a yielded value is summed over all sequences, rather than for each.
+    pub(crate) fn is_sum_over_all(&self, value: Value, how: Yield) -> bool {
+        how == Yield::Sum && !self.body.types[value].mentions_active()
+    }
+
     /// Whether a node of a body gives each sequence a result that depends on that sequence alone.
     pub(crate) fn is_rowwise(body: &Block, node: &Node) -> bool {
-        let (def, operands) = (node.op.def(), body.types_of(&node.operands));
-        let reads_size = def.requirements(&operands).iter().any(|requirement| {
+        let operands = body.types_of(&node.operands);
+        let flow = node.op.describe().axes;
+        let mixes_rows =
+            |(operand, ty): (usize, &&Type)| ty.mentions_active() && flow.mixes_axis(operand, 0, ty.rank());
+        let counts_rows = |(index, dim): (usize, &Dim)| dim.mentions_active() && flow.mixes_size(index);
+        let reads_size = node.op.def().requirements(&operands).iter().any(|requirement| {
             let [a, b] = &requirement.sizes;
             let levels = a.is_ragged() && b.is_ragged() && a.root() == b.root();
             (a.mentions_active() || b.mentions_active()) && !(levels && requirement.relation != Relation::Stretches)
         });
         node.results.iter().all(|&result| has_rows(&body.types[result]))
             && operands.iter().all(|ty| has_rows(ty) || !ty.mentions_active())
-            && !def.mixes_rows(&operands)
+            && !operands.iter().enumerate().any(mixes_rows)
+            && !node.op.dims().iter().enumerate().any(counts_rows)
             && !reads_size
     }
 }

@@ -1,5 +1,6 @@
 //! Ops between the rows of a ragged axis and the sequences of its innermost level.
 
+use super::description::{AxisFlow, Description, Failure, Halves, Splitting};
 use super::{Grad, OpDef, Types, Vjp, exactly};
 use crate::error::{Result, ensure};
 use crate::ir::ops::Binary;
@@ -32,6 +33,16 @@ impl OpDef for SegmentReduce {
 
     fn attributes(&self) -> String {
         self.0.attribute()
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Widened,
+        }
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
@@ -71,6 +82,16 @@ impl OpDef for SegmentMask {
         self.0.attribute()
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         ensure!(self.0 != Pooling::Sum, Type, "a sum takes every element");
         SegmentReduce(self.0).infer(operands)?;
@@ -91,6 +112,16 @@ pub(crate) struct SegmentExpand {
 impl OpDef for SegmentExpand {
     fn name(&self) -> &'static str {
         "sequence_expand"
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {

@@ -2,6 +2,7 @@
 
 use indexmap::IndexSet;
 
+use super::description::{AxisFlow, Description, Failure, Halves, Splitting};
 use super::{OpDef, Types, exactly};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::ir::{Atom, Dim, Type};
@@ -69,6 +70,17 @@ impl OpDef for Sizing {
             Measure::Sequences => "sequences",
             Measure::Unique => "unique",
             Measure::Count => "count",
+        }
+    }
+
+    fn describe(&self) -> Description {
+        // The distinct elements depend on the whole operand, but replicas find them together.
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::OnValues,
+            splitting: Splitting::Never,
+            results: if self.measure == Measure::Unique { 2 } else { 1 },
+            halves: Halves::Kept,
         }
     }
 

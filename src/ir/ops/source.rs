@@ -2,6 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 
+use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
 use super::{OpDef, Types, exactly};
 use crate::error::{Result, ensure, error};
 use crate::ir::print::list;
@@ -31,6 +32,16 @@ impl OpDef for Constant {
         }
         let step = |hash: u32, &byte: &u8| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
         format!("#{:08x}", self.0.as_bytes().iter().fold(0x811c_9dc5, step))
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
@@ -66,6 +77,16 @@ impl OpDef for Fill {
         self.value.to_string()
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [] = exactly(operands)?;
         Ok([self.ty.clone()].into())
@@ -88,6 +109,16 @@ impl OpDef for Size {
         self.dim.to_string()
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::Sizes]),
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [] = exactly(operands)?;
         Ok([Type::scalar(self.dtype)].into())
@@ -108,6 +139,16 @@ impl OpDef for Lengths {
 
     fn attributes(&self) -> String {
         self.level.to_string()
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
@@ -134,6 +175,16 @@ impl OpDef for Iota {
         if self.restarts { "positions" } else { "arange" }
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: if self.restarts { AxisFlow::INDEPENDENT } else { AxisFlow::mixes([Mixed::Sizes]) },
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [] = exactly(operands)?;
         ensure!(!self.restarts || self.size.is_ragged(), Type, "{} is no level", self.size);
@@ -142,10 +193,6 @@ impl OpDef for Iota {
 
     fn groupings(&self, _: &[&Type]) -> Vec<Vec<Dim>> {
         self.restarts.then(|| vec![self.size.clone()]).into_iter().collect()
-    }
-
-    fn mixes_rows(&self, _: &[&Type]) -> bool {
-        !self.restarts
     }
 }
 
@@ -156,6 +203,16 @@ pub(crate) struct Training;
 impl OpDef for Training {
     fn name(&self) -> &'static str {
         "training"
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {

@@ -1,6 +1,7 @@
 //! Indexing within each sequence, or within each row of a dense batch.
 
-use super::{Grad, OpDef, Types, Vjp, exactly, innermost_levels};
+use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
+use super::{Grad, OpDef, Reduction, Types, Vjp, exactly, innermost_levels};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Dim, Type};
 use crate::tensor::DType;
@@ -47,6 +48,17 @@ impl OpDef for Take {
         format!("levels={:?}{}", self.depths, if self.is_checked { "" } else { " or zero" })
     }
 
+    fn describe(&self) -> Description {
+        let items = Mixed::OperandAxis { operand: 0, axis: 1 };
+        Description {
+            axes: if self.depths[0] == 0 { AxisFlow::mixes([items]) } else { AxisFlow::INDEPENDENT },
+            failure: if self.is_checked { Failure::OnValues } else { Failure::Never },
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [source, positions] = exactly(operands)?;
         Ok([self.result(source, positions)?].into())
@@ -82,6 +94,17 @@ impl OpDef for Spread {
 
     fn attributes(&self) -> String {
         format!("levels={:?}", self.depths)
+    }
+
+    fn describe(&self) -> Description {
+        let axes = if self.depths[0] == 0 { AxisFlow::mixes([Mixed::Size(1)]) } else { AxisFlow::INDEPENDENT };
+        Description {
+            axes: axes.and_reduces(Reduction::Sum),
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Widened,
+        }
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {

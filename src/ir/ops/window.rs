@@ -1,5 +1,6 @@
 //! Ops that slide a window over the spatial axes of a batch: convolution and pooling.
 
+use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
 use super::{Grad, OpDef, Reduction, Relation, Requirement, Types, Vjp, exactly, require_same_dtype};
 use crate::error::{Result, ensure, error};
 use crate::ir::print::list;
@@ -12,21 +13,21 @@ pub(crate) struct WindowAxis {
     pub(crate) size: usize,
     pub(crate) stride: usize,
     pub(crate) dilation: usize,
-    /// Before and after the axis.
+    /// The padding before and after the axis.
     pub(crate) padding: [usize; 2],
 }
 
 impl WindowAxis {
     pub(crate) const MAX_AXES: usize = 3;
-    /// Along an axis of size 1, this changes nothing.
+    /// A window of one element, which changes nothing.
     pub(crate) const UNIT: WindowAxis = WindowAxis { size: 1, stride: 1, dilation: 1, padding: [0; 2] };
 
-    /// From its first element to its last.
+    /// How many elements the window spans, from its first tap to its last.
     pub(crate) fn extent(self) -> usize {
         (self.size - 1) * self.dilation + 1
     }
 
-    /// How many places it takes on an axis that it fits.
+    /// How many positions the window takes along an axis of this size.
     pub(crate) fn places(self, size: &Dim) -> Dim {
         (size.clone() + self.padding[0] + self.padding[1] + self.stride - self.extent()).quotient(self.stride)
     }
@@ -36,9 +37,9 @@ impl WindowAxis {
         (size + self.padding[0] + self.padding[1] + self.stride).saturating_sub(self.extent()) / self.stride
     }
 
-    /// The element under one of its taps at one of its places, unless that is padding.
-    pub(crate) fn element(self, place: usize, tap: usize, size: usize) -> Option<usize> {
-        (place * self.stride + tap * self.dilation).checked_sub(self.padding[0]).filter(|&element| element < size)
+    /// The element under one of the window's taps at one of its positions, unless that is padding.
+    pub(crate) fn element(self, position: usize, tap: usize, size: usize) -> Option<usize> {
+        (position * self.stride + tap * self.dilation).checked_sub(self.padding[0]).filter(|&element| element < size)
     }
 
     pub(crate) fn check_all(window_axes: &[WindowAxis]) -> Result<()> {
@@ -69,7 +70,7 @@ pub(super) fn describe(window_axes: &[WindowAxis]) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }
 
-/// The shape of a batch with each spatial axis, from `first` on, replaced by the window's places.
+/// The shape of a batch with each spatial axis, from `first` on, replaced by the number of the window's positions.
 pub(super) fn windowed_shape(window_axes: &[WindowAxis], shape: &[Dim], first: usize) -> Result<Vec<Dim>> {
     WindowAxis::check_all(window_axes)?;
     let axes = window_axes.len();
@@ -88,7 +89,8 @@ pub(super) fn windowed_shape(window_axes: &[WindowAxis], shape: &[Dim], first: u
     Ok(shape)
 }
 
-fn fit(window_axes: &[WindowAxis], spatial: &[Dim]) -> Vec<Requirement> {
+/// What a run must check so that the window fits in each padded axis.
+fn fit_requirements(window_axes: &[WindowAxis], spatial: &[Dim]) -> Vec<Requirement> {
     let requirement = |(window_axis, size): (&WindowAxis, &Dim)| {
         let padded = size.clone() + window_axis.padding[0] + window_axis.padding[1];
         Requirement::unless_evident(Relation::AtMost, &window_axis.extent().into(), &padded)
@@ -103,7 +105,7 @@ pub(crate) enum Factor {
     Input,
     /// `[outputs, inputs / groups, window...]`.
     Weight,
-    /// `[batch, outputs, places...]`.
+    /// `[batch, outputs, positions...]`.
     Output,
 }
 
@@ -158,6 +160,22 @@ impl OpDef for Conv {
         describe(&self.window_axes) + &groups
     }
 
+    fn describe(&self) -> Description {
+        // Only the batch can be divided, and a weight has no batch axis.
+        let mixed = match self.gives {
+            Factor::Input => vec![Mixed::InnerAxes, Mixed::Operand(0)],
+            Factor::Weight => vec![Mixed::InnerAxes],
+            Factor::Output => vec![Mixed::InnerAxes, Mixed::Operand(1)],
+        };
+        Description {
+            axes: AxisFlow::mixes(mixed).and_reduces(Reduction::Sum),
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Widened,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let ([a, b], groups) = (exactly(operands)?, self.groups);
         require_same_dtype(a.require_float()?, b)?;
@@ -191,11 +209,7 @@ impl OpDef for Conv {
     }
 
     fn requirements(&self, _: &[&Type]) -> Vec<Requirement> {
-        fit(&self.window_axes, &self.spatial)
-    }
-
-    fn mixes_rows(&self, _: &[&Type]) -> bool {
-        self.gives == Factor::Weight
+        fit_requirements(&self.window_axes, &self.spatial)
     }
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, operand: usize) -> Grad<'g> {
@@ -206,7 +220,7 @@ impl OpDef for Conv {
     }
 }
 
-/// Reduces each place of a window over `x`, leaving out padding. The spatial axes start at `axis`.
+/// Reduces the window over `x` at each of its positions, leaving out padding. The spatial axes start at `axis`.
 ///
 /// A maximum can take a second operand, whose element at the first maximum it then gives.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -225,6 +239,16 @@ impl OpDef for WindowPool {
         describe(&self.window_axes) + if self.axis == 1 { " channels_last" } else { "" }
     }
 
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::mixes([Mixed::InnerAxes]),
+            failure: Failure::Never,
+            splitting: Splitting::Allowed,
+            results: 1,
+            halves: Halves::Widened,
+        }
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let x = match *operands {
             [x, values] if x == values && self.reduction == Reduction::Max => x,
@@ -234,7 +258,7 @@ impl OpDef for WindowPool {
     }
 
     fn requirements(&self, operands: &[&Type]) -> Vec<Requirement> {
-        fit(&self.window_axes, &operands[0].shape()[self.axis..])
+        fit_requirements(&self.window_axes, &operands[0].shape()[self.axis..])
     }
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, operand: usize) -> Grad<'g> {
@@ -254,6 +278,10 @@ impl OpDef for Unpool {
 
     fn attributes(&self) -> String {
         self.0.attributes()
+    }
+
+    fn describe(&self) -> Description {
+        self.0.describe()
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {

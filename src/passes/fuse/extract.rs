@@ -4,9 +4,8 @@ use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 
 use super::group::{Fate, Grouping};
-use crate::ir::ops::{Fused, Reading};
+use crate::ir::ops::{Fused, Reading, has_fast_kernels};
 use crate::ir::{Block, Dim, Node, Op, PerValue, Value, Values};
-use crate::tensor::DType;
 
 /// Who reads a value.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,7 +33,7 @@ pub(super) fn nodes(grouping: &Grouping<'_>) -> Vec<Node> {
     block.results.iter().for_each(|&result| readers[result] = Readers::Several);
     units.sort_by_cached_key(|_, members| grouping.levels[members[0]]);
 
-    // An epilogue takes its product from an earlier level, so regions are made last to first.
+    // An epilogue takes its matmul from an earlier level, so regions are made last to first.
     let mut absorbed = vec![false; block.nodes.len()];
     let mut nodes = Vec::new();
     for (&unit, members) in units.iter().rev() {
@@ -65,7 +64,7 @@ struct Group<'a> {
 }
 
 impl Group<'_> {
-    /// The last product that only this group reads, if `region` can run on any block of it.
+    /// The last matmul that only this group reads, if `region` can run on any block of it.
     fn matmul_for(&self, region: &Node) -> Option<usize> {
         let block = self.grouping.block;
         let mixes_columns = |node: &Node| matches!(node.op, Op::Reduce(_) | Op::Slice(_) | Op::Concat(_));
@@ -76,7 +75,9 @@ impl Group<'_> {
             let (index, ty) = (self.grouping.producers[value]?, &block.types[value]);
             let fits = block.nodes[index].op.is_matmul()
                 && self.readers[value] == Readers::Unit(self.unit)
-                && (ty.dtype(), ty.rank(), &ty.shape()[0]) == (DType::F32, 2, self.rows)
+                && has_fast_kernels(ty.dtype())
+                && ty.rank() == 2
+                && ty.shape()[0] == *self.rows
                 && region.results.iter().all(|&result| block.types[result].count() == ty.count());
             fits.then_some(index)
         };

@@ -2,7 +2,7 @@
 
 use super::{can_leave, is_heavy, is_view, outside};
 use crate::error::Result;
-use crate::ir::ops::{Role, Scan};
+use crate::ir::ops::{Failure, Role, Scan};
 use crate::ir::{Block, Op, PerValue, Value};
 use crate::passes::rewrite::{Replay, rewrite};
 
@@ -36,9 +36,15 @@ pub(crate) fn hoist(block: &Block) -> Result<Block> {
 /// The values to compute outside and pass in with this role, all results of a node or none.
 fn choose(scan: &Scan, role: Role) -> Vec<Value> {
     let body = &scan.body;
-    let [mut available, mut varies, mut owed]: [PerValue<bool>; 3] = [false; 3].map(|no| body.table(no));
+    // The values that can be computed before the loop.
+    let mut available = body.table(false);
+    // Those of them that depend on an input of this role, and not only on invariants.
+    let mut varies = body.table(false);
+    // Those that are worth hoisting, but have no type that can be passed into the loop.
+    let mut pending = body.table(false);
     for (param, own) in scan.params() {
-        (available[param], varies[param]) = (own == role || own == Role::Invariant, own == role);
+        available[param] = own == role || own == Role::Invariant;
+        varies[param] = own == role;
     }
     let mut chosen = Vec::new();
     for node in &body.nodes {
@@ -46,17 +52,19 @@ fn choose(scan: &Scan, role: Role) -> Vec<Value> {
         if !node.operands.iter().all(|&operand| available[operand]) || !can_leave(scan, node, role) {
             continue;
         }
-        // Outside, it would also meet the items of empty sequences, which may be placeholders.
-        if role == Role::Static && node.op.checks_values() {
+        // Outside the loop it would also check the items of empty sequences, which may be invalid placeholders.
+        if role == Role::Static && node.op.describe().failure == Failure::OnValues {
             continue;
         }
         // Work on static inputs would be repeated at every step, so even light work leaves.
         let (has_input, repeated) = (any(&varies), role == Role::Static && any(&varies) && !is_view(node));
-        let worthwhile = is_heavy(body, node) || repeated || any(&owed);
+        let worthwhile = is_heavy(body, node) || repeated || any(&pending);
         // A result such as `[8*active, d]` cannot be passed in, so a later value has to be.
         let passable = node.results.iter().all(|&value| scan.span.outer_type(&body.types[value], role).is_some());
         for &result in &node.results {
-            (available[result], varies[result], owed[result]) = (true, has_input, worthwhile && !passable);
+            available[result] = true;
+            varies[result] = has_input;
+            pending[result] = worthwhile && !passable;
         }
         if worthwhile && passable {
             chosen.extend(&node.results);

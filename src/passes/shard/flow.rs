@@ -1,15 +1,17 @@
-//! What each op does with the axis of the batch.
+//! Whether replicas can share a node, which follows from how its op describes its axes.
 
-use super::Sharding;
+use super::sizes::Sharding;
 use crate::error::{Result, ensure};
-use crate::ir::ops::{Factor, Measure, Reduction, Role};
+use crate::ir::ops::Reduction;
 use crate::ir::{Block, Node, Op};
 
+/// How replicas share the work of a node.
 pub(super) enum Flow {
-    /// Each replica computes its own part. A result without the axis is a partial one, to be merged so.
+    /// Each replica computes its own part. If there is a reduction, a result without the batch's axis is partial,
+    /// and the replicas' results are merged with that reduction.
     Local(Option<Reduction>),
-    /// It reduces the axis and puts it back, and so must be spelled out.
-    Composite,
+    /// The op reduces over the batch's axis and broadcasts the result back, so it must be decomposed first.
+    Decomposed,
 }
 
 /// How replicas share a node, or why they cannot. Its types have no more than one sharded axis each.
@@ -23,80 +25,31 @@ pub(super) fn flow(sharding: &Sharding, block: &Block, node: &Node) -> Result<Fl
             "it relates the sizes {a} and {b}, and only one is shared out"
         );
     }
-    let axes = types.iter().map(|ty| sharding.axis(ty)).collect::<Result<Vec<_>>>()?;
-    let is_along = |operand: usize, axis: usize| axes[operand] == Some(axis);
-    let only_along_rows = axes.iter().flatten().all(|&axis| axis == 0);
-    let has_sharded_sizes = |op: &Op| op.dims().iter().any(|dim| sharding.has(dim));
 
-    let (is_possible, reduction) = match &node.op {
-        Op::Softmax(op) if is_along(0, op.axis) => return Ok(Flow::Composite),
-        Op::Normalize(op) if is_along(0, op.axis) => return Ok(Flow::Composite),
-        Op::Reduce(reduce) => (true, Some(reduce.reduction)),
-        Op::MatMul(_) | Op::SumTo(_) => (true, Some(Reduction::Sum)),
-        Op::ScatterAdd(_) => (!has_sharded_sizes(&node.op), Some(Reduction::Sum)),
-        Op::Spread(op) => (op.depths[0] > 0 || !sharding.has(&op.shape[1]), Some(Reduction::Sum)),
-        Op::Conv(conv) => {
-            let weight = usize::from(conv.gives == Factor::Output);
-            (only_along_rows && (conv.gives == Factor::Weight || axes[weight].is_none()), Some(Reduction::Sum))
+    let flow = node.op.describe().axes;
+    let mut touches_batch = false;
+    let mut mixes_batch = false;
+    for (operand, ty) in types.iter().enumerate() {
+        if let Some(axis) = sharding.axis(ty)? {
+            touches_batch = true;
+            mixes_batch |= flow.mixes_axis(operand, axis, ty.rank());
         }
-        Op::Scan(scan) => {
-            let is_own = |(&role, axis): (&Role, &Option<usize>)| {
-                axis.is_none() || (role != Role::Invariant && *axis == Some(0))
-            };
-            let are_own = scan.roles.iter().zip(&axes).all(is_own);
-            (are_own && !scan.body.any_op(&has_sharded_sizes), Some(Reduction::Sum))
-        }
-        Op::Attention(_) | Op::AttentionGrad(_) | Op::WindowPool(_) | Op::Unpool(_) => (only_along_rows, None),
-        Op::Gather(_) => (!is_along(0, 0), None),
-        Op::Scatter(_) => (!is_along(0, 0) && !is_along(1, 0), None),
-        Op::Take(take) => (!is_along(0, 1) || take.depths[0] > 0, None),
-        Op::Slice(slice) => (!is_along(0, slice.axis) && !has_sharded_sizes(&node.op), None),
-        Op::Concat(concat) => (!axes.contains(&Some(concat.axis)), None),
-        Op::ArgMax(op) => (!is_along(0, op.axis), None),
-        Op::Cumulative(op) => (!is_along(0, op.axis), None),
-        Op::ArgSort(_) => (!is_along(0, types[0].rank() - 1), None),
-        Op::OneHot(_) => (!has_sharded_sizes(&node.op), None),
+    }
+    for (index, _) in node.op.dims().iter().enumerate().filter(|(_, dim)| sharding.has(dim)) {
+        touches_batch = true;
+        mixes_batch |= flow.mixes_size(index);
+    }
+
+    match &node.op {
+        Op::Softmax(_) | Op::Normalize(_) if mixes_batch => return Ok(Flow::Decomposed),
+        // The pass rewrites these in terms of the sizes of the whole batch.
+        Op::Size(_) | Op::Iota(_) => mixes_batch = false,
         Op::Random(_) => {
-            ensure!(!has_sharded_sizes(&node.op), Shard, "a draw needs the batch on its first axis");
-            (true, None)
+            ensure!(!mixes_batch, Shard, "a draw needs the batch on its first axis");
         }
-        Op::Orthonormalize(_) => (axes[0].is_none(), None),
-        // A run finds the distinct elements among those of all replicas.
-        Op::Sizing(sizing) if sizing.measure == Measure::Unique => (true, None),
-        Op::Constant(_)
-        | Op::Fill(_)
-        | Op::Size(_)
-        | Op::Lengths(_)
-        | Op::Iota(_)
-        | Op::Training(_)
-        | Op::Sizing(_)
-        | Op::Unary(_)
-        | Op::Binary(_)
-        | Op::Compare(_)
-        | Op::Select(_)
-        | Op::Cast(_)
-        | Op::StopGradient(_)
-        | Op::NanCheck(_)
-        | Op::Reshape(_)
-        | Op::Conform(_)
-        | Op::Broadcast(_)
-        | Op::Transpose(_)
-        | Op::Softmax(_)
-        | Op::Normalize(_)
-        | Op::SegmentReduce(_)
-        | Op::SegmentMask(_)
-        | Op::SegmentExpand(_)
-        | Op::While(_) => (true, None),
-        Op::Pack(_)
-        | Op::Im2col(_)
-        | Op::Col2im(_)
-        | Op::Convolve(_)
-        | Op::Depthwise(_)
-        | Op::Fused(_)
-        | Op::Collective(_) => {
-            unreachable!("{} comes after sharding", node.op.name())
-        }
-    };
-    ensure!(is_possible, Shard, "it mixes the items of the batch");
-    Ok(Flow::Local(reduction.filter(|_| axes.iter().any(Option::is_some) || has_sharded_sizes(&node.op))))
+        Op::Scan(scan) => mixes_batch |= scan.body.any_op(&|op| op.dims().iter().any(|dim| sharding.has(dim))),
+        _ => {}
+    }
+    ensure!(!mixes_batch, Shard, "it mixes the items of the batch");
+    Ok(Flow::Local(flow.reduction.filter(|_| touches_batch)))
 }

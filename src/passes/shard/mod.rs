@@ -32,7 +32,7 @@ pub(crate) fn shard(block: &Block, sharding: &Sharding) -> Result<Block> {
     for result in &mut results {
         let ty = sharder.block.types[*result].clone();
         if let Some(axis) = sharding.axis(&ty)? {
-            let is_in_order = sharder.weaves[*result].as_ref().is_none_or(Dim::is_one);
+            let is_in_order = sharder.interleavings[*result].as_ref().is_none_or(Dim::is_one);
             ensure!(is_in_order, Shard, "cannot fetch {ty}, whose rows are not in the order of the batch");
             *result = sharder.add(Collective(vec![Merge::Join(axis)]), &[*result], Origin::caller())?[0];
         }
@@ -40,19 +40,20 @@ pub(crate) fn shard(block: &Block, sharding: &Sharding) -> Result<Block> {
     Ok(sharder.finish(results))
 }
 
-/// In what order a sharded axis that was made of several has the batch: so many times over, as `[8, n]` has
-/// it 8 times once it is flat. There is none if all items are alike, or the value is not sharded.
-type Weave = Option<Dim>;
+/// How a sharded axis that a reshape made of several axes interleaves the batch: the number of times that the axis
+/// runs through the whole batch. Flattening `[8, n]` gives 8, and 1 means that the items are in the batch's order.
+/// It is `None` if the value is not sharded, or if all its items are alike so that their order does not matter.
+type Interleaving = Option<Dim>;
 
 struct Sharder<'a> {
     sharding: &'a Sharding,
     block: Block,
-    weaves: PerValue<Weave>,
+    interleavings: PerValue<Interleaving>,
 }
 
 impl<'a> Sharder<'a> {
     fn new(sharding: &'a Sharding) -> Self {
-        Self { sharding, block: Block::default(), weaves: PerValue::default() }
+        Self { sharding, block: Block::default(), interleavings: PerValue::default() }
     }
 
     fn finish(mut self, results: Values) -> Block {
@@ -61,11 +62,11 @@ impl<'a> Sharder<'a> {
     }
 
     /// Takes the parameters of `block`, and gives its results. A sharded parameter is in order by default.
-    fn function(&mut self, block: &Block, weaves: &[Weave]) -> Result<Values> {
+    fn function(&mut self, block: &Block, interleavings: &[Interleaving]) -> Result<Values> {
         let mut params = Values::new();
-        for (ty, weave) in block.types_of(&block.params).into_iter().zip(weaves) {
+        for (ty, interleaving) in block.types_of(&block.params).into_iter().zip(interleavings) {
             let is_sharded = ty.shape().iter().any(|dim| self.sharding.has(dim));
-            self.weaves.push(weave.clone().or(is_sharded.then_some(Dim::ONE)));
+            self.interleavings.push(interleaving.clone().or(is_sharded.then_some(Dim::ONE)));
             params.push(self.block.add_param(ty.clone()));
         }
         self.inline(block, &params)
@@ -84,7 +85,7 @@ impl<'a> Sharder<'a> {
 
     fn add(&mut self, op: impl Into<Op>, operands: &[Value], origin: Origin) -> Result<Values> {
         let results = Values::from(self.block.add_inferred(op.into(), operands.into(), origin)?);
-        results.iter().for_each(|_| _ = self.weaves.push(None));
+        results.iter().for_each(|_| _ = self.interleavings.push(None));
         Ok(results)
     }
 
@@ -102,23 +103,23 @@ impl<'a> Sharder<'a> {
         {
             return self.inline(&widened(block, node)?, operands);
         }
-        let (mut results, weave) = match &node.op {
+        let (mut results, interleaving) = match &node.op {
             Op::While(looped) => return self.in_lockstep(looped, operands, origin),
             Op::Size(Size { dim, dtype }) => {
-                return self.add(Size { dim: sharding.tallied(dim, GlobalSize::Total), dtype: *dtype }, &[], origin);
+                return self.add(Size { dim: sharding.global(dim, GlobalSize::Total), dtype: *dtype }, &[], origin);
             }
             Op::Iota(Iota { size, restarts: false }) if sharding.has(size) => {
                 let start =
-                    self.add(Size { dim: sharding.tallied(size, GlobalSize::Offset), dtype: DType::I64 }, &[], origin)?;
+                    self.add(Size { dim: sharding.global(size, GlobalSize::Offset), dtype: DType::I64 }, &[], origin)?;
                 let start = self.add(Broadcast { shape: vec![size.clone()] }, &start, origin)?[0];
                 let own = self.add(node.op.clone(), &[], origin)?[0];
                 (self.add(Binary::Add, &[own, start], origin)?, Some(Dim::ONE))
             }
-            op => (self.add(op.clone(), operands, origin)?, self.weave(block, node, operands)?),
+            op => (self.add(op.clone(), operands, origin)?, self.interleaving(block, node, operands)?),
         };
         for (result, axis) in results.iter_mut().zip(axes) {
             match (axis, reduction) {
-                (Some(_), _) => self.weaves[*result] = weave.clone(),
+                (Some(_), _) => self.interleavings[*result] = interleaving.clone(),
                 (None, Some(reduction)) => {
                     *result = self.add(Collective(vec![Merge::Reduce(reduction)]), &[*result], origin)?[0];
                 }
@@ -128,33 +129,43 @@ impl<'a> Sharder<'a> {
         Ok(results)
     }
 
-    /// The weave of the sharded results of a node.
-    fn weave(&self, block: &Block, node: &Node, operands: &[Value]) -> Result<Weave> {
+    /// The interleaving of the sharded results of a node.
+    fn interleaving(&self, block: &Block, node: &Node, operands: &[Value]) -> Result<Interleaving> {
         let own = matches!(node.op, Op::Lengths(_) | Op::Iota(_) | Op::Sizing(_) | Op::Scan(_)).then_some(&Dim::ONE);
-        let mut weaves = operands.iter().filter_map(|&operand| self.weaves[operand].as_ref()).chain(own);
-        let Some(weave) = weaves.next() else { return Ok(None) };
-        ensure!(weaves.all(|other| other == weave), Shard, "its operands have the batch in different orders");
-        let Op::Reshape(_) = node.op else { return Ok(Some(weave.clone())) };
+        let mut interleavings = operands.iter().filter_map(|&operand| self.interleavings[operand].as_ref()).chain(own);
+        let Some(interleaving) = interleavings.next() else { return Ok(None) };
+        ensure!(
+            interleavings.all(|other| other == interleaving),
+            Shard,
+            "its operands have the batch in different orders"
+        );
+        let Op::Reshape(_) = node.op else { return Ok(Some(interleaving.clone())) };
         let [from, to] = [node.operands[0], node.results[0]]
             .map(|value| Dim::product(block.types[value].shape().iter().take_while(|dim| !self.sharding.has(dim))));
-        (from * weave).divide(&to).map(Some).ok_or_else(|| error!(Shard, "it cuts across the items of the batch"))
+        (from * interleaving)
+            .divide(&to)
+            .map(Some)
+            .ok_or_else(|| error!(Shard, "it cuts across the items of the batch"))
     }
 
     /// All replicas take the same rounds, since the condition is not sharded.
     fn in_lockstep(&mut self, looped: &While, operands: &[Value], origin: Origin) -> Result<Values> {
         let mut inner = Sharder::new(self.sharding);
-        let weaves: Vec<_> = operands.iter().map(|&operand| self.weaves[operand].clone()).collect();
-        let yielded = inner.function(&looped.body, &weaves)?;
-        let mut weaves = Vec::new();
+        let interleavings: Vec<_> = operands.iter().map(|&operand| self.interleavings[operand].clone()).collect();
+        let yielded = inner.function(&looped.body, &interleavings)?;
+        let mut interleavings = Vec::new();
         for (&value, &how) in yielded.iter().zip(&looped.yields) {
-            let carried =
-                if let Yield::Carry(param) = how { inner.weaves[inner.block.params[param]].clone() } else { None };
-            let is_kept = carried.iter().zip(&inner.weaves[value]).all(|(before, after)| before == after);
+            let carried = if let Yield::Carry(param) = how {
+                inner.interleavings[inner.block.params[param]].clone()
+            } else {
+                None
+            };
+            let is_kept = carried.iter().zip(&inner.interleavings[value]).all(|(before, after)| before == after);
             ensure!(is_kept, Shard, "a carried value changes the order of the batch");
-            weaves.push(carried.or_else(|| inner.weaves[value].clone()));
+            interleavings.push(carried.or_else(|| inner.interleavings[value].clone()));
         }
         let results = self.add(While { body: inner.finish(yielded), ..looped.clone() }, operands, origin)?;
-        results.iter().zip(weaves).for_each(|(&result, weave)| self.weaves[result] = weave);
+        results.iter().zip(interleavings).for_each(|(&result, interleaving)| self.interleavings[result] = interleaving);
         Ok(results)
     }
 }

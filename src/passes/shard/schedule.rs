@@ -1,4 +1,4 @@
-//! Making as few collectives as there can be.
+//! Merging collectives, so that replicas synchronise as seldom as possible.
 
 use std::cmp::Reverse;
 
@@ -14,7 +14,7 @@ pub(super) fn merge_collectives(block: &mut Block) {
     let (mut heights, mut greatest, mut nodes) = (block.table(0), 0, Vec::new());
     for node in std::mem::take(&mut block.nodes).into_iter().rev() {
         let is_collective = matches!(node.op, Op::Collective(_));
-        // Any later node may use a size that another turn defines.
+        // Any later node may use a size that another host op defines.
         let least = if node.op.is_host_op() && !is_collective { greatest } else { 0 };
         let height = node.results.iter().map(|&result| heights[result]).fold(least, usize::max);
         node.operands
@@ -24,10 +24,10 @@ pub(super) fn merge_collectives(block: &mut Block) {
         nodes.push(((Reverse(height), !is_collective), node));
     }
     nodes.reverse();
-    nodes.sort_by_key(|&(place, _)| place);
-    nodes.dedup_by(|(place, node), (earlier_place, earlier)| match (&node.op, &mut *earlier) {
+    nodes.sort_by_key(|&(order, _)| order);
+    nodes.dedup_by(|(order, node), (earlier_order, earlier)| match (&node.op, &mut *earlier) {
         (Op::Collective(Collective(more)), Node { op: Op::Collective(Collective(merges)), operands, results, .. })
-            if place == earlier_place =>
+            if order == earlier_order =>
         {
             merges.extend(more);
             operands.extend_from_slice(&node.operands);

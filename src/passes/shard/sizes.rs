@@ -12,11 +12,12 @@ use crate::ir::{Atom, Dim, Function, Type};
 pub(crate) enum GlobalSize {
     /// The sum over all replicas.
     Total,
-    /// The sum over those before it.
+    /// The sum over the replicas before this one, which is where its part starts in the whole batch.
     Offset,
 }
 
 impl GlobalSize {
+    /// The symbol that stands for this quantity of the sharded size `name`.
     pub(crate) fn symbol(self, name: &str) -> Arc<str> {
         format!("{}({name})", if matches!(self, GlobalSize::Total) { "whole" } else { "before" }).into()
     }
@@ -89,12 +90,12 @@ impl Sharding {
         Ok(Some(axis))
     }
 
-    /// A size with each sharded symbol and level replaced by its tally.
-    pub(super) fn tallied(&self, dim: &Dim, tally: GlobalSize) -> Dim {
+    /// A size with each sharded symbol and level replaced by its total or its offset.
+    pub(super) fn global(&self, dim: &Dim, which: GlobalSize) -> Dim {
         dim.map_atoms(|atom| match atom {
-            Atom::Apply(function, dims) => function.of(dims.iter().map(|dim| self.tallied(dim, tally)).collect()),
+            Atom::Apply(function, dims) => function.of(dims.iter().map(|dim| self.global(dim, which)).collect()),
             Atom::Symbol(name) | Atom::Level { name, .. } if self.has_atom(atom) => {
-                Atom::Symbol(tally.symbol(name)).into()
+                Atom::Symbol(which.symbol(name)).into()
             }
             _ => atom.clone().into(),
         })
