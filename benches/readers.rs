@@ -87,11 +87,12 @@ fn train(executor: &mut Executor, program: &Program, reader: &Reader) -> Result<
 fn times(feeder: &Feeder, path: &Path) -> Result<()> {
     println!("| threads | ms a step from memory | from RecordIO | ratio |\n| --: | --: | --: | --: |");
     write(path, feeder, BATCH * STEPS, RecordIo::new())?;
-    let (program, reader) = (trainer(feeder)?, from_file(path, feeder)?);
+    let program = trainer(feeder)?;
+    let reader = from_file(path, feeder)?;
     let batches: Vec<Batch> = from_file(path, feeder)?.collect::<rillgraph::Result<_>>()?;
     for threads in [1, 2] {
-        let (mut executors, mut times) =
-            ([(); 2].map(|()| Executor::new().with_threads(threads)), [Vec::new(), Vec::new()]);
+        let mut executors = [(); 2].map(|()| Executor::new().with_threads(threads));
+        let mut times = [Vec::new(), Vec::new()];
         for _ in 0..ROUNDS {
             let started = Instant::now();
             batches.iter().try_for_each(|batch| executors[0].run(&program, batch, ["loss"]).map(drop))?;

@@ -45,7 +45,8 @@ fn trainer(width: usize) -> Result<Program> {
 }
 
 fn sizes() -> Result<()> {
-    let (program, mut executor) = (trainer(WIDTH)?, Executor::new().with_threads(1));
+    let program = trainer(WIDTH)?;
+    let mut executor = Executor::new().with_threads(1);
     let shapes = [(30, 27), (300, 27), (3000, 27), (30, 270), (30, 2700)];
     let batches =
         shapes.iter().map(|&(sequences, length)| batch(sequences, length, WIDTH, 1.0)).collect::<Result<Vec<_>>>()?;
@@ -72,7 +73,9 @@ fn sizes() -> Result<()> {
 fn steps() -> Result<()> {
     const WINDOW: usize = 10_000;
 
-    let (program, y, zeros) = (trainer(48)?, batch(4, 4, 48, 1.0)?, batch(4, 4, 48, 0.0)?);
+    let program = trainer(48)?;
+    let y = batch(4, 4, 48, 1.0)?;
+    let zeros = batch(4, 4, 48, 0.0)?;
     let [mut aged, mut control] = [(); 2].map(|()| Executor::new().with_threads(1));
     let step = |executor: &mut Executor, x: &Tensor| {
         millis(|| executor.run(&program, [("x", x), ("y", &y)], NO_FETCHES).map(drop))
@@ -120,7 +123,8 @@ fn nodes() -> Result<()> {
     println!("| program | 1 × | 3 × | 10 × |\n| --- | --: | --: | --: |");
     for (name, units, shape) in SHAPES {
         let cell = |factor: usize| {
-            let (mut program, mut best) = (Program::new(), f64::INFINITY);
+            let mut program = Program::new();
+            let mut best = f64::INFINITY;
             for _ in 0..3 {
                 program = Program::new();
                 best = best.min(millis(|| {

@@ -45,7 +45,9 @@ fn main() -> Result<()> {
         softmax_cross_entropy(fc(TransformerLayer::new(2, 64).apply(states), 2).named("logits"), labels).named("loss");
     })?;
     Adam::new(1e-3).minimize(&mut program, "loss")?;
-    let (mut executor, mut rng, mut loss) = (Executor::new(), Rng::with_seed(0), f32::NAN);
+    let mut executor = Executor::new();
+    let mut rng = Rng::with_seed(0);
+    let mut loss = f32::NAN;
     soak("100,000 training steps", || {
         (0..10_000).try_for_each(|_| {
             let [words, labels] = batch(&mut rng)?;

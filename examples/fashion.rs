@@ -45,7 +45,8 @@ fn run(folder: &Path) -> Result<()> {
     let steps = EPOCHS * count.div_ceil(BATCH);
     AdamW::new(Schedule::cosine(3e-3, 0.0, steps as u64).warmup(50)).minimize(&mut program, "loss")?;
 
-    let (mut executor, progress) = (Executor::new(), common::progress(steps)?);
+    let mut executor = Executor::new();
+    let progress = common::progress(steps)?;
     while train.tell().pass < EPOCHS as u64 {
         match executor.run(&program, NO_FEEDS, ["loss"]) {
             Ok([loss]) => {
@@ -59,7 +60,8 @@ fn run(folder: &Path) -> Result<()> {
     progress.finish();
     println!("trained for {EPOCHS} epochs in {:.1?}", progress.elapsed());
 
-    let (predictor, mut right) = (Predictor::new(&program, executor.scope(), ["accuracy"])?, 0.0);
+    let predictor = Predictor::new(&program, executor.scope(), ["accuracy"])?;
+    let mut right = 0.0;
     for batch in test.batch(BATCH) {
         let batch = batch?;
         right += predictor.run(&batch)?[0].item::<f32>()? * batch.get("labels")?.shape()[0] as f32;

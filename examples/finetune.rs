@@ -42,12 +42,14 @@ fn main() -> Result<()> {
         .map_err(|_| "usage: finetune MODEL.onnx VOCAB.txt OUT.onnx")?;
     let vocabulary = std::fs::read_to_string(&vocabulary).map_err(|why| format!("{vocabulary}: {why}"))?;
     let vocabulary = vocabulary.lines().zip(0..).collect();
-    let (train, test) = (batch(&SENTENCES[..TRAINED], &vocabulary)?, batch(&SENTENCES[TRAINED..], &vocabulary)?);
+    let train = batch(&SENTENCES[..TRAINED], &vocabulary)?;
+    let test = batch(&SENTENCES[TRAINED..], &vocabulary)?;
 
     let Model { mut program, scope, .. } = onnx::load(from)?;
     program.set_trainable("embeddings", false)?;
     program.guard(|g| {
-        let (states, mask) = (g.var("last_hidden_state"), g.var("attention_mask").cast(DType::F32).unsqueeze(2));
+        let states = g.var("last_hidden_state");
+        let mask = g.var("attention_mask").cast(DType::F32).unsqueeze(2);
         let logits = fc((states * mask).sum_axis(1) / mask.sum_axis(1), 3).named("logits");
         let topics = g.input("topics", "i64[sentences]");
         softmax_cross_entropy(logits, topics).named("loss");
@@ -85,7 +87,8 @@ fn batch(sentences: &[&str], vocabulary: &HashMap<&str, i64>) -> Result<[(&'stat
 
 /// Spells an ASCII word with the longest pieces first, as WordPiece does.
 fn pieces(word: &str, vocabulary: &HashMap<&str, i64>) -> Option<Vec<i64>> {
-    let (mut ids, mut rest) = (Vec::new(), word);
+    let mut ids = Vec::new();
+    let mut rest = word;
     while !rest.is_empty() {
         let mark = if ids.is_empty() { "" } else { "##" };
         let (len, &id) =

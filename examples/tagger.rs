@@ -35,7 +35,9 @@ fn run(paths: &[PathBuf]) -> Result<()> {
     let Some(([train_path, test_path], rest @ ([] | [_]))) = paths.split_first_chunk() else {
         return Err(USAGE.into());
     };
-    let (sentences, test, folder) = (read_conllu(train_path)?, read_conllu(test_path)?, tempfile::tempdir()?);
+    let sentences = read_conllu(train_path)?;
+    let test = read_conllu(test_path)?;
+    let folder = tempfile::tempdir()?;
     let path = rest.first().cloned().unwrap_or_else(|| folder.path().join("tagger.rill"));
     if path.extension().is_none_or(|extension| extension != "rill") {
         return Err(format!("will not write the model to {}, which is no .rill file", path.display()).into());
@@ -55,7 +57,8 @@ fn run(paths: &[PathBuf]) -> Result<()> {
 }
 
 fn train(mut sentences: Vec<Sentence>) -> Result<Model> {
-    let (mut counts, mut tags) = (BTreeMap::from([(String::new(), 0)]), Vec::new());
+    let mut counts = BTreeMap::from([(String::new(), 0)]);
+    let mut tags = Vec::new();
     for (word, tag) in sentences.iter().flatten() {
         *counts.entry(word.clone()).or_default() += 1;
         tags.extend((!tags.contains(tag)).then(|| tag.clone()));
@@ -73,7 +76,8 @@ fn train(mut sentences: Vec<Sentence>) -> Result<Model> {
     })?;
     Adam::new(2e-3).minimize(&mut program, "loss")?;
 
-    let (mut executor, mut random) = (Executor::new(), fastrand::Rng::with_seed(0));
+    let mut executor = Executor::new();
+    let mut random = fastrand::Rng::with_seed(0);
     let progress = common::progress(EPOCHS * sentences.len().div_ceil(BATCH))?;
     for _ in 0..EPOCHS {
         random.shuffle(&mut sentences);

@@ -32,7 +32,8 @@ fn main() -> Result<()> {
     let mut training = model.clone();
     Adam::new(1e-3).clip_by_global_norm(1.0).minimize(&mut training, "loss")?;
 
-    let (mut executor, mut random) = (Executor::new(), fastrand::Rng::with_seed(seed));
+    let mut executor = Executor::new();
+    let mut random = fastrand::Rng::with_seed(seed);
     let style = ProgressStyle::with_template("{bar:40} epoch {pos}/{len}  {msg}")?;
     let progress = ProgressBar::new(EPOCHS).with_style(style);
     for _ in 0..EPOCHS {

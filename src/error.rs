@@ -3,6 +3,7 @@
 use std::fmt;
 use std::panic::Location;
 
+use crate::erased::{DynIter, IteratorExt, SliceExt};
 use crate::origin::Origin;
 
 /// A result whose error is an [`Error`].
@@ -69,8 +70,20 @@ impl Error {
         Self(Box::new(Report { kind, message: message.into(), origin: None, notes: Vec::new(), item: None }))
     }
 
+    /// What [`error!`] calls. It is kept out of line so that each of the many checks compiles to one cold call.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn formatted(kind: ErrorKind, message: fmt::Arguments<'_>) -> Self {
+        Self::new(kind, fmt::format(message))
+    }
+
     /// The error for a name that is not among `known`, with the nearest ones as a hint.
     pub(crate) fn unknown_name<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
+        Self::unknown_among(what, name, known.into_iter().as_dyn())
+    }
+
+    #[cold]
+    fn unknown_among(what: &str, name: &str, known: DynIter<'_, &str>) -> Self {
         let wanted = name.to_lowercase();
         let distance = |candidate: &str| {
             let candidate = candidate.to_lowercase();
@@ -78,10 +91,10 @@ impl Error {
             if unscoped { 0 } else { strsim::damerau_levenshtein(&wanted, &candidate) }
         };
         let limit = name.chars().count().div_ceil(3).min(name.chars().count().saturating_sub(1));
-        let mut near: Vec<_> = known.into_iter().map(|known| (distance(known), known)).collect();
+        let mut near: Vec<_> = known.map(|known| (distance(known), known)).collect();
         near.retain(|&(distance, _)| distance <= limit);
-        near.sort_by_key(|&(distance, _)| distance);
-        let near: Vec<_> = near.iter().take(3).map(|(_, name)| format!("`{name}`")).collect();
+        near.sort_dyn_by_key(|&(distance, _)| distance);
+        let near: Vec<_> = near.iter().take(3).map(|(_, name)| format!("`{name}`")).collect_dyn();
         let error = Self::new(ErrorKind::Name, format!("there is no {what} named `{name}`"));
         if near.is_empty() { error } else { error.hint(format!("did you mean {}?", near.join(" or "))) }
     }
@@ -117,18 +130,26 @@ impl Error {
     }
 
     /// Puts `context` and a colon before the message.
-    pub(crate) fn context(mut self, context: impl fmt::Display) -> Self {
-        self.0.message = format!("{context}: {}", self.0.message);
+    pub(crate) fn context(self, context: impl fmt::Display) -> Self {
+        self.with_prefix(&context)
+    }
+
+    #[cold]
+    fn with_prefix(mut self, prefix: &dyn fmt::Display) -> Self {
+        self.0.message = format!("{prefix}: {}", self.0.message);
         self
     }
 
     /// Adds a line of detail, above any hints.
+    #[cold]
     pub(crate) fn note(mut self, note: impl Into<String>) -> Self {
         let at = self.0.notes.partition_point(|note| !note.starts_with("hint: "));
         self.0.notes.insert(at, note.into());
         self
     }
 
+    /// Adds a line that suggests a remedy.
+    #[cold]
     pub(crate) fn hint(mut self, hint: impl fmt::Display) -> Self {
         self.0.notes.push(format!("hint: {hint}"));
         self
@@ -167,7 +188,7 @@ impl std::error::Error for Error {}
 /// Makes an [`Error`] of the named kind from a format string.
 macro_rules! error {
     ($kind:ident, $($message:tt)+) => {
-        $crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)+))
+        $crate::error::Error::formatted($crate::error::ErrorKind::$kind, format_args!($($message)+))
     };
 }
 

@@ -10,6 +10,7 @@
 
 pub mod data;
 pub mod distributed;
+mod erased;
 mod error;
 mod exec;
 #[cfg(feature = "formats")]

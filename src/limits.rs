@@ -21,7 +21,7 @@ pub(crate) const NODES: usize = 2_000_000;
 #[cfg(feature = "formats")]
 pub(crate) const TEXT_RECORD: usize = 1 << 26;
 
-/// Refuses to hold `len` bytes at once on the word of a file of `stored` bytes.
+/// Refuses to unpack `len` bytes from a compressed file of `stored` bytes if that ratio suggests a decompression bomb.
 #[cfg(feature = "formats")]
 pub(crate) fn require_backed(len: u64, stored: u64) -> crate::Result<()> {
     const ALWAYS: u64 = 1 << 30;

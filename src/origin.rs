@@ -26,12 +26,12 @@ impl Origin {
         Self { is_gradient: true, ..self.part_of(op) }
     }
 
-    /// What the errors of building call an op. Those of a gradient show its forward op.
+    /// How errors that occur while building name an op. In a gradient, `op` is already the name of the forward op.
     pub(crate) fn in_whole(self, op: &str) -> String {
         if self.is_gradient { op.to_owned() } else { self.title(op) }
     }
 
-    /// What the errors of a run call an op with this origin.
+    /// How errors that occur in a run name an op with this origin.
     pub(crate) fn title(self, op: &str) -> String {
         match self.whole {
             Some(whole) if self.is_gradient => format!("{op} in the gradient of {whole}"),

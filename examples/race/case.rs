@@ -30,7 +30,8 @@ impl Case {
         let header_len = u64::from_le_bytes(next(8)?[..].try_into()?);
         let header: Metadata = serde_json::from_slice(&next(header_len)?)?;
 
-        let (mut params, mut batches) = (Tensors::new(), BTreeMap::<usize, Tensors>::new());
+        let mut params = Tensors::new();
+        let mut batches = BTreeMap::<usize, Tensors>::new();
         for key in header.offset_keys() {
             let info = header.info(&key).ok_or("the header lacks a tensor")?;
             let dtype = match info.dtype {

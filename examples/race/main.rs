@@ -72,7 +72,8 @@ fn main() -> Result<ExitCode> {
     let step = |executor: &mut Executor, batch: &Tensors| executor.run(&program, batch, ["result"]);
     let pass = |executor: &mut Executor| case.batches.iter().try_for_each(|batch| step(executor, batch).map(drop));
 
-    let (mut checks, mut first_step) = (Vec::new(), None);
+    let mut checks = Vec::new();
+    let mut first_step = None;
     for batch in &case.batches {
         let [result] = step(&mut executor, batch)?;
         first_step.get_or_insert(started.elapsed());
@@ -82,7 +83,8 @@ fn main() -> Result<ExitCode> {
     }
     let first_step = first_step.ok_or("the case has no batches")?;
 
-    let (started, mut passes) = (Instant::now(), Vec::new());
+    let started = Instant::now();
+    let mut passes = Vec::new();
     while passes.is_empty() || started.elapsed() < options.duration {
         let started = Instant::now();
         pass(&mut executor)?;

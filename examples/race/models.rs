@@ -65,7 +65,9 @@ fn regress(h: Var<'_>) -> Var<'_> {
 }
 
 fn tiny_rnn<'g>(g: &'g Guard, sizes: &Sizes<'_>) -> Var<'g> {
-    let (x, w, u) = (sizes.tokens(g, "w"), sizes.matrix(g, "w"), sizes.matrix(g, "u"));
+    let x = sizes.tokens(g, "w");
+    let w = sizes.matrix(g, "w");
+    let u = sizes.matrix(g, "u");
     let states = g.dynamic_rnn(|rnn| {
         let h = rnn.memory([sizes.of("u")[0]]);
         let next = (rnn.step_input(x).matmul(w) + h.previous().matmul(u)).tanh();
@@ -93,12 +95,15 @@ fn tagger<'g>(g: &'g Guard, sizes: &Sizes<'_>) -> Var<'g> {
 }
 
 fn custom_cell<'g>(g: &'g Guard, sizes: &Sizes<'_>) -> Var<'g> {
-    let (x, wx, wh) = (sizes.tokens(g, "wx"), sizes.matrix(g, "wx"), sizes.matrix(g, "wh"));
+    let x = sizes.tokens(g, "wx");
+    let wx = sizes.matrix(g, "wx");
+    let wh = sizes.matrix(g, "wh");
     g.dynamic_rnn(|rnn| {
         let h = rnn.memory([sizes.of("wh")[0]]);
         let [ar, az, an] = LayerNorm::new().name("lnx").apply(rnn.step_input(x).matmul(wx)).split(1);
         let [ur, uz, un] = LayerNorm::new().name("lnh").apply(h.previous().matmul(wh)).split(1);
-        let (r, z) = ((ar + ur).sigmoid(), (az + uz).sigmoid());
+        let r = (ar + ur).sigmoid();
+        let z = (az + uz).sigmoid();
         let next = (1.0 - z) * (an + r * un).tanh() + z * h.previous();
         h.update(next);
         rnn.output(next)

@@ -9,14 +9,18 @@ use crate::case::Case;
 use crate::{Options, Result, median};
 
 pub(crate) fn time(world: &World, program: &Program, weights: &Scope, case: &Case, options: &Options) -> Result<()> {
-    let (build, execution) = (BuildStrategy::new().across(world), ExecutionStrategy::new().threads(options.threads));
-    let (mut executor, steps) =
-        (ParallelExecutor::new(build, execution)?.with_scope(weights.clone()), case.batches.len());
+    let build = BuildStrategy::new().across(world);
+    let execution = ExecutionStrategy::new().threads(options.threads);
+    let mut executor = ParallelExecutor::new(build, execution)?.with_scope(weights.clone());
+    let steps = case.batches.len();
     let mut own = case.batches.iter().cycle().skip(steps * world.rank() / world.size());
     let mut pass = || own.by_ref().take(steps).try_for_each(|batch| executor.run(program, batch, ["result"]).map(drop));
     pass()?;
 
-    let (started, before, mut passes, mut is_over) = (Instant::now(), world.bytes_sent(), Vec::new(), [0.0]);
+    let started = Instant::now();
+    let before = world.bytes_sent();
+    let mut passes = Vec::new();
+    let mut is_over = [0.0];
     while is_over == [0.0] {
         let pass_started = Instant::now();
         pass()?;

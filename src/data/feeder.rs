@@ -30,8 +30,8 @@ pub(super) struct Slot {
     pub(super) ty: Type,
     /// The columns of a file that it is made of, if they were given.
     pub(super) columns: Vec<String>,
-    /// Those that were left over for it in the first file, which all others must then have.
-    pub(super) settled: Arc<OnceLock<Vec<String>>>,
+    /// The columns of the first file that no other input took. All later files must have the same ones.
+    pub(super) inferred_columns: Arc<OnceLock<Vec<String>>>,
     /// How many sequence levels it has.
     pub(super) levels: usize,
 }
@@ -47,7 +47,7 @@ impl Feeder {
                 name: name.to_owned(),
                 ty: ty.clone(),
                 columns: Vec::new(),
-                settled: Arc::default(),
+                inferred_columns: Arc::default(),
                 levels: ty.shape()[0].levels().len(),
             })
         };
@@ -81,7 +81,8 @@ impl Feeder {
     /// The record of the row with this number.
     pub(super) fn record(&self, index: usize, row: impl Row) -> Result<Record> {
         let cells = row.cells()?;
-        let (given, wanted) = (cells.len(), self.slots.len());
+        let given = cells.len();
+        let wanted = self.slots.len();
         ensure!(given == wanted, Data, "row {index} has {given} values, but there are {wanted} inputs");
         let tensor = |(slot, cell): (&Slot, Nested)| {
             cell.into_tensor(slot).map_err(|error| error.context(format_args!("row {index}, input `{}`", slot.name)))
@@ -118,7 +119,8 @@ impl Slot {
     /// Gives some items the dtype and the shape of a row. That may differ from theirs by axes of size 1,
     /// or be flat where theirs is not, or the other way round.
     pub(super) fn fit(&self, tensor: Tensor) -> Result<Tensor> {
-        let (levels, ty) = (tensor.offsets().len(), &self.ty);
+        let levels = tensor.offsets().len();
+        let ty = &self.ty;
         let Some((&rows, given)) = tensor.shape().split_first() else {
             return Err(error!(Data, "a scalar has no rows"));
         };

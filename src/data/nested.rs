@@ -52,7 +52,8 @@ impl Nested {
 
     /// The outermost lists of a tensor are its sequences.
     pub(super) fn of(tensor: &Tensor) -> Self {
-        let (mut lengths, mut count) = (Vec::new(), 1usize);
+        let mut lengths = Vec::new();
+        let mut count = 1usize;
         for (axis, &size) in tensor.shape().iter().enumerate() {
             lengths.push(vec![tensor.items(axis); count]);
             lengths.extend(tensor.lengths().into_iter().filter(|_| axis == 0));
@@ -68,7 +69,8 @@ impl Nested {
         let below = lengths.iter().skip(1).map(Vec::len).chain([numbers.len()]);
         let is_even = lengths.iter().zip(below).all(|(lengths, below)| lengths.iter().sum::<usize>() == below);
         ensure!(is_even, Data, "numbers and lists stand side by side");
-        let (levels, ty) = (slot.levels, &slot.ty);
+        let levels = slot.levels;
+        let ty = &slot.ty;
         let is_blank = numbers.is_empty() && !lengths.is_empty();
         ensure!(lengths.len() >= levels || is_blank, Data, "{ty} needs lists {levels} deep, not {}", lengths.len());
         lengths.resize_with(lengths.len().max(levels), Vec::new);

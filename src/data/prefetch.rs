@@ -20,14 +20,17 @@ struct Prefetched {
 /// The same stream, with two blocks of up to `block` records read ahead.
 ///
 /// Nothing waits for the thread, whose source may be slow. It ends at its next record.
-pub(super) fn prefetch(open: impl FnOnce() -> Stream + Send + 'static, block: usize) -> Stream {
+pub(super) fn prefetch(open: Box<dyn FnOnce() -> Stream + Send>, block: usize) -> Stream {
     /// A block is sent early once it has this many bytes.
     const BLOCK_BYTES: usize = 1 << 20;
 
-    let ((sender, receiver), is_dropped) = (sync_channel(1), Arc::new(AtomicBool::new(false)));
+    let (sender, receiver) = sync_channel(1);
+    let is_dropped = Arc::new(AtomicBool::new(false));
     let prefetched = Prefetched { receiver, block: Vec::new().into_iter(), is_dropped: Arc::clone(&is_dropped) };
     let read = move || {
-        let (mut stream, mut messages, mut bytes) = (open(), Vec::new(), 0);
+        let mut stream = open();
+        let mut messages = Vec::new();
+        let mut bytes = 0;
         while !is_dropped.load(Relaxed) {
             let message = stream.next();
             let is_last = !matches!(message, Some(Ok(_)));

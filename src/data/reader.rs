@@ -145,7 +145,8 @@ impl Cursor {
     }
 
     fn open(&self, recipe: &Recipe) -> Result<Stream> {
-        let (Position { pass, batches }, mut stream) = (self.position, recipe(self.position.pass));
+        let Position { pass, batches } = self.position;
+        let mut stream = recipe(self.position.pass);
         for found in 0..batches {
             stream
                 .next()
@@ -165,7 +166,8 @@ impl Cursor {
 
 impl Source for Shared {
     fn take(&self, count: usize) -> Result<Vec<Record>> {
-        let (mut cursor, mut records) = (self.cursor(), Vec::new());
+        let mut cursor = self.cursor();
+        let mut records = Vec::new();
         while records.len() < count {
             match cursor.next(&self.recipe) {
                 Ok(Some(record)) => records.push(record),
@@ -227,7 +229,8 @@ impl Program {
     /// A copy whose inputs `reader` feeds, as after [`Guard::read_file`], in place of any other reader.
     #[track_caller]
     pub fn reading(&self, reader: &Reader) -> Result<Program> {
-        let (mut program, origin) = (self.clone(), crate::origin::Origin::caller());
+        let mut program = self.clone();
+        let origin = crate::origin::Origin::caller();
         if let Some((name, _)) = reader.feeder().inputs().find(|(name, _)| !self.inputs().any(|(own, _)| own == *name))
         {
             return Err(Error::unknown_name("input", name, self.inputs().map(|(name, _)| name)).at(origin));

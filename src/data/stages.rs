@@ -10,7 +10,8 @@ use crate::tensor::Record;
 
 /// Numbers below a bound that follow from a seed and a pass, in every release.
 fn draws(seed: u64, pass: u64) -> impl FnMut(usize) -> usize {
-    let (key, mut count) = (Random::key(seed, &format!("pass {pass}")), 0);
+    let key = Random::key(seed, &format!("pass {pass}"));
+    let mut count = 0;
     move |bound| {
         count += 1;
         Random::below(key, count, bound)
@@ -37,7 +38,8 @@ impl Reader {
     /// large as the data shuffles it fully.
     pub fn shuffle(self, buffer: usize, seed: u64) -> Self {
         self.then((buffer == 0).then(|| "shuffle: the buffer is empty".into()), move |mut records, pass| {
-            let (mut waiting, mut draw) = (Vec::new(), draws(seed, pass));
+            let mut waiting = Vec::new();
+            let mut draw = draws(seed, pass);
             stream(move || {
                 for record in records.by_ref().take(buffer - waiting.len()) {
                     waiting.push(record?);
@@ -50,7 +52,9 @@ impl Reader {
     /// Draws `count` records in each pass, with replacement. That holds the whole pass in memory.
     pub fn sample(self, count: u64, seed: u64) -> Self {
         self.then(None, move |mut records, pass| {
-            let (mut all, mut draw, mut left) = (Vec::new(), draws(seed, pass), 0..count);
+            let mut all = Vec::new();
+            let mut draw = draws(seed, pass);
+            let mut left = 0..count;
             stream(move || {
                 for record in records.by_ref() {
                     all.push(record?);
@@ -95,9 +99,11 @@ impl Reader {
     pub fn batch_by_tokens(self, tokens: usize) -> Self {
         let feeder = self.feeder().clone();
         self.then((tokens == 0).then(|| "batch_by_tokens: the budget is zero".into()), move |records, _| {
-            let (feeder, mut records) = (feeder.clone(), records.peekable());
+            let feeder = feeder.clone();
+            let mut records = records.peekable();
             stream(move || {
-                let (mut batch, mut rows) = (Vec::new(), vec![0; feeder.slots.len()]);
+                let mut batch = Vec::new();
+                let mut rows = vec![0; feeder.slots.len()];
                 // An empty sequence counts as a token, so that any number of them is no one batch.
                 let mut fits = |record: &Record| {
                     rows.iter_mut().zip(record).for_each(|(rows, tensor)| *rows += tensor.shape()[0].max(1));
@@ -117,7 +123,7 @@ impl Reader {
         let recipe = self.recipe();
         Self::from_recipe(self.feeder().clone(), move |pass| {
             let recipe = recipe.clone();
-            prefetch(move || recipe(pass), 1)
+            prefetch(Box::new(move || recipe(pass)), 1)
         })
     }
 
@@ -129,7 +135,9 @@ impl Reader {
         let names = [&self, &other].map(|reader| reader.feeder().slots[0].name.clone());
         let recipes = [self.recipe(), other.recipe()];
         Ok(Self::from_recipe(feeder, move |pass| {
-            let ([mut left, mut right], names, mut count) = (recipes.each_ref().map(|it| it(pass)), names.clone(), 0..);
+            let [mut left, mut right] = recipes.each_ref().map(|it| it(pass));
+            let names = names.clone();
+            let mut count = 0..;
             stream(move || match (left.next().transpose()?, right.next().transpose()?, count.next().unwrap_or(0u64)) {
                 (Some(left), Some(right), _) => Ok(Some(left.into_iter().chain(right).collect())),
                 (None, None, _) => Ok(None),

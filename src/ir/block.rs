@@ -6,6 +6,7 @@ use std::ops::{Index, IndexMut};
 use smallvec::SmallVec;
 
 use super::{Op, Type};
+use crate::erased::IteratorExt;
 use crate::origin::Origin;
 
 /// A parameter of a block or a result of one of its nodes. It means nothing in any other block.
@@ -106,20 +107,22 @@ impl Block {
     pub(crate) fn add_inferred(&mut self, op: Op, operands: Values, origin: Origin) -> crate::Result<&[Value]> {
         let types = op.def().infer(&self.types_of(&operands))?;
         types.iter().try_for_each(Type::require_sane)?;
-        let results = types.into_iter().map(|ty| self.types.push(ty)).collect();
+        let results = types.into_iter().map(|ty| self.types.push(ty)).collect_dyn();
         self.nodes.push(Node { op, operands, results, origin });
         Ok(&self.nodes[self.nodes.len() - 1].results)
     }
 
     pub(crate) fn types_of(&self, values: &[Value]) -> SmallVec<[&Type; 4]> {
-        values.iter().map(|&value| &self.types[value]).collect()
+        values.iter().map(|&value| &self.types[value]).collect_dyn()
     }
 
     /// The node that defines each value; none for parameters.
     pub(crate) fn producers(&self) -> PerValue<Option<&Node>> {
         let mut producers = self.table(None);
         for node in &self.nodes {
-            node.results.iter().for_each(|&result| producers[result] = Some(node));
+            for &result in &node.results {
+                producers[result] = Some(node);
+            }
         }
         producers
     }
@@ -127,10 +130,19 @@ impl Block {
     /// The values that `roots` are computed from, themselves included.
     pub(crate) fn ancestors(&self, roots: impl IntoIterator<Item = Value>) -> PerValue<bool> {
         let mut marked = self.table(false);
-        roots.into_iter().for_each(|root| marked[root] = true);
+        for root in roots {
+            marked[root] = true;
+        }
+        self.with_ancestors(marked)
+    }
+
+    /// Marks the values that the marked ones are computed from.
+    fn with_ancestors(&self, mut marked: PerValue<bool>) -> PerValue<bool> {
         for node in self.nodes.iter().rev() {
             if node.results.iter().any(|&result| marked[result]) {
-                node.operands.iter().for_each(|&operand| marked[operand] = true);
+                for &operand in &node.operands {
+                    marked[operand] = true;
+                }
             }
         }
         marked
@@ -139,7 +151,9 @@ impl Block {
     /// The values that any node reads, and the results.
     pub(crate) fn used(&self) -> PerValue<bool> {
         let mut used = self.table(false);
-        self.nodes.iter().flat_map(|node| &node.operands).chain(&self.results).for_each(|&value| used[value] = true);
+        for &value in self.nodes.iter().flat_map(|node| &node.operands).chain(&self.results) {
+            used[value] = true;
+        }
         used
     }
 
@@ -151,6 +165,8 @@ impl Block {
     /// Calls `visit` with this block and every block nested in it.
     pub(crate) fn walk<'a>(&'a self, visit: &mut dyn FnMut(&'a Block)) {
         visit(self);
-        self.nodes.iter().filter_map(|node| node.op.body()).for_each(|body| body.walk(visit));
+        for body in self.nodes.iter().filter_map(|node| node.op.body()) {
+            body.walk(visit);
+        }
     }
 }

@@ -1,11 +1,11 @@
 //! Symbolic sizes.
 
 use std::cmp::Ordering;
-use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::{Add, Mul, Sub};
 use std::sync::Arc;
 
+use crate::erased::{IteratorExt, SliceExt};
 use crate::limits::{SIZE_ATOMS, SIZE_DEPTH, SIZE_TERMS};
 
 /// The size of an axis: a number, or an expression in sizes that are known only in a run.
@@ -25,12 +25,12 @@ enum Repr {
 
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Term {
-    /// Sorted.
+    /// The atoms that are multiplied, in sorted order.
     pub(crate) factors: Vec<Atom>,
     pub(crate) coefficient: i64,
 }
 
-/// A size that algebra does not look into.
+/// A variable of a polynomial: a size that is not expanded any further.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Atom {
     /// How many sequences of the innermost enclosing loop are still running.
@@ -45,7 +45,7 @@ pub(crate) enum Atom {
     Apply(Function, Vec<Dim>),
 }
 
-/// The order of canonical forms. A `Dim` has none, since users would take it for that of sizes.
+/// The order in which canonical forms list their atoms. `Dim` is not `Ord`, since users would expect it to compare sizes.
 impl Ord for Atom {
     fn cmp(&self, other: &Self) -> Ordering {
         let kind = |atom: &Atom| match atom {
@@ -101,7 +101,7 @@ impl Function {
 }
 
 impl Atom {
-    /// Marks the name of a size that a node defines in mid-run. No input's type can have it.
+    /// Marks the name of a size that a node defines at run time. No input's type can have it.
     pub(crate) const COMPUTED: char = '#';
 
     /// The sizes that it is made of.
@@ -131,24 +131,30 @@ impl Dim {
         Atom::Active.into()
     }
 
-    /// Unlike a size, this may be negative.
+    /// A constant. Unlike a size, it may be negative.
     pub(crate) fn integer(number: i64) -> Dim {
         Dim(Repr::Number(number))
     }
 
-    fn from_terms(terms: impl IntoIterator<Item = Term>) -> Dim {
-        let mut sums = BTreeMap::<Vec<Atom>, i64>::new();
-        for Term { mut factors, coefficient } in terms {
-            factors.sort();
-            let sum = sums.entry(factors).or_default();
-            *sum = sum.saturating_add(coefficient);
+    /// The canonical form of a sum of terms.
+    fn from_terms(mut terms: Vec<Term>) -> Dim {
+        for term in &mut terms {
+            term.factors.sort_dyn();
         }
-        sums.retain(|_, coefficient| *coefficient != 0);
-        if sums.keys().all(Vec::is_empty) {
-            return Dim(Repr::Number(sums.values().sum()));
+        terms.sort_dyn_by(|a, b| a.factors.cmp(&b.factors));
+        terms.dedup_by(|term, earlier| {
+            let is_like = term.factors == earlier.factors;
+            if is_like {
+                earlier.coefficient = earlier.coefficient.saturating_add(term.coefficient);
+            }
+            is_like
+        });
+        terms.retain(|term| term.coefficient != 0);
+        match &terms[..] {
+            [] => Dim::integer(0),
+            [term] if term.factors.is_empty() => Dim::integer(term.coefficient),
+            _ => Dim(Repr::Sum(terms.into())),
         }
-        let terms = sums.into_iter().map(|(factors, coefficient)| Term { factors, coefficient });
-        Dim(Repr::Sum(terms.collect()))
     }
 
     pub(crate) fn terms(&self) -> Vec<Term> {
@@ -194,12 +200,12 @@ impl Dim {
     /// The levels of a ragged axis, outermost first and ending with itself.
     pub(crate) fn levels(&self) -> Vec<&Dim> {
         let chain = std::iter::successors(Some(self), |dim| dim.parent());
-        let mut levels: Vec<_> = chain.filter(|dim| dim.is_ragged()).collect();
+        let mut levels: Vec<_> = chain.filter(|dim| dim.is_ragged()).collect_dyn();
         levels.reverse();
         levels
     }
 
-    /// Whether one is the number of sequences that the other's rows are in.
+    /// Whether one of the two is ragged, and the other is the number of sequences at one of its levels.
     pub(crate) fn is_nested_with(&self, other: &Dim) -> bool {
         let has_sequences = |rows: &Dim, sequences| rows.levels().iter().any(|level| level.parent() == Some(sequences));
         has_sequences(self, other) || has_sequences(other, self)
@@ -219,7 +225,8 @@ impl Dim {
             .any(|atom| test(atom) || atom.inner().iter().any(|dim| dim.any_atom(test)))
     }
 
-    /// Whether a shape keeps to the limits on algebra. A few ops could else make one that takes for ever to write out.
+    /// Whether a shape is within the limits on symbolic sizes. Without them, a few ops could make an expression that
+    /// is exponentially long.
     pub(crate) fn are_simple(dims: &[Dim]) -> bool {
         fn fits(dim: &Dim, depth: usize, atoms: &mut usize) -> bool {
             let Repr::Sum(terms) = &dim.0 else { return true };
@@ -228,7 +235,8 @@ impl Dim {
                 *atoms <= SIZE_ATOMS && depth < SIZE_DEPTH && atom.inner().iter().all(|dim| fits(dim, depth + 1, atoms))
             })
         }
-        let (terms, mut atoms) = (|dim: &Dim| if let Repr::Sum(terms) = &dim.0 { terms.len() } else { 1 }, 0);
+        let terms = |dim: &Dim| if let Repr::Sum(terms) = &dim.0 { terms.len() } else { 1 };
+        let mut atoms = 0;
         dims.iter().map(terms).fold(1, usize::saturating_mul) <= SIZE_TERMS
             && dims.iter().all(|dim| fits(dim, 0, &mut atoms))
     }
@@ -252,19 +260,22 @@ impl Dim {
             Atom::Active | Atom::Symbol(_) => atom.clone().into(),
             Atom::Level { parent, name } => Atom::Level { parent: parent.replace(old, new), name: name.clone() }.into(),
             Atom::Longest(level) => level.replace(old, new).longest(),
-            Atom::Apply(function, dims) => function.of(dims.iter().map(|dim| dim.replace(old, new)).collect()),
+            Atom::Apply(function, dims) => function.of(dims.iter().map(|dim| dim.replace(old, new)).collect_dyn()),
         })
     }
 
     /// Replaces each factor of each term.
     pub(crate) fn map_atoms(&self, replace: impl Fn(&Atom) -> Dim) -> Dim {
-        match &self.0 {
-            Repr::Number(_) => self.clone(),
-            Repr::Sum(terms) => terms.iter().fold(Dim::from(0), |sum, term| {
-                let coefficient = Dim::integer(term.coefficient);
-                sum + term.factors.iter().map(&replace).fold(coefficient, Mul::mul)
-            }),
+        let Repr::Sum(terms) = &self.0 else { return self.clone() };
+        let mut sum = Dim::integer(0);
+        for term in terms.iter() {
+            let mut product = Dim::integer(term.coefficient);
+            for factor in &term.factors {
+                product = product * replace(factor);
+            }
+            sum = sum + product;
         }
+        sum
     }
 
     /// The size that results from broadcasting sizes of which any may turn out to be 1.
@@ -273,8 +284,8 @@ impl Dim {
             Some(Atom::Apply(Function::Broadcast, dims)) => dims.clone(),
             _ => vec![dim],
         };
-        let mut dims: Vec<_> = dims.into_iter().flat_map(flatten).collect();
-        dims.sort_by(|a, b| a.0.cmp(&b.0));
+        let mut dims: Vec<_> = dims.into_iter().flat_map(flatten).collect_dyn();
+        dims.sort_dyn_by(|a, b| a.0.cmp(&b.0));
         dims.dedup();
         if dims.len() == 1 { dims.remove(0) } else { Atom::Apply(Function::Broadcast, dims).into() }
     }
@@ -284,7 +295,7 @@ impl Dim {
         Atom::Longest(self.clone()).into()
     }
 
-    /// The quotient by a number above zero, rounded down. What divides exactly is taken out.
+    /// The quotient by a number above zero, rounded down. Terms that divide exactly are moved out of the `quotient` atom.
     pub(crate) fn quotient(&self, divisor: usize) -> Dim {
         let by = i64::try_from(divisor).unwrap_or(i64::MAX);
         let (mut whole, mut rest) = (self.terms(), self.terms());
@@ -315,17 +326,17 @@ impl Dim {
             }
             Some(term)
         };
-        self.terms().into_iter().map(divide).collect::<Option<Vec<_>>>().map(Dim::from_terms)
+        self.terms().into_iter().map(divide).collect_dyn::<Option<Vec<_>>>().map(Dim::from_terms)
     }
 
-    /// What the terms with a minus take away, if there are any.
+    /// The sum of the negative terms, with its sign flipped, if there are any.
     pub(crate) fn negative_part(&self) -> Option<Dim> {
         let Repr::Sum(terms) = &self.0 else { return None };
-        let negative: Vec<_> = terms.iter().filter(|term| term.coefficient < 0).cloned().collect();
+        let negative: Vec<_> = terms.iter().filter(|term| term.coefficient < 0).cloned().collect_dyn();
         (!negative.is_empty()).then(|| Dim::from(0) - Dim::from_terms(negative))
     }
 
-    /// Whether algebra shows that no run makes it the greater.
+    /// Whether algebra shows that `self <= other` in every run.
     pub(crate) fn is_at_most(&self, other: &Dim) -> bool {
         (other.clone() - self).terms().iter().all(|term| term.coefficient >= 0)
     }
@@ -336,7 +347,39 @@ impl Dim {
     }
 
     pub(crate) fn product<'a>(dims: impl IntoIterator<Item = &'a Dim>) -> Dim {
-        dims.into_iter().cloned().fold(Dim::ONE, Mul::mul)
+        dims.into_iter().as_dyn().fold(Dim::ONE, Mul::mul)
+    }
+
+    /// The body of `+`. The operators are generic, so they only convert their operand and call shared code.
+    fn plus(self, other: Dim) -> Dim {
+        match (self.number(), other.number()) {
+            (Some(a), Some(b)) => Dim::integer(a.saturating_add(b)),
+            _ => Dim::from_terms([self.terms(), other.terms()].concat()),
+        }
+    }
+
+    /// The body of `*`.
+    fn times(self, other: Dim) -> Dim {
+        match (self.number(), other.number()) {
+            (Some(a), Some(b)) => return Dim::integer(a.saturating_mul(b)),
+            (Some(1), _) => return other,
+            (_, Some(1)) => return self,
+            _ => {}
+        }
+        let (left, right) = (self.terms(), other.terms());
+        let degree = |terms: &[Term]| terms.iter().map(|term| term.factors.len()).max().unwrap_or(0);
+        // Like a number that overflows, this gives a size that no type can have.
+        if left.len() * right.len() > SIZE_TERMS || degree(&left) + degree(&right) > SIZE_ATOMS {
+            return Dim::integer(i64::MAX);
+        }
+        let mut terms = Vec::new();
+        for a in &left {
+            for b in &right {
+                let factors = [&a.factors[..], &b.factors[..]].concat();
+                terms.push(Term { factors, coefficient: a.coefficient.saturating_mul(b.coefficient) });
+            }
+        }
+        Dim::from_terms(terms)
     }
 
     /// The value for given values of the atoms. A size that would be negative is zero, and one that
@@ -378,11 +421,7 @@ impl<T: Into<Dim>> Add<T> for Dim {
     type Output = Dim;
 
     fn add(self, other: T) -> Dim {
-        let other = other.into();
-        match (self.number(), other.number()) {
-            (Some(a), Some(b)) => Dim(Repr::Number(a.saturating_add(b))),
-            _ => Dim::from_terms(self.terms().into_iter().chain(other.terms())),
-        }
+        self.plus(other.into())
     }
 }
 
@@ -390,7 +429,7 @@ impl<T: Into<Dim>> Sub<T> for Dim {
     type Output = Dim;
 
     fn sub(self, other: T) -> Dim {
-        self.add(other.into().mul(Dim(Repr::Number(-1))))
+        self.plus(other.into().times(Dim::integer(-1)))
     }
 }
 
@@ -398,25 +437,7 @@ impl<T: Into<Dim>> Mul<T> for Dim {
     type Output = Dim;
 
     fn mul(self, other: T) -> Dim {
-        let other = other.into();
-        match (self.number(), other.number()) {
-            (Some(a), Some(b)) => Dim(Repr::Number(a.saturating_mul(b))),
-            (Some(1), _) => other,
-            (_, Some(1)) => self,
-            _ => {
-                let (left, right) = (self.terms(), other.terms());
-                let degree = |terms: &[Term]| terms.iter().map(|term| term.factors.len()).max().unwrap_or(0);
-                // Like a number that overflows, this gives a size that no type can have.
-                if left.len() * right.len() > SIZE_TERMS || degree(&left) + degree(&right) > SIZE_ATOMS {
-                    return Dim(Repr::Number(i64::MAX));
-                }
-                let pairs = left.iter().flat_map(|a| right.iter().map(move |b| (a, b)));
-                Dim::from_terms(pairs.map(|(a, b)| Term {
-                    factors: [&a.factors[..], &b.factors[..]].concat(),
-                    coefficient: a.coefficient.saturating_mul(b.coefficient),
-                }))
-            }
-        }
+        self.times(other.into())
     }
 }
 
@@ -437,7 +458,7 @@ impl fmt::Display for Atom {
 impl fmt::Display for Dim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut terms = self.terms();
-        terms.sort_by_key(|term| term.factors.is_empty());
+        terms.sort_dyn_by_key(|term| term.factors.is_empty());
         for (index, Term { factors, coefficient }) in terms.iter().enumerate() {
             f.write_str(match (index, *coefficient < 0) {
                 (0, false) => "",
@@ -447,7 +468,7 @@ impl fmt::Display for Dim {
             })?;
             let size = coefficient.unsigned_abs();
             let number = (size != 1 || factors.is_empty()).then(|| size.to_string());
-            let parts: Vec<_> = number.into_iter().chain(factors.iter().map(Atom::to_string)).collect();
+            let parts: Vec<_> = number.into_iter().chain(factors.iter().map(Atom::to_string)).collect_dyn();
             f.write_str(&parts.join("*"))?;
         }
         Ok(())

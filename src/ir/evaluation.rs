@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::ops::{Binary, Control, Fill, Reshape, Role};
 use super::{Block, Graph, Op, Program, Values};
+use crate::erased::IteratorExt;
 use crate::origin::Origin;
 use crate::tensor::{DType, Scalar};
 
@@ -19,7 +20,9 @@ impl Program {
 
     pub(crate) fn without_updates(&self) -> Graph {
         let mut graph = Graph::clone(&self.graph);
-        graph.interface.declarations.values_mut().for_each(|declared| declared.update = None);
+        for declared in graph.interface.declarations.values_mut() {
+            declared.update = None;
+        }
         graph
     }
 }
@@ -27,11 +30,13 @@ impl Program {
 /// Makes `training` false, and cuts off what is then never selected or run, so that its inputs are not
 /// needed. `params` has the known truth of each parameter. Each value keeps its number, and so its names.
 fn stop_training(block: &mut Block, params: &[Option<bool>]) {
-    // What all elements of a `bool` value are.
+    // For each `bool` value, the truth of all its elements, if that is known.
     let mut known = block.table(None);
-    block.params.iter().zip(params).for_each(|(&param, &truth)| known[param] = truth);
+    for (&param, &truth) in block.params.iter().zip(params) {
+        known[param] = truth;
+    }
     for node in &mut block.nodes {
-        let operands: Vec<Option<bool>> = node.operands.iter().map(|&operand| known[operand]).collect();
+        let operands: Vec<Option<bool>> = node.operands.iter().map(|&operand| known[operand]).collect_dyn();
         let ty = node.results.first().map(|&result| &block.types[result]);
         let truth = match (&node.op, &operands[..], ty) {
             (Op::Training(_), ..) | (Op::Binary(Binary::And), [Some(false), _] | [_, Some(false)], _) => Some(false),
@@ -45,13 +50,13 @@ fn stop_training(block: &mut Block, params: &[Option<bool>]) {
                 None
             }
             (Op::While(looped), [Some(false), ..], _) if looped.span.control == Control::When => {
-                node.op.body_mut().into_iter().for_each(|body| blank(body, node.origin));
+                node.op.body_mut().into_iter().for_each(|body| clear_body(body, node.origin));
                 None
             }
             _ => {
                 let roles = node.op.ports().map_or(&[][..], |(roles, _)| roles);
-                let lasting = |(&role, truth): (&Role, Option<bool>)| truth.filter(|_| role == Role::Invariant);
-                let params: Vec<_> = roles.iter().zip(operands).map(lasting).collect();
+                let if_invariant = |(&role, truth): (&Role, Option<bool>)| truth.filter(|_| role == Role::Invariant);
+                let params: Vec<_> = roles.iter().zip(operands).map(if_invariant).collect_dyn();
                 node.op.body_mut().into_iter().for_each(|body| stop_training(body, &params));
                 None
             }
@@ -63,8 +68,8 @@ fn stop_training(block: &mut Block, params: &[Option<bool>]) {
     }
 }
 
-/// Makes a body that never runs read nothing.
-fn blank(body: &mut Block, origin: Origin) {
+/// Replaces a body that never runs with one that yields zeros, so that its inputs are no longer needed.
+fn clear_body(body: &mut Block, origin: Origin) {
     body.nodes.clear();
     for index in 0..body.results.len() {
         let ty = body.types[body.results[index]].clone();

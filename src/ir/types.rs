@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::dim::{Atom, Dim};
 use super::print::list;
+use crate::erased::IteratorExt;
 use crate::error::{Error, Result, ensure, error};
 use crate::limits::{ELEMENTS, LEVELS, RANK};
 use crate::tensor::{DType, Tensor};
@@ -24,7 +25,7 @@ pub struct Type {
 impl Type {
     /// The type with this dtype and shape.
     pub fn new(dtype: DType, shape: impl IntoIterator<Item = impl Into<Dim>>) -> Self {
-        Self { dtype, shape: shape.into_iter().map(Into::into).collect() }
+        Self { dtype, shape: shape.into_iter().map(Into::into).collect_dyn() }
     }
 
     pub(crate) fn scalar(dtype: DType) -> Self {
@@ -53,7 +54,7 @@ impl Type {
 
     /// The shape, if it is the same in every run.
     pub fn fixed_shape(&self) -> Option<Vec<usize>> {
-        self.shape.iter().map(Dim::fixed).collect()
+        self.shape.iter().map(Dim::fixed).collect_dyn()
     }
 
     pub(crate) fn count(&self) -> Dim {
@@ -161,7 +162,7 @@ fn parse(text: &str) -> Result<Type> {
     let parts = text.trim().strip_suffix(']').and_then(|text| text.split_once('['));
     let (dtype, axes) = parts.ok_or_else(|| error!(Type, "expected a dtype and sizes, as in `f32[batch, 32]`"))?;
     let axes = axes.split(',').filter(|_| !axes.trim().is_empty());
-    let shape = axes.map(parse_axis).collect::<Result<Vec<_>>>()?;
+    let shape = axes.map(parse_axis).collect_dyn::<Result<Vec<_>>>()?;
     let stray_level = shape.iter().skip(1).any(Dim::is_ragged);
     ensure!(!stray_level, Type, "only the first axis can have sequence levels");
     let ty = Type::new(dtype.trim().parse()?, shape);

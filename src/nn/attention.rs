@@ -1,6 +1,7 @@
 //! Attention.
 
 use super::{Fc, features};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::ir::{Atom, Dim, Var, ops};
 use crate::tensor::{DType, Scalar};
@@ -57,7 +58,8 @@ impl<'g> Attention<'g> {
             let scale = self.scale.or_else(|| Some((width.fixed()?.max(1) as f64).sqrt().recip()));
             ensure!(scale.is_some_and(f64::is_finite), Type, "needs a finite scale, or a fixed width");
             let k = if k.ty().rank() == 4 { k.conform_axis(0, &count, NAME) } else { k.in_batch(&count, NAME)? };
-            let ([_, keys, ..], rank) = (ops::Attention::sizes(&k.ty())?, k.ty().rank());
+            let [_, keys, ..] = ops::Attention::sizes(&k.ty())?;
+            let rank = k.ty().rank();
             let v = v.conform(k.ty().with_dim(rank - 1, v.dim(-1)).shape(), NAME);
             let mask = q.guard().with_padding(|| self.terms(k, [count, heads, queries, keys]))?;
             let op = ops::Attention {
@@ -92,7 +94,7 @@ impl<'g> Attention<'g> {
             let ty = mask.ty();
             let size =
                 |(axis, own): (usize, &Dim)| if own.is_one() && axis < 3 { Dim::ONE } else { full[axis].clone() };
-            let shape: Vec<_> = ty.shape().iter().take(4).enumerate().map(size).collect();
+            let shape: Vec<_> = ty.shape().iter().take(4).enumerate().map(size).collect_dyn();
             ensure!(ty.rank() == 4 && ty.may_have_shape(&shape), Type, "the mask {ty} does not stretch to {full:?}");
             Ok(mask.conform(&shape, NAME))
         };
@@ -104,7 +106,7 @@ impl<'g> Attention<'g> {
             Ok(dense.unsqueeze(1))
         };
         let masks = self.mask.map(Ok).into_iter().chain(self.key_mask.map(of_keys));
-        let masks = masks.map(|mask| fitted(additive(mask?)?)).collect::<Result<Vec<_>>>()?;
+        let masks = masks.map(|mask| fitted(additive(mask?)?)).collect_dyn::<Result<Vec<_>>>()?;
         Ok(masks.into_iter().reduce(|a, b| a + b))
     }
 }
@@ -152,8 +154,8 @@ impl<'g> MultiHeadAttention<'g> {
             return self.apply_to(x.unsqueeze(1), source).squeeze(1);
         }
         self.build(x, &[source], |width| {
-            let (q, [k, v]) =
-                (Fc::new(width).name("q").apply(x), Fc::new(2 * width).name("kv").apply(source).split(-1));
+            let q = Fc::new(width).name("q").apply(x);
+            let [k, v] = Fc::new(2 * width).name("kv").apply(source).split(-1);
             [q, k, v]
         })
     }
@@ -161,7 +163,8 @@ impl<'g> MultiHeadAttention<'g> {
     #[track_caller]
     fn build(&self, x: Var<'g>, others: &[Var<'g>], project: impl FnOnce(usize) -> [Var<'g>; 3]) -> Var<'g> {
         x.compose("multi_head_attention", others, |ty| {
-            let (width, heads) = (features(ty)?, self.heads);
+            let width = features(ty)?;
+            let heads = self.heads;
             ensure!(heads > 0 && width % heads == 0, Type, "cannot cut a width of {width} into {heads} heads");
             let has_steps = |ty: crate::Type| ty.rank() == 3 || (ty.rank() == 2 && ty.shape()[0].is_ragged());
             let fits = others.iter().chain([&x]).all(|side| has_steps(side.ty()));

@@ -1,6 +1,7 @@
 //! Convolutions, over dense axes and over sequences.
 
 use super::{Fc, Window, channels, features, uniform_by};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::ir::ops::{self, Factor, WindowAxis};
 use crate::ir::{Dim, Init, Type, Var};
@@ -92,7 +93,8 @@ impl Conv {
     #[track_caller]
     pub fn convolve<'g>(&self, x: Var<'g>, w: Var<'g>) -> Var<'g> {
         x.compose("conv", &[w], |ty| {
-            let ((weight, window_axes), groups) = (self.weight(ty)?, self.groups);
+            let (weight, window_axes) = self.weight(ty)?;
+            let groups = self.groups;
             ensure!(w.ty() == weight, Type, "the weight must be {weight}");
             let spatial = ty.shape()[2..].to_vec();
             let Some(extra) = &self.output_padding else {
@@ -106,14 +108,16 @@ impl Conv {
                     (size - 1) * window_axis.stride + window_axis.extent() + extra.get(axis).copied().unwrap_or(0);
                 padded - window_axis.padding[0] - window_axis.padding[1]
             };
-            let spatial = spatial.into_iter().zip(&window_axes).enumerate().map(size).collect();
+            let spatial = spatial.into_iter().zip(&window_axes).enumerate().map(size).collect_dyn();
             Ok(w.apply_with(ops::Conv { gives: Factor::Input, window_axes, groups, spatial }, x))
         })
     }
 
     /// The type of the weight for an input of type `ty`, and how it slides.
     fn weight(&self, ty: &Type) -> Result<(Type, Vec<WindowAxis>)> {
-        let (window_axes, outputs, groups) = (self.window.window_axes(|_| 1)?, self.outputs, self.groups);
+        let window_axes = self.window.window_axes(|_| 1)?;
+        let outputs = self.outputs;
+        let groups = self.groups;
         ensure!(
             ty.rank() == window_axes.len() + 2,
             Type,
@@ -121,7 +125,7 @@ impl Conv {
             window_axes.len()
         );
         let inputs = channels(ty)?;
-        let divides = groups > 0 && inputs % groups == 0 && outputs % groups == 0;
+        let divides = groups > 0 && inputs % groups == 0 && outputs.is_multiple_of(groups);
         ensure!(divides, Type, "cannot cut {inputs} inputs and {outputs} outputs into {groups} groups");
         let leading =
             if self.output_padding.is_some() { [inputs, outputs / groups] } else { [outputs, inputs / groups] };

@@ -43,7 +43,8 @@ impl Crf {
 
     fn chain<'g>(&self, scores: Var<'g>, ty: &Type) -> Result<Chain<'g>> {
         ty.require_ragged()?;
-        let (g, tags) = (scores.guard(), features(ty)?);
+        let g = scores.guard();
+        let tags = features(ty)?;
         ensure!(ty.rank() == 2 && tags > 0, Type, "expected `[seqs/words, tags]`");
         let parameter = |name, rank| g.shared_parameter(name, ty.with_shape(vec![tags; rank]), Init::Zeros);
         Ok(g.name_scope(self.name.as_deref().unwrap_or("crf"), || Chain {
@@ -77,7 +78,8 @@ impl Crf {
         scores.compose("crf", &[], |ty| {
             let (best, origins) = self.chain(scores, ty)?.sweep(|paths| (paths.max_axis(2), Some(paths.argmax(2))));
             Ok(scores.guard().dynamic_rnn_reverse(|rnn| {
-                let (origins, tag) = (rnn.step_rows(origins.unwrap_or(scores)), rnn.memory_from(best.argmax(1)));
+                let origins = rnn.step_rows(origins.unwrap_or(scores));
+                let tag = rnn.memory_from(best.argmax(1));
                 tag.update(origins.pick(tag.previous()));
                 rnn.output(tag.previous())
             }))
@@ -93,9 +95,11 @@ impl<'g> Chain<'g> {
     /// Combines all paths that end in each tag, `[seqs, tags]`. At each step, `combine` reduces
     /// `[active, to, from]` over its last axis, and may give a value to collect.
     fn sweep(&self, combine: fn(Var<'g>) -> (Var<'g>, Option<Var<'g>>)) -> (Var<'g>, Option<Var<'g>>) {
-        let (row, is_first) = (self.start.ty(), self.is_first().unsqueeze(1));
+        let row = self.start.ty();
+        let is_first = self.is_first().unsqueeze(1);
         let (last, collected) = self.scores.guard().dynamic_rnn(|rnn| {
-            let (scores, paths) = (rnn.step_rows(self.scores), rnn.memory(row));
+            let scores = rnn.step_rows(self.scores);
+            let paths = rnn.memory(row);
             let (combined, collected) = combine(paths.previous().unsqueeze(1) + self.transitions.t());
             paths.update(rnn.step_rows(is_first).select(self.start, combined) + scores);
             (paths.last(), collected.map(|value| rnn.output(value)))

@@ -30,7 +30,8 @@ impl Embedding {
     /// Adds the layer: integers `[...]` give `[..., width]`. An id out of range fails the run.
     #[track_caller]
     pub fn apply<'g>(&self, ids: Var<'g>) -> Var<'g> {
-        let (g, ty) = (ids.guard(), Type::new(DType::F32, self.shape));
+        let g = ids.guard();
+        let ty = Type::new(DType::F32, self.shape);
         g.layer("embedding", self.name.as_deref(), || g.shared_parameter("w", ty, self.init.clone()).gather(ids))
     }
 }

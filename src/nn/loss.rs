@@ -68,11 +68,13 @@ impl CrossEntropy {
     #[track_caller]
     pub fn each<'g>(&self, logits: Var<'g>, labels: Var<'g>) -> Var<'g> {
         logits.compose(CROSS_ENTROPY, &[labels], |ty| {
-            let (smoothing, (counts, labels)) = (self.smoothing, self.counted(labels_for(CROSS_ENTROPY, ty, labels)?));
+            let smoothing = self.smoothing;
+            let (counts, labels) = self.counted(labels_for(CROSS_ENTROPY, ty, labels)?);
             ensure!((0.0..=1.0).contains(&smoothing), Type, "the smoothing must be 0 to 1, not {smoothing}");
             // An ignored row may be all `-inf`, whose softmax would spoil the gradient.
             let logs = counts.map_or(logits, |counts| counts.unsqueeze(-1).select(logits, 0.0)).log_softmax(-1);
-            let (classes, weights) = (logits.dim(-1), self.weights(logits, ty.dtype())?);
+            let classes = logits.dim(-1);
+            let weights = self.weights(logits, ty.dtype())?;
             let fits = weights.is_none_or(|weights| weights.dim(0).may_equal(&classes));
             ensure!(fits, Type, "needs one weight for each of the {classes} classes");
             let weigh =
@@ -181,8 +183,10 @@ pub fn huber<'g>(prediction: Var<'g>, target: Var<'g>, delta: f64) -> Var<'g> {
 pub fn binary_cross_entropy<'g>(logits: Var<'g>, targets: Var<'g>) -> Var<'g> {
     elementwise("binary_cross_entropy", logits, targets, |targets| {
         // On the side where the softplus is small, so that nothing cancels.
-        let (targets, is_negative) = (targets.cast(logits.dtype()), logits.less(0.0));
-        let (small, weight) = (is_negative.select(logits, -logits), is_negative.select(targets, 1.0 - targets));
+        let targets = targets.cast(logits.dtype());
+        let is_negative = logits.less(0.0);
+        let small = is_negative.select(logits, -logits);
+        let weight = is_negative.select(targets, 1.0 - targets);
         Ok(small.exp().log1p() - small * weight)
     })
 }

@@ -1,6 +1,7 @@
 //! Normalisation layers.
 
 use super::{channels, features};
+use crate::erased::IteratorExt;
 use crate::error::ensure;
 use crate::ir::{Init, Type, Var};
 
@@ -86,7 +87,8 @@ impl RmsNorm {
         let g = x.guard();
         x.compose("rms_norm", &[], |ty| {
             ensure!(self.epsilon >= 0.0, Type, "epsilon must be at least 0, not {}", self.epsilon);
-            let (row, wide) = (ty.with_shape([features(ty)?]), x.cast(ty.dtype().widened()));
+            let row = ty.with_shape([features(ty)?]);
+            let wide = x.cast(ty.dtype().widened());
             let normal = (wide * (1.0 / ((wide * wide).mean_keepdims(-1) + self.epsilon).sqrt())).cast(ty.dtype());
             Ok(normal * g.layer("rms_norm", self.name.as_deref(), || g.shared_parameter("g", row, Init::Constant(1.0))))
         })
@@ -122,7 +124,8 @@ impl GroupNorm {
     #[track_caller]
     pub fn apply<'g>(&self, x: Var<'g>) -> Var<'g> {
         x.compose("group_norm", &[], |ty| {
-            let (size, groups) = (channels(ty)?, self.groups);
+            let size = channels(ty)?;
+            let groups = self.groups;
             ensure!(groups > 0 && size % groups == 0, Type, "cannot cut {size} channels into {groups} groups");
             let group = ty.with_shape(&ty.shape()[2..]).count() * (size / groups);
             let normal = x.reshaped(&[x.dim(0), groups.into(), group]).normalize(2, self.epsilon).reshaped(ty.shape());
@@ -178,9 +181,11 @@ impl BatchNorm {
             let Self { epsilon, momentum, .. } = *self;
             ensure!(epsilon >= 0.0, Type, "epsilon must be at least 0, not {epsilon}");
             ensure!((0.0..=1.0).contains(&momentum), Type, "the momentum must be 0 to 1, not {momentum}");
-            let (size, wide) = (channels(ty)?, x.cast(ty.dtype().widened()));
-            let axes: Vec<_> = (0..ty.rank()).filter(|&axis| axis != 1).collect();
-            let (training, count) = (g.training(), wide.size_of(&axes));
+            let size = channels(ty)?;
+            let wide = x.cast(ty.dtype().widened());
+            let axes: Vec<_> = (0..ty.rank()).filter(|&axis| axis != 1).collect_dyn();
+            let training = g.training();
+            let count = wide.size_of(&axes);
             let statistic = |name, start, terms: Var<'g>, correction: Var<'g>| {
                 let own = terms.sum_axes(axes.clone(), false) / count.maximum(1.0);
                 let [stored, latest] = g.shared_state(name, own.ty(), Init::Constant(start));

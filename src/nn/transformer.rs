@@ -75,7 +75,8 @@ impl<'g> TransformerLayer<'g> {
             if self.norms_first { x + branch(norm(x)) } else { norm(x + branch(x)) }
         };
         x.compose("transformer", &[], |ty| {
-            let (widen, narrow) = (Fc::new(self.hidden).name("ff1"), Fc::new(features(ty)?).name("ff2"));
+            let widen = Fc::new(self.hidden).name("ff1");
+            let narrow = Fc::new(features(ty)?).name("ff2");
             Ok(x.guard().layer("transformer", self.name.as_deref(), || {
                 let x = residual(x, "ln1", &|x| self.attention.apply(x));
                 residual(x, "ln2", &|x| narrow.apply((self.activation)(widen.apply(x)).dropout(self.dropout)))

@@ -1,5 +1,6 @@
 //! Sliding windows, and pooling with them.
 
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::ir::Var;
 use crate::ir::ops::{Reduction, WindowAxis, WindowPool};
@@ -88,7 +89,7 @@ impl Window {
                 padding,
             }
         };
-        let window_axes: Vec<_> = (0..sizes.len()).map(window_axis).collect();
+        let window_axes: Vec<_> = (0..sizes.len()).map(window_axis).collect_dyn();
         WindowAxis::check_all(&window_axes).map(|()| window_axes)
     }
 

@@ -1,5 +1,6 @@
 //! Constant folding.
 
+use crate::erased::IteratorExt;
 use crate::ir::ops::{Constant, Fill};
 use crate::ir::{Dim, Guard, Op, Type, Var};
 use crate::tensor::{Scalar, Tensor};
@@ -7,14 +8,14 @@ use crate::tensor::{Scalar, Tensor};
 /// Computes the only result of an op on tensors, or gives `None` if it fails.
 pub(crate) type Evaluator<'a> = &'a dyn Fn(&Op, &[Tensor]) -> Option<Tensor>;
 
-/// Larger values are left to the kernels, which compute them once per plan all the same.
+/// Larger values are not folded. The executor precomputes them instead, once for each plan.
 const MAX_ELEMENTS: usize = 1024;
 
 fn small_shape(ty: &Type) -> Option<Vec<usize>> {
     ty.fixed_shape().filter(|shape| shape.iter().product::<usize>() <= MAX_ELEMENTS)
 }
 
-/// The element of a value that has the same one everywhere.
+/// The number that `var` is filled with, if it is the result of a `fill`.
 pub(super) fn filled_with(var: Var<'_>) -> Option<Scalar> {
     if let (Op::Fill(fill), _) = var.producer()? { Some(fill.value) } else { None }
 }
@@ -32,7 +33,8 @@ fn small_constant(var: Var<'_>) -> Option<Tensor> {
 /// The value of a node of type `ty` whose operands are all constant.
 pub(super) fn fold<'g>(
     g: &'g Guard,
-    (op, operands): (&Op, &[Var<'g>]),
+    op: &Op,
+    operands: &[Var<'g>],
     ty: &Type,
     evaluator: Evaluator<'_>,
 ) -> Option<Var<'g>> {
@@ -45,7 +47,7 @@ pub(super) fn fold<'g>(
         _ if operands.is_empty() => return None,
         _ => {}
     }
-    if let Some(elements) = operands.iter().map(|&operand| filled_with(operand)).collect::<Option<Vec<_>>>() {
+    if let Some(elements) = operands.iter().map(|&operand| filled_with(operand)).collect_dyn::<Option<Vec<_>>>() {
         match op {
             Op::Unary(unary) => return Some(fill(unary.apply(elements[0]))),
             Op::Binary(binary) => return Some(fill(binary.apply(elements[0], elements[1]))),
@@ -63,7 +65,7 @@ pub(super) fn fold<'g>(
     // A broadcast costs nothing in a fused region, so it is better left as one.
     let fixed = !matches!(op, Op::Broadcast(_)) && op.dims().iter().map(Dim::fixed).all(|size| size.is_some());
     small_shape(ty).filter(|_| fixed)?;
-    let tensors: Vec<_> = operands.iter().map(|&operand| small_constant(operand)).collect::<Option<_>>()?;
+    let tensors: Vec<_> = operands.iter().map(|&operand| small_constant(operand)).collect_dyn::<Option<_>>()?;
     let tensor = evaluator(op, &tensors)?;
     let single = tensor.scalars().next().filter(|_| tensor.scalars().len() == 1);
     Some(single.map_or_else(|| g.constant(&tensor), fill))

@@ -1,5 +1,6 @@
 //! Checking for NaN after each op that can make one.
 
+use crate::erased::IteratorExt;
 use crate::ir::ops::NanCheck;
 use crate::ir::{Block, Interface, Op, PerValue, Value};
 use crate::origin::Origin;
@@ -30,14 +31,16 @@ pub(crate) fn check_for_nan(block: &Block, interface: Option<&Interface>) -> Blo
     }
     for node in &block.nodes {
         let mut copy = node.clone();
-        copy.operands.iter_mut().for_each(|operand| *operand = checker.checked[*operand].unwrap_or(*operand));
+        for operand in copy.operands.iter_mut() {
+            *operand = checker.checked[*operand].unwrap_or(*operand);
+        }
         copy.op.body_mut().into_iter().for_each(|body| *body = check_for_nan(body, None));
         checker.block.nodes.push(copy);
         for &result in node.results.iter().filter(|_| can_make_nan(&node.op)) {
             checker.check(result, format!("{} gave", node.origin.title(node.op.name())), node.origin);
         }
     }
-    let results = block.results.iter().map(|&result| checker.checked[result].unwrap_or(result)).collect();
+    let results = block.results.iter().map(|&result| checker.checked[result].unwrap_or(result)).collect_dyn();
     super::prune(&Block { results, ..checker.block })
 }
 
@@ -48,6 +51,7 @@ struct Checker {
 }
 
 impl Checker {
+    /// Adds a check of `value`, unless its dtype has no NaN. `blame` is the start of the error message.
     fn check(&mut self, value: Value, blame: String, origin: Origin) {
         let ty = self.block.types[value].clone();
         if ty.dtype().is_float() || ty.dtype() == DType::Complex64 {

@@ -3,6 +3,7 @@
 //! The builder merges equal nodes and keeps work on invariants out of loops, so every rewrite also
 //! removes common subexpressions and hoists invariant work.
 
+use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::ir::ops::{Scan, Span, Yield};
 use crate::ir::{Block, Guard, Node, Op, PerValue, Value, Var, Vars};
@@ -25,12 +26,12 @@ impl<'g> Site<'_, 'g> {
     }
 }
 
-/// The results of a node that has one.
+/// Wraps a single result as the list that a rule returns.
 pub(super) fn one(result: Var<'_>) -> Vars<'_> {
     Vars::from_elem(result, 1)
 }
 
-/// Rebuilds `block`, which has no turns, and the scans in it, replacing each node for which `rule` gives results.
+/// Rebuilds `block`, which has no host ops, and the scans in it, replacing each node for which `rule` gives results.
 pub(super) fn rewrite(block: &Block, rule: impl for<'g> Fn(&Site<'_, 'g>) -> Option<Vars<'g>>) -> Result<Block> {
     rewrite_with(block, |_, _| (), |site, ()| rule(site))
 }
@@ -57,9 +58,11 @@ impl<F> Rewriter<'_, F> {
     fn block<'g>(&self, g: &'g Guard, block: &Block, scan: Option<&Scan>, params: &[Var<'g>]) -> Vec<Var<'g>> {
         let facts = (self.analyse)(block, scan);
         let mut vars = block.table(None);
-        block.params.iter().zip(params).for_each(|(&param, &var)| vars[param] = Some(var));
+        for (&param, &var) in block.params.iter().zip(params) {
+            vars[param] = Some(var);
+        }
         for node in &block.nodes {
-            let operands: Vars<'g> = node.operands.iter().filter_map(|&operand| vars[operand]).collect();
+            let operands: Vars<'g> = node.operands.iter().filter_map(|&operand| vars[operand]).collect_dyn();
             let rebuilt = match &node.op {
                 _ if g.has_failed() => None,
                 Op::Scan(scan) => g.at(node.origin, || self.scan(g, scan, &operands)),
@@ -70,26 +73,28 @@ impl<F> Rewriter<'_, F> {
                 let site = Site { g, node, op: &op, operands: &operands, vars: &vars };
                 (self.rule)(&site, &facts).unwrap_or_else(|| g.emit(op.clone(), &operands))
             });
-            node.results.iter().zip(results).for_each(|(&value, var)| vars[value] = Some(var));
+            for (&value, var) in node.results.iter().zip(results) {
+                vars[value] = Some(var);
+            }
         }
-        block.results.iter().filter_map(|&result| vars[result]).collect()
+        block.results.iter().filter_map(|&result| vars[result]).collect_dyn()
     }
 
     fn scan<'g>(&self, g: &'g Guard, scan: &Scan, operands: &[Var<'g>]) -> Option<(Op, Vars<'g>)> {
         let body = g.open_body::<Span>();
         let imports = scan.roles.iter().zip(operands);
-        let params: Vec<_> = imports.map(|(&role, &outer)| body.import(&scan.span, role, outer)).collect();
+        let params: Vec<_> = imports.map(|(&role, &outer)| body.import(&scan.span, role, outer)).collect_dyn();
         let renumber = |&how: &Yield| match how {
             Yield::Carry(index) => Yield::Carry(body.position(params[index])),
             other => other,
         };
         let results = self.block(g, &scan.body, Some(scan), &params);
-        let results: Vec<_> = results.into_iter().zip(scan.yields.iter().map(renumber)).collect();
+        let results: Vec<_> = results.into_iter().zip(scan.yields.iter().map(renumber)).collect_dyn();
         body.close(scan.span.clone(), &results)
     }
 }
 
-/// Computes chosen values of a block somewhere else, on demand and each once.
+/// Copies nodes of a block into a guard on demand, to recompute chosen values there. Each node is copied only once.
 pub(super) struct Replay<'a, 'g> {
     g: &'g Guard,
     producers: PerValue<Option<&'a Node>>,
@@ -103,7 +108,7 @@ impl<'a, 'g> Replay<'a, 'g> {
 
     /// Computes a node whether or not it has results, as [`get`](Self::get) would.
     pub(super) fn node(&mut self, node: &Node, given: impl Fn(Value) -> Option<Var<'g>> + Copy) {
-        let operands: Vars<'g> = node.operands.iter().map(|&operand| self.get(operand, given, Op::clone)).collect();
+        let operands: Vars<'g> = node.operands.iter().map(|&operand| self.get(operand, given, Op::clone)).collect_dyn();
         self.emit(node, node.op.clone(), &operands);
     }
 
@@ -121,6 +126,16 @@ impl<'a, 'g> Replay<'a, 'g> {
         given: impl Fn(Value) -> Option<Var<'g>>,
         translate: impl Fn(&Op) -> Op,
     ) -> Var<'g> {
+        self.compute(root, &given, &translate)
+    }
+
+    /// The body of [`get`](Self::get), which is compiled once for all its callers.
+    fn compute(
+        &mut self,
+        root: Value,
+        given: &dyn Fn(Value) -> Option<Var<'g>>,
+        translate: &dyn Fn(&Op) -> Op,
+    ) -> Var<'g> {
         let mut pending = vec![root];
         while let Some(&value) = pending.last() {
             self.vars[value] = self.vars[value].or_else(|| given(value));
@@ -129,7 +144,7 @@ impl<'a, 'g> Replay<'a, 'g> {
                 continue;
             }
             let node = self.producers[value].expect("parameters are given");
-            let operands: Option<Vars<'g>> = node.operands.iter().map(|&operand| self.vars[operand]).collect();
+            let operands: Option<Vars<'g>> = node.operands.iter().map(|&operand| self.vars[operand]).collect_dyn();
             let Some(operands) = operands else {
                 pending.extend(node.operands.iter().rev());
                 continue;

@@ -4,6 +4,7 @@
 use super::decompose::is_half;
 use super::fold::{Evaluator, filled_with, fold};
 use super::rewrite::{one, rewrite};
+use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::ir::ops::{
     Binary, Broadcast, Fill, MatMul, OpDef, Reduce, Reduction, Reshape, RightLayout, Slice, Transpose, Unary,
@@ -15,12 +16,13 @@ pub(super) fn simplify(block: &Block, evaluator: Evaluator<'_>) -> Result<Block>
     rewrite(block, |site| Simplifier { g: site.g, evaluator }.simplify(site.op, site.operands).map(one))
 }
 
-/// Simplifies only the nodes that legalizing leaves as they are, so that no bit depends on whether this has run.
+/// Simplifies only the nodes that widening, lowering and decomposition leave alone, so that results have the same
+/// bits whether or not this has run.
 pub(super) fn simplify_legal(block: &Block, evaluator: Evaluator<'_>) -> Result<Block> {
     use Op::{Attention, AttentionGrad, Conv, Normalize, Reduce, Softmax, Unpool, WindowPool};
 
     rewrite(block, |site| {
-        let is_spelt_out = matches!(
+        let is_rewritten_later = matches!(
             site.op,
             Softmax(_)
                 | Normalize(_)
@@ -31,7 +33,7 @@ pub(super) fn simplify_legal(block: &Block, evaluator: Evaluator<'_>) -> Result<
                 | Attention(_)
                 | AttentionGrad(_)
         );
-        let is_legal = !is_spelt_out && !site.operands.iter().any(|x| is_half(x.dtype()));
+        let is_legal = !is_rewritten_later && !site.operands.iter().any(|x| is_half(x.dtype()));
         is_legal.then(|| Simplifier { g: site.g, evaluator }.simplify(site.op, site.operands))?.map(one)
     })
 }
@@ -39,7 +41,7 @@ pub(super) fn simplify_legal(block: &Block, evaluator: Evaluator<'_>) -> Result<
 /// Adds a node, or something simpler that equals it.
 #[cfg(feature = "formats")]
 pub(super) fn simplified<'g>(g: &'g Guard, op: &Op, operands: &[Var<'g>], evaluator: Evaluator<'_>) -> Vars<'g> {
-    // Another framework may take gradients of the result.
+    // `stop_gradient` stays, since another framework may take gradients of the exported model.
     let simpler = Simplifier { g, evaluator }.simplify(op, operands).filter(|_| !matches!(op, Op::StopGradient(_)));
     simpler.map_or_else(|| g.emit(op.clone(), operands), one)
 }
@@ -66,12 +68,12 @@ impl<'g> Simplifier<'_, 'g> {
         if op.body().is_some() {
             return None;
         }
-        let types: Vec<Type> = operands.iter().map(|operand| operand.ty()).collect();
-        let types: Vec<&Type> = types.iter().collect();
+        let types: Vec<Type> = operands.iter().map(|operand| operand.ty()).collect_dyn();
+        let types: Vec<&Type> = types.iter().collect_dyn();
         let [ty] = op.def().infer(&types).ok()?.into_inner().ok()?;
-        // A node that a run has to check must stay.
+        // A node whose sizes must be checked at run time has to stay.
         op.def().requirements(&types).is_empty().then_some(())?;
-        if let Some(constant) = fold(self.g, (op, operands), &ty, self.evaluator) {
+        if let Some(constant) = fold(self.g, op, operands, &ty, self.evaluator) {
             return Some(constant);
         }
         match op {
@@ -90,15 +92,15 @@ impl<'g> Simplifier<'_, 'g> {
     /// Arithmetic that changes nothing, or that has a cheaper exact form.
     fn identity(self, op: &Op, operands: &[Var<'g>]) -> Option<Var<'g>> {
         let dtype = operands[0].dtype();
-        // Complex products mix the parts, so an infinite one spoils even a product with 1.
+        // Complex multiplication mixes the real and imaginary parts, so `z·1` is not `z` if a part is infinite.
         let is = |x: Var<'g>, number| dtype != DType::Complex64 && filled_with(x) == Some(Scalar::of(dtype, number));
         match (op, operands) {
-            (Op::Binary(Binary::Mul | Binary::Div), &[x, unit]) if is(unit, 1.0) => Some(x),
-            (Op::Binary(Binary::Mul), &[unit, x]) if is(unit, 1.0) => Some(x),
+            (Op::Binary(Binary::Mul | Binary::Div), &[x, factor]) if is(factor, 1.0) => Some(x),
+            (Op::Binary(Binary::Mul), &[factor, x]) if is(factor, 1.0) => Some(x),
             (Op::Binary(Binary::Sub), &[x, zero]) if is(zero, 0.0) => Some(x),
             (Op::Binary(Binary::Add), &[x, zero] | &[zero, x]) if is(zero, -0.0) => Some(x),
             (Op::Binary(Binary::Pow), &[x, two]) if is(two, 2.0) => Some(self.build(Binary::Mul, &[x, x])),
-            (Op::Binary(Binary::Pow), &[x, unit]) if is(unit, 1.0) => Some(x),
+            (Op::Binary(Binary::Pow), &[x, exponent]) if is(exponent, 1.0) => Some(x),
             (Op::Binary(Binary::Div), &[x, divisor]) if dtype.is_float() => {
                 let divisor = filled_with(divisor)?.real();
                 let exponent = divisor.abs().log2().round();
@@ -127,7 +129,7 @@ impl<'g> Simplifier<'_, 'g> {
             Some(value) => Some(self.g.source(Fill { ty: small.with_dtype(x.dtype()), value })),
             None => source(x).filter(|source| source.ty().shape() == small.shape()),
         };
-        let operands: Vars<'g> = operands.iter().map(narrow).collect::<Option<_>>()?;
+        let operands: Vars<'g> = operands.iter().map(narrow).collect_dyn::<Option<_>>()?;
         Some(self.build(Broadcast { shape: ty.shape().to_vec() }, &[self.build(op.clone(), &operands)]))
     }
 
@@ -135,7 +137,8 @@ impl<'g> Simplifier<'_, 'g> {
     /// two convolutions meet and cancel. Fills and broadcasts are made in the other order too.
     fn before_transpose(self, op: &Op, operands: &[Var<'g>]) -> Option<Var<'g>> {
         let (transpose, source) = operands.iter().find_map(|&x| transposed(x))?;
-        let (shape, inverse) = (source.ty().shape().to_vec(), transpose.inverse());
+        let shape = source.ty().shape().to_vec();
+        let inverse = transpose.inverse();
         let undo = |&x: &Var<'g>| match x.producer()? {
             (Op::Transpose(own), inner) if own == transpose => Some(inner[0]),
             (Op::Fill(fill), _) => Some(source.beside(Fill { ty: fill.ty.with_shape(&shape), ..fill }, &[])),
@@ -147,21 +150,23 @@ impl<'g> Simplifier<'_, 'g> {
             }
             _ => None,
         };
-        let operands: Vars<'g> = operands.iter().map(undo).collect::<Option<_>>()?;
+        let operands: Vars<'g> = operands.iter().map(undo).collect_dyn::<Option<_>>()?;
         Some(self.build(transpose, &[self.build(op.clone(), &operands)]))
     }
 
-    /// Likewise for a reduction of one axis, unless that is the last on one side only. The last axis is summed in
-    /// another order, so the bits would depend on whether a turn hides the transpose.
+    /// `reduce(transpose(x))` becomes `transpose(reduce(x))`, for a reduction of one axis.
+    ///
+    /// It does not apply if that axis is the last in only one of the two layouts. The last axis is summed in another
+    /// order, so the bits would depend on whether a host op lies between the transpose and the reduction.
     fn reduce_before_transpose(self, reduce: &Reduce, x: Var<'g>) -> Option<Var<'g>> {
-        let ((Transpose { mut order }, source), &[axis], false) = (transposed(x)?, &reduce.axes[..], reduce.keep)
-        else {
-            return None;
-        };
+        let (Transpose { mut order }, source) = transposed(x)?;
+        let (&[axis], false) = (&reduce.axes[..], reduce.keep) else { return None };
         let last = order.len() - 1;
         ((axis == last) == (order[axis] == last)).then_some(())?;
         let axis = order.remove(axis);
-        order.iter_mut().for_each(|other| *other -= usize::from(*other > axis));
+        for other in order.iter_mut() {
+            *other -= usize::from(*other > axis);
+        }
         Some(self.build(Transpose { order }, &[self.build(Reduce { axes: vec![axis], ..*reduce }, &[source])]))
     }
 
@@ -171,14 +176,16 @@ impl<'g> Simplifier<'_, 'g> {
         let (Op::Select(_), &[condition, zero, spread]) = (op, operands) else { return None };
         let (Op::Unpool(unpool), sources) = spread.producer()? else { return None };
         let (test @ Op::Compare(_), sides) = condition.producer()? else { return None };
-        let (x, y, bound) = (sources[0], sources[1], filled_with(sides[1])?);
+        let x = sources[0];
+        let y = sources[1];
+        let bound = filled_with(sides[1])?;
         let is_zero = filled_with(zero) == Some(Scalar::of(zero.dtype(), 0.0));
         (is_zero && sides[0].is(x) && unpool.0.reduction == Reduction::Max).then_some(())?;
         let condition = self.build(test, &[x.apply(unpool.0.clone()), y.fill_like(bound.real())]);
         Some(x.apply_with(unpool, self.build(op.clone(), &[condition, y.fill_like(0.0), y])))
     }
 
-    /// Movement that moves nothing, or that follows more of its kind.
+    /// Removes a reshape, broadcast, slice or transpose that changes nothing, or merges it with the one before it.
     fn movement(self, op: &Op, x: Var<'g>, ty: &Type) -> Option<Var<'g>> {
         match op {
             Op::StopGradient(_) => return Some(x),
@@ -188,10 +195,10 @@ impl<'g> Simplifier<'_, 'g> {
             Op::Transpose(transpose) if transpose.order.is_sorted() => return Some(x),
             _ => {}
         }
-        let after_more = x.producer().and_then(|(inner, sources)| self.merge_movement(op, &inner, sources));
-        after_more.or_else(|| {
+        let merged = x.producer().and_then(|(inner, sources)| self.merge_movement(op, &inner, sources));
+        merged.or_else(|| {
             let Op::Transpose(transpose) = op else { return None };
-            // A product takes in a transposed matrix, and so keeps its layout.
+            // Moving only axes of size 1 is a reshape. The transpose of a matrix stays, since a matmul can absorb it.
             let moved = transpose.order.iter().zip(ty.shape()).filter(|(_, size)| !size.is_one());
             let is_reshape = ty.rank() > 2 && moved.map(|(axis, _)| axis).is_sorted();
             is_reshape.then(|| self.build(Reshape { shape: ty.shape().to_vec() }, &[x]))
@@ -206,7 +213,7 @@ impl<'g> Simplifier<'_, 'g> {
                 Some(self.build(op.clone(), &[source]))
             }
             (Op::Transpose(outer), Op::Transpose(inner)) => {
-                let order = outer.order.iter().map(|&axis| inner.order[axis]).collect();
+                let order = outer.order.iter().map(|&axis| inner.order[axis]).collect_dyn();
                 Some(self.build(Transpose { order }, &[source]))
             }
             (Op::Slice(outer), Op::Slice(inner)) if outer.axis == inner.axis => {
@@ -225,7 +232,7 @@ impl<'g> Simplifier<'_, 'g> {
         }
     }
 
-    /// Adjacent slices of one value, joined again, are one slice.
+    /// A concatenation of adjacent slices of one value becomes one slice.
     fn rejoin(self, axis: usize, parts: &[Var<'g>]) -> Option<Var<'g>> {
         if let [only] = parts {
             return Some(*only);
@@ -241,7 +248,7 @@ impl<'g> Simplifier<'_, 'g> {
         Some(self.build(Slice { axis, bounds }, &[source]))
     }
 
-    /// The kernel reads a transposed operand as cheaply as a plain one.
+    /// Absorbs transposes into a matmul, whose kernel reads a transposed operand as cheaply as a plain one.
     fn fold_transposes(self, matmul: MatMul, a: Var<'g>, b: Var<'g>) -> Option<Var<'g>> {
         let untransposed =
             |x| transposed(x).filter(|(transpose, _)| transpose.is_of_matrices()).map(|(_, source)| source);

@@ -19,6 +19,7 @@ pub use self::padded::Padded;
 pub(crate) use self::scalar::{Flag, Scalar, Stored, convert, elements, elements_mut, with_stored};
 pub use self::source::Position;
 pub(crate) use self::source::{Record, Source};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 
 /// An array of one [`DType`], whose rows may be grouped into sequences.
@@ -56,18 +57,24 @@ fn byte_count(dtype: DType, shape: &[usize]) -> Result<usize> {
 impl Tensor {
     /// Copies row-major `data`, which must have as many elements as `shape`.
     pub fn new<T: Element>(shape: impl AsRef<[usize]>, data: impl AsRef<[T]>) -> Result<Self> {
-        let (shape, data) = (shape.as_ref(), data.as_ref());
-        let (wanted, given) = (byte_count(T::DTYPE, shape)? / size_of::<T>(), data.len());
+        let data = data.as_ref();
+        Self::from_elements(T::DTYPE, shape.as_ref(), data.len(), bytemuck::cast_slice(data))
+    }
+
+    /// The body of [`new`](Self::new), which is compiled once for all types. `bytes` holds `given` valid elements.
+    fn from_elements(dtype: DType, shape: &[usize], given: usize, bytes: &[u8]) -> Result<Self> {
+        let wanted = byte_count(dtype, shape)? / dtype.size();
         ensure!(wanted == given, Tensor, "the shape {shape:?} needs {wanted} elements, not {given}");
-        let mut tensor = Self::zeros(T::DTYPE, shape)?;
-        tensor.bytes_mut().copy_from_slice(bytemuck::cast_slice(data));
+        let mut tensor = Self::zeros(dtype, shape)?;
+        tensor.bytes_mut().copy_from_slice(bytes);
         Ok(tensor)
     }
 
     /// Copies row-major data in the machine's byte order. The bytes need not be aligned.
     pub fn from_bytes(dtype: DType, shape: impl AsRef<[usize]>, bytes: &[u8]) -> Result<Self> {
         let shape = shape.as_ref();
-        let (wanted, given) = (byte_count(dtype, shape)?, bytes.len());
+        let wanted = byte_count(dtype, shape)?;
+        let given = bytes.len();
         ensure!(wanted == given, Tensor, "{dtype}{shape:?} needs {wanted} bytes, not {given}");
         let valid = dtype != DType::Bool || bytes.iter().all(|&byte| byte <= 1);
         ensure!(valid, Tensor, "the byte of a bool must be 0 or 1");
@@ -83,7 +90,11 @@ impl Tensor {
 
     /// A tensor of zeros, or an error if memory cannot hold it.
     pub fn zeros(dtype: DType, shape: impl AsRef<[usize]>) -> Result<Self> {
-        let shape = shape.as_ref();
+        Self::allocate(dtype, shape.as_ref())
+    }
+
+    /// The body of [`zeros`](Self::zeros), which is compiled once for all ways to give a shape.
+    fn allocate(dtype: DType, shape: &[usize]) -> Result<Self> {
         let bytes = byte_count(dtype, shape)?;
         let data = AlignedBytes::try_zeroed(bytes)
             .ok_or_else(|| error!(Tensor, "cannot allocate {bytes} bytes for {dtype}{shape:?}"))?;
@@ -117,7 +128,8 @@ impl Tensor {
 
     /// The elements in row-major order, or an error if they are not of type `T`.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
-        let (held, wanted) = (self.dtype, T::DTYPE);
+        let held = self.dtype;
+        let wanted = T::DTYPE;
         ensure!(held == wanted, Tensor, "cannot read a tensor of {held} as {wanted}");
         Ok(bytemuck::checked::cast_slice(&self.data))
     }
@@ -168,13 +180,18 @@ impl Tensor {
 
     pub(crate) fn scalars(&self) -> impl ExactSizeIterator<Item = Scalar> {
         let count = self.data.len() / self.dtype.size();
-        (0..count).map(|at| with_stored!(self.dtype, T => elements::<T>(&self.data)[at].to_scalar()))
+        (0..count).map(|index| self.scalar_at(index))
+    }
+
+    /// One element, by its position in row-major order.
+    fn scalar_at(&self, index: usize) -> Scalar {
+        with_stored!(self.dtype, T => elements::<T>(&self.data)[index].to_scalar())
     }
 
     /// The dtype and sizes in the notation of types: `f32[2/5, 32]` has 2 sequences of 5 rows in all.
     pub(crate) fn describe(&self) -> String {
-        let counts: String = self.levels.iter().map(|level| format!("{}/", level.len() - 1)).collect();
-        let sizes: Vec<_> = self.shape.iter().map(usize::to_string).collect();
+        let counts: String = self.levels.iter().map(|level| format!("{}/", level.len() - 1)).collect_dyn();
+        let sizes: Vec<_> = self.shape.iter().map(usize::to_string).collect_dyn();
         format!("{}[{counts}{}]", self.dtype, sizes.join(", "))
     }
 }
@@ -194,7 +211,7 @@ impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 32;
 
-        let mut items: Vec<_> = self.scalars().take(SHOWN).map(|x| x.to_string()).collect();
+        let mut items: Vec<_> = self.scalars().take(SHOWN).map(|x| x.to_string()).collect_dyn();
         if self.scalars().len() > SHOWN {
             items.push("...".to_owned());
         }

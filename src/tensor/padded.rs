@@ -53,7 +53,8 @@ impl Padded {
         let size_at_t: Vec<_> = (0..longest).map(|step| lengths.partition_point(|&length| length > step)).collect();
 
         let mut data = Tensor::zeros(batch.dtype, [&[longest, indices.len()], &batch.shape[1..]].concat())?;
-        let (row, target) = (batch.row_bytes(), data.bytes_mut());
+        let row = batch.row_bytes();
+        let target = data.bytes_mut();
         for (step, &size) in size_at_t.iter().enumerate() {
             for (column, &sequence) in indices[..size].iter().enumerate() {
                 let source = &batch.data[(offsets[sequence] + step) * row..][..row];
@@ -66,7 +67,8 @@ impl Padded {
     /// The sequences in their original order. `data` may have been replaced, by a layer's output say.
     pub fn to_list(&self) -> Result<Vec<Tensor>> {
         let Self { data, lengths, indices, .. } = self;
-        let (count, longest) = (indices.len(), lengths.iter().copied().max().unwrap_or(0));
+        let count = indices.len();
+        let longest = lengths.iter().copied().max().unwrap_or(0);
         let fits = matches!(*data.shape(), [steps, columns, ..] if steps >= longest && columns == count);
         ensure!(fits, Tensor, "{} does not hold {count} sequences of up to {longest} steps", data.describe());
         let mut columns: Vec<_> = (0..count).collect();

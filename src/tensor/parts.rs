@@ -19,14 +19,16 @@ impl Tensor {
 
     /// A copy of some items along an axis.
     pub(crate) fn part(&self, axis: usize, mut range: Range<usize>) -> Result<Self> {
-        let (mut levels, mut shape) = (Vec::new(), self.shape.clone());
+        let mut levels = Vec::new();
+        let mut shape = self.shape.clone();
         for level in &self.levels {
             let own = if axis == 0 { &level[range.start..=range.end] } else { level };
             levels.push(own.iter().map(|offset| offset - own[0]).collect());
             range = if axis == 0 { own[0]..own[own.len() - 1] } else { range };
         }
         shape[axis] = range.len();
-        let (mut part, stride) = (Self::zeros(self.dtype, shape)?.with_levels(levels), self.stride_bytes(axis));
+        let mut part = Self::zeros(self.dtype, shape)?.with_levels(levels);
+        let stride = self.stride_bytes(axis);
         let blocks = self.data.chunks((self.shape[axis] * stride).max(1));
         for (target, block) in part.bytes_mut().chunks_mut((range.len() * stride).max(1)).zip(blocks) {
             target.copy_from_slice(&block[range.start * stride..range.end * stride]);
@@ -55,7 +57,8 @@ impl Tensor {
                 level.extend(offsets[1..].iter().map(|offset| base + offset));
             }
         }
-        let (block, stride) = (shape[axis], first.stride_bytes(axis));
+        let block = shape[axis];
+        let stride = first.stride_bytes(axis);
         let mut whole = Self::zeros(first.dtype, shape)?.with_levels(levels);
         for (index, mut rest) in whole.bytes_mut().chunks_mut((block * stride).max(1)).enumerate() {
             for part in parts {

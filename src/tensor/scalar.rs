@@ -170,8 +170,11 @@ pub(crate) use with_stored;
 /// Converts elements between dtypes. The slices hold equally many.
 pub(crate) fn convert(from: DType, source: &[u8], to: DType, target: &mut [u8]) {
     fn typed<A: Stored, B: Stored>(source: &[u8], target: &mut [u8]) {
-        for (y, x) in elements_mut::<B>(target).iter_mut().zip(elements::<A>(source)) {
-            *y = B::from_scalar(x.to_scalar());
+        let source = elements::<A>(source);
+        let target = &mut elements_mut::<B>(target)[..source.len()];
+        // This is compiled for every pair of dtypes, and indexing takes much less code than zipped iterators.
+        for index in 0..source.len() {
+            target[index] = B::from_scalar(source[index].to_scalar());
         }
     }
     with_stored!(from, A => with_stored!(to, B => typed::<A, B>(source, target)));

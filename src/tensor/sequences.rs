@@ -15,7 +15,8 @@ impl Tensor {
         for &length in lengths.as_ref() {
             offsets.push(offsets[offsets.len() - 1].saturating_add(length));
         }
-        let (total, (count, items)) = (offsets[offsets.len() - 1], self.outermost()?);
+        let total = offsets[offsets.len() - 1];
+        let (count, items) = self.outermost()?;
         ensure!(total == count, Tensor, "the lengths add up to {total}, but there are {count} {items}");
         self.with_offsets(offsets)
     }
@@ -28,7 +29,9 @@ impl Tensor {
         let (count, items) = self.outermost()?;
         ensure!(offsets.first() == Some(&0), Tensor, "offsets must start with 0");
         if let Some(at) = offsets.windows(2).position(|pair| pair[0] > pair[1]) {
-            let (from, to, at) = (offsets[at], offsets[at + 1], at + 1);
+            let from = offsets[at];
+            let to = offsets[at + 1];
+            let at = at + 1;
             return Err(error!(Tensor, "offsets decrease from {from} to {to} at position {at}"));
         }
         let end = offsets[offsets.len() - 1];

@@ -10,7 +10,7 @@ fn explain(program: &Program, feeds: Feeds<'_>, fetches: &[&str]) -> Explanation
     Executor::new().explain(program, feeds.iter().copied(), fetches).unwrap()
 }
 
-/// The ops directly inside each loop. A product with an epilogue counts as `matmul+fused`.
+/// The ops directly inside each loop. A matmul with an epilogue counts as `matmul+fused`.
 fn loop_bodies(ir: &str) -> Vec<Vec<String>> {
     let (mut bodies, mut inside) = (Vec::<Vec<String>>::new(), false);
     for line in ir.lines() {
@@ -42,7 +42,7 @@ fn compile_cell(name: &str, cell: for<'g> fn(&'g Guard, Var<'g>) -> Var<'g>) -> 
     insta::assert_snapshot!(name, explanation.final_ir());
     let outside =
         explanation.final_ir().lines().filter(|line| line.starts_with("  %") && line.ends_with("transpose=left"));
-    assert!(outside.count() >= 2, "the weight gradients are products outside the loops");
+    assert!(outside.count() >= 2, "the weight gradients are matmuls outside the loops");
     loop_bodies(explanation.final_ir())
 }
 

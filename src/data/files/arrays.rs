@@ -26,7 +26,9 @@ impl Header {
         }
         let Some((&count, row)) = self.shape.split_first() else { return Err(error!(Data, "the array is a scalar")) };
         require_elements(&self.shape)?;
-        let (shape, mut bytes, mut numbers) = ([&[1], row].concat(), Vec::new(), 0..count);
+        let shape = [&[1], row].concat();
+        let mut bytes = Vec::new();
+        let mut numbers = 0..count;
         let whole = self.is_column_major.then(|| self.read(&mut input, &self.shape, &mut bytes)).transpose()?;
         let mut next = move || {
             let Some(number) = numbers.next() else {
@@ -74,7 +76,8 @@ fn named_rows(names: &[String], feeder: Feeder, mut load: impl FnMut(usize) -> R
         let [name] = slot.sources() else {
             return Err(error!(Config, "`{}` cannot be made of several arrays", slot.name));
         };
-        let (mut array, mut name) = (named(name)?, name.clone());
+        let mut array = named(name)?;
+        let mut name = name.clone();
         ensure!(!array.shape().is_empty(), Data, "the array `{name}` is a scalar");
         require_elements(array.shape())?;
         for _ in 0..slot.levels {
@@ -91,7 +94,8 @@ fn named_rows(names: &[String], feeder: Feeder, mut load: impl FnMut(usize) -> R
     }
     let count = arrays[0].items(0);
     for (slot, array) in feeder.slots.iter().zip(&arrays) {
-        let (first, own) = (&feeder.slots[0].name, array.items(0));
+        let first = &feeder.slots[0].name;
+        let own = array.items(0);
         ensure!(own == count, Data, "`{first}` has {count} records, but `{}` has {own}", slot.name);
     }
     Ok(Box::new((0..count).map(move |number| {

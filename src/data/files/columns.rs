@@ -45,13 +45,13 @@ pub(super) fn names_any(feeder: &Feeder, names: &[String]) -> bool {
 impl Slot {
     /// The names of its columns.
     pub(super) fn sources(&self) -> &[String] {
-        let columns = Some(&self.columns).filter(|given| !given.is_empty()).or(self.settled.get());
+        let columns = Some(&self.columns).filter(|given| !given.is_empty()).or(self.inferred_columns.get());
         columns.map_or(std::slice::from_ref(&self.name), Vec::as_slice)
     }
 
     /// Whether it may yet take the columns that are left over.
-    pub(super) fn is_open(&self) -> bool {
-        self.columns.is_empty() && self.settled.get().is_none() && self.width() > Some(1)
+    pub(super) fn may_infer_columns(&self) -> bool {
+        self.columns.is_empty() && self.inferred_columns.get().is_none() && self.width() > Some(1)
     }
 
     /// How many numbers each item has, if that is fixed.
@@ -67,8 +67,8 @@ impl Columns {
     /// If one wide input has no column of its name, and as many named columns are left over as it is wide,
     /// it takes those.
     pub(super) fn named(feeder: &Feeder, names: &[String]) -> Result<Self> {
-        let is_open = |slot: &Slot| slot.is_open() && matches(names, &slot.name).is_empty();
-        let open = feeder.slots.iter().position(is_open);
+        let may_infer_columns = |slot: &Slot| slot.may_infer_columns() && matches(names, &slot.name).is_empty();
+        let open = feeder.slots.iter().position(may_infer_columns);
         let of_slot = |(index, slot): (usize, &Slot)| {
             slot.sources().iter().filter(|_| open != Some(index)).map(|name| find(names, name, "column")).collect()
         };
@@ -93,11 +93,13 @@ impl Columns {
         Ok(Self(columns))
     }
 
-    /// Makes an input that has taken what was left over of these names go by those from now on.
-    pub(super) fn settle(&self, feeder: &Feeder, names: &[String]) {
-        for (slot, columns) in feeder.slots.iter().zip(&self.0).filter(|(slot, own)| slot.is_open() && own.len() > 1) {
+    /// Records the names of the columns that an input took because they were left over, so that later files use the same.
+    pub(super) fn remember_inferred(&self, feeder: &Feeder, names: &[String]) {
+        for (slot, columns) in
+            feeder.slots.iter().zip(&self.0).filter(|(slot, own)| slot.may_infer_columns() && own.len() > 1)
+        {
             let taken: Option<Vec<_>> = columns.iter().map(|&column| names.get(column).cloned()).collect();
-            _ = taken.map(|taken| slot.settled.set(taken));
+            _ = taken.map(|taken| slot.inferred_columns.set(taken));
         }
     }
 
@@ -106,7 +108,8 @@ impl Columns {
         let slots = &feeder.slots;
         let widths: Vec<_> =
             slots.iter().map(|slot| slot.width().filter(|_| count != slots.len()).unwrap_or(1)).collect();
-        let (mut next, needed) = (0.., widths.iter().sum::<usize>());
+        let mut next = 0..;
+        let needed = widths.iter().sum::<usize>();
         if needed != count || widths.contains(&0) {
             return Err(error!(Data, "there are {count} columns without names, but the inputs need {needed}"));
         }
@@ -121,7 +124,8 @@ impl Columns {
         mut cell: impl FnMut(usize, &Slot, &mut Nested) -> Result<()>,
     ) -> Result<Record> {
         let tensor = |(slot, columns): (&Slot, &Vec<usize>)| {
-            let (mut nested, at) = (Nested::default(), |column| move |error: Error| (column, error));
+            let mut nested = Nested::default();
+            let at = |column| move |error: Error| (column, error);
             let mut add = |nested: &mut Nested| {
                 columns.iter().try_for_each(|&column| cell(column, slot, nested).map_err(at(column)))
             };

@@ -70,7 +70,8 @@ fn rows(text: impl Read, delimiter: u8) -> impl Iterator<Item = Result<Row>> {
     let text = text.chain(&b"\n"[..]).chain(END).chain(&b"\n"[..]).take(0);
     let mut reader = csv::ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(text);
     let mut next = move || loop {
-        let (mut cells, line) = (csv::ByteRecord::new(), reader.position().line());
+        let mut cells = csv::ByteRecord::new();
+        let line = reader.position().line();
         reader.get_mut().set_limit(TEXT_RECORD as u64);
         let more = reader.read_byte_record(&mut cells).map_err(|why| match why.into_kind() {
             csv::ErrorKind::Io(why) => unreadable(why),
@@ -83,9 +84,9 @@ fn rows(text: impl Read, delimiter: u8) -> impl Iterator<Item = Result<Row>> {
             return Ok(None);
         }
         let lines = cells.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64;
-        let is_open = cells.as_slice().strip_suffix(b"\n").is_some_and(|text| text.ends_with(END));
-        let mut row = Row { line: reader.position().line() - lines - u64::from(!is_open), cells, len: 0 };
-        ensure!(!is_open, Format, "line {}: a quote is never closed", row.line);
+        let may_infer_columns = cells.as_slice().strip_suffix(b"\n").is_some_and(|text| text.ends_with(END));
+        let mut row = Row { line: reader.position().line() - lines - u64::from(!may_infer_columns), cells, len: 0 };
+        ensure!(!may_infer_columns, Format, "line {}: a quote is never closed", row.line);
         row.len = (0..row.cells.len()).rfind(|&index| !row.cell(index).is_empty()).map_or(0, |last| last + 1);
         row.len += usize::from(row.is_quoted_blank());
         if row.len > 0 {
@@ -110,7 +111,8 @@ struct Layout {
 impl Layout {
     /// Finds the delimiter by trying each, since a title may have any characters. That with most cells wins.
     fn of(start: &[u8], feeder: &Feeder, has_header: Option<bool>) -> Result<Option<Self>> {
-        let (mut found, mut failure) = (None::<Self>, None::<(usize, Error)>);
+        let mut found = None::<Self>;
+        let mut failure = None::<(usize, Error)>;
         // A lone column keeps its decimal commas, since the first of equals wins.
         for delimiter in *b";\t,|" {
             let rows: Vec<Row> = rows(start, delimiter).take(MOST_ABOVE + 1).map_while(Result::ok).collect();
@@ -167,7 +169,8 @@ impl Layout {
     }
 
     fn without_header(rows: &[Row], delimiter: u8, feeder: &Feeder, has_header: Option<bool>) -> Result<Self> {
-        let (len, has) = (rows[0].len, |mark: u8| rows.iter().any(|row| row.cells.as_slice().contains(&mark)));
+        let len = rows[0].len;
+        let has = |mark: u8| rows.iter().any(|row| row.cells.as_slice().contains(&mark));
         let hint = "cells must stand between commas, semicolons, tabs or bars";
         let columns =
             Columns::in_order(feeder, len).map_err(|error| if len == 1 { error.hint(hint) } else { error })?;
@@ -184,7 +187,8 @@ impl Layout {
     }
 
     fn check(&self, row: &Row) -> Result<()> {
-        let (found, wanted) = (if row.len > self.len { row.len } else { row.cells.len() }, self.len);
+        let found = if row.len > self.len { row.len } else { row.cells.len() };
+        let wanted = self.len;
         let first = if self.names.is_empty() { "first row" } else { "header" };
         let error = || error!(Data, "the row has {found} cells, but the {first} has {wanted}");
         match self.delimiter {
@@ -214,7 +218,8 @@ fn read_cell(text: &str, slot: &Slot, may_be_list: bool, notation: &mut Notation
 }
 
 pub(super) fn records(input: Input, feeder: Feeder, has_header: Option<bool>) -> Result<Stream> {
-    let (mut text, mut start) = (BufReader::new(text::plain(input)), Vec::new());
+    let mut text = BufReader::new(text::plain(input));
+    let mut start = Vec::new();
     let mut lines = 0;
     while lines <= MOST_ABOVE
         && let len @ 1.. = text::read_line(&mut text, &mut start)?
@@ -225,7 +230,7 @@ pub(super) fn records(input: Input, feeder: Feeder, has_header: Option<bool>) ->
     let delimiter = layout.as_ref().map_or(b',', |layout| layout.delimiter);
     let mut rows = rows(std::io::Cursor::new(start).chain(text), delimiter);
     let Some(layout) = layout else { return rows.next().transpose().map(|_| Box::new(std::iter::empty()) as Stream) };
-    layout.columns.settle(&feeder, &layout.names);
+    layout.columns.remember_inferred(&feeder, &layout.names);
     let sample: VecDeque<_> = rows.by_ref().skip(layout.above).take(SAMPLE).collect();
 
     let mut notation = Notation::new(delimiter != b';' || layout.len == 1);

@@ -1,4 +1,4 @@
-//! The bytes of a file, which a false size or a compressor cannot make us hold too many of.
+//! Reading the bytes of a file, with limits so that a false size or a decompression bomb cannot exhaust memory.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
@@ -34,7 +34,7 @@ impl Input {
 }
 
 impl<R: Read> Input<R> {
-    /// Refuses to hold more at once than the file can back.
+    /// Refuses to hold `len` bytes at once if that is out of proportion to the compressed file.
     pub(super) fn admit(&self, len: usize) -> Result<()> {
         self.packed.map_or(Ok(()), |packed| require_backed(len as u64, packed))
     }

@@ -56,8 +56,8 @@ fn record(line: &str, feeder: &Feeder, known: &mut Known) -> Result<Record> {
         Err(_) if ["[", "{"].contains(&line) || line.starts_with("[{") => return Err(error!(Format, "{document}")),
         Err(why) if line.starts_with(['{', '[']) => {
             let why = why.to_string().replace("line 1 column", "character");
-            let (error, is_python) =
-                (error!(Format, "this is not valid JSON: {why}"), line.contains("NaN") || line.contains("Infinity"));
+            let error = error!(Format, "this is not valid JSON: {why}");
+            let is_python = line.contains("NaN") || line.contains("Infinity");
             return Err(if is_python {
                 error.hint("JSON has no NaN or Infinity, though Python writes them")
             } else {
@@ -70,7 +70,7 @@ fn record(line: &str, feeder: &Feeder, known: &mut Known) -> Result<Record> {
         Some(same) => known.insert(same),
         None => {
             let columns = Columns::named(feeder, &names)?;
-            columns.settle(feeder, &names);
+            columns.remember_inferred(feeder, &names);
             known.insert((names, columns))
         }
     };
@@ -82,7 +82,8 @@ fn record(line: &str, feeder: &Feeder, known: &mut Known) -> Result<Record> {
 }
 
 pub(super) fn records(input: Input, feeder: Feeder) -> Stream {
-    let (mut text, mut known) = (BufReader::new(text::plain(input)), None);
+    let mut text = BufReader::new(text::plain(input));
+    let mut known = None;
     let lines = std::iter::from_fn(move || {
         let mut line = Vec::new();
         text::read_line(&mut text, &mut line).map(|len| (len > 0).then_some(line)).transpose()

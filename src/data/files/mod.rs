@@ -96,8 +96,8 @@ pub fn open_files(files: impl Into<Files>, feeder: &Feeder) -> Result<Reader> {
         .paths
         .iter()
         .try_for_each(|path| Format::of(path).map(drop).map_err(|error| error.context(path.display())))?;
-    if feeder.slots.iter().any(|slot| slot.is_open()) {
-        // The first file settles the order of any columns that are left over, before threads can race for that.
+    if feeder.slots.iter().any(|slot| slot.may_infer_columns()) {
+        // Read the first file now, so that it fixes the order of any inferred columns before threads can race to do so.
         let has_columns = |path: &&PathBuf| matches!(Format::of(path), Ok((format, _)) if format.has_columns());
         _ = files
             .paths
@@ -106,22 +106,29 @@ pub fn open_files(files: impl Into<Files>, feeder: &Feeder) -> Result<Reader> {
             .find_map(|path| records(path.clone(), feeder.clone(), files.has_header).next());
     }
     Ok(Reader::from_recipe(feeder.clone(), move |_| {
-        let (files, feeder) = (Arc::clone(&files), own.clone());
-        Box::new(Rota { files, feeder, opened: 0, open: VecDeque::new(), has_records: false })
+        let files = Arc::clone(&files);
+        let feeder = own.clone();
+        Box::new(InterleavedFiles { files, feeder, opened: 0, open: VecDeque::new(), has_records: false })
     }))
 }
 
-/// The files of one pass.
-struct Rota {
+/// The records of one pass over all files.
+struct InterleavedFiles {
     files: Arc<Files>,
     feeder: Feeder,
     opened: u64,
-    /// Each with whether it has a thread. The first few take turns, and the rest only read ahead.
-    open: VecDeque<(Stream, bool)>,
+    /// Records come from the first few of these in rotation. The rest are only reading ahead.
+    open: VecDeque<OpenFile>,
     has_records: bool,
 }
 
-impl Rota {
+struct OpenFile {
+    records: Stream,
+    /// Whether a thread of its own reads it ahead.
+    has_thread: bool,
+}
+
+impl InterleavedFiles {
     fn open_more(&mut self) {
         /// How many records a thread hands over at a time.
         const BLOCK: usize = 256;
@@ -129,28 +136,30 @@ impl Rota {
         let Files { ref paths, threads, passes, interleaved, has_header } = *self.files;
         let count = paths.len() as u64;
         while self.open.len() < threads.max(interleaved).min(paths.len()) && self.opened / count < passes {
-            let (path, feeder) = (paths[(self.opened % count) as usize].clone(), self.feeder.clone());
-            let has_thread = self.open.iter().filter(|(_, has_thread)| *has_thread).count() < threads;
+            let path = paths[(self.opened % count) as usize].clone();
+            let feeder = self.feeder.clone();
+            let has_thread = self.open.iter().filter(|file| file.has_thread).count() < threads;
             let open = move || records(path, feeder, has_header);
-            self.open.push_back((if has_thread { prefetch(open, BLOCK) } else { open() }, has_thread));
+            let records = if has_thread { prefetch(Box::new(open), BLOCK) } else { open() };
+            self.open.push_back(OpenFile { records, has_thread });
             self.opened += 1;
         }
     }
 }
 
-impl Iterator for Rota {
+impl Iterator for InterleavedFiles {
     type Item = Result<Record>;
 
     fn next(&mut self) -> Option<Result<Record>> {
         loop {
             self.open_more();
-            // Empty files would be read without end, if the passes have none.
+            // Stop after one pass if all files are empty, since an endless number of passes would never yield a record.
             let closed = self.opened - self.open.len() as u64;
             let mut file =
                 self.open.pop_front().filter(|_| self.has_records || closed < self.files.paths.len() as u64)?;
-            if let Some(record) = file.0.next() {
-                let turns = self.files.interleaved.min(self.files.paths.len());
-                self.open.insert((turns - 1).min(self.open.len()), file);
+            if let Some(record) = file.records.next() {
+                let interleaved = self.files.interleaved.min(self.files.paths.len());
+                self.open.insert((interleaved - 1).min(self.open.len()), file);
                 self.has_records = true;
                 return Some(record);
             }
@@ -194,8 +203,8 @@ impl Format {
 
     /// Goes by the first bytes, and else by the extension.
     fn of(path: &Path) -> Result<(Self, Input)> {
-        let (mut input, name) =
-            (Input::open(path)?, path.file_name().unwrap_or_default().to_string_lossy().to_lowercase());
+        let mut input = Input::open(path)?;
+        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
         let extension = name.trim_end_matches(".gz").rsplit('.').next().unwrap_or_default();
         let format = match (input.bytes.fill_buf().map_err(unreadable)?, extension) {
             (_, "safetensors") => Format::Safetensors,

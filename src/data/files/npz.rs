@@ -7,6 +7,7 @@ use zip::write::SimpleFileOptions;
 
 use super::header::Header;
 use super::{Input, unreadable};
+use crate::erased::IteratorExt;
 use crate::error::{Error, Result, ensure, error};
 use crate::limits::require_backed;
 use crate::tensor::{DType, Tensor};
@@ -28,7 +29,7 @@ impl<R: Read + Seek> Archive<R> {
         let len = file.seek(SeekFrom::End(0)).map_err(unreadable)?;
         let zip = zip::ZipArchive::new(file).map_err(damaged)?;
         let names = zip.file_names().map(|name| name.map(|name| name.strip_suffix(".npy").unwrap_or(&name).to_owned()));
-        Ok(Self { names: names.collect::<Result<_, _>>().map_err(damaged)?, zip, len, taken: 0 })
+        Ok(Self { names: names.collect_dyn::<Result<_, _>>().map_err(damaged)?, zip, len, taken: 0 })
     }
 
     pub(crate) fn array(&mut self, index: usize) -> Result<Tensor> {
@@ -47,9 +48,8 @@ impl<R: Read + Seek> Archive<R> {
 pub(crate) fn write<'a>(tensors: impl Iterator<Item = (&'a str, &'a Tensor)>) -> Result<Vec<u8>> {
     const ALIGN: usize = 64;
 
-    let (mut zip, failure) = (zip::ZipWriter::new(Cursor::new(Vec::new())), |why: ZipError| {
-        error!(Format, "cannot make an `.npz` file: {why}")
-    });
+    let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    let failure = |why: ZipError| error!(Format, "cannot make an `.npz` file: {why}");
     for (name, tensor) in tensors {
         ensure!(tensor.offsets().is_empty(), Format, "`{name}` has sequence levels, which `.npz` cannot hold");
         let kind = match tensor.dtype() {
@@ -58,7 +58,7 @@ pub(crate) fn write<'a>(tensors: impl Iterator<Item = (&'a str, &'a Tensor)>) ->
             }
             dtype => dtype.to_string().remove(0),
         };
-        let sizes: String = tensor.shape().iter().map(|size| format!("{size}, ")).collect();
+        let sizes: String = tensor.shape().iter().map(|size| format!("{size}, ")).collect_dyn();
         let header =
             format!("{{'descr': '<{kind}{}', 'fortran_order': False, 'shape': ({sizes})}}", tensor.dtype().size());
         let len = (header.len() + 13).next_multiple_of(ALIGN) - 12;

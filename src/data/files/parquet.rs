@@ -53,7 +53,7 @@ pub(super) fn records(file: File, feeder: Feeder) -> Result<Stream> {
     let schema = reader.metadata().file_metadata().schema().clone();
     let names: Vec<_> = schema.get_fields().iter().map(|field| field.name().to_owned()).collect();
     let mut columns = Columns::named(&feeder, &names)?;
-    columns.settle(&feeder, &names);
+    columns.remember_inferred(&feeder, &names);
 
     let mut needed: Vec<_> = columns.0.iter().flatten().copied().collect();
     needed.sort_unstable();
@@ -61,13 +61,15 @@ pub(super) fn records(file: File, feeder: Feeder) -> Result<Stream> {
     columns.0.iter_mut().flatten().for_each(|column| *column = needed.partition_point(|other| other < column));
     let fields = needed.iter().map(|&column| schema.get_fields()[column].clone()).collect();
     let projection = attempt(|| Type::group_type_builder(schema.name()).with_fields(fields).build())?;
-    let (mut rows, mut numbers) =
-        (attempt(|| RowIter::from_file_into(Box::new(reader)).project(Some(projection)))?, 0u64..);
+    let mut rows = attempt(|| RowIter::from_file_into(Box::new(reader)).project(Some(projection)))?;
+    let mut numbers = 0u64..;
 
     Ok(Box::new(std::iter::from_fn(move || {
-        let (row, number) = (attempt(|| rows.next().transpose()).transpose()?, numbers.next()?);
+        let row = attempt(|| rows.next().transpose()).transpose()?;
+        let number = numbers.next()?;
         let record = row.and_then(|row| {
-            let (cells, title) = (row.into_columns(), |column: usize| format!("`{}`", names[needed[column]]));
+            let cells = row.into_columns();
+            let title = |column: usize| format!("`{}`", names[needed[column]]);
             columns.record(&feeder, title, |column, slot, nested| add(&cells[column].1, slot, nested))
         });
         Some(record.map_err(|error| error.context(format_args!("record {number}"))))

@@ -78,7 +78,9 @@ impl RecordIo {
     ) -> Result<u64> {
         ensure!(self.records_per_chunk > 0, Config, "a chunk needs at least one record");
         whole::replace_with(path.as_ref(), |write| {
-            let (mut records, mut payload, mut total) = (records.into_iter().fuse(), Vec::new(), 0);
+            let mut records = records.into_iter().fuse();
+            let mut payload = Vec::new();
+            let mut total = 0;
             loop {
                 let mut count = 0;
                 while let Some(record) =
@@ -187,7 +189,9 @@ impl<'a> Bytes<'a> {
         };
         let levels = (0..self.number(8)?).map(|_| self.counted(8).map(level)).collect::<Result<Vec<Vec<_>>>>()?;
         self.version()?;
-        let (mut descriptor, mut dtype, mut shape) = (self.counted(4)?, None, smallvec::SmallVec::<[usize; 4]>::new());
+        let mut descriptor = self.counted(4)?;
+        let mut dtype = None;
+        let mut shape = smallvec::SmallVec::<[usize; 4]>::new();
         while !descriptor.0.is_empty() {
             match (descriptor.varint()?, descriptor.varint()?) {
                 (DTYPE_KEY, code) => dtype = DTYPES.iter().find(|pair| pair.1 == code).map(|pair| pair.0),
@@ -268,7 +272,8 @@ pub(super) fn records(input: Input, feeder: Feeder) -> Stream {
     Box::new(std::iter::from_fn(move || {
         let number = scanner.records;
         let fit = |tensors: Record| {
-            let (given, wanted) = (tensors.len(), feeder.slots.len());
+            let given = tensors.len();
+            let wanted = feeder.slots.len();
             ensure!(given == wanted, Data, "record {number} has {given} tensors, but there are {wanted} inputs");
             feeder.slots.iter().zip(tensors).map(|(slot, tensor)| slot.fit_record(number, Ok(tensor))).collect()
         };

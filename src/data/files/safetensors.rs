@@ -6,6 +6,7 @@ use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 
 use super::Input;
+use crate::erased::{IteratorExt, SliceExt};
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Tensor};
 
@@ -43,11 +44,12 @@ impl<'a> Layout<'a> {
     /// The header has `metadata` first and in order, which the crate's writer cannot promise. Equal
     /// contents give equal bytes.
     pub(crate) fn new(tensors: impl Iterator<Item = (&'a str, &'a Tensor)>, metadata: &[(&str, &str)]) -> Result<Self> {
-        let pairs: Vec<_> = metadata.iter().map(|(key, value)| format!("{}:{}", json!(key), json!(value))).collect();
+        let pairs: Vec<_> =
+            metadata.iter().map(|(key, value)| format!("{}:{}", json!(key), json!(value))).collect_dyn();
         let mut header = format!("{{\"{METADATA}\":{{{}}}", pairs.join(","));
-        let mut sorted: Vec<_> = tensors.collect();
+        let mut sorted: Vec<_> = tensors.collect_dyn();
         // Wide elements first, so that all are aligned.
-        sorted.sort_by_key(|&(name, tensor)| (std::cmp::Reverse(tensor.dtype().size()), name));
+        sorted.sort_dyn_by_key(|&(name, tensor)| (std::cmp::Reverse(tensor.dtype().size()), name));
         let mut end = 0;
         for &(name, tensor) in &sorted {
             ensure!(name != METADATA, Format, "a tensor cannot be saved as `{METADATA}`");
@@ -70,7 +72,7 @@ impl<'a> Layout<'a> {
             header.len()
         );
         let head = [&(header.len() as u64).to_le_bytes()[..], &header].concat();
-        Ok(Self { head, data: sorted.iter().map(|(_, tensor)| tensor.as_bytes()).collect() })
+        Ok(Self { head, data: sorted.iter().map(|(_, tensor)| tensor.as_bytes()).collect_dyn() })
     }
 
     pub(crate) fn parts(&self) -> Vec<&[u8]> {
@@ -113,22 +115,30 @@ pub(crate) fn require_whole(bytes: &[u8], expected: u64) -> Result<()> {
 
 /// The tensors of a file that is whole, as far as they are `wanted`.
 pub(crate) fn tensors(bytes: &[u8], wanted: impl Fn(&str) -> bool) -> Result<BTreeMap<String, Tensor>> {
+    wanted_tensors(bytes, &wanted)
+}
+
+/// The body of [`tensors`], which is compiled once for all its callers.
+fn wanted_tensors(bytes: &[u8], wanted: &dyn Fn(&str) -> bool) -> Result<BTreeMap<String, Tensor>> {
     let file = SafeTensors::deserialize(bytes).map_err(|why| error!(Format, "the file is damaged: {why}"))?;
-    let tensor = |(name, view): (&str, safetensors::tensor::TensorView<'_>)| {
+    let mut views: Vec<_> = file.iter().filter(|(name, _)| wanted(name)).collect_dyn();
+    // The crate gives them in no fixed order, and the same file should always give the same error.
+    views.sort_dyn_by_key(|&(name, _)| name);
+    let mut tensors = BTreeMap::new();
+    for (name, view) in views {
         let dtype = DTYPES.iter().find(|pair| pair.1 == view.dtype()).map(|pair| pair.0);
         let dtype = dtype.ok_or_else(|| error!(Format, "`{name}` is of {}, which is not supported", view.dtype()))?;
-        let tensor = Tensor::from_bytes(dtype, view.shape(), view.data());
-        Ok((
-            name.to_owned(),
-            tensor.map_err(|error| error.with_kind(crate::ErrorKind::Format).context(format_args!("`{name}`")))?,
-        ))
-    };
-    file.iter().filter(|(name, _)| wanted(name)).collect::<BTreeMap<_, _>>().into_iter().map(tensor).collect()
+        let tensor = Tensor::from_bytes(dtype, view.shape(), view.data())
+            .map_err(|error| error.with_kind(crate::ErrorKind::Format).context(format_args!("`{name}`")))?;
+        tensors.insert(name.to_owned(), tensor);
+    }
+    Ok(tensors)
 }
 
 /// The names of the tensors of a file that is whole.
 pub(crate) fn names(bytes: &[u8]) -> BTreeSet<String> {
-    SafeTensors::deserialize(bytes).iter().flat_map(SafeTensors::names).map(Into::into).collect()
+    let Ok(file) = SafeTensors::deserialize(bytes) else { return BTreeSet::new() };
+    file.names().into_iter().map(Into::into).collect_dyn()
 }
 
 /// Like [`tensors`], for any file.

@@ -14,7 +14,8 @@ fn checksum(contents: &[u8]) -> [u8; 4] {
 }
 
 pub(super) fn compress(contents: &[u8]) -> Vec<u8> {
-    let (mut packed, mut encoder) = (MARK.to_vec(), snap::raw::Encoder::new());
+    let mut packed = MARK.to_vec();
+    let mut encoder = snap::raw::Encoder::new();
     for block in contents.chunks(BLOCK) {
         let compressed = encoder.compress_vec(block).ok().filter(|data| data.len() < block.len() - block.len() / 8);
         let data = compressed.as_deref().unwrap_or(block);
@@ -47,7 +48,8 @@ pub(super) fn decompress(mut packed: &[u8], contents: &mut Vec<u8>, admit: impl 
             contents.extend_from_slice(data);
             continue;
         }
-        let (start, len) = (contents.len(), snap::raw::decompress_len(data).map_err(|why| damaged(&why))?);
+        let start = contents.len();
+        let len = snap::raw::decompress_len(data).map_err(|why| damaged(&why))?;
         admit(start + len.min(2 * BLOCK))?;
         contents.resize(start + len.min(2 * BLOCK), 0);
         snap::raw::Decoder::new().decompress(data, &mut contents[start..]).map_err(|why| damaged(&why))?;

@@ -21,7 +21,8 @@ struct LineEnds<R> {
 impl<R: Read> Read for LineEnds<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
-            let (read, mut kept) = (self.text.read(buffer)?, 0);
+            let read = self.text.read(buffer)?;
+            let mut kept = 0;
             for index in 0..read {
                 let byte = buffer[index];
                 buffer[kept] = if byte == b'\r' { b'\n' } else { byte };

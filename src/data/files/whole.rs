@@ -55,7 +55,8 @@ fn followed(path: &Path) -> io::Result<PathBuf> {
 }
 
 fn hidden_beside(path: &Path) -> io::Result<NamedTempFile> {
-    let (folder, known) = (path.parent().ok_or(io::ErrorKind::IsADirectory)?, fs::metadata(path).ok());
+    let folder = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
+    let known = fs::metadata(path).ok();
     if known.as_ref().is_some_and(|known| !known.is_file()) {
         return Err(io::Error::other("it is not a regular file"));
     }

@@ -1,6 +1,7 @@
 //! Indexing. An index may count from the end, and one out of range fails the run.
 
 use super::{Known, along, iota, layout, shape, shape_from, size};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::ScatterAdd;
 use crate::ir::{Dim, Var};
@@ -31,7 +32,7 @@ fn flat_positions<'g>(shape: &[Dim], coordinates: &[Var<'g>]) -> Result<Var<'g>>
             len.clone(),
         ))
     };
-    let all = coordinates.iter().zip(shape).map(checked).collect::<Result<Vec<_>>>()?;
+    let all = coordinates.iter().zip(shape).map(checked).collect_dyn::<Result<Vec<_>>>()?;
     let flat = all.into_iter().reduce(|(outer, _), (inner, len)| (outer * size(outer.guard(), &len) + inner, len));
     flat.map(|(flat, _)| flat).ok_or_else(|| error!(Type, "there is no axis to index"))
 }
@@ -48,7 +49,7 @@ pub(in crate::formats) fn coordinates_along<'g>(x: Var<'g>, axis: usize, indices
     ensure!(indices.ty().rank() == rank, Type, "the indices must have {rank} axes, unlike {}", indices.ty());
     Ok((0..rank)
         .map(|own| if own == axis { indices } else { along(indices.indices_along(own as isize), own, rank) })
-        .collect())
+        .collect_dyn())
 }
 
 /// The coordinates that the last axis of `indices` lists, after those of some axes of a batch.
@@ -57,7 +58,7 @@ pub(in crate::formats) fn listed_coordinates(indices: Var<'_>, batch: usize) -> 
     let batch = (0..batch).map(|axis| along(indices.indices_along(axis as isize), axis, rank));
     Ok(batch
         .chain((0..super::fixed(&indices.dim(-1))?).map(|axis| indices.slice(-1, axis..=axis).squeeze(-1)))
-        .collect())
+        .collect_dyn())
 }
 
 /// What a scatter does with an element and its updates.
@@ -77,8 +78,10 @@ pub(in crate::formats) fn scatter<'g>(
     updates: Var<'g>,
     combine: Combine,
 ) -> Result<Var<'g>> {
-    let (g, whole) = (x.guard(), shape_from(x, coordinates.len())?);
-    let (positions, table) = (flat_positions(&whole, coordinates)?, layout::merge(x, 0..coordinates.len())?);
+    let g = x.guard();
+    let whole = shape_from(x, coordinates.len())?;
+    let positions = flat_positions(&whole, coordinates)?;
+    let table = layout::merge(x, 0..coordinates.len())?;
     let updates = updates.stretch(&[&shape(positions), &whole[coordinates.len()..]].concat(), x, "scatter");
     let updated = match combine {
         Combine::Replace => table.scatter(positions, updates),
@@ -88,7 +91,8 @@ pub(in crate::formats) fn scatter<'g>(
             let flat =
                 |x: Var<'g>| if combine == Combine::Min { x.in_reverse_order() } else { x }.reshaped(&[x.ty().count()]);
             let places = iota(g, &x.ty().count()).reshaped(table.ty().shape()).gather(positions);
-            let (table, order) = (flat(table), flat(updates).argsort(0));
+            let table = flat(table);
+            let order = flat(updates).argsort(0);
             let places = places.reshaped(&[updates.ty().count()]).gather(order);
             flat(table.scatter(places, flat(updates).gather(order).maximum(table.gather(places))))
         }
@@ -96,14 +100,15 @@ pub(in crate::formats) fn scatter<'g>(
     Ok(updated.reshaped(&whole))
 }
 
-/// `x` with `updates` at the elements that `view` picks, which does that by moving them alone.
+/// `x` with `updates` at the elements that `view` selects. `view` must only move elements.
 pub(in crate::formats) fn scatter_through<'g>(
     x: Var<'g>,
     view: impl FnOnce(Var<'g>) -> Result<Var<'g>>,
     updates: Var<'g>,
     combine: Combine,
 ) -> Result<Var<'g>> {
-    let (whole, count) = (shape(x), x.ty().count());
+    let whole = shape(x);
+    let count = x.ty().count();
     let positions = view(iota(x.guard(), &count).reshaped(&whole))?;
     Ok(scatter(x.reshaped(&[count]), &[positions], super::fit(updates, &shape(positions)), combine)?.reshaped(&whole))
 }
@@ -116,8 +121,10 @@ pub(in crate::formats) fn true_positions(mask: Var<'_>) -> Var<'_> {
 
 /// Their coordinates, as a vector for each axis.
 pub(in crate::formats) fn nonzero(mask: Var<'_>) -> Vec<Var<'_>> {
-    let (g, shape, flat) = (mask.guard(), shape(mask), true_positions(mask));
-    (0..shape.len()).map(|axis| flat / size(g, &Dim::product(&shape[axis + 1..])) % size(g, &shape[axis])).collect()
+    let g = mask.guard();
+    let shape = shape(mask);
+    let flat = true_positions(mask);
+    (0..shape.len()).map(|axis| flat / size(g, &Dim::product(&shape[axis + 1..])) % size(g, &shape[axis])).collect_dyn()
 }
 
 /// The first `count` elements along an axis once it is sorted, and their indices. Ties keep their order.

@@ -7,6 +7,7 @@ use std::cell::RefCell;
 
 use rustc_hash::FxHashMap;
 
+use crate::erased::IteratorExt;
 use crate::error::{Result, error};
 use crate::exec::evaluate;
 use crate::ir::ops::{Binary, Compare, Constant, Unary};
@@ -30,7 +31,7 @@ impl Fact {
             (x.real().fract() == 0.0).then(|| Dim::integer(x.integer().clamp(i64::MIN.into(), i64::MAX.into()) as i64))
         };
         match self {
-            Fact::Tensor(tensor) => tensor.scalars().map(whole).collect(),
+            Fact::Tensor(tensor) => tensor.scalars().map(whole).collect_dyn(),
             Fact::Sizes(sizes) => sizes,
         }
     }
@@ -87,11 +88,11 @@ impl<'g> Known<'g> {
             let error = error!(Unsupported, "an operand, {}, must be known before the run", var.ty());
             return Err(error.hint("if it comes from an input, bind that to a constant"));
         };
-        Ok(tensor.scalars().collect())
+        Ok(tensor.scalars().collect_dyn())
     }
 
     pub(in crate::formats) fn integers(&self, var: Var<'g>) -> Result<Vec<i64>> {
-        Ok(self.numbers(var)?.into_iter().map(|number| number.integer() as i64).collect())
+        Ok(self.numbers(var)?.into_iter().map(|number| number.integer() as i64).collect_dyn())
     }
 
     /// Each element as a size or an integer, as far as it is known. It is an error if their number is not.
@@ -108,15 +109,17 @@ impl<'g> Known<'g> {
     /// Like [`sizes`](Self::sizes), and has runs compute those that are unknown, which must not be negative.
     /// On a failure it fails the guard, and gives one size.
     pub(in crate::formats) fn shape(&self, var: Var<'g>) -> Vec<Dim> {
-        let (g, mut computed) = (var.guard(), self.computed.borrow_mut());
+        let g = var.guard();
+        let mut computed = self.computed.borrow_mut();
         if let Some((.., shape)) = computed.iter().find(|(known, frame, _)| known.is(var) && *frame == g.innermost()) {
             return shape.clone();
         }
         let sizes = self.sizes(var).map_err(|error| g.fail(error)).unwrap_or_else(|_| vec![Some(Dim::ONE)]);
-        let (count, is_known) = (sizes.len(), !sizes.contains(&None));
+        let count = sizes.len();
+        let is_known = !sizes.contains(&None);
         let element = |index: usize| var.reshaped(&[count.into()]).slice(0, index..=index).to_size("size");
         let shape: Vec<_> =
-            sizes.into_iter().enumerate().map(|(index, size)| size.unwrap_or_else(|| element(index))).collect();
+            sizes.into_iter().enumerate().map(|(index, size)| size.unwrap_or_else(|| element(index))).collect_dyn();
         computed.extend((!is_known).then(|| (var, g.innermost(), shape.clone())));
         shape
     }
@@ -152,10 +155,10 @@ impl Search<'_> {
     }
 
     fn derive(&mut self, var: Var<'_>, op: &Op, operands: &[Var<'_>], steps: usize) -> Option<Fact> {
-        let facts = operands.iter().map(|&operand| self.fact(operand, steps + 1)).collect::<Option<Vec<_>>>()?;
+        let facts = operands.iter().map(|&operand| self.fact(operand, steps + 1)).collect_dyn::<Option<Vec<_>>>()?;
         let tensor = |fact: &Fact| if let Fact::Tensor(tensor) = fact { Some(tensor.clone()) } else { None };
         let is_fixed = op.dims().iter().all(|dim| dim.fixed().is_some()) && !matches!(op, Op::Training(_));
-        if let (Some(tensors), true) = (facts.iter().map(tensor).collect::<Option<Vec<_>>>(), is_fixed) {
+        if let (Some(tensors), true) = (facts.iter().map(tensor).collect_dyn::<Option<Vec<_>>>(), is_fixed) {
             return evaluate(op, &tensors).map(Fact::Tensor);
         }
         let sizes = match op {
@@ -164,11 +167,12 @@ impl Search<'_> {
                 moved(op, operands, facts, None)?
             }
             Op::Gather(_) => moved(op, &operands[..1], facts[..1].to_vec(), Some(tensor(&facts[1])?))?,
-            _ => computed(op, var.dtype(), &facts.into_iter().map(Fact::into_sizes).collect::<Vec<_>>())?,
+            _ => computed(op, var.dtype(), &facts.into_iter().map(Fact::into_sizes).collect_dyn::<Vec<_>>())?,
         };
         let numbers =
-            sizes.iter().map(|size| Some(Scalar::Int(size.as_ref()?.number()?.into()))).collect::<Option<Vec<_>>>();
-        let (ty, shape) = (var.ty(), var.ty().fixed_shape()?);
+            sizes.iter().map(|size| Some(Scalar::Int(size.as_ref()?.number()?.into()))).collect_dyn::<Option<Vec<_>>>();
+        let ty = var.ty();
+        let shape = var.ty().fixed_shape()?;
         Some(match numbers {
             Some(numbers) => Fact::Tensor(Tensor::from_scalars(ty.dtype(), &shape, &mut numbers.into_iter()).ok()?),
             None => Fact::Sizes(sizes),
@@ -178,19 +182,20 @@ impl Search<'_> {
 
 /// The result of an op that only moves elements, found by applying it to their positions.
 fn moved(op: &Op, operands: &[Var<'_>], facts: Vec<Fact>, indices: Option<Tensor>) -> Option<Vec<Option<Dim>>> {
-    let (all, mut next): (Vec<_>, _) = (facts.into_iter().flat_map(Fact::into_sizes).collect(), (0..).map(Scalar::Int));
+    let (all, mut next): (Vec<_>, _) =
+        (facts.into_iter().flat_map(Fact::into_sizes).collect_dyn(), (0..).map(Scalar::Int));
     let positions = operands.iter().map(|x| {
         let shape = x.ty().fixed_shape()?;
         Tensor::from_scalars(DType::I64, &shape, &mut next).ok()
     });
-    let tensors: Vec<_> = positions.chain(indices.map(Some)).collect::<Option<_>>()?;
-    Some(evaluate(op, &tensors)?.scalars().map(|position| all[position.integer() as usize].clone()).collect())
+    let tensors: Vec<_> = positions.chain(indices.map(Some)).collect_dyn::<Option<_>>()?;
+    Some(evaluate(op, &tensors)?.scalars().map(|position| all[position.integer() as usize].clone()).collect_dyn())
 }
 
 /// The result of arithmetic on sizes, which is of `dtype`.
 fn computed(op: &Op, dtype: DType, x: &[Vec<Option<Dim>>]) -> Option<Vec<Option<Dim>>> {
     let holds_sizes = matches!(dtype, DType::I32 | DType::I64 | DType::F32 | DType::F64);
-    let each = |element: &dyn Fn(usize) -> Option<Dim>| Some((0..x.first()?.len()).map(element).collect());
+    let each = |element: &dyn Fn(usize) -> Option<Dim>| Some((0..x.first()?.len()).map(element).collect_dyn());
     let pairwise = |f: &dyn Fn(&Dim, &Dim) -> Option<Dim>| each(&|at| f(x[0][at].as_ref()?, x[1][at].as_ref()?));
     match op {
         Op::Cast(_) | Op::StopGradient(_) | Op::Unary(Unary::Floor | Unary::Ceil | Unary::Round) if holds_sizes => {

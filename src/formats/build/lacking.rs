@@ -1,10 +1,10 @@
-//! The one error for all that a model has and we lack.
+//! Collects all the unsupported features of a model, so that one error can list them.
 
 use std::collections::BTreeMap;
 
 use crate::error::{Error, Result, error};
 
-/// With how often each occurs.
+/// The unsupported features found so far, with how often each occurs.
 #[derive(Default)]
 pub(in crate::formats) struct Lacking(BTreeMap<String, usize>);
 

@@ -1,6 +1,7 @@
 //! Reshaping, slicing and padding, with sizes that may be symbolic or negative.
 
 use super::{Known, axes_of, iota, shape, shape_from, size};
+use crate::erased::{IteratorExt, SliceExt};
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::Slice;
 use crate::ir::{Dim, Function, Guard, Var};
@@ -10,7 +11,8 @@ use crate::tensor::DType;
 pub(in crate::formats) fn reshape<'g>(x: Var<'g>, mut shape: Vec<Dim>) -> Result<Var<'g>> {
     if let Some(open) = shape.iter().position(|size| size.number() == Some(-1)) {
         shape[open] = Dim::ONE;
-        let (count, others) = (x.ty().count(), Dim::product(&shape));
+        let count = x.ty().count();
+        let others = Dim::product(&shape);
         ensure!(
             others.number().is_none_or(|others| others > 0),
             Type,
@@ -39,14 +41,15 @@ pub(in crate::formats) fn unmerge<'g>(x: Var<'g>, axis: usize, sizes: &[Dim]) ->
 
 /// `axes` are those of the result.
 pub(in crate::formats) fn unsqueeze<'g>(x: Var<'g>, axes: &[i64]) -> Result<Var<'g>> {
-    let (mut shape, mut axes) = (shape(x), axes_of(x.ty().rank() + axes.len(), axes)?);
-    axes.sort_unstable();
+    let mut shape = shape(x);
+    let mut axes = axes_of(x.ty().rank() + axes.len(), axes)?;
+    axes.sort_dyn();
     axes.into_iter().for_each(|axis| shape.insert(axis, Dim::ONE));
     Ok(x.reshaped(&shape))
 }
 
 pub(in crate::formats) fn squeeze<'g>(x: Var<'g>, mut axes: Vec<usize>) -> Var<'g> {
-    axes.sort_unstable();
+    axes.sort_dyn();
     axes.into_iter().rev().fold(x, |x, axis| x.squeeze(axis as isize))
 }
 
@@ -56,7 +59,7 @@ pub(in crate::formats) fn expand<'g>(x: Var<'g>, shape: &[Dim]) -> Result<Var<'g
 }
 
 pub(in crate::formats) fn stack<'g>(g: &'g Guard, axis: isize, parts: &[Var<'g>]) -> Var<'g> {
-    g.concat(axis, parts.iter().map(|part| part.unsqueeze(axis)).collect::<Vec<_>>())
+    g.concat(axis, parts.iter().map(|part| part.unsqueeze(axis)).collect_dyn::<Vec<_>>())
 }
 
 /// Repeats an axis as a whole, or each of its elements in turn.
@@ -64,7 +67,8 @@ pub(in crate::formats) fn repeat<'g>(x: Var<'g>, axis: usize, times: &Dim, each_
     if times.is_one() {
         return Ok(x);
     }
-    let (mut shape, new) = (shape_from(x, axis + 1)?, axis + usize::from(each_in_turn));
+    let mut shape = shape_from(x, axis + 1)?;
+    let new = axis + usize::from(each_in_turn);
     shape.insert(new, times.clone());
     merge(x.unsqueeze(new as isize).stretch(&shape, x, "repeat"), axis..axis + 2)
 }
@@ -82,20 +86,21 @@ pub(in crate::formats) fn narrow<'g>(x: Var<'g>, axis: usize, start: &Dim, len: 
 
 /// Parts of these sizes, which must add up to that of the axis.
 pub(in crate::formats) fn split<'g>(x: Var<'g>, axis: usize, sizes: &[Dim]) -> Vec<Var<'g>> {
-    let (total, mut end) = (sizes.iter().fold(Dim::from(0), |sum, size| sum + size), Dim::from(0));
+    let total = sizes.iter().fold(Dim::from(0), |sum, size| sum + size);
+    let mut end = Dim::from(0);
     let x = x.conform_axis(axis, &total, "split");
     let part = |size: &Dim| {
         end = end.clone() + size;
         narrow(x, axis, &(end.clone() - size), size)
     };
-    sizes.iter().map(part).collect()
+    sizes.iter().map(part).collect_dyn()
 }
 
 /// The sizes of `count` parts of `each`, of which the last has what is left of `total`.
 pub(in crate::formats) fn chunks(total: &Dim, each: &Dim, count: usize) -> Vec<Dim> {
     (1..=count)
         .map(|part| if part < count { each.clone() } else { total.clone() - each.clone() * (count - 1) })
-        .collect()
+        .collect_dyn()
 }
 
 /// How many steps lead from `start` up to `end`.
@@ -130,13 +135,16 @@ pub(in crate::formats) fn slice<'g>(
     step: i64,
 ) -> Result<Var<'g>> {
     ensure!(step != 0, Type, "the step is zero");
-    let (g, whole, stride) = (x.guard(), x.dim(axis as isize), step.unsigned_abs().min(1 << 40) as usize);
+    let g = x.guard();
+    let whole = x.dim(axis as isize);
+    let stride = step.unsigned_abs().min(1 << 40) as usize;
     let last = whole.clone() - usize::from(step < 0);
     let limits = [[0.into(), last.clone()], [Dim::integer(-i64::from(step < 0)), last]];
     let signed = stride as f64 * step.signum() as f64;
     let [Some(start), Some(end)] = bounds.map(|bound| known.size(bound)) else {
         let [start, end] = [0, 1].map(|side| {
-            let (bound, [low, high]) = (bounds[side].cast(DType::I64), &limits[side]);
+            let bound = bounds[side].cast(DType::I64);
+            let [low, high] = &limits[side];
             bound.less(0.0).select(bound + size(g, &whole), bound).maximum(size(g, low)).minimum(size(g, high))
         });
         let count = ((end - start + (signed - signed.signum())) / signed).maximum(0.0).to_size("slice");
@@ -144,7 +152,8 @@ pub(in crate::formats) fn slice<'g>(
     };
     let [start_limits, end_limits] = limits;
     let last_few = start.number().filter(|start| (1 - FAR..-1).contains(start) && step > 0);
-    let (mut start, mut end) = (place(&start, &whole, start_limits), place(&end, &whole, end_limits));
+    let mut start = place(&start, &whole, start_limits);
+    let mut end = place(&end, &whole, end_limits);
     // An axis of open size may be shorter than a range. One element stays one, so that it broadcasts.
     if whole.fixed().is_none() && step > 0 && !(end.clone() - &start).is_one() {
         let at_most_whole = |size: Dim| Function::Min.of(vec![size, whole.clone()]);
@@ -172,16 +181,18 @@ pub(in crate::formats) enum Border<'g> {
 
 /// Adds to both ends of an axis, or takes from one whose amount is negative.
 pub(in crate::formats) fn pad<'g>(x: Var<'g>, axis: usize, amounts: [Dim; 2], border: Border<'g>) -> Result<Var<'g>> {
-    let (g, mut shape) = (x.guard(), shape_from(x, axis + 1)?);
+    let g = x.guard();
+    let mut shape = shape_from(x, axis + 1)?;
     let cut =
         amounts.each_ref().map(|amount| if amount.is_at_most(&0.into()) { Dim::from(0) - amount } else { 0.into() });
-    let (kept, [before, after]) =
-        (shape[axis].clone() - &cut[0] - &cut[1], [0, 1].map(|end| amounts[end].clone() + &cut[end]));
+    let kept = shape[axis].clone() - &cut[0] - &cut[1];
+    let [before, after] = [0, 1].map(|end| amounts[end].clone() + &cut[end]);
     let x = narrow(x, axis, &cut[0], &kept);
     if (before.fixed(), after.fixed()) == (Some(0), Some(0)) {
         return Ok(x);
     }
-    let (places, len) = (iota(g, &(kept.clone() + &before + &after)) - size(g, &before), size(g, &kept));
+    let places = iota(g, &(kept.clone() + &before + &after)) - size(g, &before);
+    let len = size(g, &kept);
     let sources = match border {
         Border::Constant(value) => {
             let mut margin = |amount: Dim| {
@@ -190,7 +201,7 @@ pub(in crate::formats) fn pad<'g>(x: Var<'g>, axis: usize, amounts: [Dim; 2], bo
             };
             return Ok(g.concat(
                 axis as isize,
-                [margin(before), Some(x), margin(after)].into_iter().flatten().collect::<Vec<_>>(),
+                [margin(before), Some(x), margin(after)].into_iter().flatten().collect_dyn::<Vec<_>>(),
             ));
         }
         Border::Edge => places.minimum(len - 1.0).maximum(0.0),
@@ -210,11 +221,10 @@ pub(in crate::formats) fn triangle<'g>(x: Var<'g>, diagonal: Var<'g>, keeps_uppe
 /// Moves channels of `[n, c, h, w]` into blocks of pixels. They are the outer part of the channels, or the inner.
 pub(in crate::formats) fn depth_to_space(x: Var<'_>, block: usize, blocks_are_outer: bool) -> Result<Var<'_>> {
     let [n, c, h, w] = super::exact_shape(x)?;
-    let (b, c) = (
-        Dim::from(block),
-        c.divide(&(Dim::from(block) * block))
-            .ok_or_else(|| error!(Type, "cannot make blocks of {block} of {c} channels"))?,
-    );
+    let b = Dim::from(block);
+    let c = c
+        .divide(&(Dim::from(block) * block))
+        .ok_or_else(|| error!(Type, "cannot make blocks of {block} of {c} channels"))?;
     let (cut, order) = match blocks_are_outer {
         true => ([&n, &b, &b, &c, &h, &w], [0, 3, 4, 1, 5, 2]),
         false => ([&n, &c, &b, &b, &h, &w], [0, 1, 4, 2, 5, 3]),
@@ -226,7 +236,9 @@ pub(in crate::formats) fn depth_to_space(x: Var<'_>, block: usize, blocks_are_ou
 pub(in crate::formats) fn space_to_depth(x: Var<'_>, block: usize, blocks_are_outer: bool) -> Result<Var<'_>> {
     let [n, c, h, w] = super::exact_shape(x)?;
     ensure!(block > 0, Type, "the block is empty");
-    let (b, h, w) = (Dim::from(block), h.quotient(block), w.quotient(block));
+    let b = Dim::from(block);
+    let h = h.quotient(block);
+    let w = w.quotient(block);
     let order = if blocks_are_outer { [0, 3, 5, 1, 2, 4] } else { [0, 1, 3, 5, 2, 4] };
     Ok(x.reshaped(&[&n, &c, &h, &b, &w, &b].map(Dim::clone)).transpose(order).reshaped(&[n, c * block * block, h, w]))
 }

@@ -36,8 +36,8 @@ pub(in crate::formats) fn likelihood_loss<'g>(
     let counts =
         ignored.map_or(labels.equal(labels), |ignored| labels.not_equal(size(logs.guard(), &Dim::integer(ignored))));
     let labels = counts.select(labels, 0.0);
-    let picked = index::gather(logs, &index::coordinates_along(logs, 1, labels.unsqueeze(1))?)?.squeeze(1);
-    let weights = counts.select(class_weights.map_or(picked.fill_like(1.0), |weights| weights.gather(labels)), 0.0);
-    let losses = counts.select(-picked * weights, 0.0);
+    let gathered = index::gather(logs, &index::coordinates_along(logs, 1, labels.unsqueeze(1))?)?.squeeze(1);
+    let weights = counts.select(class_weights.map_or(gathered.fill_like(1.0), |weights| weights.gather(labels)), 0.0);
+    let losses = counts.select(-gathered * weights, 0.0);
     Ok(if matches!(summary, Summary::Mean) { losses.sum() / weights.sum() } else { summary.of(losses) })
 }

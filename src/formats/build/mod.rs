@@ -18,6 +18,7 @@ pub(super) mod window;
 
 pub(super) use self::known::Known;
 pub(super) use self::lacking::Lacking;
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::{Fill, Iota, Size};
 use crate::ir::{Dim, Guard, Type, Var};
@@ -46,7 +47,7 @@ pub(super) fn axis_of(rank: usize, axis: i64) -> Result<usize> {
 
 /// Several, which must differ.
 pub(super) fn axes_of(rank: usize, axes: &[i64]) -> Result<Vec<usize>> {
-    let found = axes.iter().map(|&axis| axis_of(rank, axis)).collect::<Result<Vec<_>>>()?;
+    let found = axes.iter().map(|&axis| axis_of(rank, axis)).collect_dyn::<Result<Vec<_>>>()?;
     ensure!((0..found.len()).all(|index| !found[..index].contains(&found[index])), Type, "{axes:?} repeats an axis");
     Ok(found)
 }
@@ -66,7 +67,7 @@ pub(super) fn count(number: i64) -> Result<usize> {
 }
 
 pub(super) fn counts(numbers: &[i64]) -> Result<Vec<usize>> {
-    numbers.iter().map(|&number| count(number)).collect()
+    numbers.iter().map(|&number| count(number)).collect_dyn()
 }
 
 pub(super) fn scalar(g: &Guard, dtype: DType, value: Scalar) -> Var<'_> {
@@ -99,7 +100,7 @@ pub(super) fn item(x: Var<'_>) -> Var<'_> {
 /// Broadcasts to a shape, for an assignment, which may drop leading axes of size 1.
 pub(super) fn fit<'g>(x: Var<'g>, to: &[Dim]) -> Var<'g> {
     let spare = x.ty().rank().saturating_sub(to.len());
-    layout::squeeze(x, (0..spare).collect()).stretch(to, x, "assign")
+    layout::squeeze(x, (0..spare).collect_dyn()).stretch(to, x, "assign")
 }
 
 /// In the dtype that its arithmetic is done in.
@@ -147,7 +148,8 @@ pub(super) fn shift<'g>(x: Var<'g>, bits: Var<'g>, is_left: bool) -> Var<'g> {
 
 /// From `start` up to `limit` in steps, as scalars of one dtype.
 pub(super) fn range<'g>(known: &Known<'g>, [start, limit, step]: [Var<'g>; 3]) -> Var<'g> {
-    let (dtype, [start, limit, step]) = (start.dtype(), [start, limit, step].map(|x| wide(item(x))));
+    let dtype = start.dtype();
+    let [start, limit, step] = [start, limit, step].map(|x| wide(item(x)));
     let count = match (known.size(start).zip(known.size(limit)), known.size(step).and_then(|step| step.number())) {
         (Some((start, limit)), Some(step @ 1..)) => layout::steps(&start, &limit, step.unsigned_abs() as usize),
         _ => {

@@ -2,6 +2,7 @@
 
 use super::reduce::Over;
 use super::{along, layout, shape_from, wide};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::ir::ops::Normalize;
 use crate::ir::{Dim, Var};
@@ -30,7 +31,7 @@ pub(in crate::formats) fn layer_norm<'g>(
 }
 
 pub(in crate::formats) fn rms_norm<'g>(x: Var<'g>, first: usize, gain: Option<Var<'g>>, epsilon: f64) -> Var<'g> {
-    let square = (wide(x) * wide(x)).mean_axes((first..x.ty().rank()).collect(), true);
+    let square = (wide(x) * wide(x)).mean_axes((first..x.ty().rank()).collect_dyn(), true);
     affine(wide(x) * (1.0 / (square + epsilon).sqrt()), [gain, None], |gain| gain).cast(x.dtype())
 }
 
@@ -52,7 +53,7 @@ pub(in crate::formats) fn group_norm<'g>(
 
 /// The mean and the biased variance of each channel of `[batch, channels, ...]`.
 pub(in crate::formats) fn channel_statistics(x: Var<'_>) -> Result<[Var<'_>; 2]> {
-    let axes: Vec<_> = (0..shape_from(x, 2)?.len() as i64).filter(|&axis| axis != 1).collect();
+    let axes: Vec<_> = (0..shape_from(x, 2)?.len() as i64).filter(|&axis| axis != 1).collect_dyn();
     let over = Over::new(x, Some(&axes), false)?;
     Ok([over.mean(wide(x)), over.variance(wide(x), 0.0)])
 }
@@ -65,7 +66,8 @@ pub(in crate::formats) fn batch_norm<'g>(
     epsilon: f64,
 ) -> Result<Var<'g>> {
     ensure!(statistics.iter().all(|it| it.ty().rank() == 1), Type, "needs a mean and a variance for each channel");
-    let (rank, [mean, variance]) = (shape_from(x, 2)?.len(), statistics.map(|it| it.cast(x.dtype().widened())));
+    let rank = shape_from(x, 2)?.len();
+    let [mean, variance] = statistics.map(|it| it.cast(x.dtype().widened()));
     let scale = affine(1.0 / (variance + epsilon).sqrt(), [gain, None], |gain| gain);
     Ok(affine(wide(x) - along(mean, 1, rank), [Some(scale), bias], |weight| along(weight, 1, rank)).cast(x.dtype()))
 }

@@ -1,6 +1,7 @@
 //! Recurrent layers over padded batches, as loops over their real steps.
 
 use super::{exact_shape, iota, size};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::ir::ops::Take;
 use crate::ir::{Dim, Var};
@@ -31,7 +32,7 @@ pub(in crate::formats) enum Kind<'g> {
     Gru {
         /// The places of the reset and update gates, and of the candidate.
         order: [usize; 3],
-        /// Whether the reset gate scales the product of `h`, and not `h` itself.
+        /// Whether the reset gate scales `h` after its matmul, and not `h` itself.
         resets_product: bool,
     },
     Lstm {
@@ -67,10 +68,12 @@ impl<'g> Cell<'g> {
         self.require_memories(starts)?;
         Ok(rows.guard().rnn(reverse, |rnn| {
             let x = rnn.step_rows(rows);
-            let memories: Vec<_> = starts.iter().map(|&start| rnn.memory_from(start)).collect();
-            let next = self.step(x, &memories.iter().map(|memory| memory.previous()).collect::<Vec<_>>());
-            memories.iter().zip(&next).for_each(|(memory, &next)| memory.update(next));
-            (rnn.output(next[0]), memories.iter().map(|memory| memory.last()).collect())
+            let memories: Vec<_> = starts.iter().map(|&start| rnn.memory_from(start)).collect_dyn();
+            let next = self.step(x, &memories.iter().map(|memory| memory.previous()).collect_dyn::<Vec<_>>());
+            for (memory, &next) in memories.iter().zip(&next) {
+                memory.update(next);
+            }
+            (rnn.output(next[0]), memories.iter().map(|memory| memory.last()).collect_dyn())
         }))
     }
 
@@ -82,7 +85,9 @@ impl<'g> Cell<'g> {
 
     /// The next values of its memories.
     pub(in crate::formats) fn step(&self, x: Var<'g>, memories: &[Var<'g>]) -> Vec<Var<'g>> {
-        let (h, [wx, wh], [bx, bh]) = (memories[0], self.weights, self.biases);
+        let h = memories[0];
+        let [wx, wh] = self.weights;
+        let [bx, bh] = self.biases;
         let linear = |x: Var<'g>, w: Var<'g>, b: Option<Var<'g>>| b.into_iter().fold(x.matmul(w.t()), |y, b| y + b);
         let activate =
             |which: usize, x: Var<'g>| self.activations[which](self.clip.map_or(x, |limit| x.clamp(-limit, limit)));
@@ -91,7 +96,8 @@ impl<'g> Cell<'g> {
             Kind::Plain => vec![activate(0, both())],
             Kind::Gru { order, resets_product } => {
                 let gates = |x: Var<'g>, axis| order.map(|place| x.split::<3>(axis)[place]);
-                let ([xr, xz, xn], [hr, hz, hn]) = (gates(linear(x, wx, bx), 1), gates(linear(h, wh, bh), 1));
+                let [xr, xz, xn] = gates(linear(x, wx, bx), 1);
+                let [hr, hz, hn] = gates(linear(h, wh, bh), 1);
                 let reset = activate(0, xr + hr);
                 let from_h = if resets_product {
                     reset * hn
@@ -102,7 +108,8 @@ impl<'g> Cell<'g> {
                 vec![candidate + activate(0, xz + hz) * (h - candidate)]
             }
             Kind::Lstm { order, peepholes, is_coupled } => {
-                let (gates, peepholes) = (both().split::<4>(1), peepholes.map(|all| all.split::<3>(0)));
+                let gates = both().split::<4>(1);
+                let peepholes = peepholes.map(|all| all.split::<3>(0));
                 let [i, f, candidate, o] = order.map(|place| gates[place]);
                 let gate =
                     |x: Var<'g>, place: usize, c: Var<'g>| activate(0, peepholes.map_or(x, |it| x + it[place] * c));

@@ -1,6 +1,7 @@
 //! Reductions over several axes.
 
 use super::{as_floats, axes_of, layout, shape};
+use crate::erased::{IteratorExt, SliceExt};
 use crate::error::Result;
 use crate::ir::ops::{Cumulative, Reduce, Reduction};
 use crate::ir::{Dim, Var};
@@ -16,8 +17,8 @@ impl Over {
     /// Without any axes given, all are reduced.
     pub(in crate::formats) fn new(x: Var<'_>, axes: Option<&[i64]>, keep: bool) -> Result<Self> {
         let rank = x.ty().rank();
-        let mut axes = axes.map_or_else(|| Ok((0..rank).collect()), |axes| axes_of(rank, axes))?;
-        axes.sort_unstable();
+        let mut axes = axes.map_or_else(|| Ok((0..rank).collect_dyn()), |axes| axes_of(rank, axes))?;
+        axes.sort_dyn();
         Ok(Self { axes, keep })
     }
 
@@ -55,12 +56,10 @@ impl Over {
 
     pub(in crate::formats) fn product<'g>(&self, x: Var<'g>) -> Var<'g> {
         let last = |x: Var<'g>, &axis: &usize| {
-            let (len, one) = (
-                x.dim(axis as isize),
-                x.new_full(
-                    x.ty().shape().iter().enumerate().map(|(own, size)| if own == axis { &Dim::ONE } else { size }),
-                    1.0,
-                ),
+            let len = x.dim(axis as isize);
+            let one = x.new_full(
+                x.ty().shape().iter().enumerate().map(|(own, size)| if own == axis { &Dim::ONE } else { size }),
+                1.0,
             );
             layout::narrow(x.guard().concat(axis as isize, [one, x]).cumprod(axis as isize), axis, &len, &Dim::ONE)
         };

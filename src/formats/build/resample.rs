@@ -1,6 +1,7 @@
 //! Interpolation: resizing an axis, and sampling at given points.
 
 use super::{along, iota, layout, shape_from, size};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::ir::{Dim, Var};
 use crate::tensor::DType;
@@ -47,10 +48,11 @@ impl Filter {
             // The sign is known, which gives the right gradient at whole numbers.
             let d = (element - places) * (if offset > 0 { 1.0 } else { -1.0 } / width);
             let Filter::Cubic(a) = self else { return [element, d.less_equal(1.0).select(1.0 - d, 0.0)] };
-            let (near, far) = ((d * (a + 2.0) - (a + 3.0)) * d * d + 1.0, (((d - 5.0) * d + 8.0) * d - 4.0) * a);
+            let near = (d * (a + 2.0) - (a + 3.0)) * d * d + 1.0;
+            let far = (((d - 5.0) * d + 8.0) * d - 4.0) * a;
             [element, d.less_equal(1.0).select(near, d.less(2.0).select(far, 0.0))]
         };
-        (1 - radius..=radius).map(tap).collect()
+        (1 - radius..=radius).map(tap).collect_dyn()
     }
 }
 
@@ -88,7 +90,8 @@ pub(in crate::formats) fn scaled_size(x: Var<'_>, axis: usize, scale: f64) -> Re
     const DENOMINATOR: usize = 1 << 10;
 
     ensure!(scale > 0.0 && scale < 1e9, Type, "cannot resize by {scale}");
-    let (len, numerator) = (x.dim(axis as isize), scale * DENOMINATOR as f64);
+    let len = x.dim(axis as isize);
+    let numerator = scale * DENOMINATOR as f64;
     Ok(match len.fixed() {
         Some(len) => ((len as f64 * scale) as usize).into(),
         None if numerator.fract() == 0.0 => {
@@ -108,13 +111,16 @@ impl Resize {
         len: &Dim,
         scale: Option<f64>,
     ) -> Result<Var<'g>> {
-        let (g, rank, old) = (x.guard(), x.ty().rank(), x.dim(axis as isize));
+        let g = x.guard();
+        let rank = x.ty().rank();
+        let old = x.dim(axis as isize);
         let moves = matches!(self.alignment, Alignment::Cropped(span, _) if span != [0.0, 1.0]);
         if old == *len && scale.is_none_or(|scale| scale == 1.0) && !moves {
             return Ok(x);
         }
         let [from, to] = [&old, len].map(|dim| size(g, dim).cast(DType::F64));
-        let (at, exact) = (iota(g, len).cast(DType::F64), scale.map_or(to, |scale| from * scale));
+        let at = iota(g, len).cast(DType::F64);
+        let exact = scale.map_or(to, |scale| from * scale);
         let back = |at: Var<'g>| scale.map_or_else(|| at * from / to, |scale| at / scale);
         let by_corners = |lone: f64| to.greater(1.0).select(at * (from - 1.0) / (to - 1.0), (from - 1.0) * lone);
         let places = match self.alignment {
@@ -128,9 +134,9 @@ impl Resize {
         };
         let mut taps = self.filter.taps(places, self.width(&old, len, scale)?);
         if self.excludes_outside {
-            taps.iter_mut().for_each(|[element, weight]| {
+            for [element, weight] in taps.iter_mut() {
                 *weight = (element.greater_equal(0.0) & element.less(from)).select(*weight, 0.0)
-            });
+            }
         }
         let total = taps[1..].iter().fold(taps[0][1], |total, tap| total + tap[1]);
         let rows = x.moved(axis, 0);
@@ -179,8 +185,10 @@ pub(in crate::formats) fn grid_sample<'g>(
     outside: Outside,
     aligns_corners: bool,
 ) -> Result<Var<'g>> {
-    let (g, shape) = (x.guard(), shape_from(x, 3)?);
-    let (rank, axes) = (shape.len(), shape.len() - 2);
+    let g = x.guard();
+    let shape = shape_from(x, 3)?;
+    let rank = shape.len();
+    let axes = shape.len() - 2;
     ensure!(
         axes <= 3 && grid.ty().rank() == rank && grid.dim(-1) == axes.into(),
         Type,
@@ -192,8 +200,8 @@ pub(in crate::formats) fn grid_sample<'g>(
     // Each is a row-major position and its weight.
     let mut corners = vec![[g.fill("i64[]", 0.0), grid.new_full([0usize; 0], 1.0)]];
     for (axis, dim) in shape[2..].iter().enumerate() {
-        let (coordinate, len) =
-            (grid.slice(-1, axes - 1 - axis..axes - axis).squeeze(-1), size(g, dim).cast(grid.dtype()));
+        let coordinate = grid.slice(-1, axes - 1 - axis..axes - axis).squeeze(-1);
+        let len = size(g, dim).cast(grid.dtype());
         let (low, span) = if aligns_corners { (0.0, len - 1.0) } else { (-0.5, len) };
         let reflected = |at: Var<'g>| span - ((at - low).modulo((span * 2.0).maximum(1.0)) - span).abs() + low;
         let places = (coordinate + 1.0) * 0.5 * span + low;
@@ -207,11 +215,11 @@ pub(in crate::formats) fn grid_sample<'g>(
                 if outside == Outside::Zeros { within.equal(element).select(weight, 0.0) } else { weight },
             ]
         };
-        let taps: Vec<_> = filter.taps(places, 1.0).into_iter().map(placed).collect();
+        let taps: Vec<_> = filter.taps(places, 1.0).into_iter().map(placed).collect_dyn();
         let combined = |&[position, weight]: &[Var<'g>; 2]| {
             taps.iter().map(move |&[element, own]| [position * size(g, dim) + element, weight * own])
         };
-        corners = corners.iter().flat_map(combined).collect();
+        corners = corners.iter().flat_map(combined).collect_dyn();
     }
     let rows = layout::merge(x, 2..rank)?.moved(1, 2);
     let sampled = super::as_floats(rows, |rows| {
@@ -223,14 +231,15 @@ pub(in crate::formats) fn grid_sample<'g>(
 
 /// The grid for `[batch, axes, axes + 1]` affine maps of a space of these sizes.
 pub(in crate::formats) fn affine_grid<'g>(maps: Var<'g>, spatial: &[Dim], aligns_corners: bool) -> Result<Var<'g>> {
-    let (g, [batch, axes, _]) = (maps.guard(), super::exact_shape(maps)?);
+    let g = maps.guard();
+    let [batch, axes, _] = super::exact_shape(maps)?;
     let coordinate = |(axis, dim): (usize, &Dim)| {
         let (at, len) = (iota(g, dim).cast(maps.dtype()), size(g, dim).cast(maps.dtype()));
         let span = if aligns_corners { (len - 1.0).maximum(1.0) } else { len };
         along((at * 2.0 + 1.0 - len) / span, axis, spatial.len()).stretch(spatial, maps, "affine_grid")
     };
     let points: Vec<_> =
-        spatial.iter().enumerate().rev().map(coordinate).chain([maps.new_full(spatial, 1.0)]).collect();
+        spatial.iter().enumerate().rev().map(coordinate).chain([maps.new_full(spatial, 1.0)]).collect_dyn();
     let points = layout::merge(layout::stack(g, -1, &points), 0..spatial.len())?;
     Ok(points.matmul(maps.t()).reshaped(&[&[batch], spatial, &[axes]].concat()))
 }

@@ -2,12 +2,13 @@
 
 use super::layout::{Border, pad};
 use super::{along, fixed, iota, shape_from, size};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::ir::ops::{Conv, Factor, Reduction, WindowAxis, WindowPool};
 use crate::ir::{Dim, Var};
 use crate::tensor::DType;
 
-/// A slide for each size. The other lists have an entry for each, or one for all, or none for the default.
+/// A window axis for each size. The other lists have an entry for each, or one for all, or none for the default.
 pub(in crate::formats) fn window_axes(
     sizes: &[usize],
     [strides, dilations, before, after]: [&[usize]; 4],
@@ -18,13 +19,13 @@ pub(in crate::formats) fn window_axes(
         let of = |list: &[usize], default| list.get(axis).or(list.first()).copied().unwrap_or(default);
         WindowAxis { size, stride: of(strides, 1), dilation: of(dilations, 1), padding: [of(before, 0), of(after, 0)] }
     };
-    let window_axes: Vec<_> = sizes.iter().enumerate().map(window_axis).collect();
+    let window_axes: Vec<_> = sizes.iter().enumerate().map(window_axis).collect_dyn();
     WindowAxis::check_all(&window_axes).map(|()| window_axes)
 }
 
 /// The sizes of the window of a weight.
 pub(in crate::formats) fn window_of(w: Var<'_>) -> Result<Vec<usize>> {
-    shape_from(w, 3)?[2..].iter().map(fixed).collect()
+    shape_from(w, 3)?[2..].iter().map(fixed).collect_dyn()
 }
 
 fn spatial(x: Var<'_>, window_axes: &[WindowAxis]) -> Result<Vec<Dim>> {
@@ -64,7 +65,8 @@ pub(in crate::formats) fn conv<'g>(
     window_axes: Vec<WindowAxis>,
     groups: usize,
 ) -> Result<Var<'g>> {
-    let (spatial, x) = (spatial(x, &window_axes)?, x.conform_axis(1, &(w.dim(1) * groups), "conv"));
+    let spatial = spatial(x, &window_axes)?;
+    let x = x.conform_axis(1, &(w.dim(1) * groups), "conv");
     Ok(x.apply_with(Conv { gives: Factor::Output, window_axes, groups, spatial }, w))
 }
 
@@ -73,7 +75,7 @@ pub(in crate::formats) fn spread_size(size: &Dim, window_axis: &WindowAxis) -> D
     (size.clone() - 1) * window_axis.stride + window_axis.extent()
 }
 
-/// `cuts` says what to take from each end of each axis of the result, in place of the slides' padding.
+/// `cuts` says what to take from each end of each axis of the result, in place of the window's padding.
 pub(in crate::formats) fn conv_transpose<'g>(
     x: Var<'g>,
     w: Var<'g>,
@@ -85,8 +87,9 @@ pub(in crate::formats) fn conv_transpose<'g>(
         .iter()
         .zip(window_axes)
         .map(|(size, window_axis)| spread_size(size, window_axis))
-        .collect();
-    let window_axes = window_axes.iter().map(|&window_axis| WindowAxis { padding: [0; 2], ..window_axis }).collect();
+        .collect_dyn();
+    let window_axes =
+        window_axes.iter().map(|&window_axis| WindowAxis { padding: [0; 2], ..window_axis }).collect_dyn();
     let y =
         w.apply_with(Conv { gives: Factor::Input, window_axes, groups, spatial }, x.conform_axis(1, &w.dim(0), "conv"));
     let zero = Border::Constant(x.new_zeros([0usize; 0]));
@@ -107,7 +110,7 @@ impl Pool {
             let more = if self.rounds_up { (after + window_axis.stride).min(window_axis.extent()) - 1 } else { 0 };
             WindowAxis { padding: [before, after.max(more)], ..window_axis }
         };
-        WindowPool { reduction, window_axes: self.window_axes.iter().map(widened).collect(), axis: 2 }
+        WindowPool { reduction, window_axes: self.window_axes.iter().map(widened).collect_dyn(), axis: 2 }
     }
 
     pub(in crate::formats) fn sum<'g>(&self, x: Var<'g>) -> Var<'g> {
@@ -126,7 +129,9 @@ impl Pool {
 
     /// Padding counts as zeros, or not at all. What a last place has beyond it never counts.
     pub(in crate::formats) fn mean<'g>(&self, x: Var<'g>, counts_padding: bool) -> Result<Var<'g>> {
-        let (g, op, sizes) = (x.guard(), self.op(Reduction::Sum), spatial(x, &self.window_axes)?);
+        let g = x.guard();
+        let op = self.op(Reduction::Sum);
+        let sizes = spatial(x, &self.window_axes)?;
         let is_full = |(own, widened): (&WindowAxis, &WindowAxis)| {
             widened.padding == if counts_padding { own.padding } else { [0; 2] }
         };
@@ -136,7 +141,8 @@ impl Pool {
             );
         }
         let count = |axis: usize| {
-            let (window_axis, len) = (op.window_axes[axis], &sizes[axis]);
+            let window_axis = op.window_axes[axis];
+            let len = &sizes[axis];
             let [before, after] = if counts_padding { self.window_axes[axis].padding } else { [0; 2] };
             let starts = iota(g, &window_axis.places(len)) * window_axis.stride as f64 - window_axis.padding[0] as f64;
             let taps = starts.unsqueeze(1) + iota(g, &window_axis.size.into()) * window_axis.dilation as f64;
@@ -149,15 +155,19 @@ impl Pool {
 
 /// Reduces an axis to `len` elements, each the mean or maximum of its share, with shares rounded outward.
 pub(in crate::formats) fn adaptive_pool<'g>(x: Var<'g>, axis: usize, len: &Dim, takes_max: bool) -> Result<Var<'g>> {
-    let (g, from, rank) = (x.guard(), x.dim(axis as isize), x.ty().rank());
+    let g = x.guard();
+    let from = x.dim(axis as isize);
+    let rank = x.ty().rank();
     if let Some(share) = from.divide(len) {
         let shares = super::layout::unmerge(x, axis, &[len.clone(), share])?;
         return Ok(if takes_max { shares.max_axis(axis as isize + 1) } else { shares.mean_axis(axis as isize + 1) });
     }
     // Element `j` is in share `i` if the spans of the two overlap.
-    let (own, other) = (iota(g, &from) * size(g, len), iota(g, len).unsqueeze(1) * size(g, &from));
+    let own = iota(g, &from) * size(g, len);
+    let other = iota(g, len).unsqueeze(1) * size(g, &from);
     let is_in = own.less(other + size(g, &from)) & other.less(own + size(g, len));
-    let (rows, weights) = (x.moved(axis, rank - 1), is_in.cast(x.dtype()));
+    let rows = x.moved(axis, rank - 1);
+    let weights = is_in.cast(x.dtype());
     let pooled = match takes_max {
         true => is_in.select(rows.unsqueeze(-2), f64::NEG_INFINITY).max_axis(-1),
         false => rows.matmul((weights / weights.sum_keepdims(1)).t()),

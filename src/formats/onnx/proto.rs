@@ -95,7 +95,7 @@ pub(super) struct Node {
 
 /// Which field of an attribute has its value.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Holds {
+pub(super) enum AttributeType {
     Float = 1,
     Int,
     String,
@@ -127,7 +127,7 @@ pub(super) struct Attribute {
     #[prost(bytes = "bytes", repeated, tag = "9")]
     pub(super) strings: Vec<Bytes>,
     #[prost(int32, tag = "20")]
-    pub(super) holds: i32,
+    pub(super) attribute_type: i32,
     /// In a function, the attribute of its caller that this stands for.
     #[prost(string, tag = "21")]
     pub(super) reference: String,

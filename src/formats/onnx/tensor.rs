@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use rustc_hash::FxHashMap;
 
 use super::proto;
+use crate::erased::IteratorExt;
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::limits::require_backed;
 use crate::tensor::{DType, Scalar, Tensor};
@@ -54,8 +55,8 @@ pub(super) fn code(dtype: DType) -> i32 {
 }
 
 pub(super) fn write(name: &str, tensor: &Tensor) -> proto::Tensor {
-    let (dims, raw) =
-        (tensor.shape().iter().map(|&size| size as i64).collect(), Some(tensor.as_bytes().to_vec().into()));
+    let dims = tensor.shape().iter().map(|&size| size as i64).collect_dyn();
+    let raw = Some(tensor.as_bytes().to_vec().into());
     proto::Tensor { name: name.to_owned(), dims, dtype: code(tensor.dtype()), raw, ..Default::default() }
 }
 
@@ -83,7 +84,7 @@ impl<'a> Folder<'a> {
 pub(super) fn read(stored: &proto::Tensor, folder: Option<&Folder<'_>>) -> Result<Tensor> {
     let dtype = dtype(stored.dtype.into())?;
     let shape = stored.dims.iter().map(|&size| usize::try_from(size).map_err(|_| error!(Format, "a size is {size}")));
-    let shape = shape.collect::<Result<Vec<_>>>()?;
+    let shape = shape.collect_dyn::<Result<Vec<_>>>()?;
     let count = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
     let listed = |len: usize, numbers: &mut dyn Iterator<Item = i128>| {
         ensure!(len == count, Format, "the shape {shape:?} needs {count} elements, not {len}");
@@ -97,7 +98,7 @@ pub(super) fn read(stored: &proto::Tensor, folder: Option<&Folder<'_>>) -> Resul
         (_, DType::F64) => bytes(bytemuck::cast_slice(&stored.doubles)),
         (_, DType::I64) => bytes(bytemuck::cast_slice(&stored.longs)),
         (_, DType::F16 | DType::BF16) => {
-            bytes(&stored.ints.iter().flat_map(|&bits| (bits as u16).to_le_bytes()).collect::<Vec<_>>())
+            bytes(&stored.ints.iter().flat_map(|&bits| (bits as u16).to_le_bytes()).collect_dyn::<Vec<_>>())
         }
         (_, DType::U32 | DType::U64) => listed(stored.unsigned.len(), &mut stored.unsigned.iter().map(|&x| x.into())),
         _ => listed(stored.ints.len(), &mut stored.ints.iter().map(|&x| x.into())),
@@ -123,8 +124,9 @@ fn external(stored: &proto::Tensor, folder: Option<&Folder<'_>>, len: usize) -> 
         let error = error!(Format, "its data, {location:?}, is no file inside the model's folder");
         return Err(error.hint("if that is a link, put the file itself there"));
     }
-    let (mut file, offset, mut bytes) =
-        (File::open(&path).map_err(failure)?, number("offset")?.unwrap_or(0), Vec::new());
+    let mut file = File::open(&path).map_err(failure)?;
+    let offset = number("offset")?.unwrap_or(0);
+    let mut bytes = Vec::new();
     ensure!(
         number("length")?.is_none_or(|length| length == len as u64),
         Format,

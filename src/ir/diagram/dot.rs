@@ -1,5 +1,6 @@
 //! Programs as Graphviz digraphs.
 
+use crate::erased::IteratorExt;
 use crate::ir::ops::Yield;
 use crate::ir::print::{self, Names};
 use crate::ir::{Block, Graph, Op, PerValue};
@@ -7,7 +8,8 @@ use crate::ir::{Block, Graph, Op, PerValue};
 pub(super) fn render(graph: &Graph) -> String {
     let Graph { block, interface } = graph;
     let mut dot = Dot { text: "digraph program {\n  node [shape=box];\n".to_owned(), edges: String::new(), next: 0 };
-    let (names, mut ids) = (print::names(graph), block.table(0));
+    let names = print::names(graph);
+    let mut ids = block.table(0);
     for declared in interface.declarations.values() {
         let title = format!("{} {}", declared.kind.noun(), names[declared.value]);
         ids[declared.value] = dot.node("ellipse", &[title, block.types[declared.value].to_string()]);
@@ -24,7 +26,7 @@ pub(super) fn render(graph: &Graph) -> String {
 /// A quoted label that shows `lines` as they are.
 fn label(lines: &[String]) -> String {
     let escape = |line: &String| line.replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;");
-    let lines: Vec<_> = lines.iter().filter(|line| !line.is_empty()).map(escape).collect();
+    let lines: Vec<_> = lines.iter().filter(|line| !line.is_empty()).map(escape).collect_dyn();
     format!("\"{}\"", lines.join("\\n"))
 }
 
@@ -53,7 +55,7 @@ impl Dot {
 
     fn nodes(&mut self, block: &Block, names: &Names, ids: &mut PerValue<usize>) {
         for node in &block.nodes {
-            let operands: Vec<_> = node.operands.iter().map(|&operand| ids[operand]).collect();
+            let operands: Vec<_> = node.operands.iter().map(|&operand| ids[operand]).collect_dyn();
             let title = format!("{} {}", node.op.name(), node.op.def().attributes()).trim_end().to_owned();
             let results = node.results.iter().map(|&value| [names[value].clone(), block.types[value].to_string()]);
             if let Some(body) = node.op.body() {
@@ -63,9 +65,13 @@ impl Dot {
                     self.edge(exit, ids[value]);
                 }
             } else {
-                let id = self.node("", &[title].into_iter().chain(results.flatten()).collect::<Vec<_>>());
-                operands.iter().for_each(|&operand| self.edge(operand, id));
-                node.results.iter().for_each(|&value| ids[value] = id);
+                let id = self.node("", &[title].into_iter().chain(results.flatten()).collect_dyn::<Vec<_>>());
+                for &operand in operands.iter() {
+                    self.edge(operand, id);
+                }
+                for &value in &node.results {
+                    ids[value] = id;
+                }
             }
         }
     }
@@ -89,6 +95,6 @@ impl Dot {
                 self.back_edge(ids[value], ids[body.params[param]]);
             }
         }
-        body.results.iter().map(|&value| ids[value]).collect()
+        body.results.iter().map(|&value| ids[value]).collect_dyn()
     }
 }

@@ -2,14 +2,19 @@
 
 use serde_json::{Value as Json, json};
 
+use crate::erased::IteratorExt;
 use crate::ir::{Block, Graph, PerValue, Value, print};
 
 pub(super) fn render(Graph { block, interface }: &Graph) -> Json {
     let mut names = block.table(Vec::new());
-    interface.declarations.iter().for_each(|(name, declared)| names[declared.value].push(name.as_str()));
-    interface.labels.iter().for_each(|(name, &value)| names[value].push(name.as_str()));
-    let kinds: Vec<_> = interface.declarations.values().map(|declared| declared.kind.noun()).collect();
-    let results: Vec<_> = interface.outputs.iter().filter_map(|name| interface.value(name.into()).ok()).collect();
+    for (name, declared) in interface.declarations.iter() {
+        names[declared.value].push(name.as_str());
+    }
+    for (name, &value) in interface.labels.iter() {
+        names[value].push(name.as_str());
+    }
+    let kinds: Vec<_> = interface.declarations.values().map(|declared| declared.kind.noun()).collect_dyn();
+    let results: Vec<_> = interface.outputs.iter().filter_map(|name| interface.value(name.into()).ok()).collect_dyn();
     let mut json = render_block(block, (&kinds, &results), &names, &mut 0);
     json["outputs"] = json!(interface.outputs);
     json
@@ -33,20 +38,20 @@ fn render_block(
         }
         json
     };
-    let used = |values: &[Value]| values.iter().map(|&value| ids[value]).collect::<Json>();
+    let used = |values: &[Value]| values.iter().map(|&value| ids[value]).collect_dyn::<Json>();
     let params = block.params.iter().zip(kinds).map(|(&param, kind)| {
         let mut json = defined(param);
         json["kind"] = json!(kind);
         json
     });
     let nodes = block.nodes.iter().map(|node| {
-        let (op, results): (_, Json) = (&node.op, node.results.iter().map(|&result| defined(result)).collect());
+        let (op, results): (_, Json) = (&node.op, node.results.iter().map(|&result| defined(result)).collect_dyn());
         let mut json = json!({ "op": op.name(), "attributes": op.def().attributes(), "operands": used(&node.operands), "results": results });
         if let Some(body) = op.body() {
-            let kinds: Vec<_> = (0..body.params.len()).map(|param| print::keyword(op, param).unwrap_or("operand")).collect();
+            let kinds: Vec<_> = (0..body.params.len()).map(|param| print::keyword(op, param).unwrap_or("operand")).collect_dyn();
             json["body"] = render_block(body, (&kinds, &body.results), &body.table(Vec::new()), next);
         }
         json
     });
-    json!({ "params": params.collect::<Json>(), "nodes": nodes.collect::<Json>(), "results": used(results) })
+    json!({ "params": params.collect_dyn::<Json>(), "nodes": nodes.collect_dyn::<Json>(), "results": used(results) })
 }

@@ -28,7 +28,7 @@ impl Diagram {
 
     /// One page that needs no other file, and draws the graph and searches it by name.
     pub fn to_html(&self) -> String {
-        // No name can then end the script that it is in.
+        // Escaping keeps a name from closing the `<script>` element that holds the JSON.
         include_str!("page.html").replace("{{graph}}", &self.to_json().replace('<', "\\u003c"))
     }
 }

@@ -28,7 +28,7 @@ impl Guard {
         }
     }
 
-    /// Runs `build`, whose assignments count only in runs in which the scalar `condition` holds.
+    /// Runs `build`, whose assignments take effect only in runs in which the scalar `condition` holds.
     pub(crate) fn only_if<R>(&self, condition: Var<'_>, build: impl FnOnce() -> R) -> R {
         let outer = self.condition.get();
         self.condition.set(Some(outer.map_or(condition, |outer| Var::new(self, outer) & condition).id));
@@ -46,7 +46,7 @@ impl Guard {
         update.map_or(var, |update| self.top(update))
     }
 
-    /// The state at a position as its name gives it: updated, except in a copy for evaluation.
+    /// The value that reading a state by name gives: its latest update, or the stored value in a copy for evaluation.
     #[track_caller]
     pub(super) fn current(&self, position: usize) -> Var<'_> {
         let declared = self.builder.borrow().interface.declarations[position].clone();

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::builder::{FrameId, Import, Nature, Slot, Source};
 use super::{Guard, Vars};
+use crate::erased::IteratorExt;
 use crate::error::ensure;
 use crate::ir::ops::{Loop, LoopKind, Role, Yield};
 use crate::ir::{Op, Type, Value, Var};
@@ -52,7 +53,7 @@ impl<'g> Body<'g> {
         }
     }
 
-    /// Adds a parameter. If it stands for nothing yet, [`rebind`](Self::rebind) must follow.
+    /// Adds a parameter. If it has no outer value yet, [`rebind`](Self::rebind) must follow.
     #[track_caller]
     pub(super) fn param(&self, role: Role, outer: Option<Var<'g>>, ty: Type) -> Var<'g> {
         let (guard, frame) = (self.guard, self.frame);
@@ -64,7 +65,7 @@ impl<'g> Body<'g> {
         }))
     }
 
-    /// The number of a parameter.
+    /// The index of a parameter among the body's parameters.
     pub(crate) fn position(&self, param: Var<'g>) -> usize {
         let builder = self.guard.builder.borrow();
         let slot = self.guard.slot(&builder, param).ok();
@@ -89,13 +90,13 @@ impl<'g> Body<'g> {
         let values = guard.attempt(|builder, origin| {
             let localise =
                 |&(result, _): &(Var<'g>, Yield)| builder.localise(self.frame, guard.slot(builder, result)?, origin);
-            results.iter().map(localise).collect()
+            results.iter().map(localise).collect_dyn()
         });
         let mut frame = guard.builder.borrow_mut().close_frame();
         frame.block.results = values?;
-        let roles = frame.imports.iter().map(|import| import.role).collect();
-        let operands = frame.imports.iter().map(|import| guard.wrap(import.outer)).collect();
-        let yields = results.iter().map(|&(_, how)| how).collect();
+        let roles = frame.imports.iter().map(|import| import.role).collect_dyn();
+        let operands = frame.imports.iter().map(|import| guard.wrap(import.outer)).collect_dyn();
+        let yields = results.iter().map(|&(_, how)| how).collect_dyn();
         Some((C::into_op(Loop { span, body: frame.block, roles, yields }), operands))
     }
 }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use crate::erased::IteratorExt;
 use crate::error::{Error, Result, ensure, error};
 use crate::ir::interface::Interface;
 use crate::ir::ops::{Role, Scan};
@@ -17,7 +18,7 @@ use crate::ir::{Atom, Block, Dim, Graph, Node, Op, PerValue, Type, Value, Values
 use crate::limits::{DEPTH, NODES};
 use crate::origin::Origin;
 
-/// A block under construction. Of two that are open, the greater is inside the lesser.
+/// A block under construction. Of two open frames, the one with the greater id is the inner one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct FrameId(usize);
 
@@ -25,7 +26,7 @@ impl FrameId {
     pub(crate) const ROOT: FrameId = FrameId(0);
 }
 
-/// What a `Var` holds.
+/// The value that a `Var` refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Ref {
     Defined(Slot),
@@ -35,6 +36,7 @@ pub(crate) enum Ref {
     Poison,
 }
 
+/// A value, with the frame that it belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Slot {
     pub(in crate::ir) frame: FrameId,
@@ -62,11 +64,12 @@ pub(super) enum Nature {
     /// The program, or a scan that a pass builds.
     #[default]
     Free,
-    /// A user's scan, whose nodes must treat each sequence apart. It has a parameter for the keys of
-    /// each random draw, which stands for nothing until the loop knows what it runs over.
+    /// A user's scan, whose nodes must treat each sequence independently. It has a parameter for the keys of each
+    /// random draw. Those are bound to outer values only once the loop knows what it runs over.
     Step(Vec<Value>),
     /// A `while`, with the parameter that counts its rounds if a random draw needs one.
     Round(Option<Value>),
+    /// A branch of a `cond`.
     Branch,
 }
 
@@ -75,7 +78,7 @@ pub(super) struct Frame {
     pub(super) nature: Nature,
     pub(super) block: Block,
     pub(super) sources: PerValue<Option<Source>>,
-    /// For each parameter of a loop body.
+    /// What each parameter of a loop body stands for outside it.
     pub(super) imports: Vec<Import>,
     imported: FxHashMap<(Role, Slot), Value>,
     /// The nodes so far, if equal ones are merged.
@@ -105,19 +108,25 @@ impl Frame {
     }
 }
 
+/// A result of a loop that was handed out while the loop was still open.
+pub(super) struct Promise {
+    pub(super) ty: Type,
+    /// The value, once the loop is closed.
+    pub(super) slot: Option<Slot>,
+}
+
 pub(super) struct Builder {
     frames: Vec<Frame>,
-    /// Outermost first.
+    /// The frames that are still open, outermost first.
     pub(super) open: Vec<FrameId>,
-    /// No node goes further out than this.
+    /// The outermost frame that new nodes may go in: the innermost open `while` or branch, or else the root.
     pub(super) floor: FrameId,
-    /// The type of each promised result, and the value once its loop is closed.
-    pub(super) promises: Vec<(Type, Option<Slot>)>,
+    pub(super) promises: Vec<Promise>,
     pub(super) interface: Interface,
     /// Whether a node equal to an earlier one of its frame is replaced by that one.
     pub(super) merges: bool,
-    /// Whether the nodes of a step are trusted to treat each sequence apart.
-    pub(super) pads: bool,
+    /// Whether to skip the check that the nodes of a step treat each sequence independently.
+    pub(super) skips_rowwise_check: bool,
 }
 
 impl Builder {
@@ -127,7 +136,9 @@ impl Builder {
             sources[param] = Some(Source::Param(index));
         }
         for (index, node) in block.nodes.iter().enumerate() {
-            node.results.iter().for_each(|&result| sources[result] = Some(Source::Node(index)));
+            for &result in &node.results {
+                sources[result] = Some(Source::Node(index));
+            }
         }
         let frames = vec![Frame { block, sources, ..Frame::default() }];
         Self {
@@ -137,7 +148,7 @@ impl Builder {
             promises: Vec::new(),
             interface,
             merges: false,
-            pads: false,
+            skips_rowwise_check: false,
         }
     }
 
@@ -163,7 +174,8 @@ impl Builder {
     }
 
     pub(super) fn open_frame(&mut self, nature: Nature) -> FrameId {
-        let (id, outer_floor) = (FrameId(self.frames.len()), self.floor);
+        let id = FrameId(self.frames.len());
+        let outer_floor = self.floor;
         if matches!(nature, Nature::Round(_) | Nature::Branch) {
             self.floor = id;
         }
@@ -191,7 +203,9 @@ impl Builder {
         let frame = std::mem::take(self.frame_mut(id));
         self.frame_mut(id).block.types = frame.block.types.clone();
         self.floor = frame.outer_floor;
-        frame.locals.iter().for_each(|name| _ = self.interface.sizes.swap_remove(name));
+        for name in &frame.locals {
+            self.interface.sizes.swap_remove(name);
+        }
         frame
     }
 
@@ -202,7 +216,7 @@ impl Builder {
     pub(super) fn resolve(&self, id: Ref) -> Result<Slot> {
         let slot = match id {
             Ref::Defined(slot) => Some(slot),
-            Ref::Promised(index) => self.promises[index].1,
+            Ref::Promised(index) => self.promises[index].slot,
             Ref::Poison => None,
         };
         let slot = slot.ok_or_else(|| error!(Build, "a result of a loop is used before the loop ends"))?;
@@ -256,17 +270,18 @@ impl Builder {
         origin: Origin,
     ) -> Result<SmallVec<[Slot; 1]>> {
         ensure!(self.open.len() <= 1 + DEPTH, Build, "loops and branches nest more than {DEPTH} deep");
-        let types: SmallVec<[&Type; 4]> = operands.iter().map(|&slot| self.type_of(slot)).collect();
+        let types: SmallVec<[&Type; 4]> = operands.iter().map(|&slot| self.type_of(slot)).collect_dyn();
         let result_types = op.def().infer(&types)?;
         result_types.iter().try_for_each(Type::require_sane)?;
         let anchored = op.dims().iter().any(Dim::mentions_active) && !types.iter().any(|ty| ty.mentions_active());
         drop(types);
         let frames = operands.iter().map(|slot| slot.frame).chain(anchored.then_some(anchor));
         let id = frames.fold(self.floor, FrameId::max);
-        let operands: Values = operands.iter().map(|&slot| self.localise(id, slot, origin)).collect::<Result<_>>()?;
+        let operands: Values =
+            operands.iter().map(|&slot| self.localise(id, slot, origin)).collect_dyn::<Result<_>>()?;
 
-        let slots = |values: &Values| values.iter().map(|&value| Slot { frame: id, value }).collect();
-        let is_checked = !self.pads;
+        let slots = |values: &Values| values.iter().map(|&value| Slot { frame: id, value }).collect_dyn();
+        let is_checked = !self.skips_rowwise_check;
         let key = self.merges.then(|| (op.clone(), operands.clone()));
         let frame = self.frame_mut(id);
         if let Some(results) = key.as_ref().and_then(|key| frame.known.get(key)) {
@@ -275,7 +290,7 @@ impl Builder {
         let index = frame.block.nodes.len();
         ensure!(index < NODES, Build, "the program has more than {NODES} nodes");
         frame.block.nodes.push(Node { op, operands, results: Values::new(), origin });
-        let results: Values = result_types.into_iter().map(|ty| frame.add_result(index, ty)).collect();
+        let results: Values = result_types.into_iter().map(|ty| frame.add_result(index, ty)).collect_dyn();
         if is_checked
             && matches!(frame.nature, Nature::Step(_))
             && !Scan::is_rowwise(&frame.block, &frame.block.nodes[index])

@@ -48,9 +48,11 @@ mod sealed {
     }
 }
 
-/// A bundle like `like`, of the next of `values`.
+/// A bundle of the same type and length as `like`, filled with the next items of `values`.
 pub(super) fn rebundle<'g, B: Bundle<'g>>(like: &B, values: &mut impl Iterator<Item = Var<'g>>) -> B {
     let mut bundle = like.clone();
-    bundle.vars_mut().iter_mut().zip(values).for_each(|(var, value)| *var = value);
+    for (var, value) in bundle.vars_mut().iter_mut().zip(values) {
+        *var = value;
+    }
     bundle
 }

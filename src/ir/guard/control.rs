@@ -4,13 +4,14 @@ use super::body::Body;
 use super::builder::{Nature, Ref, Slot};
 use super::bundle::{Bundle, rebundle};
 use super::{Guard, Vars};
+use crate::erased::IteratorExt;
 use crate::error::{ensure, error};
 use crate::ir::ops::{Control, Fill, LoopKind, Role, Rounds, SegmentExpand, Yield};
 use crate::ir::{Dim, Type, Var};
 use crate::tensor::{DType, Scalar};
 
-/// A condition as a scalar.
-fn truth<'g>(op: &'static str, condition: Var<'g>) -> Var<'g> {
+/// Checks that a condition is a single `bool`, and reshapes it to a scalar.
+fn scalar_condition<'g>(op: &'static str, condition: Var<'g>) -> Var<'g> {
     condition.compose(op, &[], |ty| {
         if ty.dtype() != DType::Bool || !ty.count().is_one() {
             let error = error!(Type, "the condition must be one bool");
@@ -53,11 +54,13 @@ impl Guard {
             self.fail(error!(Build, "{NAME}: cannot be inside a `dynamic_rnn`, whose sequences run together"));
         }
         let counters = self.builder.borrow().interface.counters.clone();
-        let (origin, first) = (self.origin(), condition(initial.clone()));
-        let (first, count) = (self.at(origin, || truth(NAME, first)), self.fresh_size("rounds", None));
+        let origin = self.origin();
+        let first = condition(initial.clone());
+        let first = self.at(origin, || scalar_condition(NAME, first));
+        let count = self.fresh_size("rounds", None);
         let frame = self.open(Nature::Round(None));
         let carry = |&outer: &Var<'g>| frame.param(Role::Carry, Some(outer), outer.ty());
-        let params: Vars<'g> = self.at(origin, || [first].iter().chain(initial.vars()).map(carry).collect());
+        let params: Vars<'g> = self.at(origin, || [first].iter().chain(initial.vars()).map(carry).collect_dyn());
         let (next, collected) = body(rebundle(&initial, &mut params[1..].iter().copied()));
         let next = self.at(origin, || self.matching(NAME, "a carried value must keep its type", &initial, next));
         // The condition is built twice, and its layers must get the same names both times.
@@ -66,9 +69,9 @@ impl Guard {
         self.builder.borrow_mut().interface.swap_layer_counts(counters);
 
         self.at(origin, || {
-            let carries = [truth(NAME, again)].into_iter().chain(next.vars().iter().copied());
-            let mut results: Vec<_> = carries.enumerate().map(|(index, var)| (var, Yield::Carry(index))).collect();
-            results.extend(collected.vars().iter().map(|&var| (var, Yield::Stack)));
+            let carries = [scalar_condition(NAME, again)].into_iter().chain(next.vars().iter().copied());
+            let mut results: Vec<_> = carries.enumerate().map(|(index, var)| (var, Yield::Carry(index))).collect_dyn();
+            results.extend(collected.vars().iter().map(|&var| (var, Yield::Stack)).as_dyn());
             let results = &mut frame.finish(Control::While, count, results).into_iter().skip(1);
             (rebundle(&initial, results), rebundle(&collected, results))
         })
@@ -104,7 +107,8 @@ impl Guard {
                 rebundle(&yes, &mut yes.vars().iter().zip(no.vars()).map(choose))
             });
         }
-        let [holds, fails] = self.at(origin, || [truth(NAME, condition), !truth(NAME, condition)]);
+        let [holds, fails] =
+            self.at(origin, || [scalar_condition(NAME, condition), !scalar_condition(NAME, condition)]);
         let first = self.when(holds, None, yes);
         self.when(fails, Some(&first), || {
             let second = no();
@@ -120,7 +124,8 @@ impl Guard {
         otherwise: Option<&B>,
         build: impl FnOnce() -> B,
     ) -> B {
-        let (count, frame) = (self.fresh_size("rounds", None), self.open(Nature::Branch));
+        let count = self.fresh_size("rounds", None);
+        let frame = self.open(Nature::Branch);
         frame.param(Role::Invariant, Some(condition), condition.ty());
         let built = build();
         self.here(|| {
@@ -128,12 +133,12 @@ impl Guard {
                 let outer = otherwise.and_then(|otherwise| otherwise.vars().get(index).copied());
                 (value, Yield::Carry(frame.position(frame.param(Role::Carry, outer, value.ty()))))
             };
-            let results = built.vars().iter().enumerate().map(result).collect();
+            let results = built.vars().iter().enumerate().map(result).collect_dyn();
             rebundle(&built, &mut frame.finish(Control::When, count, results).into_iter())
         })
     }
 
-    /// `values` in the types of `expected`, as `rule` demands.
+    /// Conforms `values` to the types of `expected`. If that is impossible, `rule` is the error message.
     fn matching<'g, B: Bundle<'g>>(&'g self, op: &'static str, rule: &str, expected: &B, values: B) -> B {
         let [wanted, given] = [expected, &values].map(|bundle| bundle.vars().len());
         if wanted != given {
@@ -150,7 +155,7 @@ impl Guard {
 }
 
 impl<'g> Body<'g> {
-    /// Ends the body of a steered loop, and gives its results. A carry with no start has zeros.
+    /// Ends the body of a `while` or a branch, and gives its results. A carry with no initial value starts from zeros.
     fn finish(self, control: Control, count: Dim, mut results: Vec<(Var<'g>, Yield)>) -> Vars<'g> {
         let (g, frame) = (self.guard, self.frame);
         let (nature, locals) = {
@@ -169,7 +174,8 @@ impl<'g> Body<'g> {
         let Some((op, mut operands)) = self.close(span, &results) else {
             return Vars::from_elem(g.wrap(None), results.len());
         };
-        let types: Vec<Type> = op.body().into_iter().flat_map(|body| body.types_of(&body.params)).cloned().collect();
+        let types: Vec<Type> =
+            op.body().into_iter().flat_map(|body| body.types_of(&body.params)).cloned().collect_dyn();
         for (operand, ty) in operands.iter_mut().zip(types).filter(|(operand, _)| operand.id == Ref::Poison) {
             *operand = g.source(Fill { value: Scalar::of(ty.dtype(), 0.0), ty });
         }

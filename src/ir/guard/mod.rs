@@ -21,11 +21,15 @@ pub(crate) use self::random::RUN_COUNTER;
 pub use self::rnn::{Memory, Rnn};
 use super::ops::Role;
 use super::{Block, Dim, Graph, Op, Type, Value, Var};
+use crate::erased::{DynIter, IteratorExt};
 use crate::error::{Error, Result, ensure};
 use crate::origin::Origin;
 use crate::tensor::DType;
 
 pub(crate) type Vars<'g> = SmallVec<[Var<'g>; 4]>;
+
+/// Builds the results of a block from its parameters.
+type FunctionBody<'a> = Box<dyn for<'g> FnOnce(&'g Guard, &[Var<'g>]) -> Vec<Var<'g>> + 'a>;
 
 /// Adds to a program for the length of [`Program::guard`](super::Program::guard).
 ///
@@ -37,7 +41,7 @@ pub struct Guard {
     prefix: RefCell<String>,
     /// The location that ops get instead of their caller's.
     pinned: Cell<Option<Origin>>,
-    /// What must hold in a run for the assignments that are made now to count.
+    /// The condition under which the assignments that are made now take effect in a run.
     condition: Cell<Option<Ref>>,
 }
 
@@ -50,8 +54,13 @@ impl std::fmt::Debug for Guard {
 impl Guard {
     pub(super) fn resume(graph: Graph) -> Self {
         let builder = RefCell::new(Builder::new(graph));
-        let (pinned, condition) = Default::default();
-        Self { builder, failure: OnceCell::new(), prefix: RefCell::default(), pinned, condition }
+        Self {
+            builder,
+            failure: OnceCell::new(),
+            prefix: RefCell::default(),
+            pinned: Cell::new(None),
+            condition: Cell::new(None),
+        }
     }
 
     pub(super) fn finish(self) -> Result<Graph> {
@@ -66,17 +75,24 @@ impl Guard {
         merges: bool,
         build: impl for<'g> FnOnce(&'g Guard, &[Var<'g>]) -> Vec<Var<'g>>,
     ) -> Result<Block> {
+        Self::function_boxed(params.into_iter().as_dyn(), merges, Box::new(build))
+    }
+
+    /// The body of [`function`](Self::function), which is compiled once for all its callers.
+    #[track_caller]
+    fn function_boxed(params: DynIter<'_, &Type>, merges: bool, build: FunctionBody<'_>) -> Result<Block> {
         let mut graph = Graph::default();
-        let params: Vec<_> = params.into_iter().map(|ty| graph.block.add_param(ty.clone())).collect();
+        let params: Vec<_> = params.map(|ty| graph.block.add_param(ty.clone())).collect_dyn();
         let guard = Guard::resume(graph);
         guard.builder.borrow_mut().merges = merges;
-        let params: Vec<_> = params.into_iter().map(|param| guard.top(param)).collect();
+        let params: Vec<_> = params.into_iter().map(|param| guard.top(param)).collect_dyn();
         let results = build(&guard, &params).into_iter().filter_map(|result| guard.top_value(result));
-        let results = results.collect();
+        let results = results.collect_dyn();
         Ok(Block { results, ..guard.finish()?.block })
     }
 
-    /// Records a failure of the caller's own, such as a layer's. Returns an inert value.
+    /// Records a failure of the caller's own, such as a layer's. Returns a placeholder value.
+    #[cold]
     #[track_caller]
     pub(crate) fn fail(&self, error: Error) -> Var<'_> {
         _ = self.failure.set(error.at(self.origin()));
@@ -84,6 +100,7 @@ impl Guard {
     }
 
     /// Fails for an op that cannot take these operands, and shows them.
+    #[cold]
     #[track_caller]
     pub(crate) fn reject(&self, op: &str, mut error: Error, operands: &[Var<'_>]) -> Var<'_> {
         let builder = self.builder.borrow();
@@ -100,14 +117,14 @@ impl Guard {
         self.failure.get().is_some()
     }
 
-    /// Runs a step of building, unless an earlier one failed, and records its failure.
+    /// Runs `action` on the builder, unless building has already failed, and records any error.
     #[track_caller]
-    fn attempt<T>(&self, step: impl FnOnce(&mut Builder, Origin) -> Result<T>) -> Option<T> {
+    fn attempt<T>(&self, action: impl FnOnce(&mut Builder, Origin) -> Result<T>) -> Option<T> {
         if self.has_failed() {
             return None;
         }
         let origin = self.origin();
-        let outcome = step(&mut self.builder.borrow_mut(), origin);
+        let outcome = action(&mut self.builder.borrow_mut(), origin);
         outcome.map_err(|error| self.fail(error.at(origin))).ok()
     }
 
@@ -141,9 +158,9 @@ impl Guard {
     /// Runs `build`, whose nodes in a step may have sizes that depend on which sequences run together. Only
     /// their padding may then differ.
     pub(crate) fn with_padding<R>(&self, build: impl FnOnce() -> R) -> R {
-        let outer = std::mem::replace(&mut self.builder.borrow_mut().pads, true);
+        let outer = std::mem::replace(&mut self.builder.borrow_mut().skips_rowwise_check, true);
         let output = build();
-        self.builder.borrow_mut().pads = outer;
+        self.builder.borrow_mut().skips_rowwise_check = outer;
         output
     }
 
@@ -183,7 +200,7 @@ impl Guard {
         let builder = self.builder.borrow();
         match id {
             Ref::Defined(slot) => builder.type_of(slot).clone(),
-            Ref::Promised(index) => builder.promises[index].0.clone(),
+            Ref::Promised(index) => builder.promises[index].ty.clone(),
             Ref::Poison => Type::scalar(DType::F32),
         }
     }
@@ -207,22 +224,24 @@ impl Guard {
             let captured = builder.import_of(slot).filter(|import| import.role == Role::Invariant);
             self.wrap(captured.map_or(Some(slot), |import| import.outer))
         });
-        Some((node.op.clone(), operands.collect()))
+        Some((node.op.clone(), operands.collect_dyn()))
     }
 
     /// Adds a node. `active` in its attributes means the loop of its operands, or else of `anchor`.
     #[track_caller]
     pub(crate) fn emit_in(&self, anchor: FrameId, op: Op, operands: &[Var<'_>]) -> Vars<'_> {
-        let (name, count, origin) = (op.name(), op.result_count(), self.origin());
+        let name = op.name();
+        let count = op.result_count();
+        let origin = self.origin();
         if !self.has_failed() {
             let mut builder = self.builder.borrow_mut();
             let slots: Result<SmallVec<[Slot; 4]>> =
-                operands.iter().map(|&operand| self.slot(&builder, operand)).collect();
+                operands.iter().map(|&operand| self.slot(&builder, operand)).collect_dyn();
             let results = slots.and_then(|slots| builder.emit(op, &slots, anchor, origin));
             drop(builder);
             match results {
                 Ok(results) => {
-                    return results.into_iter().map(|slot| self.wrap(Some(slot))).collect();
+                    return results.into_iter().map(|slot| self.wrap(Some(slot))).collect_dyn();
                 }
                 Err(error) => self.reject(name, error, operands),
             };
@@ -230,15 +249,22 @@ impl Guard {
         smallvec![self.wrap(None); count]
     }
 
-    /// Adds a node, for the innermost open loop if it matters.
+    /// Adds a node. `active` in its attributes means the loop of its operands, or else the innermost open one.
     #[track_caller]
     pub(crate) fn emit(&self, op: impl Into<Op>, operands: &[Var<'_>]) -> Vars<'_> {
         self.emit_in(self.innermost(), op.into(), operands)
     }
 
+    /// Adds a node with one result. Most ops end here, so this is kept out of line.
+    #[track_caller]
+    #[inline(never)]
+    pub(crate) fn emit_one(&self, op: Op, operands: &[Var<'_>]) -> Var<'_> {
+        self.emit(op, operands)[0]
+    }
+
     /// Adds a node with no operands and one result.
     #[track_caller]
     pub(crate) fn source(&self, op: impl Into<Op>) -> Var<'_> {
-        self.emit(op, &[])[0]
+        self.emit_one(op.into(), &[])
     }
 }

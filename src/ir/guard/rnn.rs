@@ -4,7 +4,8 @@ use std::cell::RefCell;
 
 use super::Guard;
 use super::body::Body;
-use super::builder::{FrameId, Nature, Ref, captured_batch};
+use super::builder::{FrameId, Nature, Promise, Ref, captured_batch};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::{Fill, LoopKind, Role, Span, Yield};
 use crate::ir::{Atom, Dim, IntoType, Type, Var};
@@ -124,10 +125,11 @@ impl<'g> Rnn<'g> {
         self.step(x, |rows| rows)
     }
 
-    /// Adds a step input. If it is the first, the loop runs over the level that `choose` picks.
+    /// Adds a step input. If it is the first, the loop runs over the level that `choose` returns.
     #[track_caller]
     fn step(&self, x: Var<'g>, choose: fn(&Dim) -> &Dim) -> Var<'g> {
-        let (guard, ty) = (self.body.guard, x.ty());
+        let guard = self.body.guard;
+        let ty = x.ty();
         let mut state = self.state.borrow_mut();
         let (span, _) = match &mut state.span {
             Some(known) => known,
@@ -218,7 +220,7 @@ impl<'g> Rnn<'g> {
         match ty {
             Ok(ty) => {
                 let promises = &mut guard.builder.borrow_mut().promises;
-                promises.push((ty, None));
+                promises.push(Promise { ty, slot: None });
                 Var::new(guard, Ref::Promised(promises.len() - 1))
             }
             Err(error) => guard.reject(op, error, &[value]),
@@ -227,7 +229,8 @@ impl<'g> Rnn<'g> {
 
     fn close(self) {
         let Rnn { body, state, .. } = self;
-        let (guard, State { span, per_sequence, outputs }) = (body.guard, state.into_inner());
+        let guard = body.guard;
+        let State { span, per_sequence, outputs } = state.into_inner();
         let Some((span, home)) = span else {
             guard.fail(error!(Build, "dynamic_rnn: the loop has no step input"));
             guard.builder.borrow_mut().close_frame();
@@ -235,7 +238,8 @@ impl<'g> Rnn<'g> {
         };
         refuse_captured_batch(&body, &span);
         body.bind_keys(&span.level, home);
-        let (mut results, mut promised) = (Vec::new(), Vec::new());
+        let mut results = Vec::new();
+        let mut promised = Vec::new();
         for entry in per_sequence {
             guard.at(entry.origin, || {
                 body.rebind(entry.param, entry.outer_value(&span, home));
@@ -247,13 +251,13 @@ impl<'g> Rnn<'g> {
                 }
             });
         }
-        results.extend(outputs.iter().map(|&(value, _)| (value, Yield::Stack)));
-        promised.extend(outputs.iter().map(|&(_, result)| Some(result)));
+        results.extend(outputs.iter().map(|&(value, _)| (value, Yield::Stack)).as_dyn());
+        promised.extend(outputs.iter().map(|&(_, result)| Some(result)).as_dyn());
 
         let Some((scan, operands)) = body.close(span, &results) else { return };
         for (promise, result) in promised.into_iter().zip(guard.emit_in(home, scan, &operands)) {
             if let (Some(Ref::Promised(index)), Ref::Defined(slot)) = (promise.map(|var| var.id), result.id) {
-                guard.builder.borrow_mut().promises[index].1 = Some(slot);
+                guard.builder.borrow_mut().promises[index].slot = Some(slot);
             }
         }
     }
@@ -262,7 +266,8 @@ impl<'g> Rnn<'g> {
 impl<'g> PerSequence<'g> {
     /// The operand, with one item for each sequence of `span`.
     fn outer_value(&self, span: &Span, home: FrameId) -> Var<'g> {
-        let (guard, op) = (self.param.guard(), per_sequence_op(self.role));
+        let guard = self.param.guard();
+        let op = per_sequence_op(self.role);
         let Some(outer) = self.outer else {
             let ty = self
                 .param
@@ -305,7 +310,8 @@ impl<'g> Memory<'_, 'g> {
     /// Sets the value for the next step. Each memory must be updated exactly once.
     #[track_caller]
     pub fn update(self, next: Var<'g>) {
-        let (guard, previous) = (self.rnn.body.guard, self.previous());
+        let guard = self.rnn.body.guard;
+        let previous = self.previous();
         let earlier = self.rnn.state.borrow_mut().per_sequence[self.index].update.replace(next);
         let check = || {
             ensure!(earlier.is_none(), Build, "the memory was already updated");

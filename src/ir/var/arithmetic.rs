@@ -3,6 +3,7 @@
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Rem, Sub};
 
 use super::Var;
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::{Binary, Cast, Compare, Fill, Select, Unary};
 use crate::ir::{Dim, Op, Type};
@@ -74,16 +75,18 @@ pub(crate) fn unify_shapes(a: &[Dim], b: &[Dim]) -> Result<Vec<Dim>> {
     let size = |shape: &[Dim], axis: usize| {
         (axis + shape.len()).checked_sub(rank).map_or(Dim::ONE, |axis| shape[axis].clone())
     };
-    (0..rank).map(|axis| unify(&size(a, axis), &size(b, axis))).collect()
+    (0..rank).map(|axis| unify(&size(a, axis), &size(b, axis))).collect_dyn()
 }
 
 /// Applies `op` to terms broadcast to one shape. Those from `first_value` on share a dtype.
 #[track_caller]
 fn elementwise<'g>(this: Var<'g>, op: Op, terms: &[Term<'g>], first_value: usize) -> Var<'g> {
     let vars_of = |terms: &[Term<'g>]| -> Vec<Var<'g>> {
-        terms.iter().filter_map(|term| if let Term::Var(var) = term { Some(*var) } else { None }).collect()
+        terms.iter().filter_map(|term| if let Term::Var(var) = term { Some(*var) } else { None }).collect_dyn()
     };
-    let (g, vars, name) = (this.guard(), vars_of(terms), op.name());
+    let g = this.guard();
+    let vars = vars_of(terms);
+    let name = op.name();
     let build = || {
         let shape = vars.iter().try_fold(Vec::new(), |shape, var| unify_shapes(&shape, var.ty().shape()))?;
         let dtype = vars_of(&terms[first_value..]).first().map_or(DType::F32, |var| var.dtype());
@@ -92,15 +95,15 @@ fn elementwise<'g>(this: Var<'g>, op: Op, terms: &[Term<'g>], first_value: usize
             Term::Var(var) => var.ty().with_shape(&shape),
             Term::Number(_) => Type::new(dtype, &shape),
         };
-        let types: Vec<Type> = terms.iter().map(type_of).collect();
-        op.def().infer(&types.iter().collect::<Vec<_>>())?;
+        let types: Vec<Type> = terms.iter().map(type_of).collect_dyn();
+        op.def().infer(&types.iter().collect_dyn::<Vec<_>>())?;
 
         let anchor = vars.iter().copied().max_by_key(|&var| g.frame_of(var)).unwrap_or(this);
         let operand = |(term, ty): (&Term<'g>, Type)| match *term {
             Term::Var(var) => Ok(var.stretch(&shape, anchor, name)),
             Term::Number(number) => Ok(anchor.beside(Fill::exactly(ty, number)?, &[])),
         };
-        let operands = terms.iter().zip(types).map(operand).collect::<Result<Vec<_>>>()?;
+        let operands = terms.iter().zip(types).map(operand).collect_dyn::<Result<Vec<_>>>()?;
         Ok(g.emit(op, &operands)[0])
     };
     g.here(|| build().unwrap_or_else(|error| g.reject(name, error, &vars)))

@@ -92,7 +92,8 @@ impl Var<'_> {
     }
 
     fn plus(self, product: Self, beta: f64, alpha: f64) -> Self {
-        let (own, product) = (self.scaled(beta).broadcast_like(product), product.scaled(alpha));
+        let own = self.scaled(beta).broadcast_like(product);
+        let product = product.scaled(alpha);
         if beta == 0.0 { product } else { product + own }
     }
 
@@ -104,8 +105,8 @@ impl Var<'_> {
             ensure!(relative >= 0.0 && absolute >= 0.0, Type, "the tolerances must be at least 0");
             ensure!(ty.dtype() != DType::Complex64, Type, "is not defined for complex64");
             let dtype = if ty.dtype().is_float() { ty.dtype().widened() } else { DType::F64 };
-            let (gap, limit) =
-                ((self.cast(dtype) - other.cast(dtype)).abs(), other.cast(dtype).abs() * relative + absolute);
+            let gap = (self.cast(dtype) - other.cast(dtype)).abs();
+            let limit = other.cast(dtype).abs() * relative + absolute;
             let is_close = self.equal(other) | (gap.less_equal(limit) & gap.less(f64::INFINITY));
             Ok(if nans_are_equal { is_close | (self.not_equal(self) & other.not_equal(other)) } else { is_close }.all())
         })

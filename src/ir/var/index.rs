@@ -1,6 +1,7 @@
 //! Ops that take or give integer indices.
 
 use super::Var;
+use crate::erased::IteratorExt;
 use crate::error::ensure;
 use crate::ir::Dim;
 use crate::ir::ops::{Gather, Iota, OneHot, Scatter, ScatterAdd, Take};
@@ -43,7 +44,8 @@ impl Var<'_> {
     #[track_caller]
     pub fn scatter(self, indices: Self, rows: Self) -> Self {
         self.compose("scatter", &[indices, rows], |ty| {
-            let (given, row) = (indices.ty(), &ty.shape()[ty.rank().min(1)..]);
+            let given = indices.ty();
+            let row = &ty.shape()[ty.rank().min(1)..];
             let expected = ty.with_shape([given.require_integer()?.shape(), row].concat());
             let fits = rows.dtype() == ty.dtype() && rows.ty().may_have_shape(expected.shape());
             ensure!(ty.rank() > 0 && fits, Type, "the new rows must be {expected}");
@@ -71,20 +73,21 @@ impl Var<'_> {
         })
     }
 
-    /// Looks up along an axis that it has, which the axes of `indices` replace.
+    /// Gathers along `axis`, which must exist. The axes of `indices` replace it in the result.
     #[track_caller]
     pub(crate) fn gather_along(self, axis: usize, indices: Self) -> Self {
-        let (own, picked) = (indices.ty().rank(), self.moved(axis, 0).gather(indices));
-        picked.permuted((own..own + axis).chain(0..own).chain(own + axis..picked.ty().rank()).collect())
+        let own = indices.ty().rank();
+        let gathered = self.moved(axis, 0).gather(indices);
+        gathered.permuted((own..own + axis).chain(0..own).chain(own + axis..gathered.ty().rank()).collect_dyn())
     }
 
-    /// Reverses an axis that it has.
+    /// Reverses `axis`, which must exist.
     #[track_caller]
     pub(crate) fn flipped(self, axis: usize) -> Self {
         self.gather_along(axis, self.size_of_axis(axis) - 1.0 - self.indices_along(axis as isize))
     }
 
-    /// `0..size` for one of its axes.
+    /// The indices `0..size` of an axis.
     #[track_caller]
     pub(crate) fn indices_along(self, axis: isize) -> Self {
         self.beside(Iota { size: self.dim(axis), restarts: false }, &[])

@@ -1,4 +1,7 @@
 //! `Var`: a value under construction, with every op as a method or operator.
+//!
+//! A few small methods are called from hundreds of places. They are marked `#[inline(never)]`, since copies of them
+//! would lengthen the build and gain nothing.
 
 mod activation;
 mod arithmetic;
@@ -36,6 +39,9 @@ pub struct Var<'g> {
     pub(crate) id: Ref,
 }
 
+/// Builds a composite op, given the type of its first operand.
+type Composite<'a, 'g> = Box<dyn FnOnce(&Type) -> Result<Var<'g>> + 'a>;
+
 impl<'g> Var<'g> {
     pub(super) fn new(guard: &'g Guard, id: Ref) -> Self {
         Self { guard, id }
@@ -47,11 +53,13 @@ impl<'g> Var<'g> {
     }
 
     /// The dtype and shape. After a failure in the guard, new values claim to be `f32[]`.
+    #[inline(never)]
     pub fn ty(self) -> Type {
         self.guard.type_of(self.id)
     }
 
     /// The type of the elements.
+    #[inline(never)]
     pub fn dtype(self) -> DType {
         self.ty().dtype()
     }
@@ -78,16 +86,16 @@ impl<'g> Var<'g> {
     /// Applies an op of one operand and one result.
     #[track_caller]
     pub(crate) fn apply(self, op: impl Into<Op>) -> Self {
-        self.guard.emit(op, &[self])[0]
+        self.guard.emit_one(op.into(), &[self])
     }
 
     /// Applies an op of two operands and one result.
     #[track_caller]
     pub(crate) fn apply_with(self, op: impl Into<Op>, other: Self) -> Self {
-        self.guard.emit(op, &[self, other])[0]
+        self.guard.emit_one(op.into(), &[self, other])
     }
 
-    /// Adds a node whose sizes are taken from this value's, and so mean this value's loop.
+    /// Adds a node whose sizes were taken from this value's type, so that `active` in them means this value's loop.
     #[track_caller]
     pub(crate) fn beside(self, op: impl Into<Op>, operands: &[Self]) -> Self {
         self.guard.emit_in(self.guard.frame_of(self), op.into(), operands)[0]
@@ -96,6 +104,12 @@ impl<'g> Var<'g> {
     /// Builds a composite op, whose own errors show `self` and `others` as its operands.
     #[track_caller]
     pub(crate) fn compose(self, op: &'static str, others: &[Self], build: impl FnOnce(&Type) -> Result<Self>) -> Self {
+        // Boxing the closure lets the hundred or so composite ops share one copy of the rest.
+        self.compose_boxed(op, others, Box::new(build))
+    }
+
+    #[track_caller]
+    fn compose_boxed(self, op: &'static str, others: &[Self], build: Composite<'_, 'g>) -> Self {
         self.guard.at(self.guard.origin().part_of(op), || {
             build(&self.ty()).unwrap_or_else(|error| self.guard.reject(op, error, &[&[self], others].concat()))
         })

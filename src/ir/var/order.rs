@@ -34,7 +34,8 @@ impl Var<'_> {
     #[track_caller]
     pub fn argsort(self, axis: isize) -> Self {
         self.compose("argsort", &[], |ty| {
-            let (axis, last) = (ty.axis(axis)?, ty.rank() - 1);
+            let axis = ty.axis(axis)?;
+            let last = ty.rank() - 1;
             Ok(self.moved(axis, last).apply(ArgSort).moved(last, axis))
         })
     }

@@ -1,6 +1,7 @@
 //! Between sequences and dense, padded batches.
 
 use super::Var;
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::ir::ops::{Iota, Take};
 use crate::tensor::{DType, Padded};
@@ -72,7 +73,7 @@ impl<'g> Var<'g> {
     pub fn with_padded(self, layer: impl FnOnce(Padded<Self, Self>) -> Self) -> Self {
         const NAME: &str = "with_padded";
 
-        let swap = |x: Self| x.transpose([1, 0].into_iter().chain(2..x.ty().rank()).collect::<Vec<_>>());
+        let swap = |x: Self| x.transpose([1, 0].into_iter().chain(2..x.ty().rank()).collect_dyn::<Vec<_>>());
         let mut padded = Padded { data: self, size_at_t: self, lengths: self, indices: self };
         let data = self.compose(NAME, &[], |ty| {
             ty.require_ragged()?;

@@ -1,6 +1,7 @@
 //! Reductions and normalisations over axes.
 
 use super::Var;
+use crate::erased::IteratorExt;
 use crate::ir::Dim;
 use crate::ir::ops::{Cumulative, Normalize, Reduce, Reduction, Size, Softmax};
 use crate::tensor::{DType, Scalar};
@@ -11,7 +12,7 @@ macro_rules! reduction {
         #[doc = concat!("The ", $what, " of all elements, as a scalar.")]
         #[track_caller]
         pub fn $all(self) -> Self {
-            self.$build((0..self.ty().rank()).collect(), false)
+            self.$build((0..self.ty().rank()).collect_dyn(), false)
         }
 
         #[doc = concat!("The ", $what, " along an axis, which is dropped.")]
@@ -106,7 +107,7 @@ impl Var<'_> {
         self.beside(Size { dim, dtype: ty.dtype() }, &[])
     }
 
-    /// The size of an axis that it has, as an `i64` scalar.
+    /// The size of `axis`, which must exist, as an `i64` scalar.
     #[track_caller]
     pub(crate) fn size_of_axis(self, axis: usize) -> Self {
         self.beside(Size { dim: self.dim(axis as isize), dtype: DType::I64 }, &[])

@@ -1,6 +1,7 @@
 //! Ops that make sequences of new lengths. Each gives a new level, such as `seqs/slice#0`.
 
 use super::{Operand, Var};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::{Measure, Sizing};
 use crate::ir::{Dim, Guard};
@@ -17,7 +18,7 @@ impl<'g> Var<'g> {
         Ok(self.cast(DType::I64).apply(Sizing { measure: Measure::Sequences, size }))
     }
 
-    /// Defines a size that is this one integer. A negative one fails the run.
+    /// Defines a new size whose value is this scalar integer. The run fails if it is negative.
     #[track_caller]
     pub(crate) fn to_size(self, stem: &str) -> Dim {
         let size = self.guard.fresh_size(stem, None);
@@ -25,7 +26,7 @@ impl<'g> Var<'g> {
         size
     }
 
-    /// The same innermost sequences, as those of `batch`. A run checks that their outer levels agree.
+    /// Retypes this value so that its innermost sequences are the items of `batch`. A run checks that the outer levels agree.
     pub(crate) fn in_batch(self, batch: &Dim, op: &'static str) -> Result<Self> {
         if self.ty().require_ragged()?.1 == batch {
             return Ok(self);
@@ -33,7 +34,7 @@ impl<'g> Var<'g> {
         Ok(self.conform_axis(0, &self.sequence_lengths().conform_axis(0, batch, op).new_level("rows")?.dim(0), op))
     }
 
-    /// The distinct elements of this `i64` vector as they first occur, and each one's place among those.
+    /// The distinct elements of this `i64` vector in order of first occurrence, and the index of each element among them.
     pub(crate) fn unique(self) -> [Self; 2] {
         let size = self.guard.fresh_size("unique", None);
         let results = self.guard.emit(Sizing { measure: Measure::Unique, size }, &[self]);
@@ -68,7 +69,8 @@ impl<'g> Var<'g> {
     #[track_caller]
     pub fn sequence_slice(self, offset: impl Operand<'g>, length: impl Operand<'g>) -> Self {
         self.compose("sequence_slice", &[], |ty| {
-            let (batch, whole) = (ty.require_ragged()?.1, self.sequence_lengths());
+            let batch = ty.require_ragged()?.1;
+            let whole = self.sequence_lengths();
             let each = |given: Self| {
                 given.ty().require_integer()?;
                 Ok(given.cast(DType::I64).stretch(std::slice::from_ref(batch), self, "sequence_slice"))
@@ -107,7 +109,8 @@ impl Guard {
         };
         first.compose("sequence_concat", rest, |ty| {
             let batch = ty.require_ragged()?.1;
-            let rest = rest.iter().map(|part| part.in_batch(batch, "sequence_concat")).collect::<Result<Vec<_>>>()?;
+            let rest =
+                rest.iter().map(|part| part.in_batch(batch, "sequence_concat")).collect_dyn::<Result<Vec<_>>>()?;
             let mut ends = vec![first.sequence_lengths()];
             for part in &rest {
                 let fits = self.has_failed() || part.ty().with_dim(0, 0) == ty.with_dim(0, 0);

@@ -1,6 +1,7 @@
 //! Ops on the innermost sequence level that keep its lengths.
 
 use super::Var;
+use crate::erased::IteratorExt;
 use crate::ir::ops::{Iota, Lengths, Pooling, SegmentExpand, SegmentReduce, Take};
 use crate::tensor::{DType, Tensor};
 
@@ -46,7 +47,8 @@ impl Var<'_> {
             if !matches!(pool, Pool::Average | Pool::Sqrt) {
                 return Ok(self.apply(SegmentReduce(pooling)));
             }
-            let (level, dtype) = (ty.require_float()?.require_ragged()?.0, ty.dtype().widened());
+            let level = ty.require_float()?.require_ragged()?.0;
+            let dtype = ty.dtype().widened();
             let sums = self.cast(dtype).apply(SegmentReduce(pooling));
             let lengths = self.beside(Lengths { level: level.clone(), dtype }, &[]);
             let lengths = lengths.aligned_first(ty.rank()).maximum(1.0);
@@ -99,7 +101,7 @@ impl Var<'_> {
     pub fn sequence_windows(self, distances: impl IntoIterator<Item = isize>) -> Self {
         self.compose("sequence_windows", &[], |ty| {
             ty.require_ragged()?;
-            let distances: Vec<i64> = distances.into_iter().map(|distance| distance as i64).collect();
+            let distances: Vec<i64> = distances.into_iter().map(|distance| distance as i64).collect_dyn();
             let distances = self.guard.constant(&Tensor::new([distances.len()], distances)?);
             Ok(self.take_or_zeros([1, 1], self.sequence_positions().unsqueeze(1) + distances))
         })
@@ -111,7 +113,8 @@ impl Var<'_> {
     #[track_caller]
     pub fn sequence_gather(self, positions: Self) -> Self {
         self.compose("sequence_gather", &[positions], |ty| {
-            let (batch, given) = (ty.require_ragged()?.1, positions.ty());
+            let batch = ty.require_ragged()?.1;
+            let given = positions.ty();
             let rows = given.require_integer()?.dim(0)?;
             let depth = rows.levels().len().saturating_sub(batch.levels().len());
             let positions = match depth {

@@ -3,12 +3,13 @@
 use std::ops::{Bound, RangeBounds};
 
 use super::Var;
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::{Broadcast, Concat, Conform, Reshape, Slice, Transpose};
 use crate::ir::{Dim, Guard};
 
 fn dims(shape: impl IntoIterator<Item = impl Into<Dim>>) -> Vec<Dim> {
-    shape.into_iter().map(Into::into).collect()
+    shape.into_iter().map(Into::into).collect_dyn()
 }
 
 impl<'g> Var<'g> {
@@ -63,7 +64,8 @@ impl<'g> Var<'g> {
     #[track_caller]
     pub fn squeeze(self, axis: isize) -> Self {
         self.compose("squeeze", &[], |ty| {
-            let (axis, mut shape) = (ty.axis(axis)?, ty.shape().to_vec());
+            let axis = ty.axis(axis)?;
+            let mut shape = ty.shape().to_vec();
             ensure!(shape.remove(axis).may_equal(&Dim::ONE), Type, "axis {axis} does not have size 1");
             Ok(self.conform_axis(axis, &Dim::ONE, "squeeze").reshaped(&shape))
         })
@@ -123,8 +125,8 @@ impl<'g> Var<'g> {
         })
     }
 
-    /// Like [`conform`](Self::conform), for labels. Those of sequences are not those of their rows, though a run
-    /// may have as many of both.
+    /// Like [`conform`](Self::conform), for labels. It refuses to pair one label per sequence with one prediction per
+    /// row, or the reverse, even though a run might happen to have equally many of both.
     #[track_caller]
     pub(crate) fn paired_with(self, shape: &[Dim], op: &'static str) -> Result<Self> {
         match self.ty().shape().first().zip(shape.first()).filter(|(own, rows)| own.is_nested_with(rows)) {
@@ -158,7 +160,7 @@ impl<'g> Var<'g> {
     /// Makes axis `from` axis `to`, and keeps the order of the others.
     #[track_caller]
     pub(crate) fn moved(self, from: usize, to: usize) -> Self {
-        let mut order: Vec<_> = (0..self.ty().rank()).filter(|&axis| axis != from).collect();
+        let mut order: Vec<_> = (0..self.ty().rank()).filter(|&axis| axis != from).collect_dyn();
         order.insert(to.min(order.len()), from);
         self.permuted(order)
     }
@@ -168,7 +170,7 @@ impl<'g> Var<'g> {
     pub fn t(self) -> Self {
         self.compose("transpose", &[], |ty| {
             let batch = ty.axis(-2)?;
-            Ok(self.transpose((0..batch).chain([batch + 1, batch]).collect::<Vec<_>>()))
+            Ok(self.transpose((0..batch).chain([batch + 1, batch]).collect_dyn::<Vec<_>>()))
         })
     }
 
@@ -227,7 +229,7 @@ impl Guard {
                 ensure!(own.may_have_shape(wanted.shape()), Type, "the shapes differ in more than axis {axis}");
                 Ok(part.conform(wanted.shape(), "concat"))
             };
-            Ok(self.emit(Concat { axis }, &parts.iter().map(conform).collect::<Result<Vec<_>>>()?)[0])
+            Ok(self.emit(Concat { axis }, &parts.iter().map(conform).collect_dyn::<Result<Vec<_>>>()?)[0])
         })
     }
 }

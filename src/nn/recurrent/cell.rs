@@ -48,18 +48,21 @@ pub(super) struct Weights<'g> {
 impl<'g> Weights<'g> {
     /// Makes or finds the parameters in the present scope.
     pub(super) fn new(g: &'g Guard, cell: Cell, dtype: DType, [inputs, hidden]: [usize; 2]) -> Self {
-        let (gates, init) = (hidden.saturating_mul(cell.gates()), uniform_by(hidden));
+        let gates = hidden.saturating_mul(cell.gates());
+        let init = uniform_by(hidden);
         let parameter =
             |name, shape: &[usize]| g.shared_parameter(name, Type::new(dtype, shape.to_vec()), init.clone());
-        let (wx, wh, b) =
-            (parameter("wx", &[inputs, gates]), parameter("wh", &[hidden, gates]), parameter("b", &[gates]));
+        let wx = parameter("wx", &[inputs, gates]);
+        let wh = parameter("wh", &[hidden, gates]);
+        let b = parameter("b", &[gates]);
         Self { cell, wx, wh, b, bn: (cell == Cell::Gru).then(|| parameter("bn", &[hidden])) }
     }
 
     /// The memories after one step.
     pub(super) fn step(&self, x: Var<'g>, memories: &[Var<'g>]) -> Vec<Var<'g>> {
         let h = memories[0];
-        let (from_x, from_h) = (x.matmul(self.wx) + self.b, h.matmul(self.wh));
+        let from_x = x.matmul(self.wx) + self.b;
+        let from_h = h.matmul(self.wh);
         match self.cell {
             Cell::Lstm => {
                 let [i, f, g, o] = (from_x + from_h).split(1);

@@ -1,8 +1,7 @@
 //! The weights of recurrent layers in the layouts of PyTorch and Thinc.
 
-use ndarray::{Array1, Array2, ArrayD, Axis, Ix1, Ix2, s};
-
 use super::{Cell, Recurrent};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::exec::Scope;
 use crate::tensor::{DType, Tensor};
@@ -11,28 +10,59 @@ use crate::tensor::{DType, Tensor};
 const THINC_GATES: [usize; 4] = [1, 0, 3, 2];
 const PYTORCH_NAMES: [&str; 4] = ["weight_ih", "weight_hh", "bias_ih", "bias_hh"];
 
-/// One direction of one layer as PyTorch holds it, with a row for each gate of each unit.
-struct Direction {
-    /// From the inputs and from `h`.
-    weights: [Array2<f64>; 2],
-    biases: [Array1<f64>; 2],
+/// A row-major matrix. A bias is one with a single column.
+struct Matrix {
+    rows: usize,
+    cols: usize,
+    elements: Vec<f64>,
 }
 
-impl Direction {
-    fn with_gates(&self, order: [usize; 4]) -> Self {
-        let hidden = self.weights[1].ncols();
-        let rows: Vec<_> = order.into_iter().flat_map(|gate| gate * hidden..(gate + 1) * hidden).collect();
-        let weights = self.weights.each_ref().map(|weight| weight.select(Axis(0), &rows));
-        Self { weights, biases: self.biases.each_ref().map(|bias| bias.select(Axis(0), &rows)) }
+impl Matrix {
+    fn zero_bias(rows: usize) -> Self {
+        Self { rows, cols: 1, elements: vec![0.0; rows] }
+    }
+
+    fn transposed(&self) -> Self {
+        let element = |index: usize| self.elements[index % self.rows * self.cols + index / self.rows];
+        Self { rows: self.cols, cols: self.rows, elements: (0..self.elements.len()).map(element).collect_dyn() }
+    }
+
+    /// Exchanges the four blocks of rows of an LSTM between PyTorch's order of gates and Thinc's.
+    fn with_gates_swapped(&self) -> Self {
+        let block = self.elements.len() / THINC_GATES.len();
+        Self { elements: THINC_GATES.map(|gate| &self.elements[gate * block..][..block]).concat(), ..*self }
+    }
+
+    fn to_tensor(&self, dtype: DType) -> Result<Tensor> {
+        Tensor::new([self.rows, self.cols], &self.elements)?.cast(dtype)
     }
 }
 
-/// A tensor of floats whose sizes are those of `shape` that are given.
-fn array<D: ndarray::Dimension>(
-    name: &str,
-    tensor: &Tensor,
-    shape: &[Option<usize>],
-) -> Result<ndarray::Array<f64, D>> {
+/// One direction of one layer as PyTorch holds it, with a row for each gate of each unit.
+struct Direction {
+    input_weights: Matrix,
+    hidden_weights: Matrix,
+    input_bias: Matrix,
+    hidden_bias: Matrix,
+}
+
+impl Direction {
+    fn with_gates_swapped(&self) -> Self {
+        Self {
+            input_weights: self.input_weights.with_gates_swapped(),
+            hidden_weights: self.hidden_weights.with_gates_swapped(),
+            input_bias: self.input_bias.with_gates_swapped(),
+            hidden_bias: self.hidden_bias.with_gates_swapped(),
+        }
+    }
+}
+
+fn vector(elements: &[f64], dtype: DType) -> Result<Tensor> {
+    Tensor::new([elements.len()], elements)?.cast(dtype)
+}
+
+/// The elements of a tensor, which must be floats of this `shape`. A size of `None` matches any.
+fn floats(name: &str, tensor: &Tensor, shape: &[Option<usize>]) -> Result<Vec<f64>> {
     let fits = tensor.shape().len() == shape.len()
         && tensor.shape().iter().zip(shape).all(|(size, wanted)| wanted.is_none_or(|wanted| wanted == *size));
     let sizes = shape.iter().map(|size| size.map_or("inputs".to_owned(), |size| size.to_string()));
@@ -43,12 +73,14 @@ fn array<D: ndarray::Dimension>(
         "`{name}` is {}, but the layer needs floats of [{wanted}]",
         tensor.describe()
     );
-    let array: ArrayD<f64> = tensor.cast(DType::F64)?.as_ndarray()?.to_owned();
-    array.into_dimensionality().map_err(|why| error!(State, "`{name}`: {why}"))
+    Ok(tensor.cast(DType::F64)?.as_slice()?.to_vec())
 }
 
-fn stored<D: ndarray::Dimension>(scope: &Scope, name: &str, shape: &[Option<usize>]) -> Result<ndarray::Array<f64, D>> {
-    array(name, scope.get(name)?, shape)
+/// The weights or bias that `scope` has under `name`. `shape` has two sizes or one, as for [`floats`].
+fn stored(scope: &Scope, name: &str, shape: &[Option<usize>]) -> Result<Matrix> {
+    let tensor = scope.get(name)?;
+    let elements = floats(name, tensor, shape)?;
+    Ok(Matrix { rows: tensor.shape()[0], cols: tensor.shape().get(1).copied().unwrap_or(1), elements })
 }
 
 /// The parameters of a [`Recurrent`] go by its [`name`](Self::name) here, which must include any outer
@@ -73,28 +105,32 @@ impl Recurrent {
     }
 
     fn read(&self, scope: &Scope, layer: usize, place: &str) -> Result<(Direction, DType)> {
-        let ([gates, inputs], hidden) = (self.sizes(layer), self.hidden);
-        let matrix = |name, rows| stored::<Ix2>(scope, &dotted(place, name), &[rows, gates]).map(Array2::reversed_axes);
-        let weights = [matrix("wx", inputs)?, matrix("wh", Some(hidden))?];
-        let b = stored::<Ix1>(scope, &dotted(place, "b"), &[gates])?;
-        let mut second = Array1::zeros(b.len());
+        let [gates, inputs] = self.sizes(layer);
+        let input_weights = stored(scope, &dotted(place, "wx"), &[inputs, gates])?.transposed();
+        let hidden_weights = stored(scope, &dotted(place, "wh"), &[Some(self.hidden), gates])?.transposed();
+        let input_bias = stored(scope, &dotted(place, "b"), &[gates])?;
+        let mut hidden_bias = Matrix::zero_bias(input_bias.rows);
         if self.cell == Cell::Gru {
-            second.slice_mut(s![2 * hidden..]).assign(&stored::<Ix1>(scope, &dotted(place, "bn"), &[Some(hidden)])?);
+            let candidate = stored(scope, &dotted(place, "bn"), &[Some(self.hidden)])?;
+            hidden_bias.elements[2 * self.hidden..].copy_from_slice(&candidate.elements);
         }
-        Ok((Direction { weights, biases: [b, second] }, scope.get(&dotted(place, "wx"))?.dtype()))
+        let dtype = scope.get(&dotted(place, "wx"))?.dtype();
+        Ok((Direction { input_weights, hidden_weights, input_bias, hidden_bias }, dtype))
     }
 
     fn write(&self, scope: &mut Scope, place: &str, direction: Direction, dtype: DType) -> Result<()> {
-        let Direction { weights: [wx, wh], biases: [first, mut second] } = direction;
-        let mut set = |name, tensor: Tensor| tensor.cast(dtype).map(|tensor| scope.set(&dotted(place, name), tensor));
+        let Direction { input_weights, hidden_weights, input_bias, mut hidden_bias } = direction;
         if self.cell == Cell::Gru {
-            let mut scaled = second.slice_mut(s![2 * self.hidden..]);
-            set("bn", (&scaled).into())?;
-            scaled.fill(0.0);
+            // The reset gate scales this part of the second bias, so it cannot be added to the first.
+            let candidate = &mut hidden_bias.elements[2 * self.hidden..];
+            scope.set(&dotted(place, "bn"), vector(candidate, dtype)?);
+            candidate.fill(0.0);
         }
-        set("wx", wx.t().into())?;
-        set("wh", wh.t().into())?;
-        set("b", (first + second).into())
+        let bias: Vec<f64> = input_bias.elements.iter().zip(&hidden_bias.elements).map(|(a, b)| a + b).collect_dyn();
+        scope.set(&dotted(place, "wx"), input_weights.transposed().to_tensor(dtype)?);
+        scope.set(&dotted(place, "wh"), hidden_weights.transposed().to_tensor(dtype)?);
+        scope.set(&dotted(place, "b"), vector(&bias, dtype)?);
+        Ok(())
     }
 
     /// Its parameters, from a PyTorch `state_dict` in which the module has this `prefix`, such as
@@ -102,15 +138,16 @@ impl Recurrent {
     pub fn import_pytorch(&self, state_dict: &Scope, prefix: &str) -> Result<Scope> {
         let mut scope = Scope::new();
         for (layer, reverse, place) in self.places() {
-            let ([wx, wh, first, second], [gates, inputs]) = (pytorch_names(prefix, layer, reverse), self.sizes(layer));
-            let weights =
-                [stored(state_dict, &wx, &[gates, inputs])?, stored(state_dict, &wh, &[gates, Some(self.hidden)])?];
-            let has_biases = [&first, &second].iter().any(|name| state_dict.find(name).is_some());
-            let bias = |name| {
-                if has_biases { stored(state_dict, name, &[gates]) } else { Ok(Array1::zeros(weights[0].nrows())) }
-            };
-            let biases = [bias(&first)?, bias(&second)?];
-            self.write(&mut scope, &place, Direction { weights, biases }, state_dict.get(&wx)?.dtype())?;
+            let [wx, wh, bx, bh] = pytorch_names(prefix, layer, reverse);
+            let [gates, inputs] = self.sizes(layer);
+            let input_weights = stored(state_dict, &wx, &[gates, inputs])?;
+            let hidden_weights = stored(state_dict, &wh, &[gates, Some(self.hidden)])?;
+            let has_biases = state_dict.find(&bx).is_some() || state_dict.find(&bh).is_some();
+            let rows = input_weights.rows;
+            let bias = |name| if has_biases { stored(state_dict, name, &[gates]) } else { Ok(Matrix::zero_bias(rows)) };
+            let direction =
+                Direction { input_weights, hidden_weights, input_bias: bias(&bx)?, hidden_bias: bias(&bh)? };
+            self.write(&mut scope, &place, direction, state_dict.get(&wx)?.dtype())?;
         }
         let beyond = [(self.layers, false), (0, true)].into_iter().take(3 - self.directions.len());
         for [name, ..] in beyond.map(|(layer, reverse)| pytorch_names(prefix, layer, reverse)) {
@@ -124,11 +161,12 @@ impl Recurrent {
         ensure!(!self.learns_start, Config, "PyTorch's layers have no learned start");
         let mut state_dict = Scope::new();
         for (layer, reverse, place) in self.places() {
-            let (Direction { weights, biases }, dtype) = self.read(scope, layer, &place)?;
-            let tensors = weights.map(Tensor::from).into_iter().chain(biases.map(Tensor::from));
-            for (name, tensor) in pytorch_names(prefix, layer, reverse).iter().zip(tensors) {
-                state_dict.set(name, tensor.cast(dtype)?);
-            }
+            let (direction, dtype) = self.read(scope, layer, &place)?;
+            let [wx, wh, bx, bh] = pytorch_names(prefix, layer, reverse);
+            state_dict.set(&wx, direction.input_weights.to_tensor(dtype)?);
+            state_dict.set(&wh, direction.hidden_weights.to_tensor(dtype)?);
+            state_dict.set(&bx, vector(&direction.input_bias.elements, dtype)?);
+            state_dict.set(&bh, vector(&direction.hidden_bias.elements, dtype)?);
         }
         Ok(state_dict)
     }
@@ -138,13 +176,15 @@ impl Recurrent {
     ///
     /// As Thinc's kernel does, this takes `HC0[0]` for the cell and `HC0[1]` for `h`.
     pub fn import_thinc(&self, lstm: &Tensor, hc0: &Tensor) -> Result<Scope> {
-        let (hidden, directions) = (self.hidden, self.directions.len());
-        let starts: ArrayD<f64> = array("HC0", hc0, &self.thinc_start_shape()?.map(Some))?;
+        let hidden = self.hidden;
+        let directions = self.directions.len();
+        let starts = floats("HC0", hc0, &self.thinc_start_shape()?.map(Some))?;
         let fits = self.learns_start || starts.iter().all(|&start| start == 0.0);
         ensure!(fits, State, "`HC0` is not zero, so the layer needs `learned_start`");
-        let flat: Vec<f64> = array::<Ix1>("LSTM", lstm, &[None])?.into_iter().collect();
+        let flat = floats("LSTM", lstm, &[None])?;
         // Each row has its inputs, `h` and two biases, so the length gives the inputs of the first layer.
-        let (rows, upper) = (4 * hidden, self.layers.saturating_sub(1) * directions * hidden);
+        let rows = 4 * hidden;
+        let upper = self.layers.saturating_sub(1) * directions * hidden;
         let columns =
             flat.len().checked_div(directions * rows).filter(|columns| columns * directions * rows == flat.len());
         let first = columns.and_then(|columns| columns.checked_sub(self.layers * (hidden + 2) + upper));
@@ -153,15 +193,20 @@ impl Recurrent {
         let first =
             first.ok_or_else(|| error!(State, "`LSTM` has {} elements, which fits no size of input", flat.len()))?;
 
-        let (mut scope, mut rest) = (Scope::new(), flat.into_iter());
+        let mut scope = Scope::new();
+        let mut rest = flat.into_iter();
         for (layer, reverse, place) in self.places() {
-            let mut next = |cols: usize| Array2::from_shape_fn([rows, cols], |_| rest.next().unwrap_or_default());
-            let [wx, bx, wh, bh] = [self.sizes(layer)[1].unwrap_or(first), 1, hidden, 1].map(&mut next);
-            let direction = Direction { weights: [wx, wh], biases: [bx, bh].map(|bias| bias.remove_axis(Axis(1))) };
-            self.write(&mut scope, &place, direction.with_gates(THINC_GATES), lstm.dtype())?;
+            let mut next = |cols: usize| Matrix { rows, cols, elements: rest.by_ref().take(rows * cols).collect_dyn() };
+            let direction = Direction {
+                input_weights: next(self.sizes(layer)[1].unwrap_or(first)),
+                input_bias: next(1),
+                hidden_weights: next(hidden),
+                hidden_bias: next(1),
+            };
+            self.write(&mut scope, &place, direction.with_gates_swapped(), lstm.dtype())?;
             for (index, name) in ["c0", "h0"].into_iter().enumerate().filter(|_| self.learns_start) {
-                let start = Tensor::from(starts.slice(s![index, layer, usize::from(reverse), ..]));
-                scope.set(&dotted(&place, name), start.cast(lstm.dtype())?);
+                let row = (index * self.layers + layer) * directions + usize::from(reverse);
+                scope.set(&dotted(&place, name), vector(&starts[row * hidden..][..hidden], lstm.dtype())?);
             }
         }
         Ok(scope)
@@ -169,17 +214,25 @@ impl Recurrent {
 
     /// The parameters of an LSTM in `scope`, as Thinc's `LSTM` and `HC0`, in f32.
     pub fn export_thinc(&self, scope: &Scope) -> Result<[Tensor; 2]> {
-        let (shape, mut flat, mut starts) = (self.thinc_start_shape()?, Vec::new(), [Vec::new(), Vec::new()]);
+        let shape = self.thinc_start_shape()?;
+        let mut flat = Vec::new();
+        let mut starts = [Vec::new(), Vec::new()];
         for (layer, _, place) in self.places() {
-            let Direction { weights, biases } = self.read(scope, layer, &place)?.0.with_gates(THINC_GATES);
-            flat.extend(weights.iter().zip(&biases).flat_map(|(weight, bias)| weight.iter().chain(bias).copied()));
+            let direction = self.read(scope, layer, &place)?.0.with_gates_swapped();
+            for matrix in
+                [direction.input_weights, direction.input_bias, direction.hidden_weights, direction.hidden_bias]
+            {
+                flat.extend(matrix.elements);
+            }
             for (starts, name) in starts.iter_mut().zip(["c0", "h0"]) {
-                let start =
-                    self.learns_start.then(|| stored::<Ix1>(scope, &dotted(&place, name), &[Some(self.hidden)]));
-                starts.extend(start.unwrap_or_else(|| Ok(Array1::zeros(self.hidden)))?);
+                let start = match self.learns_start {
+                    true => stored(scope, &dotted(&place, name), &[Some(self.hidden)])?,
+                    false => Matrix::zero_bias(self.hidden),
+                };
+                starts.extend(start.elements);
             }
         }
-        Ok([Tensor::new([flat.len()], flat)?.cast(DType::F32)?, Tensor::new(shape, starts.concat())?.cast(DType::F32)?])
+        Ok([vector(&flat, DType::F32)?, Tensor::new(shape, starts.concat())?.cast(DType::F32)?])
     }
 
     fn thinc_start_shape(&self) -> Result<[usize; 4]> {

@@ -5,6 +5,7 @@ mod exchange;
 
 use self::cell::{Cell, Weights};
 use super::features;
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::ir::ops::Fill;
 use crate::ir::{Dim, Init, Type, Var};
@@ -133,7 +134,7 @@ impl Recurrent {
                 Ok((ty.dim(0)?.clone(), x))
             },
             |weights, x, starts, _| {
-                let memories = weights.step(x, &starts.into_iter().flatten().collect::<Vec<_>>());
+                let memories = weights.step(x, &starts.into_iter().flatten().collect_dyn::<Vec<_>>());
                 (memories[0], memories)
             },
         );
@@ -144,7 +145,8 @@ impl Recurrent {
     /// dtype. With a learned start, the layer must have a name.
     #[track_caller]
     pub fn initial_state<'g>(&self, like: Var<'g>) -> Var<'g> {
-        let (g, op) = (like.guard(), self.cell.name());
+        let g = like.guard();
+        let op = self.cell.name();
         like.compose(op, &[], |ty| {
             let whole = self.state_type(ty.require_float()?, ty.dim(0)?)?;
             if !self.learns_start || self.layers == 0 {
@@ -155,7 +157,7 @@ impl Recurrent {
                 .places()
                 .flat_map(|(.., place)| self.cell.starts().iter().map(move |start| format!("{place}.{start}")));
             let starts: Vec<_> =
-                names.map(|name| g.shared_parameter(&name, ty.with_shape([self.hidden]), Init::Zeros)).collect();
+                names.map(|name| g.shared_parameter(&name, ty.with_shape([self.hidden]), Init::Zeros)).collect_dyn();
             Ok(g.concat(0, starts).reshaped(&whole.shape()[1..]).stretch(whole.shape(), like, op))
         })
     }
@@ -174,10 +176,12 @@ impl Recurrent {
                 let (x, row) = (rnn.step_rows(x), Type::new(x.dtype(), [self.hidden]));
                 let memory =
                     |start: Option<_>| start.map_or_else(|| rnn.memory(row.clone()), |start| rnn.memory_from(start));
-                let memories: Vec<_> = starts.into_iter().map(memory).collect();
-                let next = weights.step(x, &memories.iter().map(|memory| memory.previous()).collect::<Vec<_>>());
-                memories.iter().zip(&next).for_each(|(memory, &next)| memory.update(next));
-                (rnn.output(next[0]), memories.iter().map(|memory| memory.last()).collect())
+                let memories: Vec<_> = starts.into_iter().map(memory).collect_dyn();
+                let next = weights.step(x, &memories.iter().map(|memory| memory.previous()).collect_dyn::<Vec<_>>());
+                for (memory, &next) in memories.iter().zip(&next) {
+                    memory.update(next);
+                }
+                (rnn.output(next[0]), memories.iter().map(|memory| memory.last()).collect_dyn())
             })
         })
     }
@@ -192,14 +196,17 @@ impl Recurrent {
         batch: impl FnOnce(&Type) -> Result<(Dim, Var<'g>)>,
         run: impl Fn(&Weights<'g>, Var<'g>, Vec<Option<Var<'g>>>, bool) -> (Var<'g>, Vec<Var<'g>>),
     ) -> RecurrentOutput<'g> {
-        let (g, op, hidden) = (x.guard(), self.cell.name(), self.hidden);
+        let g = x.guard();
+        let op = self.cell.name();
+        let hidden = self.hidden;
         let mut output = RecurrentOutput { steps: x, last: x, state: x };
         let state = x.compose(op, state.as_slice(), |ty| {
             let count;
             (count, output.last) = batch(ty)?;
             ensure!(ty.rank() == 2, Type, "expected a row of inputs for each step");
             ensure!((0.0..=1.0).contains(&self.dropout), Type, "the dropout must be 0 to 1, not {}", self.dropout);
-            let (whole, mut inputs) = (self.state_type(ty, &count)?, features(ty)?);
+            let whole = self.state_type(ty, &count)?;
+            let mut inputs = features(ty)?;
             let fits =
                 state.is_none_or(|state| state.dtype() == ty.dtype() && state.ty().may_have_shape(whole.shape()));
             ensure!(fits, Type, "the state must be {whole}");
@@ -224,7 +231,7 @@ impl Recurrent {
                             let weights = Weights::new(g, self.cell, ty.dtype(), [inputs, hidden]);
                             let starts =
                                 self.cell.starts().iter().zip(finals.len()..).map(|(name, number)| start(name, number));
-                            let (steps, memories) = run(&weights, below, starts.collect(), index == 1);
+                            let (steps, memories) = run(&weights, below, starts.collect_dyn(), index == 1);
                             finals.extend(&memories);
                             (steps, memories[0])
                         })

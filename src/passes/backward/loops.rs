@@ -12,6 +12,7 @@
 //! be costly to compute again.
 
 use super::pullback::pull_back;
+use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::ir::ops::{Binary, Grad, Loop, LoopKind, Role, Unary, Vjp, Yield};
 use crate::ir::{Block, Guard, Op, PerValue, Value, Var};
@@ -22,8 +23,9 @@ use crate::passes::rewrite::Replay;
 struct StepGradient {
     /// Takes `values`, then the gradient of each seeded result.
     block: Block,
+    /// All values of the forward body.
     values: Vec<Value>,
-    /// The numbers of the results of the forward body that have a gradient.
+    /// The indices of the results of the forward body that have a gradient.
     seeded: Vec<usize>,
     /// For each result of `block`, the parameter of the forward body whose gradient it is.
     reached: Vec<usize>,
@@ -33,17 +35,19 @@ impl StepGradient {
     fn new<C: LoopKind>(looped: &Loop<C>, seeded: Vec<usize>, asked: &[bool]) -> Result<Self> {
         let body = &looped.body;
         let results = body.nodes.iter().flat_map(|node| &node.results);
-        let values: Vec<Value> = body.params.iter().chain(results).copied().collect();
-        let outputs: Vec<Value> = seeded.iter().map(|&result| body.results[result]).collect();
-        let wanted: Vec<_> = (0..asked.len()).filter(|&i| asked[i] || looped.roles[i] == Role::Carry).collect();
+        let values: Vec<Value> = body.params.iter().chain(results).copied().collect_dyn();
+        let outputs: Vec<Value> = seeded.iter().map(|&result| body.results[result]).collect_dyn();
+        let wanted: Vec<_> = (0..asked.len()).filter(|&i| asked[i] || looped.roles[i] == Role::Carry).collect_dyn();
         let mut reached = Vec::new();
         let types = values.iter().chain(&outputs).map(|&value| &body.types[value]);
         let block = Guard::function(types, false, |g, params| {
             let mut vars = body.table(None);
-            values.iter().zip(params).for_each(|(&value, &var)| vars[value] = Some(var));
+            for (&value, &var) in values.iter().zip(params) {
+                vars[value] = Some(var);
+            }
             let forward = |value: Value| vars[value].expect("every value is a parameter");
-            let seeds: Vec<_> = outputs.iter().copied().zip(params[values.len()..].iter().copied()).collect();
-            let sources: Vec<_> = wanted.iter().map(|&param| body.params[param]).collect();
+            let seeds: Vec<_> = outputs.iter().copied().zip(params[values.len()..].iter().copied()).collect_dyn();
+            let sources: Vec<_> = wanted.iter().map(|&param| body.params[param]).collect_dyn();
             let grads = wanted.iter().zip(pull_back(g, body, &forward, &seeds, &sources));
             let present = grads.filter_map(|(&param, grad)| Some((param, grad?)));
             let grads;
@@ -53,16 +57,16 @@ impl StepGradient {
         Ok(Self { block: prune(&block), values, seeded, reached })
     }
 
-    /// Seeds the results that have a gradient, and each carry that any gradient reaches.
-    fn precompute<C: LoopKind>(looped: &Loop<C>, grads: &[Option<Var<'_>>], asked: &[bool]) -> Result<Self> {
-        let mut seeded: Vec<_> = (0..grads.len()).filter(|&result| grads[result].is_some()).collect();
+    /// Seeds the results that have a gradient, and then each carry that any gradient reaches, until no more are reached.
+    fn at_fixed_point<C: LoopKind>(looped: &Loop<C>, grads: &[Option<Var<'_>>], asked: &[bool]) -> Result<Self> {
+        let mut seeded: Vec<_> = (0..grads.len()).filter(|&result| grads[result].is_some()).collect_dyn();
         loop {
             let step = Self::new(looped, seeded, asked)?;
             let gets_gradient = |result: &usize| {
                 step.seeded.contains(result)
                     || matches!(looped.yields[*result], Yield::Carry(param) if step.reached.contains(&param))
             };
-            seeded = (0..grads.len()).filter(gets_gradient).collect();
+            seeded = (0..grads.len()).filter(gets_gradient).collect_dyn();
             if seeded == step.seeded {
                 return Ok(step);
             }
@@ -95,41 +99,51 @@ fn is_free(op: &Op) -> bool {
     )
 }
 
-/// The values of the body to stack, so that `needed` follow cheaply from them and the inputs. What is
-/// the same in every round is computed again, and so is each size that the body defines.
+/// Chooses the values of the body that the forward loop stacks, so that the `needed` ones can be recomputed cheaply
+/// from those and the loop's inputs. Values that are the same in every round are always recomputed, and so is each
+/// size that the body defines.
 fn choose_residuals<C: LoopKind>(looped: &Loop<C>, mut needed: PerValue<bool>) -> Vec<Value> {
     let body = &looped.body;
     let mut varies = body.table(false);
-    looped.params().for_each(|(param, role)| varies[param] = role != Role::Invariant);
+    for (param, role) in looped.params() {
+        varies[param] = role != Role::Invariant;
+    }
     for node in &body.nodes {
-        let any = !C::IS_LAZY || node.operands.iter().any(|&operand| varies[operand]);
-        node.results.iter().for_each(|&result| varies[result] = any);
+        let node_varies = !C::IS_LAZY || node.operands.iter().any(|&operand| varies[operand]);
+        for &result in &node.results {
+            varies[result] = node_varies;
+        }
     }
     for node in body.nodes.iter().rev() {
         let stackable =
             |result: Value| varies[result] && looped.span.result_type(&body.types[result], Yield::Stack).is_ok();
         let rebuilt = |&result: &Value| needed[result] && (is_free(&node.op) || !stackable(result));
         if node.op.defines().is_some() || node.results.iter().any(rebuilt) {
-            node.results.iter().for_each(|&result| needed[result] = false);
-            node.operands.iter().for_each(|&operand| needed[operand] = true);
+            for &result in &node.results {
+                needed[result] = false;
+            }
+            for &operand in &node.operands {
+                needed[operand] = true;
+            }
         }
     }
-    let (mut residuals, mut at_hand) = (Vec::new(), body.table(false));
+    let mut residuals = Vec::new();
+    let mut available = body.table(false);
     for (param, role) in looped.params() {
-        at_hand[param] = role != Role::Carry || needed[param];
+        available[param] = role != Role::Carry || needed[param];
         residuals.extend((role == Role::Carry && needed[param]).then_some(param));
     }
     for node in &body.nodes {
-        let follows = is_cheap(&node.op) && node.operands.iter().all(|&operand| at_hand[operand]);
+        let is_recomputed = is_cheap(&node.op) && node.operands.iter().all(|&operand| available[operand]);
         for &result in &node.results {
-            at_hand[result] = follows || needed[result];
-            residuals.extend((needed[result] && !follows).then_some(result));
+            available[result] = is_recomputed || needed[result];
+            residuals.extend((needed[result] && !is_recomputed).then_some(result));
         }
     }
     residuals
 }
 
-/// The gradients of the operands of a loop, as far as they are `asked` for.
+/// Builds the gradients of a loop's operands. `asked` says which of them are needed.
 pub(super) fn pull_back_loop<'g, C: LoopKind>(
     g: &'g Guard,
     looped: &Loop<C>,
@@ -137,7 +151,7 @@ pub(super) fn pull_back_loop<'g, C: LoopKind>(
     asked: &[bool],
 ) -> Vec<Grad<'g>> {
     let mut grads = vec![Grad::Zero; asked.len()];
-    match StepGradient::precompute(looped, cx.grads, asked) {
+    match StepGradient::at_fixed_point(looped, cx.grads, asked) {
         Ok(step) => {
             let sources = forward_sources(g, looped, cx, &step);
             for (operand, grad) in backward_loop(g, looped, cx, &step, &sources) {
@@ -149,7 +163,8 @@ pub(super) fn pull_back_loop<'g, C: LoopKind>(
     grads
 }
 
-/// How the backward body gets the forward body's inputs and residuals.
+/// For each input and residual of the forward body, the outer value that holds it and the role in which the backward
+/// body imports that.
 type Sources<'g> = PerValue<Option<(Role, Var<'g>)>>;
 
 fn forward_sources<'g, C: LoopKind>(
@@ -162,8 +177,11 @@ fn forward_sources<'g, C: LoopKind>(
     for ((param, role), &operand) in looped.params().zip(cx.operands) {
         sources[param] = Some((role, operand));
     }
-    let (read, mut needed) = (step.block.used(), looped.body.table(false));
-    step.values.iter().zip(&step.block.params).for_each(|(&value, &param)| needed[value] = read[param]);
+    let read = step.block.used();
+    let mut needed = looped.body.table(false);
+    for (&value, &param) in step.values.iter().zip(&step.block.params) {
+        needed[value] = read[param];
+    }
     // Inside the gradient of an outer loop there is no forward node to extend, so it runs again.
     let forward = match cx.results[0].producer() {
         Some(_) => cx.results[0],
@@ -175,7 +193,7 @@ fn forward_sources<'g, C: LoopKind>(
     sources
 }
 
-/// Builds the backward loop, and returns operand numbers with their gradients.
+/// Builds the backward loop, and returns the index and gradient of each forward operand that has one.
 fn backward_loop<'g, C: LoopKind>(
     g: &'g Guard,
     looped: &Loop<C>,
@@ -184,8 +202,9 @@ fn backward_loop<'g, C: LoopKind>(
     sources: &Sources<'g>,
 ) -> Vec<(usize, Var<'g>)> {
     let seed = |&result: &usize| cx.grads[result].unwrap_or_else(|| cx.results[result].fill_like(0.0));
-    let seeds: Vec<_> = step.seeded.iter().map(seed).collect();
-    let (span, body) = (looped.span.reversed(), g.open_body::<C>());
+    let seeds: Vec<_> = step.seeded.iter().map(seed).collect_dyn();
+    let span = looped.span.reversed();
+    let body = g.open_body::<C>();
     let mut inputs = step.block.table(None);
     let mut carries = vec![None; looped.roles.len()];
     for ((&result, grad), &param) in step.seeded.iter().zip(seeds).zip(&step.block.params[step.values.len()..]) {
@@ -204,11 +223,14 @@ fn backward_loop<'g, C: LoopKind>(
     let read = step.block.used();
     let import = |value: Value| sources[value].map(|(role, outer)| body.import(&span, role, outer));
     let mut forward = Replay::new(g, &looped.body);
-    looped.body.nodes.iter().filter(|node| node.op.defines().is_some()).for_each(|node| forward.node(node, import));
+    for node in looped.body.nodes.iter().filter(|node| node.op.defines().is_some()) {
+        forward.node(node, import);
+    }
     for (&value, &param) in step.values.iter().zip(&step.block.params).filter(|(_, param)| read[**param]) {
         inputs[param] = Some(forward.get(value, import, Op::clone));
     }
-    let (mut backward, mut grads) = (Replay::new(g, &step.block), vec![None; looped.roles.len()]);
+    let mut backward = Replay::new(g, &step.block);
+    let mut grads = vec![None; looped.roles.len()];
     for (&operand, &result) in step.reached.iter().zip(&step.block.results) {
         grads[operand] = Some(backward.get(result, |value| inputs[value], Op::clone));
     }
@@ -225,5 +247,5 @@ fn backward_loop<'g, C: LoopKind>(
     };
     let (operands, results): (Vec<_>, Vec<_>) = (0..looped.roles.len()).filter_map(result).unzip();
     let closed = body.close(span, &results).filter(|_| !results.is_empty());
-    closed.map_or_else(Vec::new, |(op, inputs)| operands.into_iter().zip(g.emit(op, &inputs)).collect())
+    closed.map_or_else(Vec::new, |(op, inputs)| operands.into_iter().zip(g.emit(op, &inputs)).collect_dyn())
 }

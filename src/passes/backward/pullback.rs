@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 
 use super::loops::pull_back_loop;
+use crate::erased::{IteratorExt, SliceExt};
 use crate::error::error;
 use crate::ir::ops::{Concat, Fill, Grad, Vjp};
 use crate::ir::{Block, Dim, Guard, Node, Op, PerValue, Value, Var, Vars};
@@ -20,22 +21,24 @@ pub(super) fn pull_back<'g>(
 ) -> Vec<Option<Var<'g>>> {
     let varies = descendants(block, wanted);
     let mut terms: PerValue<Vec<Grad<'g>>> = block.table(Vec::new());
-    seeds.iter().for_each(|&(value, seed)| terms[value].push(seed.into()));
+    for &(value, seed) in seeds {
+        terms[value].push(seed.into());
+    }
     let total = |terms: &mut PerValue<Vec<Grad<'g>>>, value: Value| {
         let sum = add_up(forward(value), std::mem::take(&mut terms[value]));
         terms[value].extend(sum.map(Grad::Whole));
         sum
     };
     for node in block.nodes.iter().rev() {
-        let asked: Vec<bool> = node.operands.iter().map(|&operand| varies[operand]).collect();
+        let asked: Vec<bool> = node.operands.iter().map(|&operand| varies[operand]).collect_dyn();
         if g.has_failed() || !asked.contains(&true) {
             continue;
         }
         g.at(node.origin.gradient_of(node.op.name()), || {
-            let grads: Vec<_> = node.results.iter().map(|&result| total(&mut terms, result)).collect();
+            let grads: Vec<_> = node.results.iter().map(|&result| total(&mut terms, result)).collect_dyn();
             if grads.iter().any(Option::is_some) {
                 let [operands, results] = [&node.operands, &node.results]
-                    .map(|values| values.iter().map(|&value| forward(value)).collect::<Vars<'g>>());
+                    .map(|values| values.iter().map(|&value| forward(value)).collect_dyn::<Vars<'g>>());
                 let cx = Vjp { operands: &operands, results: &results, grads: &grads };
                 for (&operand, grad) in node.operands.iter().zip(apply_rule(g, node, &cx, &asked)) {
                     terms[operand].extend(varies[operand].then_some(grad));
@@ -43,7 +46,7 @@ pub(super) fn pull_back<'g>(
             }
         });
     }
-    wanted.iter().map(|&value| total(&mut terms, value)).collect()
+    wanted.iter().map(|&value| total(&mut terms, value)).collect_dyn()
 }
 
 /// The values that are computed from `sources` and can carry a gradient. Complex ones count, so
@@ -54,15 +57,20 @@ fn descendants(block: &Block, sources: &[Value]) -> PerValue<bool> {
         dtype.is_float() || dtype == DType::Complex64
     };
     let mut marked = block.table(false);
-    sources.iter().for_each(|&source| marked[source] = continuous(source));
+    for &source in sources {
+        marked[source] = continuous(source);
+    }
     for node in &block.nodes {
         if !matches!(node.op, Op::StopGradient(_)) && node.operands.iter().any(|&operand| marked[operand]) {
-            node.results.iter().for_each(|&result| marked[result] = continuous(result));
+            for &result in &node.results {
+                marked[result] = continuous(result);
+            }
         }
     }
     marked
 }
 
+/// Builds the gradients of a node's operands, or fails the guard if its op has none.
 fn apply_rule<'g>(g: &'g Guard, node: &Node, cx: &Vjp<'_, 'g>, asked: &[bool]) -> Vec<Grad<'g>> {
     let has_rule = |grads: &Vec<Grad<'g>>| !grads.iter().any(|grad| matches!(grad, Grad::NoRule));
     let is_complex =
@@ -82,32 +90,32 @@ fn apply_rule<'g>(g: &'g Guard, node: &Node, cx: &Vjp<'_, 'g>, asked: &[bool]) -
 
 /// The gradients of an op that has no rule for them, if it is defined by other ops.
 fn pull_back_definition<'g>(g: &'g Guard, op: &Op, cx: &Vjp<'_, 'g>, asked: &[bool]) -> Option<Vec<Grad<'g>>> {
-    let types: Vec<_> = cx.operands.iter().map(|operand| operand.ty()).collect();
-    let block = op.definition(&types.iter().collect::<Vec<_>>(), g.origin())?;
+    let types: Vec<_> = cx.operands.iter().map(|operand| operand.ty()).collect_dyn();
+    let block = op.definition(&types.iter().collect_dyn::<Vec<_>>(), g.origin())?;
     let mut given = block.table(None);
-    block.params.iter().zip(cx.operands).for_each(|(&param, &operand)| given[param] = Some(operand));
+    for (&param, &operand) in block.params.iter().zip(cx.operands) {
+        given[param] = Some(operand);
+    }
     let replay = RefCell::new(Replay::new(g, &block));
     let forward = |value: Value| replay.borrow_mut().get(value, |value| given[value], Op::clone);
     let seeds: Vec<_> =
-        block.results.iter().zip(cx.grads).filter_map(|(&result, &grad)| Some((result, grad?))).collect();
-    let wanted: Vec<_> = block.params.iter().zip(asked).filter(|(_, asked)| **asked).map(|(&param, _)| param).collect();
+        block.results.iter().zip(cx.grads).filter_map(|(&result, &grad)| Some((result, grad?))).collect_dyn();
+    let wanted: Vec<_> =
+        block.params.iter().zip(asked).filter(|(_, asked)| **asked).map(|(&param, _)| param).collect_dyn();
     let mut grads = pull_back(g, &block, &forward, &seeds, &wanted).into_iter();
-    Some(
-        asked
-            .iter()
-            .map(|&asked| asked.then(|| grads.next()).flatten().flatten().map_or(Grad::Zero, Grad::Whole))
-            .collect(),
-    )
+    let next_grad = |&asked: &bool| if asked { grads.next().flatten() } else { None };
+    Some(asked.iter().map(next_grad).map(|grad| grad.map_or(Grad::Zero, Grad::Whole)).collect_dyn())
 }
 
-/// Parts that lie side by side along an axis, up to `end`.
-struct Strip<'g> {
+/// Gradients of slices that do not overlap, to be concatenated along `axis`. So far they cover it up to `end`.
+struct Concatenation<'g> {
     axis: usize,
     end: Dim,
     pieces: Vec<Var<'g>>,
 }
 
-impl<'g> Strip<'g> {
+impl<'g> Concatenation<'g> {
+    /// Appends zeros up to `position`. `whole` is the value that was sliced.
     fn pad_to(&mut self, position: &Dim, whole: Var<'g>) {
         let gap = position.clone() - &self.end;
         if gap.fixed() != Some(0) {
@@ -122,7 +130,8 @@ impl<'g> Strip<'g> {
 /// The gradients of slices that do not overlap are joined, not padded and added, so the gradient
 /// of a split is one concatenation.
 fn add_up<'g>(whole: Var<'g>, terms: Vec<Grad<'g>>) -> Option<Var<'g>> {
-    let (mut sums, mut parts) = (Vec::new(), Vec::new());
+    let mut sums = Vec::new();
+    let mut parts = Vec::new();
     for term in terms {
         match term {
             Grad::Whole(value) => sums.push(value),
@@ -133,22 +142,23 @@ fn add_up<'g>(whole: Var<'g>, terms: Vec<Grad<'g>>) -> Option<Var<'g>> {
     if whole.guard().has_failed() {
         return None;
     }
-    parts.sort_by_key(|(axis, start, _)| (*axis, start.number()));
-    let mut strips: Vec<Strip<'g>> = Vec::new();
+    parts.sort_dyn_by_key(|(axis, start, _)| (*axis, start.number()));
+    let mut concats: Vec<Concatenation<'g>> = Vec::new();
     for (axis, start, value) in parts {
-        let has_room = |strip: &Strip<'g>| strip.axis == axis && (start.clone() - &strip.end).fixed().is_some();
-        let index = strips.iter().position(has_room).unwrap_or_else(|| {
-            strips.push(Strip { axis, end: 0.into(), pieces: Vec::new() });
-            strips.len() - 1
+        let has_room =
+            |concat: &Concatenation<'g>| concat.axis == axis && (start.clone() - &concat.end).fixed().is_some();
+        let index = concats.iter().position(has_room).unwrap_or_else(|| {
+            concats.push(Concatenation { axis, end: 0.into(), pieces: Vec::new() });
+            concats.len() - 1
         });
-        let strip = &mut strips[index];
-        strip.pad_to(&start, whole);
-        strip.pieces.push(value);
-        strip.end = start + value.dim(axis as isize);
+        let concat = &mut concats[index];
+        concat.pad_to(&start, whole);
+        concat.pieces.push(value);
+        concat.end = start + value.dim(axis as isize);
     }
-    for mut strip in strips {
-        strip.pad_to(&whole.dim(strip.axis as isize), whole);
-        sums.push(whole.guard().emit(Concat { axis: strip.axis }, &strip.pieces)[0]);
+    for mut concat in concats {
+        concat.pad_to(&whole.dim(concat.axis as isize), whole);
+        sums.push(whole.guard().emit(Concat { axis: concat.axis }, &concat.pieces)[0]);
     }
     sums.into_iter().reduce(|a, b| a + b)
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use crate::erased::IteratorExt;
 use crate::ir::ops::{Fill, Iota, Pooling, Reduction, ScatterAdd, Size, Take};
 use crate::ir::{Atom, Dim, Guard, Var};
 use crate::tensor::DType;
@@ -21,33 +22,40 @@ pub(super) fn zero_rows<'g>(x: Var<'g>, rows: &Dim) -> Var<'g> {
     x.guard().source(Fill { ty: x.ty().with_dim(0, rows), value: crate::tensor::Scalar::of(x.dtype(), 0.0) })
 }
 
-/// All of this is built at once, in the block that defines the level. What no one reads is pruned.
+/// A sequence level as dense values. All are built at once, in the block that defines the level, and the unused ones
+/// are pruned later.
 #[derive(Clone)]
 pub(super) struct Level<'g> {
+    /// The total length of all sequences.
     pub(super) rows: Dim,
     pub(super) longest: Dim,
-    /// For each sequence.
+    /// The length of each sequence.
     pub(super) lengths: Var<'g>,
+    /// The first row of each sequence.
     pub(super) starts: Var<'g>,
-    /// For each row, its sequence and its place in that.
+    /// The sequence that each row belongs to.
     pub(super) owners: Var<'g>,
+    /// The position of each row within its sequence.
     pub(super) positions: Var<'g>,
 }
 
 impl<'g> Level<'g> {
     /// `rows` is the sum of the lengths, if that has a name.
     pub(super) fn new(lengths: Var<'g>, rows: Option<Dim>) -> Self {
-        let (g, ends) = (lengths.guard(), lengths.cumsum(0));
+        let g = lengths.guard();
+        let ends = lengths.cumsum(0);
         let rows = rows.unwrap_or_else(|| lengths.sum().to_size("rows"));
         let longest = g.concat(0, [zero_rows(lengths, &Dim::ONE), lengths]).max().to_size("longest");
         let ended = lengths.fill_like(1.0).apply_with(ScatterAdd { rows: rows.clone() + 1 }, ends).cumsum(0);
-        let (starts, owners) =
-            (ends - lengths, ended.apply(crate::ir::ops::Slice { axis: 0, bounds: [0.into(), rows.clone()] }));
+        let starts = ends - lengths;
+        let owners = ended.apply(crate::ir::ops::Slice { axis: 0, bounds: [0.into(), rows.clone()] });
         Self { positions: iota(g, &rows) - starts.gather(owners), rows, longest, lengths, starts, owners }
     }
 
     pub(super) fn pool(&self, x: Var<'g>, pooling: Pooling) -> Var<'g> {
-        let (lengths, starts, rank) = (self.lengths, self.starts, x.ty().rank());
+        let lengths = self.lengths;
+        let starts = self.starts;
+        let rank = x.ty().rank();
         match pooling {
             Pooling::Sum => x.apply_with(ScatterAdd { rows: lengths.dim(0) }, self.owners),
             Pooling::First => or_zeros(x, starts, lengths.greater(0.0)),
@@ -71,12 +79,12 @@ fn or_zeros<'g>(x: Var<'g>, rows: Var<'g>, is_real: Var<'g>) -> Var<'g> {
     x.guard().concat(0, [x, zero_rows(x, &Dim::ONE)]).gather(is_real.select(rows, x.size_of_axis(0)))
 }
 
-/// What the sizes of one block have become.
+/// Maps the sizes of the old block to those of the dense one.
 #[derive(Clone, Default)]
 pub(super) struct Sizes<'g> {
     pub(super) active: Option<Dim>,
     pub(super) levels: FxHashMap<Dim, Level<'g>>,
-    /// Those that turns define.
+    /// The sizes that host ops define.
     pub(super) symbols: FxHashMap<Arc<str>, Dim>,
 }
 
@@ -87,11 +95,12 @@ impl<'g> Sizes<'g> {
             Atom::Symbol(name) => self.symbols.get(name).cloned().unwrap_or_else(|| atom.clone().into()),
             Atom::Level { .. } => self.levels[&atom.clone().into()].rows.clone(),
             Atom::Longest(level) => self.levels[level].longest.clone(),
-            Atom::Apply(function, dims) => function.of(dims.iter().map(|dim| self.dim(dim)).collect()),
+            Atom::Apply(function, dims) => function.of(dims.iter().map(|dim| self.dim(dim)).collect_dyn()),
         })
     }
 
-    /// `chains` are the op's groupings. A checked position that is out of range becomes such a row.
+    /// Builds a `take` as a gather. `chains` are the op's groupings. If the op checks its positions, one that is out of
+    /// range becomes a row index that is out of range, so that the gather fails too.
     pub(super) fn take(&self, take: Take, chains: &[Vec<Dim>], source: Var<'g>, positions: Var<'g>) -> Var<'g> {
         let g = source.guard();
         let mut owners = chains[1].iter().rev().map(|level| self.levels[level].owners);
@@ -111,7 +120,8 @@ impl<'g> Sizes<'g> {
             ),
         };
         let [start, end] = [start, end].map(|bound| bound.aligned_first(positions.ty().rank()));
-        let (wanted, beyond) = (start + positions, rows.size_of_axis(0));
+        let wanted = start + positions;
+        let beyond = rows.size_of_axis(0);
         let is_real = positions.greater_equal(0.0) & wanted.less(end);
         if take.is_checked { rows.gather(is_real.select(wanted, beyond)) } else { or_zeros(rows, wanted, is_real) }
     }

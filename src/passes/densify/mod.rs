@@ -1,7 +1,7 @@
 //! Taking sequence levels and scans out of a block, for frameworks that have neither.
 //!
 //! A level becomes a vector of lengths and a plain size. What is left is dense ops, `while`, `when`, and sizes that
-//! are counted in mid-run. Nothing is padded but what the program itself pads, and the input of a maximum.
+//! are computed at run time. The only padding that this adds is for the maximum of each sequence.
 
 mod levels;
 mod scan;
@@ -9,6 +9,7 @@ mod scan;
 use self::levels::{Level, Sizes};
 use super::Evaluator;
 use super::simplify::simplified;
+use crate::erased::{IteratorExt, SliceExt};
 use crate::error::{Result, error};
 use crate::ir::ops::{Control, Distribution, Fill, Measure, Random, Role, While, Yield};
 use crate::ir::{Atom, Block, Dim, Guard, Node, Op, Type, Var};
@@ -19,8 +20,11 @@ pub(crate) fn levels_of(ty: &Type) -> impl Iterator<Item = &Dim> {
     ty.shape().first().map(Dim::levels).unwrap_or_default().into_iter().rev()
 }
 
-/// The new block also takes the lengths of each of `fed`, which are the levels of the parameters, and gives those
-/// of each of `fetched`. A random draw has no keys in it. Attention stays whole if it is dense and `keeps` it.
+/// Rewrites `block` so that it has no sequence levels and no scans.
+///
+/// `fed` are the levels of the parameters, and the new block has one more parameter for the lengths of each. It also
+/// has one more result for the lengths of each of `fetched`. Random draws lose their keys. Attention is decomposed,
+/// unless it is dense and `keeps` accepts it.
 pub(crate) fn densify(
     block: &Block,
     [fed, fetched]: [&[Dim]; 2],
@@ -29,14 +33,18 @@ pub(crate) fn densify(
 ) -> Result<Block> {
     let plain = |dim: &Dim| dim.level_name().map_or_else(|| dim.clone(), |name| Atom::Symbol(name.clone()).into());
     let own = block.types_of(&block.params).into_iter().map(|ty| ty.with_shape(ty.shape().iter().map(plain)));
-    let types: Vec<_> = own.chain(fed.iter().map(|level| Type::new(DType::I64, level.parent().map(plain)))).collect();
+    let types: Vec<_> =
+        own.chain(fed.iter().map(|level| Type::new(DType::I64, level.parent().map(plain)))).collect_dyn();
     Guard::function(&types, true, |g, params| {
         let (params, lengths) = params.split_at(block.params.len());
         let levels =
             fed.iter().zip(lengths).map(|(level, &lengths)| (level.clone(), Level::new(lengths, Some(plain(level)))));
-        let mut sizes = Sizes { levels: levels.collect(), ..Sizes::default() };
+        let mut sizes = Sizes { levels: levels.collect_dyn(), ..Sizes::default() };
         let results = Densifier { g, keeps, evaluator }.block(block, params, &mut sizes);
-        results.into_iter().chain(fetched.iter().filter_map(|level| Some(sizes.levels.get(level)?.lengths))).collect()
+        results
+            .into_iter()
+            .chain(fetched.iter().filter_map(|level| Some(sizes.levels.get(level)?.lengths)))
+            .collect_dyn()
     })
 }
 
@@ -50,20 +58,25 @@ impl<'g> Densifier<'_, 'g> {
     /// The results, or none once the guard has failed.
     fn block(&self, block: &Block, params: &[Var<'g>], sizes: &mut Sizes<'g>) -> Vec<Var<'g>> {
         let mut vars = block.table(None);
-        block.params.iter().zip(params).for_each(|(&param, &var)| vars[param] = Some(var));
+        for (&param, &var) in block.params.iter().zip(params) {
+            vars[param] = Some(var);
+        }
         for node in &block.nodes {
             if self.g.has_failed() {
                 break;
             }
-            let operands: Vec<_> = node.operands.iter().filter_map(|&operand| vars[operand]).collect();
+            let operands: Vec<_> = node.operands.iter().filter_map(|&operand| vars[operand]).collect_dyn();
             let results = self.g.at(node.origin, || self.node(block, node, &operands, sizes));
-            node.results.iter().zip(results).for_each(|(&result, var)| vars[result] = Some(var));
+            for (&result, var) in node.results.iter().zip(results) {
+                vars[result] = Some(var);
+            }
         }
-        block.results.iter().filter_map(|&result| vars[result]).filter(|_| !self.g.has_failed()).collect()
+        block.results.iter().filter_map(|&result| vars[result]).filter(|_| !self.g.has_failed()).collect_dyn()
     }
 
     fn node(&self, block: &Block, node: &Node, x: &[Var<'g>], sizes: &mut Sizes<'g>) -> Vec<Var<'g>> {
-        let (g, types) = (self.g, block.types_of(&node.operands));
+        let g = self.g;
+        let types = block.types_of(&node.operands);
         let result_type = || {
             block.types[node.results[0]]
                 .with_shape(block.types[node.results[0]].shape().iter().map(|dim| sizes.dim(dim)))
@@ -96,7 +109,7 @@ impl<'g> Densifier<'_, 'g> {
             Op::While(looped)
                 if !looped.roles.contains(&Role::Step) && !matches!(looped.span.control, Control::Counted { .. }) =>
             {
-                return self.steered(looped, x, sizes);
+                return self.data_dependent_loop(looped, x, sizes);
             }
             Op::Attention(_) | Op::AttentionGrad(_) if !(self.keeps)(node) || types.iter().any(|ty| ty.rank() == 3) => {
                 let definition = node.op.definition(&types, node.origin).expect("attention is defined by other ops");
@@ -109,26 +122,24 @@ impl<'g> Densifier<'_, 'g> {
         }]
     }
 
-    fn steered(&self, looped: &While, operands: &[Var<'g>], sizes: &mut Sizes<'g>) -> Vec<Var<'g>> {
-        let (g, carry) = (
-            self.g,
-            |result: usize| if let Yield::Carry(operand) = looped.yields[result] { Some(operand) } else { None },
-        );
+    /// Rebuilds a `while` or a branch, whose number of rounds depends on data.
+    fn data_dependent_loop(&self, looped: &While, operands: &[Var<'g>], sizes: &mut Sizes<'g>) -> Vec<Var<'g>> {
+        let g = self.g;
+        let carry =
+            |result: usize| if let Yield::Carry(operand) = looped.yields[result] { Some(operand) } else { None };
         let (carried, stacked): (Vec<_>, Vec<_>) =
             (0..looped.yields.len()).partition(|&result| carry(result).is_some());
-        let initial: Vec<_> = carried.iter().filter_map(|&result| Some(operands[carry(result)?])).collect();
+        let initial: Vec<_> = carried.iter().filter_map(|&result| Some(operands[carry(result)?])).collect_dyn();
         let round = |state: Vec<Var<'g>>| {
             let mut params = operands.to_vec();
-            carried
-                .iter()
-                .filter_map(|&result| carry(result))
-                .zip(&state)
-                .for_each(|(operand, &var)| params[operand] = var);
+            for (operand, &var) in carried.iter().filter_map(|&result| carry(result)).zip(&state) {
+                params[operand] = var;
+            }
             let yielded = self.block(&looped.body, &params, &mut sizes.clone());
-            let pick = |results: &[usize]| {
-                results.iter().filter_map(|&result| yielded.get(result).copied()).collect::<Vec<_>>()
+            let select = |results: &[usize]| {
+                results.iter().filter_map(|&result| yielded.get(result).copied()).collect_dyn::<Vec<_>>()
             };
-            (pick(&carried), [pick(&stacked), vec![g.fill([], 0.0)]].concat())
+            (select(&carried), [select(&stacked), vec![g.fill([], 0.0)]].concat())
         };
         let (last, stacks) = match carried.iter().position(|&result| carry(result) == Some(0)) {
             Some(condition) => g.while_loop(initial, |state| state[condition], round),
@@ -140,8 +151,8 @@ impl<'g> Densifier<'_, 'g> {
         // The last stack is there only to tell the number of rounds.
         let count = looped.span.count.atom().and_then(Atom::name).cloned();
         sizes.symbols.extend(count.zip(stacks.last().map(|stack| stack.dim(0))));
-        let mut results: Vec<_> = carried.into_iter().zip(last).chain(stacked.into_iter().zip(stacks)).collect();
-        results.sort_by_key(|&(result, _)| result);
-        results.into_iter().map(|(_, var)| var).collect()
+        let mut results: Vec<_> = carried.into_iter().zip(last).chain(stacked.into_iter().zip(stacks)).collect_dyn();
+        results.sort_dyn_by_key(|&(result, _)| result);
+        results.into_iter().map(|(_, var)| var).collect_dyn()
     }
 }

@@ -4,10 +4,11 @@
 //! nodes of one level form a region. No path can leave a region and come back, since it would have
 //! had to rise.
 
-use petgraph::unionfind::UnionFind;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
+use union_find::{QuickUnionUf, UnionBySize, UnionFind};
 
+use crate::erased::IteratorExt;
 use crate::ir::ops::{Binary, Reading, Rowwise};
 use crate::ir::{Block, Dim, Op, PerValue, Value};
 
@@ -20,18 +21,20 @@ pub(super) struct Edge {
     fusable: bool,
 }
 
-/// What becomes of a node.
+/// Where fusion puts a node.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Fate {
     /// A view that exists only as copies inside regions.
     Copied,
+    /// It stays a node of its own, outside any region.
     Plain,
+    /// It becomes part of a region.
     Member,
 }
 
 pub(super) struct Grouping<'a> {
     pub(super) block: &'a Block,
-    /// The number of the node that defines each value.
+    /// The index of the node that defines each value.
     pub(super) producers: PerValue<Option<usize>>,
     // The rest have an entry for each node.
     pub(super) forms: Vec<Option<Rowwise>>,
@@ -46,13 +49,15 @@ impl<'a> Grouping<'a> {
     pub(super) fn new(block: &'a Block) -> Self {
         let mut producers = block.table(None);
         for (index, node) in block.nodes.iter().enumerate() {
-            node.results.iter().for_each(|&result| producers[result] = Some(index));
+            for &result in &node.results {
+                producers[result] = Some(index);
+            }
         }
         let count = block.nodes.len();
         let mut grouping = Self {
             block,
             producers,
-            forms: block.nodes.iter().map(|node| Rowwise::of(block, node)).collect(),
+            forms: block.nodes.iter().map(|node| Rowwise::of(block, node)).collect_dyn(),
             fates: vec![Fate::Copied; count],
             edges: vec![SmallVec::new(); count],
             levels: vec![0; count],
@@ -69,14 +74,14 @@ impl<'a> Grouping<'a> {
         self.producers[value].is_some_and(|index| matches!(self.block.nodes[index].op, Op::Fill(_)))
     }
 
-    /// The one operand of a view that is no fill.
+    /// The operand that a view reads: its only one, or else the one that is not a fill.
     pub(super) fn source(&self, view: usize) -> Option<Value> {
         let operands = &self.block.nodes[view].operands;
         operands.iter().copied().find(|&operand| operands.len() == 1 || !self.is_fill(operand))
     }
 
-    /// Treats arithmetic with a number as a view, where only regions read it. Doing it again in each is cheaper
-    /// than storing it, as a forward pass would for its gradient.
+    /// Treats arithmetic with a constant as a view if only regions read its result. Recomputing it in each region is
+    /// cheaper than storing it, which a forward pass would otherwise do for its gradient.
     fn find_cheap(&mut self) {
         let mut is_stored = self.block.table(false);
         let unfused = self
@@ -85,19 +90,20 @@ impl<'a> Grouping<'a> {
             .iter()
             .zip(&self.forms)
             .filter(|(node, form)| form.is_none() || matches!(node.op, Op::Reshape(_)));
-        unfused
-            .flat_map(|(node, _)| &node.operands)
-            .chain(&self.block.results)
-            .for_each(|&value| is_stored[value] = true);
+        for &value in unfused.flat_map(|(node, _)| &node.operands).chain(&self.block.results) {
+            is_stored[value] = true;
+        }
         let mut is_cheap = self.block.table(false);
         for (index, node) in self.block.nodes.iter().enumerate() {
             let (Op::Binary(Binary::Add | Binary::Sub | Binary::Mul), &[a, b]) = (&node.op, &node.operands[..]) else {
                 continue;
             };
-            // Chains are left alone, so that no region copies more than it has.
+            // Chains of such nodes are left alone, so that copying adds at most one node for each operand of a region.
             if self.is_fill(a) != self.is_fill(b) && !is_cheap[a] && !is_cheap[b] && !is_stored[node.results[0]] {
                 is_cheap[node.results[0]] = true;
-                self.forms[index].iter_mut().for_each(|form| form.is_view = true);
+                for form in self.forms[index].iter_mut() {
+                    form.is_view = true;
+                }
             }
         }
     }
@@ -110,7 +116,7 @@ impl<'a> Grouping<'a> {
         fits.then_some((index, form.reading))
     }
 
-    /// Follows an operand of a region's node back through views. A fill leads nowhere.
+    /// Follows an operand of a region's node back through views. Gives `None` if it ends at a fill.
     fn trace(&self, mut value: Value, form: &Rowwise) -> Option<Edge> {
         let mut reading = form.reading;
         while let Some((view, next)) = self.view(value, &form.rows).filter(|_| reading == Reading::ByRow) {
@@ -123,18 +129,22 @@ impl<'a> Grouping<'a> {
 
     fn find_edges(&mut self) {
         let mut demanded = self.block.table(false);
-        self.block.results.iter().for_each(|&result| demanded[result] = true);
+        for &result in &self.block.results {
+            demanded[result] = true;
+        }
         for (index, node) in self.block.nodes.iter().enumerate().rev() {
             let whole = |&value: &Value| Edge { value, reading: Reading::ByRow, fusable: false };
             (self.fates[index], self.edges[index]) = match &self.forms[index] {
                 Some(form) if form.is_view && !demanded[node.results[0]] => continue,
                 // Outside a region a reshape is free, since it shares its operand's memory.
                 Some(form) if !matches!(node.op, Op::Reshape(_)) => {
-                    (Fate::Member, node.operands.iter().filter_map(|&value| self.trace(value, form)).collect())
+                    (Fate::Member, node.operands.iter().filter_map(|&value| self.trace(value, form)).collect_dyn())
                 }
-                _ => (Fate::Plain, node.operands.iter().map(whole).collect()),
+                _ => (Fate::Plain, node.operands.iter().map(whole).collect_dyn()),
             };
-            self.edges[index].iter().for_each(|edge| demanded[edge.value] = true);
+            for edge in self.edges[index].iter() {
+                demanded[edge.value] = true;
+            }
         }
     }
 
@@ -160,9 +170,9 @@ impl<'a> Grouping<'a> {
         }
     }
 
-    /// Joins members of one level if one reads the other, or both read the same rows.
+    /// Groups members of one level if one reads the other, or both read the same rows. Returns the group of each node.
     fn connect(&self) -> Vec<usize> {
-        let mut units = UnionFind::new(self.levels.len());
+        let mut groups = QuickUnionUf::<UnionBySize>::new(self.levels.len());
         let mut first_reader = FxHashMap::default();
         for (index, form) in self.forms.iter().enumerate() {
             let (Some(form), Fate::Member) = (form, self.fates[index]) else { continue };
@@ -171,9 +181,9 @@ impl<'a> Grouping<'a> {
                 let partner = self.producers[edge.value]
                     .filter(|&producer| edge.fusable && self.levels[producer] == level)
                     .unwrap_or_else(|| *first_reader.entry((edge.value, level, &form.rows)).or_insert(index));
-                units.union(index, partner);
+                groups.union(index, partner);
             }
         }
-        units.into_labeling()
+        (0..self.levels.len()).map(|index| groups.find(index)).collect_dyn()
     }
 }

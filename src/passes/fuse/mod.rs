@@ -1,7 +1,7 @@
-//! Fusion: grouping row-wise nodes into regions, and making regions the epilogues of products.
+//! Fusion: grouping row-wise nodes into regions, and making regions the epilogues of matmuls.
 //!
-//! Every node that [`Rowwise`](crate::ir::ops::Rowwise) describes ends up in a region, if need be
-//! alone, so its bits come from one kernel however the groups fall.
+//! Every node that [`Rowwise`](crate::ir::ops::Rowwise) describes ends up in a region, even if it is
+//! alone there. So the same kernel computes it, and gives the same bits, however the nodes are grouped.
 
 mod extract;
 mod group;

@@ -1,7 +1,7 @@
 //! Loop rewrites, which leave in a loop only what its recurrence needs.
 //!
-//! All rest on one fact: a row-wise node gives the same rows whether it runs on each step's rows in
-//! turn, or on the rows of all steps at once.
+//! All rest on one fact: a row-wise node gives the same rows whether it runs on the rows of one step at a
+//! time, or on the rows of all steps at once.
 
 mod hoist;
 mod matmuls;
@@ -12,6 +12,7 @@ pub(super) use self::hoist::hoist;
 pub(super) use self::matmuls::{merge_matmuls, split_matmuls};
 pub(super) use self::sink::sink;
 pub(super) use self::sums::carry_sums;
+use crate::erased::IteratorExt;
 use crate::ir::ops::{Role, Rowwise, Scan};
 use crate::ir::{Atom, Block, Dim, Node, Op};
 
@@ -24,7 +25,7 @@ fn can_leave(scan: &Scan, node: &Node, role: Role) -> bool {
 /// The sizes of a node's results and attributes, with the levels that only its body mentions.
 pub(super) fn sizes_used(block: &Block, node: &Node) -> Vec<Dim> {
     let results = node.results.iter().flat_map(|&result| block.types[result].shape());
-    let mut dims: Vec<Dim> = node.op.dims().iter().chain(results).cloned().collect();
+    let mut dims: Vec<Dim> = node.op.dims().iter().chain(results).cloned().collect_dyn();
     if let Op::Scan(inner) = &node.op {
         let note = &mut |atom: &Atom| {
             if matches!(atom, Atom::Level { parent, .. } if *parent == Dim::active()) {
@@ -33,7 +34,9 @@ pub(super) fn sizes_used(block: &Block, node: &Node) -> Vec<Dim> {
             }
             false
         };
-        inner.body.nodes.iter().flat_map(|node| sizes_used(&inner.body, node)).for_each(|dim| _ = dim.any_atom(note));
+        for dim in inner.body.nodes.iter().flat_map(|node| sizes_used(&inner.body, node)) {
+            dim.any_atom(note);
+        }
     }
     dims
 }
@@ -43,13 +46,13 @@ fn outside(scan: &Scan, op: &Op, role: Role) -> Op {
     op.map_dims(|dim| scan.span.outer_dim(dim, role).expect("the node can leave the loop"))
 }
 
-/// Whether a node only presents its operand, or a number, under another shape.
+/// Whether a node does no arithmetic: it only gives its operand, or a number, another shape.
 fn is_view(node: &Node) -> bool {
     matches!(node.op, Op::Fill(_) | Op::Broadcast(_) | Op::Reshape(_) | Op::Slice(_))
 }
 
-/// Whether a node is better run once on many rows. One that fuses is better left where its
-/// operands are in cache.
+/// Whether a node, such as a matmul, is faster when it runs once on the rows of all steps. A node that fuses is
+/// better left in the loop, where its operands are in cache.
 fn is_heavy(body: &Block, node: &Node) -> bool {
     !is_view(node) && Rowwise::of(body, node).is_none()
 }

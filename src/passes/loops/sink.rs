@@ -1,6 +1,7 @@
 //! Moving work that feeds no carry to after its loop.
 
 use super::{can_leave, is_heavy, outside};
+use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::ir::ops::{Binary, Reduction, Role, Scan, Yield};
 use crate::ir::{Block, Node, Op, PerValue, Value, Var, Vars};
@@ -15,7 +16,7 @@ use crate::passes::rewrite::{Replay, Site, rewrite};
 /// sum(sum of rows a)  becomes   the sum of the rows of sum(a), which is per sequence
 /// ```
 ///
-/// The last three also free the loop of sums over all sequences, so that threads can share it.
+/// The last three also remove sums across sequences from the loop, so that threads can split it by sequences.
 pub(crate) fn sink(block: &Block) -> Result<Block> {
     rewrite(block, |site| {
         let Op::Scan(scan) = site.op else { return None };
@@ -26,11 +27,11 @@ pub(crate) fn sink(block: &Block) -> Result<Block> {
             Yield::Sum => sinker.summed(value),
             Yield::Carry(_) => result,
         });
-        Some(sunk.collect())
+        Some(sunk.collect_dyn())
     })
 }
 
-/// How the value of all steps at once can be had after the loop.
+/// How to get a value of the body for all steps at once, after the loop.
 #[derive(Clone, Copy)]
 enum Route<'g> {
     /// It is this operand of the scan.
@@ -41,24 +42,26 @@ enum Route<'g> {
     Sunk,
     /// It is computed afterwards, because it is the same in every row or has no stackable shape.
     Rebuilt,
+    /// It can be neither stacked nor computed afterwards.
     Impossible,
 }
 
 struct Sinker<'a, 'g> {
     scan: &'a Scan,
-    /// Any result of the scan's node.
-    node: Var<'g>,
+    /// Any result of the scan, which identifies its node when more results are added.
+    scan_result: Var<'g>,
     producers: PerValue<Option<&'a Node>>,
     routes: PerValue<Route<'g>>,
     replay: Replay<'a, 'g>,
 }
 
 impl<'a, 'g> Sinker<'a, 'g> {
-    fn new(site: &Site<'_, 'g>, scan: &'a Scan, node: Var<'g>) -> Self {
+    fn new(site: &Site<'_, 'g>, scan: &'a Scan, scan_result: Var<'g>) -> Self {
         let body = &scan.body;
         let stackable = |value: Value| scan.span.outer_type(&body.types[value], Role::Step).is_some();
         let fallback = |value| if stackable(value) { Route::Stacked } else { Route::Impossible };
-        let (mut routes, mut uniform) = (body.table(Route::Impossible), body.table(false));
+        let mut routes = body.table(Route::Impossible);
+        let mut uniform = body.table(false);
         for ((param, role), &operand) in scan.params().zip(site.operands) {
             let outer = matches!(role, Role::Step | Role::Invariant);
             routes[param] = if outer { Route::Operand(operand) } else { fallback(param) };
@@ -80,14 +83,14 @@ impl<'a, 'g> Sinker<'a, 'g> {
                 };
             }
         }
-        Self { scan, node, producers: body.producers(), routes, replay: Replay::new(site.g, body) }
+        Self { scan, scan_result, producers: body.producers(), routes, replay: Replay::new(site.g, body) }
     }
 
-    /// A body value whose route is possible, for all steps at once.
+    /// Builds a value of the body for all steps at once. Its route must not be [`Route::Impossible`].
     fn stacked(&mut self, value: Value) -> Var<'g> {
         let given = |value: Value| match self.routes[value] {
             Route::Operand(operand) => Some(operand),
-            Route::Stacked => Some(self.node.guard().extend_loop(self.node, value, Yield::Stack)),
+            Route::Stacked => Some(self.scan_result.guard().extend_loop(self.scan_result, value, Yield::Stack)),
             Route::Sunk | Route::Rebuilt | Route::Impossible => None,
         };
         self.replay.get(value, given, |op| outside(self.scan, op, Role::Step))
@@ -95,16 +98,18 @@ impl<'a, 'g> Sinker<'a, 'g> {
 
     /// The sum of a body value over all steps.
     fn summed(&mut self, value: Value) -> Var<'g> {
-        let (g, body) = (self.node.guard(), &self.scan.body);
+        let g = self.scan_result.guard();
+        let body = &self.scan.body;
         let over_all = |value: &Value| !body.types[*value].mentions_active();
         // The terms of a sum are taken apart without recursion, since there can be many.
-        let (mut pending, mut terms) = (vec![value], Vec::new());
+        let mut pending = vec![value];
+        let mut terms = Vec::new();
         while let Some(term) = pending.pop() {
             match self.producers[term].filter(|_| over_all(&term)) {
                 Some(node) if node.op == Op::Binary(Binary::Add) => pending.extend(node.operands.iter().rev()),
                 node => {
                     let sunk = node.and_then(|node| g.at(node.origin, || self.summed_outside(node)));
-                    terms.push(sunk.unwrap_or_else(|| g.extend_loop(self.node, term, Yield::Sum)));
+                    terms.push(sunk.unwrap_or_else(|| g.extend_loop(self.scan_result, term, Yield::Sum)));
                 }
             }
         }
@@ -113,7 +118,8 @@ impl<'a, 'g> Sinker<'a, 'g> {
 
     /// The sum over steps of a node whose result has no row axis, if it need not be in the loop.
     fn summed_outside(&mut self, node: &Node) -> Option<Var<'g>> {
-        let (g, body) = (self.node.guard(), &self.scan.body);
+        let g = self.scan_result.guard();
+        let body = &self.scan.body;
         let first = *node.operands.first()?;
         let ty = &body.types[first];
         let has_rows = ty.shape().first().is_some_and(|rows| rows.mentions_active());
@@ -123,7 +129,7 @@ impl<'a, 'g> Sinker<'a, 'g> {
             }
             Op::Reduce(reduce) if reduce.reduction == Reduction::Sum && has_rows => {
                 if self.scan.span.outer_type(ty, Role::Static).is_some() {
-                    return Some(g.extend_loop(self.node, first, Yield::Sum).apply(node.op.clone()));
+                    return Some(g.extend_loop(self.scan_result, first, Yield::Sum).apply(node.op.clone()));
                 }
                 true
             }
@@ -133,7 +139,7 @@ impl<'a, 'g> Sinker<'a, 'g> {
         };
         let possible = node.operands.iter().all(|&operand| !matches!(self.routes[operand], Route::Impossible));
         (over_rows && has_rows && possible).then(|| {
-            let operands: Vars<'g> = node.operands.iter().map(|&operand| self.stacked(operand)).collect();
+            let operands: Vars<'g> = node.operands.iter().map(|&operand| self.stacked(operand)).collect_dyn();
             g.emit(node.op.clone(), &operands)[0]
         })
     }

@@ -6,8 +6,8 @@ use crate::ir::{Block, Op};
 use crate::passes::rewrite::rewrite;
 use crate::tensor::Scalar;
 
-/// Spells out each sum that has one row per sequence, so that its addition joins the region that
-/// computes its terms. No bits change.
+/// Rewrites each sum that has one row per sequence as a carry and an addition, so that the addition fuses with the
+/// region that computes its terms. The results keep their exact bits.
 ///
 /// ```text
 /// scan { ...; yield sum(a) }   becomes   scan(carry s = zeros) { ...; yield carry(s = s + a) }
@@ -15,7 +15,8 @@ use crate::tensor::Scalar;
 pub(crate) fn carry_sums(block: &Block) -> Result<Block> {
     rewrite(block, |site| {
         let Op::Scan(scan) = site.op else { return None };
-        let (mut carried, mut operands) = (Scan::clone(scan), site.operands.to_vec());
+        let mut carried = Scan::clone(scan);
+        let mut operands = site.operands.to_vec();
         let Scan { span, body, roles, yields } = &mut carried;
         let producers = scan.body.producers();
         for (result, (term, how)) in scan.results().enumerate() {

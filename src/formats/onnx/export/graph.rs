@@ -4,8 +4,9 @@ use std::cell::{Cell, RefCell};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::proto::{self, Attribute, Holds};
+use super::proto::{self, Attribute, AttributeType};
 use super::tensor;
+use crate::erased::IteratorExt;
 use crate::formats::dense::Dense;
 use crate::ir::{Atom, Dim, Function, Type};
 use crate::tensor::{DType, Scalar, Tensor};
@@ -22,7 +23,7 @@ impl Names {
             dense.block.nodes.iter().flat_map(|node| &node.results).filter_map(|&result| dense.names[result].as_ref());
         let edges = dense.inputs.iter().chain(&dense.outputs).map(|(name, _)| name);
         let taken =
-            results.chain(edges).chain(dense.weights.iter().flat_map(|weight| &weight.names)).cloned().collect();
+            results.chain(edges).chain(dense.weights.iter().flat_map(|weight| &weight.names)).cloned().collect_dyn();
         Self { taken: RefCell::new(taken), needs_recent_opset: Cell::new(false) }
     }
 
@@ -51,28 +52,31 @@ pub(super) struct Builder<'a> {
     nodes: Vec<proto::Node>,
 }
 
-fn attribute(name: &str, holds: Holds) -> Attribute {
-    Attribute { name: name.to_owned(), holds: holds as i32, ..Default::default() }
+fn attribute(name: &str, attribute_type: AttributeType) -> Attribute {
+    Attribute { name: name.to_owned(), attribute_type: attribute_type as i32, ..Default::default() }
 }
 
 pub(super) fn int(name: &str, value: impl TryInto<i64>) -> Attribute {
-    Attribute { int: value.try_into().ok(), ..attribute(name, Holds::Int) }
+    Attribute { int: value.try_into().ok(), ..attribute(name, AttributeType::Int) }
 }
 
 pub(super) fn ints(name: &str, values: impl IntoIterator<Item = usize>) -> Attribute {
-    Attribute { ints: values.into_iter().map(|value| value as i64).collect(), ..attribute(name, Holds::Ints) }
+    Attribute {
+        ints: values.into_iter().map(|value| value as i64).collect_dyn(),
+        ..attribute(name, AttributeType::Ints)
+    }
 }
 
 pub(super) fn float(name: &str, value: f64) -> Attribute {
-    Attribute { float: Some(value as f32), ..attribute(name, Holds::Float) }
+    Attribute { float: Some(value as f32), ..attribute(name, AttributeType::Float) }
 }
 
 pub(super) fn text(name: &str, value: &'static str) -> Attribute {
-    Attribute { string: value.into(), ..attribute(name, Holds::String) }
+    Attribute { string: value.into(), ..attribute(name, AttributeType::String) }
 }
 
 pub(super) fn graph(name: &str, value: proto::Graph) -> Attribute {
-    Attribute { graph: Some(value), ..attribute(name, Holds::Graph) }
+    Attribute { graph: Some(value), ..attribute(name, AttributeType::Graph) }
 }
 
 /// A size has a name only if it is fed.
@@ -83,7 +87,7 @@ pub(super) fn value_info(name: &str, ty: &Type) -> proto::ValueInfo {
             size: dim.number().map(proto::Size::Fixed).or(symbol.map(|name| proto::Size::Named(name.to_string()))),
         }
     };
-    let shape = Some(proto::Shape { dims: ty.shape().iter().map(size).collect() });
+    let shape = Some(proto::Shape { dims: ty.shape().iter().map(size).collect_dyn() });
     let tensor = Some(proto::TensorType { dtype: tensor::code(ty.dtype()), shape });
     proto::ValueInfo { name: name.to_owned(), ty: Some(proto::Type { tensor }) }
 }
@@ -106,8 +110,8 @@ impl<'a> Builder<'a> {
         outputs: usize,
     ) -> Vec<String> {
         let (inputs, outputs): (_, Vec<_>) = (
-            inputs.iter().map(|&name| name.to_owned()).collect(),
-            (0..outputs).map(|_| self.names.fresh(op)).collect(),
+            inputs.iter().map(|&name| name.to_owned()).collect_dyn(),
+            (0..outputs).map(|_| self.names.fresh(op)).collect_dyn(),
         );
         self.nodes.push(proto::Node {
             op: op.to_owned(),
@@ -151,7 +155,7 @@ impl<'a> Builder<'a> {
         self.add_with(
             "Constant",
             &[],
-            vec![Attribute { tensor: Some(tensor::write("", value)), ..attribute("value", Holds::Tensor) }],
+            vec![Attribute { tensor: Some(tensor::write("", value)), ..attribute("value", AttributeType::Tensor) }],
         )
     }
 
@@ -184,7 +188,7 @@ impl<'a> Builder<'a> {
 
     /// A list of axes or other numbers.
     pub(super) fn list(&mut self, numbers: &[usize]) -> String {
-        self.shape(&numbers.iter().map(|&number| number.into()).collect::<Vec<_>>())
+        self.shape(&numbers.iter().map(|&number| number.into()).collect_dyn::<Vec<_>>())
     }
 
     pub(super) fn take_sizes(&mut self, input: &str, ty: &Type) {
@@ -197,21 +201,21 @@ impl<'a> Builder<'a> {
         if let Some(known) = self.scope.shapes.get(dims) {
             return known.clone();
         }
-        let name = match (dims.iter().map(Dim::number).collect::<Option<Vec<_>>>(), dims) {
+        let name = match (dims.iter().map(Dim::number).collect_dyn::<Option<Vec<_>>>(), dims) {
             (Some(numbers), _) => {
                 self.constant(&Tensor::new([numbers.len()], numbers).expect("a vector fits in memory"))
             }
             (_, [dim]) => self.size(dim),
             _ => {
-                let sizes: Vec<_> = dims.chunks(1).map(|dim| self.shape(dim)).collect();
-                self.add_with("Concat", &sizes.iter().map(String::as_str).collect::<Vec<_>>(), vec![int("axis", 0)])
+                let sizes: Vec<_> = dims.chunks(1).map(|dim| self.shape(dim)).collect_dyn();
+                self.add_with("Concat", &sizes.iter().map(String::as_str).collect_dyn::<Vec<_>>(), vec![int("axis", 0)])
             }
         };
         self.scope.shapes.entry(dims.to_vec()).or_insert(name).clone()
     }
 
     fn combined(&mut self, op: &str, dims: impl IntoIterator<Item = Dim>) -> String {
-        let sizes: Vec<_> = dims.into_iter().map(|dim| self.shape(&[dim])).collect();
+        let sizes: Vec<_> = dims.into_iter().map(|dim| self.shape(&[dim])).collect_dyn();
         sizes.into_iter().reduce(|a, b| self.add(op, &[&a, &b])).unwrap_or_default()
     }
 

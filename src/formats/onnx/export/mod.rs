@@ -11,6 +11,7 @@ use prost::Message;
 use self::graph::{Builder, Names, Scope, value_info};
 use super::{proto, tensor};
 use crate::data::files::whole;
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::formats::Model;
 use crate::formats::dense::Dense;
@@ -36,14 +37,20 @@ pub fn to_bytes(model: &Model) -> Result<Vec<u8>> {
     let dense = Dense::new(model, false, |_| false)?;
     let names = Names::new(&dense);
     let mut builder = Builder::new(&names, Scope::default());
-    let (block, mut params) = (&dense.block, dense.block.table(String::new()));
+    let block = &dense.block;
+    let mut params = dense.block.table(String::new());
     for (name, value) in &dense.inputs {
         params[*value] = name.clone();
         builder.take_sizes(name, &block.types[*value]);
     }
-    dense.weights.iter().for_each(|weight| params[weight.value] = weight.names[0].clone());
-    let results =
-        builder.block(block, block.params.iter().map(|&param| params[param].clone()).collect(), Some(&dense.names))?;
+    for weight in dense.weights.iter() {
+        params[weight.value] = weight.names[0].clone();
+    }
+    let results = builder.block(
+        block,
+        block.params.iter().map(|&param| params[param].clone()).collect_dyn(),
+        Some(&dense.names),
+    )?;
 
     for (name, value) in dense.inputs.iter().chain(&dense.outputs) {
         ensure!(
@@ -61,8 +68,8 @@ pub fn to_bytes(model: &Model) -> Result<Vec<u8>> {
     }
     let (version, ir_version) = if names.needs_recent_opset.get() { RECENT } else { USUAL };
     let graph = proto::Graph {
-        initializers: dense.weights.iter().map(|weight| tensor::write(&weight.names[0], &weight.tensor)).collect(),
-        inputs: dense.inputs.iter().map(|(name, value)| value_info(name, &block.types[*value])).collect(),
+        initializers: dense.weights.iter().map(|weight| tensor::write(&weight.names[0], &weight.tensor)).collect_dyn(),
+        inputs: dense.inputs.iter().map(|(name, value)| value_info(name, &block.types[*value])).collect_dyn(),
         ..builder.finish(Vec::new(), outputs)
     };
     let model = proto::Model {
@@ -74,7 +81,7 @@ pub fn to_bytes(model: &Model) -> Result<Vec<u8>> {
             .metadata
             .iter()
             .map(|(key, value)| proto::Pair { key: key.clone(), value: value.clone() })
-            .collect(),
+            .collect_dyn(),
         functions: Vec::new(),
     };
     let len = model.encoded_len();

@@ -2,6 +2,7 @@
 
 use super::graph::{Builder, float, int, ints, text};
 use super::proto::Attribute;
+use crate::erased::IteratorExt;
 use crate::error::{Result, error};
 use crate::formats::dense::{Loose, loosened};
 use crate::ir::ops::{
@@ -44,7 +45,9 @@ impl Builder<'_> {
         labels: Option<&PerValue<Option<String>>>,
     ) -> Result<Vec<String>> {
         let mut values = Values { block, producers: block.producers(), names: block.table(None) };
-        block.params.iter().zip(params).for_each(|(&param, name)| values.names[param] = Some(name));
+        for (&param, name) in block.params.iter().zip(params) {
+            values.names[param] = Some(name);
+        }
         for node in block.nodes.iter().filter(|node| !matches!(node.op, Op::Fill(_) | Op::Broadcast(_))) {
             let results = self.node(&mut values, node).map_err(|error| error.at(node.origin))?;
             for (&result, mut name) in node.results.iter().zip(results) {
@@ -61,14 +64,15 @@ impl Builder<'_> {
                 values.names[result] = Some(name);
             }
         }
-        Ok(block.results.iter().map(|&result| self.whole(&mut values, result)).collect())
+        Ok(block.results.iter().map(|&result| self.whole(&mut values, result)).collect_dyn())
     }
 
     fn whole(&mut self, values: &mut Values<'_>, value: Value) -> String {
         if let Some(known) = &values.names[value] {
             return known.clone();
         }
-        let (node, ty) = (values.producers[value].expect("a parameter has a name"), &values.block.types[value]);
+        let node = values.producers[value].expect("a parameter has a name");
+        let ty = &values.block.types[value];
         let small = if let Op::Fill(fill) = &node.op {
             self.scalar(ty.dtype(), fill.value)
         } else {
@@ -78,21 +82,22 @@ impl Builder<'_> {
     }
 
     fn node(&mut self, values: &mut Values<'_>, node: &Node) -> Result<Vec<String>> {
-        let (block, refusal) =
-            (values.block, || error!(Unsupported, "{} has no ONNX form", node.origin.title(node.op.name())));
+        let block = values.block;
+        let refusal = || error!(Unsupported, "{} has no ONNX form", node.origin.title(node.op.name()));
         let operands = match node.op {
             Op::Binary(_) | Op::Compare(_) | Op::Select(_) => loosened(block, &values.producers, node),
-            _ => node.operands.iter().copied().map(Loose::Value).collect(),
+            _ => node.operands.iter().copied().map(Loose::Value).collect_dyn(),
         };
         let name = |operand| match operand {
             Loose::Value(value) => self.whole(values, value),
             Loose::Number(fill) => self.scalar(fill.ty.dtype(), fill.value),
         };
-        let owned: Vec<String> = operands.into_iter().map(name).collect();
+        let owned: Vec<String> = operands.into_iter().map(name).collect_dyn();
         if let Op::While(looped) = &node.op {
-            return self.steered(looped, owned);
+            return self.data_dependent_loop(looped, owned);
         }
-        let (x, types): (Vec<&str>, _) = (owned.iter().map(String::as_str).collect(), block.types_of(&node.operands));
+        let (x, types): (Vec<&str>, _) =
+            (owned.iter().map(String::as_str).collect_dyn(), block.types_of(&node.operands));
         let (ty, dtype) = (&block.types[node.results[0]], types.first().map_or(DType::I64, |ty| ty.dtype()));
         if types.iter().chain([&ty]).any(|ty| ty.dtype() == DType::Complex64) {
             return Err(refusal().note("it is of complex numbers"));
@@ -149,19 +154,21 @@ impl Builder<'_> {
             }
             Op::Scatter(_) => self.scatter([x[0], x[1], x[2]], [types[1], ty], "none"),
             Op::ScatterAdd(_) => {
-                let (zero, terms) = (self.number(dtype.widened(), 0.0), self.cast(x[0], dtype, dtype.widened()));
+                let zero = self.number(dtype.widened(), 0.0);
+                let terms = self.cast(x[0], dtype, dtype.widened());
                 let zeros = self.expand(&zero, ty.shape());
                 let sums = self.scatter([&zeros, x[1], &terms], [types[1], ty], "add");
                 self.cast(&sums, dtype.widened(), dtype)
             }
             Op::OneHot(op) => {
-                let (indices, classes) = (self.cast(x[0], dtype, DType::I64), self.range(&op.classes));
+                let indices = self.cast(x[0], dtype, DType::I64);
+                let classes = self.range(&op.classes);
                 let column = self.reshape(&indices, ty.with_dim(ty.rank() - 1, 1).shape());
                 self.add("Equal", &[&column, &classes])
             }
             Op::ArgSort(_) => {
-                let (keys, count) =
-                    (self.cast(x[0], dtype, comparable(dtype)), self.shape(&ty.shape()[ty.rank() - 1..]));
+                let keys = self.cast(x[0], dtype, comparable(dtype));
+                let count = self.shape(&ty.shape()[ty.rank() - 1..]);
                 self.add_many("TopK", &[&keys, &count], vec![int("largest", 0)], 2).remove(1)
             }
             Op::ArgMax(op) => {
@@ -170,7 +177,8 @@ impl Builder<'_> {
             }
             Op::Reduce(reduce) => {
                 let op = if reduce.reduction == Reduction::Sum { "ReduceSum" } else { "ReduceMax" };
-                let (terms, axes) = (self.cast(x[0], dtype, comparable(dtype)), self.list(&reduce.axes));
+                let terms = self.cast(x[0], dtype, comparable(dtype));
+                let axes = self.list(&reduce.axes);
                 let mut total = self.add_with(op, &[&terms, &axes], vec![int("keepdims", u8::from(reduce.keep))]);
                 if dtype == DType::Bool {
                     total = self.add("Relu", &[&total]);
@@ -180,8 +188,8 @@ impl Builder<'_> {
             Op::Cumulative(op) => {
                 self.names.needs_recent_opset.set(self.names.needs_recent_opset.get() || op.multiplies);
                 let axis = self.number(DType::I64, op.axis as f64);
-                let (terms, name) =
-                    (self.cast(x[0], dtype, comparable(dtype)), if op.multiplies { "CumProd" } else { "CumSum" });
+                let terms = self.cast(x[0], dtype, comparable(dtype));
+                let name = if op.multiplies { "CumProd" } else { "CumSum" };
                 let totals = self.add_with(name, &[&terms, &axis], vec![int("reverse", u8::from(op.reverse))]);
                 self.cast(&totals, comparable(dtype), dtype)
             }
@@ -189,11 +197,11 @@ impl Builder<'_> {
                 self.add_with(if op.log { "LogSoftmax" } else { "Softmax" }, &x, vec![int("axis", op.axis)])
             }
             Op::Normalize(op) => return Ok(self.normalize(op, x[0], ty)),
-            Op::MatMul(product) => {
+            Op::MatMul(matmul) => {
                 let order = (0..ty.rank() - 2).chain([ty.rank() - 1, ty.rank() - 2]);
-                let [a, b] = [(x[0], product.transpose_left), (x[1], product.right == RightLayout::Transposed)].map(
-                    |(x, turns)| {
-                        if turns {
+                let [a, b] = [(x[0], matmul.transpose_left), (x[1], matmul.right == RightLayout::Transposed)].map(
+                    |(x, is_transposed)| {
+                        if is_transposed {
                             self.add_with("Transpose", &[x], vec![ints("perm", order.clone())])
                         } else {
                             x.to_owned()
@@ -201,8 +209,8 @@ impl Builder<'_> {
                     },
                 );
                 let [a, b] = [a, b].map(|x| self.cast(&x, dtype, comparable(dtype)));
-                let product = self.add("MatMul", &[&a, &b]);
-                self.cast(&product, comparable(dtype), dtype)
+                let result = self.add("MatMul", &[&a, &b]);
+                self.cast(&result, comparable(dtype), dtype)
             }
             Op::Conv(conv) => self.conv(conv, &x, types[1]).ok_or_else(refusal)?,
             Op::WindowPool(pool) if pool.reduction == Reduction::Sum => {
@@ -260,10 +268,11 @@ impl Builder<'_> {
                 let [is_below, is_left, is_level] =
                     [("Less", a), ("Less", b), ("Equal", a)].map(|(op, x)| self.add(op, &[x, &zero]));
                 let ratio = self.add("Div", &x);
-                let (slope, turn) =
-                    (self.add("Where", &[&is_level, &zero, &ratio]), self.add("Where", &[&is_below, &down, &up]));
-                let (angle, turn) = (self.add("Atan", &[&slope]), self.add("Where", &[&is_left, &turn, &zero]));
-                self.add("Add", &[&angle, &turn])
+                let slope = self.add("Where", &[&is_level, &zero, &ratio]);
+                let half_turn = self.add("Where", &[&is_below, &down, &up]);
+                let angle = self.add("Atan", &[&slope]);
+                let half_turn = self.add("Where", &[&is_left, &half_turn, &zero]);
+                self.add("Add", &[&angle, &half_turn])
             }
             _ => self.add(&format!("{op:?}"), &x),
         }
@@ -276,14 +285,17 @@ impl Builder<'_> {
         [of_indices, ty]: [&Type; 2],
         reduction: &'static str,
     ) -> String {
-        let (flat, indices) = (ty.with_dim(0, of_indices.count()), self.cast(indices, of_indices.dtype(), DType::I64));
+        let flat = ty.with_dim(0, of_indices.count());
+        let indices = self.cast(indices, of_indices.dtype(), DType::I64);
         let column = self.reshape(&indices, &[vec![of_indices.count()], vec![Dim::ONE; ty.rank() - 1]].concat());
-        let (indices, rows) = (self.expand(&column, flat.shape()), self.reshape(rows, flat.shape()));
+        let indices = self.expand(&column, flat.shape());
+        let rows = self.reshape(rows, flat.shape());
         self.add_with("ScatterElements", &[table, &indices, &rows], vec![text("reduction", reduction)])
     }
 
     fn normalize(&mut self, op: &Normalize, x: &str, ty: &Type) -> Vec<String> {
-        let (one, row) = (self.number(ty.dtype(), 1.0), &ty.shape()[op.axis..]);
+        let one = self.number(ty.dtype(), 1.0);
+        let row = &ty.shape()[op.axis..];
         if ty.dtype() == DType::F32 && matches!(row, [size] if size.fixed() > Some(0)) {
             let gain = self.expand(&one, row);
             let mut results =
@@ -291,7 +303,8 @@ impl Builder<'_> {
             results.remove(1);
             return results;
         }
-        let (axes, epsilon) = (self.list(&[op.axis]), self.number(ty.dtype(), op.epsilon.real()));
+        let axes = self.list(&[op.axis]);
+        let epsilon = self.number(ty.dtype(), op.epsilon.real());
         let mean = self.add("ReduceMean", &[x, &axes]);
         let centred = self.add("Sub", &[x, &mean]);
         let steps = [("Mul", &centred), ("ReduceMean", &axes), ("Add", &epsilon)];

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use super::node::{Item, Node};
 use super::survey::{function_of, standard_version};
 use super::{ops, proto, tensor};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::formats::build::Known;
 use crate::ir::Guard;
@@ -90,12 +91,12 @@ impl<'a, 'g> Importer<'a, 'g> {
 
     fn node(&self, frame: &Frame<'_, 'a, 'g>, node: &'a proto::Node) -> Result<Vec<Item<'g>>> {
         let inputs = node.inputs.iter().map(|name| if name.is_empty() { Ok(Item::Absent) } else { frame.get(name) });
-        let inputs = inputs.collect::<Result<Vec<_>>>()?;
+        let inputs = inputs.collect_dyn::<Result<Vec<_>>>()?;
         let resolve = |attribute: &'a proto::Attribute| match attribute.reference.as_str() {
             "" => Some((attribute.name.as_str(), attribute)),
             reference => frame.attributes.iter().find(|it| it.0 == reference).map(|it| (attribute.name.as_str(), it.1)),
         };
-        let mut attributes: Vec<_> = node.attributes.iter().filter_map(resolve).collect();
+        let mut attributes: Vec<_> = node.attributes.iter().filter_map(resolve).collect_dyn();
         let Some(function) = function_of(self.model, node) else {
             let row = ops::find(&node.op).expect("the survey has found all ops");
             // What a function's caller has chosen is known only now.
@@ -105,13 +106,15 @@ impl<'a, 'g> Importer<'a, 'g> {
             let node = Node { importer: self, frame, inputs, attributes, outputs: &node.outputs };
             return self.g.at(self.g.origin().part_of(row.name), || (row.build)(&node));
         };
-        attributes.extend(function.defaults.iter().map(|default| (default.name.as_str(), default)));
+        attributes.extend(function.defaults.iter().map(|default| (default.name.as_str(), default)).as_dyn());
         let opset = standard_version(&function.opsets).unwrap_or(frame.opset);
         let mut inner = Frame { attributes, opset, depth: frame.depth + 1, ..self.top_frame() };
         let given = inputs.into_iter().chain(std::iter::repeat(Item::Absent));
-        function.inputs.iter().zip(given).for_each(|(name, item)| inner.define(name, item));
+        for (name, item) in function.inputs.iter().zip(given) {
+            inner.define(name, item);
+        }
         self.nodes(&mut inner, &function.nodes, false)?;
-        function.outputs.iter().map(|name| inner.get(name)).collect()
+        function.outputs.iter().map(|name| inner.get(name)).collect_dyn()
     }
 
     /// Builds a graph that is an attribute, and gives its outputs.
@@ -128,10 +131,12 @@ impl<'a, 'g> Importer<'a, 'g> {
             graph.inputs.len(),
             inputs.len()
         );
-        let (attributes, depth) = (outer.attributes.clone(), outer.depth + 1);
+        let attributes = outer.attributes.clone();
+        let depth = outer.depth + 1;
         let mut frame = Frame { outer: Some(outer), attributes, depth, opset: outer.opset, ..self.top_frame() };
         for stored in &graph.initializers {
-            let (name, value) = (&stored.name, tensor::read(stored, self.folder)?);
+            let name = &stored.name;
+            let value = tensor::read(stored, self.folder)?;
             // Another graph may use the name for something else.
             let is_later =
                 || self.model.graph.iter().flat_map(|top| &top.nodes).any(|node| node.outputs.contains(name));
@@ -142,8 +147,10 @@ impl<'a, 'g> Importer<'a, 'g> {
                 if is_weight { super::parameter(self.g, name, &value) } else { self.g.constant(&value) }.into(),
             );
         }
-        graph.inputs.iter().zip(inputs).for_each(|(input, item)| frame.define(&input.name, item));
+        for (input, item) in graph.inputs.iter().zip(inputs) {
+            frame.define(&input.name, item);
+        }
         self.nodes(&mut frame, &graph.nodes, false)?;
-        graph.outputs.iter().map(|output| frame.get(&output.name)).collect()
+        graph.outputs.iter().map(|output| frame.get(&output.name)).collect_dyn()
     }
 }

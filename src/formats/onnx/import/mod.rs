@@ -14,6 +14,7 @@ use prost::bytes::Bytes;
 
 use self::graph::Importer;
 use super::{proto, tensor};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::exec::Scope;
 use crate::formats::Model;
@@ -66,7 +67,8 @@ impl Import {
     /// Reads a file. External data must be inside its folder.
     #[track_caller]
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
-        let (path, origin) = (path.as_ref(), Origin::caller());
+        let path = path.as_ref();
+        let origin = Origin::caller();
         crate::data::files::whole::take(path, |bytes| self.read(bytes.into(), Some(&tensor::Folder::of(path)), origin))
     }
 
@@ -86,7 +88,7 @@ impl Import {
                 .map(|it| (stored.name.clone(), it))
                 .map_err(|e| e.context(format_args!("initializer `{}`", stored.name)))
         };
-        let initializers = graph.initializers.iter().map(named).collect::<Result<Vec<_>>>()?;
+        let initializers = graph.initializers.iter().map(named).collect_dyn::<Result<Vec<_>>>()?;
         let inputs = || graph.inputs.iter().map(|input| input.name.as_str());
         if let Some(name) = self.bound.keys().find(|name| !inputs().any(|input| input == *name)) {
             return Err(crate::Error::unknown_name("input", name, inputs()));
@@ -95,7 +97,8 @@ impl Import {
         // What turns out to set a shape is a constant the next time round.
         let mut constants = self.bound.clone();
         let mut program = loop {
-            let (mut program, mut place) = (Program::new(), None);
+            let mut program = Program::new();
+            let mut place = None;
             let demanded = program.guard(|g| {
                 let importer = Importer::new(g, &model, folder);
                 g.at(origin, || {
@@ -111,19 +114,21 @@ impl Import {
             constants.extend(
                 demanded
                     .iter()
-                    .filter_map(|name| Some((name.clone(), self.examples.find(name).or(stored(name))?.clone()))),
+                    .filter_map(|name| Some((name.clone(), self.examples.find(name).or(stored(name))?.clone())))
+                    .as_dyn(),
             );
             if constants.len() == known {
                 break program;
             }
         };
         let interface = &mut std::sync::Arc::make_mut(&mut program.graph).interface;
-        interface.outputs = graph.outputs.iter().map(|output| output.name.clone()).collect();
-        interface.frozen =
-            weights::untrained(graph, &initializers).filter(|name| interface.declarations.contains_key(name)).collect();
+        interface.outputs = graph.outputs.iter().map(|output| output.name.clone()).collect_dyn();
+        interface.frozen = weights::untrained(graph, &initializers)
+            .filter(|name| interface.declarations.contains_key(name))
+            .collect_dyn();
         let mut imported = Model::with_initial_values(program);
         let metadata = model.metadata.iter().filter(|pair| !pair.key.starts_with("rillgraph."));
-        imported.metadata = metadata.map(|pair| (pair.key.clone(), pair.value.clone())).collect();
+        imported.metadata = metadata.map(|pair| (pair.key.clone(), pair.value.clone())).collect_dyn();
         Ok(imported)
     }
 
@@ -134,10 +139,12 @@ impl Import {
         initializers: &'a [(String, Tensor)],
         constants: &BTreeMap<String, Tensor>,
     ) -> Result<()> {
-        let (g, mut frame) = (importer.g, importer.top_frame());
+        let g = importer.g;
+        let mut frame = importer.top_frame();
         let is_stored = |name: &str| initializers.iter().any(|it| it.0 == name);
         for input in graph.inputs.iter().filter(|input| !is_stored(&input.name)) {
-            let (name, example) = (&input.name, constants.get(&input.name).or(self.examples.find(&input.name)));
+            let name = &input.name;
+            let example = constants.get(&input.name).or(self.examples.find(&input.name));
             let ty = input_type(input, example).map_err(|error| error.context(format_args!("input `{name}`")))?;
             let fits = |value: &&Tensor| value.dtype() == ty.dtype() && ty.may_have_shape(Type::of(value).shape());
             let var = match constants.get(name) {
@@ -184,7 +191,7 @@ fn input_type(input: &proto::ValueInfo, example: Option<&Tensor>) -> Result<Type
     let ty =
         input.tensor_type().ok_or_else(|| error!(Unsupported, "sequences, maps and optionals are not supported"))?;
     let symbol = |name: &str| {
-        let name: String = name.chars().map(|c| if c.is_alphanumeric() { c } else { '_' }).collect();
+        let name: String = name.chars().map(|c| if c.is_alphanumeric() { c } else { '_' }).collect_dyn();
         let is_plain = name.starts_with(|c: char| c.is_alphabetic() || c == '_') && name != "active";
         Dim::from(Atom::Symbol(if is_plain { name } else { format!("_{name}") }.into()))
     };
@@ -200,7 +207,7 @@ fn input_type(input: &proto::ValueInfo, example: Option<&Tensor>) -> Result<Type
                 }
                 _ => symbol(&format!("{}_{axis}", input.name)),
             })
-            .collect(),
+            .collect_dyn(),
         (None, Some(example)) => Type::of(example).shape().to_vec(),
         (None, None) => {
             return Err(error!(Unsupported, "its rank is not given").hint("give an example with `bind_as_needed`"));

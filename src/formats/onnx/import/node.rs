@@ -1,8 +1,9 @@
 //! A node as its builder function sees it.
 
 use super::graph::{Frame, Importer};
-use super::proto::{Attribute, Graph, Holds};
+use super::proto::{Attribute, AttributeType, Graph};
 use super::tensor;
+use crate::erased::IteratorExt;
 use crate::error::{Result, error};
 use crate::formats::build::{Known, axis_of};
 use crate::ir::{Dim, Guard, Var};
@@ -53,7 +54,7 @@ impl<'g> Outputs<'g> for Item<'g> {
 
 impl<'g, T: Into<Item<'g>>> Outputs<'g> for Vec<T> {
     fn items(self) -> Vec<Item<'g>> {
-        self.into_iter().map(Into::into).collect()
+        self.into_iter().map(Into::into).collect_dyn()
     }
 }
 
@@ -94,7 +95,7 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
     }
 
     pub(super) fn first<const N: usize>(&self) -> Result<[Var<'g>; N]> {
-        let first = (0..N).map(|index| self.x(index)).collect::<Result<Vec<_>>>()?;
+        let first = (0..N).map(|index| self.x(index)).collect_dyn::<Result<Vec<_>>>()?;
         Ok(std::array::from_fn(|index| first[index]))
     }
 
@@ -107,7 +108,7 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
     }
 
     pub(super) fn all(&self) -> Result<Vec<Var<'g>>> {
-        self.inputs.iter().map(Item::tensor).collect()
+        self.inputs.iter().map(Item::tensor).collect_dyn()
     }
 
     pub(super) fn list(&self, index: usize) -> Result<Vec<Var<'g>>> {
@@ -148,16 +149,16 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
         axis_of(x.ty().rank(), self.int("axis").unwrap_or(default))
     }
 
-    fn attribute(&self, name: &str, holds: Holds) -> Option<&'a Attribute> {
+    fn attribute(&self, name: &str, expected: AttributeType) -> Option<&'a Attribute> {
         let (_, attribute) = self.attributes.iter().find(|it| it.0 == name)?;
-        if attribute.holds != holds as i32 {
-            self.g().fail(error!(Format, "the attribute `{name}` is not of the type {holds:?}"));
+        if attribute.attribute_type != expected as i32 {
+            self.g().fail(error!(Format, "the attribute `{name}` is not of the type {expected:?}"));
         }
         Some(attribute)
     }
 
     pub(super) fn int(&self, name: &str) -> Option<i64> {
-        self.attribute(name, Holds::Int).map(Attribute::int)
+        self.attribute(name, AttributeType::Int).map(Attribute::int)
     }
 
     pub(super) fn flag(&self, name: &str, default: bool) -> bool {
@@ -169,7 +170,7 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
     }
 
     pub(super) fn float(&self, name: &str) -> Option<f64> {
-        self.attribute(name, Holds::Float).map(|attribute| attribute.float().into())
+        self.attribute(name, AttributeType::Float).map(|attribute| attribute.float().into())
     }
 
     pub(super) fn epsilon(&self) -> f64 {
@@ -177,36 +178,36 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
     }
 
     pub(super) fn ints(&self, name: &str) -> Option<&'a [i64]> {
-        self.attribute(name, Holds::Ints).map(|attribute| &attribute.ints[..])
+        self.attribute(name, AttributeType::Ints).map(|attribute| &attribute.ints[..])
     }
 
     pub(super) fn floats(&self, name: &str) -> Option<&'a [f32]> {
-        self.attribute(name, Holds::Floats).map(|attribute| &attribute.floats[..])
+        self.attribute(name, AttributeType::Floats).map(|attribute| &attribute.floats[..])
     }
 
     /// Empty if there is none.
     pub(super) fn text(&self, name: &str) -> &'a str {
-        self.attribute(name, Holds::String)
+        self.attribute(name, AttributeType::String)
             .map_or("", |attribute| std::str::from_utf8(&attribute.string).unwrap_or("?"))
     }
 
     pub(super) fn texts(&self, name: &str) -> Option<Vec<&'a str>> {
         Some(
-            self.attribute(name, Holds::Strings)?
+            self.attribute(name, AttributeType::Strings)?
                 .strings
                 .iter()
                 .map(|text| std::str::from_utf8(text).unwrap_or("?"))
-                .collect(),
+                .collect_dyn(),
         )
     }
 
     pub(super) fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
-        let stored = self.attribute(name, Holds::Tensor).and_then(|attribute| attribute.tensor.as_ref());
+        let stored = self.attribute(name, AttributeType::Tensor).and_then(|attribute| attribute.tensor.as_ref());
         stored.map(|stored| tensor::read(stored, self.importer.folder)).transpose()
     }
 
     pub(super) fn graph(&self, name: &str) -> Result<&'a Graph> {
-        self.required(name, self.attribute(name, Holds::Graph).and_then(|attribute| attribute.graph.as_ref()))
+        self.required(name, self.attribute(name, AttributeType::Graph).and_then(|attribute| attribute.graph.as_ref()))
     }
 
     pub(super) fn required<T>(&self, name: &str, value: Option<T>) -> Result<T> {
@@ -223,17 +224,23 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
         crate::formats::build::counts(self.ints(name).unwrap_or_default())
     }
 
-    /// Builds with halves as f32, so that they are rounded only at the end.
+    /// Builds with half-precision inputs cast to f32, so that results are rounded only at the end.
     pub(super) fn widened<T: Outputs<'g>>(
         &self,
         build: impl FnOnce(&Node<'_, 'a, 'g>) -> Result<T>,
     ) -> Result<Vec<Item<'g>>> {
-        let (dtype, convert) = (self.x(0)?.dtype(), |item: &Item<'g>, from, to| match item {
-            Item::Tensor(var) if var.dtype() == from => var.cast(to).into(),
-            other => other.clone(),
-        });
-        let inputs = self.inputs.iter().map(|item| convert(item, dtype, dtype.widened())).collect();
+        let dtype = self.x(0)?.dtype();
+        let inputs = cast_items(&self.inputs, dtype, dtype.widened());
         let outputs = build(&Node { inputs, attributes: self.attributes.clone(), ..*self })?.items();
-        Ok(outputs.iter().map(|item| convert(item, dtype.widened(), dtype)).collect())
+        Ok(cast_items(&outputs, dtype.widened(), dtype))
     }
+}
+
+/// Casts the tensors of dtype `from` among `items`, and copies the rest.
+fn cast_items<'g>(items: &[Item<'g>], from: DType, to: DType) -> Vec<Item<'g>> {
+    let cast = |item: &Item<'g>| match item {
+        Item::Tensor(var) if var.dtype() == from => var.cast(to).into(),
+        other => other.clone(),
+    };
+    items.iter().map(cast).collect_dyn()
 }

@@ -27,8 +27,8 @@ struct Survey<'a> {
 }
 
 pub(super) fn survey(model: &proto::Model, graph: &proto::Graph) -> Result<()> {
-    let (mut survey, opset) =
-        (Survey { model, lacking: Lacking::default(), called: Vec::new() }, standard_version(&model.opsets));
+    let mut survey = Survey { model, lacking: Lacking::default(), called: Vec::new() };
+    let opset = standard_version(&model.opsets);
     survey.graph(graph, opset);
     for index in 0.. {
         let Some(function) = survey.called.get(index) else { break };
@@ -45,19 +45,24 @@ impl<'a> Survey<'a> {
     }
 
     fn graph(&mut self, graph: &'a proto::Graph, opset: Option<i64>) {
-        graph.sparse_initializers.iter().for_each(|_| self.lacking.add("a sparse initializer".to_owned()));
-        graph.initializers.iter().for_each(|stored| self.dtype(stored.dtype.into(), "an initializer"));
+        for _ in graph.sparse_initializers.iter() {
+            self.lacking.add("a sparse initializer".to_owned());
+        }
+        for stored in graph.initializers.iter() {
+            self.dtype(stored.dtype.into(), "an initializer");
+        }
         let declared = graph.inputs.iter().filter_map(proto::ValueInfo::tensor_type).filter(|ty| ty.dtype != 0);
-        declared.for_each(|ty| self.dtype(ty.dtype.into(), "an input"));
+        for ty in declared {
+            self.dtype(ty.dtype.into(), "an input");
+        }
         self.nodes(&graph.nodes, opset);
     }
 
     fn nodes(&mut self, nodes: &'a [proto::Node], opset: Option<i64>) {
         for node in nodes {
-            node.attributes
-                .iter()
-                .filter_map(|attribute| attribute.graph.as_ref())
-                .for_each(|graph| self.graph(graph, opset));
+            for graph in node.attributes.iter().filter_map(|attribute| attribute.graph.as_ref()) {
+                self.graph(graph, opset);
+            }
             let op = &node.op;
             match (function_of(self.model, node), ops::find(op).filter(|_| is_standard(&node.domain)), opset) {
                 (Some(function), ..) => {
@@ -71,7 +76,9 @@ impl<'a> Survey<'a> {
                         .extend((!self.called.iter().any(|&known| std::ptr::eq(known, function))).then_some(function));
                 }
                 (_, Some(row), Some(opset)) if (ops::oldest_opset(op)..=NEWEST).contains(&opset) => {
-                    node.attributes.iter().for_each(|attribute| self.attribute(row, attribute));
+                    for attribute in &node.attributes {
+                        self.attribute(row, attribute);
+                    }
                 }
                 (_, Some(_), opset) => self.lacking.add(format!("the op {op} of opset {}", opset.unwrap_or(0))),
                 (_, None, _) if node.domain.is_empty() => self.lacking.add(format!("the op {op}")),
@@ -81,13 +88,15 @@ impl<'a> Survey<'a> {
     }
 
     fn attribute(&mut self, row: &ops::Row, attribute: &proto::Attribute) {
-        let (op, name) = (row.name, attribute.name.as_str());
+        let op = row.name;
+        let name = attribute.name.as_str();
         row.lacks(name, attribute).into_iter().for_each(|lacking| self.lacking.add(lacking));
-        attribute.tensor.iter().for_each(|stored| self.dtype(stored.dtype.into(), op));
-        attribute
-            .int
-            .iter()
-            .filter(|&&code| code != 0 && matches!(name, "to" | "dtype" | "output_dtype"))
-            .for_each(|&code| self.dtype(code, op));
+        for stored in attribute.tensor.iter() {
+            self.dtype(stored.dtype.into(), op);
+        }
+        for &code in attribute.int.iter().filter(|&&code| code != 0 && matches!(name, "to" | "dtype" | "output_dtype"))
+        {
+            self.dtype(code, op);
+        }
     }
 }

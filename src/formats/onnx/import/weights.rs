@@ -3,6 +3,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::proto;
+use crate::erased::IteratorExt;
 use crate::tensor::Tensor;
 
 /// The initializers that look like scalars, masks or running statistics.
@@ -11,14 +12,14 @@ pub(super) fn untrained<'a>(
     initializers: &'a [(String, Tensor)],
 ) -> impl Iterator<Item = String> {
     let copies = graph.nodes.iter().filter(|node| node.op == "Identity");
-    let originals: FxHashMap<_, _> = copies.flat_map(|node| node.outputs.iter().zip(&node.inputs)).collect();
+    let originals: FxHashMap<_, _> = copies.flat_map(|node| node.outputs.iter().zip(&node.inputs)).collect_dyn();
     let operands = |places: fn(&str) -> std::ops::Range<usize>| -> FxHashSet<&str> {
         graph
             .nodes
             .iter()
             .flat_map(|node| places(&node.op).filter_map(|place| node.inputs.get(place)))
             .map(|name| originals.get(name).copied().unwrap_or(name).as_str())
-            .collect()
+            .collect_dyn()
     };
     let statistics = operands(|op| if op == "BatchNormalization" { 3..5 } else { 0..0 });
     let weights = operands(|op| match op {

@@ -7,6 +7,7 @@ use indexmap::IndexMap;
 
 use super::python::{self, Expr, Names, args, joined, tuple};
 use super::weights::Weights;
+use crate::erased::{IteratorExt, SliceExt};
 use crate::error::Result;
 use crate::ir::ops::{Control, While, Yield};
 use crate::ir::{Atom, Block, Dim, Function, Node, Op, PerValue, Type, Value};
@@ -39,7 +40,7 @@ impl Writer {
 
     /// Those that read the sizes of the inputs.
     pub(super) fn size_statements(&self) -> Vec<String> {
-        self.fed.iter().filter_map(|(dim, source)| Some(format!("{} = {source}", self.sizes.get(dim)?))).collect()
+        self.fed.iter().filter_map(|(dim, source)| Some(format!("{} = {source}", self.sizes.get(dim)?))).collect_dyn()
     }
 
     fn atom(&mut self, atom: &Atom) -> Expr {
@@ -47,7 +48,7 @@ impl Writer {
             let dim = Dim::from(atom.clone());
             return Expr::atom(self.sizes.entry(dim).or_insert_with_key(|dim| self.names.fresh(&dim.to_string())));
         };
-        let sizes: Vec<_> = dims.iter().map(|dim| self.size(dim)).collect();
+        let sizes: Vec<_> = dims.iter().map(|dim| self.size(dim)).collect_dyn();
         match function {
             Function::Quotient => sizes[0].infix("//", &sizes[1]),
             Function::Min => Expr::call("min", sizes.iter().map(Expr::to_string)),
@@ -59,7 +60,7 @@ impl Writer {
 
     pub(super) fn size(&mut self, dim: &Dim) -> Expr {
         let mut terms = dim.terms();
-        terms.sort_by_key(|term| (term.coefficient < 0, term.factors.is_empty()));
+        terms.sort_dyn_by_key(|term| (term.coefficient < 0, term.factors.is_empty()));
         let total = terms.iter().fold(None, |total: Option<Expr>, term| {
             let number = Some(term.coefficient.unsigned_abs()).filter(|&it| it != 1 || term.factors.is_empty());
             let factors = number.map(Expr::atom).into_iter().chain(term.factors.iter().map(|atom| self.atom(atom)));
@@ -107,7 +108,9 @@ impl<'w, 'a> Body<'w, 'a> {
         statistics: &'a [Value],
     ) -> Self {
         let mut readers = block.table(0);
-        block.nodes.iter().flat_map(|node| &node.operands).chain(&block.results).for_each(|&value| readers[value] += 1);
+        for &value in block.nodes.iter().flat_map(|node| &node.operands).chain(&block.results) {
+            readers[value] += 1;
+        }
         Self {
             writer,
             block,
@@ -124,7 +127,9 @@ impl<'w, 'a> Body<'w, 'a> {
     /// The statements, and a variable for each result.
     pub(super) fn write(mut self, params: Vec<Expr>) -> Result<(Vec<String>, Vec<Expr>)> {
         let block = self.block;
-        block.results.iter().for_each(|&result| self.uses[result] += 2);
+        for &result in &block.results {
+            self.uses[result] += 2;
+        }
         for node in block.nodes.iter().rev() {
             match node.op {
                 Op::While(_) => node.operands.iter().for_each(|&operand| self.uses[operand] += 2),
@@ -132,14 +137,16 @@ impl<'w, 'a> Body<'w, 'a> {
             }
         }
         let written = self.written.insert(block.table(None));
-        block.params.iter().zip(params).for_each(|(&param, expr)| written[param] = Some(expr));
+        for (&param, expr) in block.params.iter().zip(params) {
+            written[param] = Some(expr);
+        }
         for node in &block.nodes {
             match &node.op {
-                Op::While(looped) => self.steered(node, looped)?,
+                Op::While(looped) => self.data_dependent_loop(node, looped)?,
                 _ => self.node(node)?,
             }
         }
-        let results = block.results.iter().map(|&result| self.held(result)).collect();
+        let results = block.results.iter().map(|&result| self.held(result)).collect_dyn();
         Ok((self.lines, results))
     }
 
@@ -177,7 +184,9 @@ impl<'w, 'a> Body<'w, 'a> {
     }
 
     fn define(&mut self, value: Value, expr: Expr) {
-        self.written.iter_mut().for_each(|written| written[value] = Some(expr.clone()));
+        for written in self.written.iter_mut() {
+            written[value] = Some(expr.clone());
+        }
     }
 
     fn node(&mut self, node: &'a Node) -> Result<()> {
@@ -206,11 +215,12 @@ impl<'w, 'a> Body<'w, 'a> {
     }
 
     /// A `while` or an `if`, whose results are variables that its body assigns or appends to.
-    fn steered(&mut self, node: &Node, looped: &While) -> Result<()> {
+    fn data_dependent_loop(&mut self, node: &Node, looped: &While) -> Result<()> {
         let (mut params, body): (Vec<_>, _) =
-            (node.operands.iter().map(|&operand| self.get(operand)).collect(), &looped.body);
-        let variables: Vec<_> = node.results.iter().map(|&result| Expr::atom(self.variable(result))).collect();
-        let (mut carried, mut stacked) = (Vec::new(), Vec::new());
+            (node.operands.iter().map(|&operand| self.get(operand)).collect_dyn(), &looped.body);
+        let variables: Vec<_> = node.results.iter().map(|&result| Expr::atom(self.variable(result))).collect_dyn();
+        let mut carried = Vec::new();
+        let mut stacked = Vec::new();
         for (index, (variable, how)) in variables.iter().zip(&looped.yields).enumerate() {
             self.define(node.results[index], variable.clone());
             if let Yield::Carry(operand) = *how {
@@ -222,17 +232,20 @@ impl<'w, 'a> Body<'w, 'a> {
             }
         }
         let rounds = (looped.span.control == Control::While).then(|| self.writer.size(&looped.span.count));
-        self.lines.extend(rounds.iter().map(|rounds| format!("{rounds} = 0")));
+        self.lines.extend(rounds.iter().map(|rounds| format!("{rounds} = 0")).as_dyn());
         self.lines.push(format!("{} {}:", if rounds.is_some() { "while" } else { "if" }, params[0]));
 
         let (mut lines, results) = Body::new(self.writer, body, &body.table(None), &[]).write(params)?;
-        lines.extend(stacked.iter().map(|&index| variables[index].method("append", args![results[index]]).to_string()));
+        lines.extend(
+            stacked.iter().map(|&index| variables[index].method("append", args![results[index]]).to_string()).as_dyn(),
+        );
         let [targets, values] = [&variables, &results].map(|all| joined(carried.iter().map(|&index| &all[index])));
         lines.push(if carried.is_empty() { "pass".to_owned() } else { format!("{targets} = {values}") });
-        lines.extend(rounds.iter().map(|rounds| format!("{rounds} += 1")));
-        self.lines.extend(lines.into_iter().map(|line| format!("    {line}")));
+        lines.extend(rounds.iter().map(|rounds| format!("{rounds} += 1")).as_dyn());
+        self.lines.extend(lines.into_iter().map(|line| format!("    {line}")).as_dyn());
         for index in stacked {
-            let (list, ty) = (&variables[index], &self.block.types[node.results[index]]);
+            let list = &variables[index];
+            let ty = &self.block.types[node.results[index]];
             let empty = format!("torch.empty({}, dtype={})", self.writer.shape(ty.shape()), python::dtype(ty.dtype()));
             self.lines.push(format!("{list} = torch.stack({list}) if {list} else {empty}"));
         }

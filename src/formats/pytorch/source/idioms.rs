@@ -5,6 +5,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use super::body::Body;
 use super::ops::{keyword, over};
 use super::python::{Expr, args, tuple};
+use crate::erased::IteratorExt;
 use crate::formats::dense::{Loose, loosened};
 use crate::ir::ops::{Binary, Compare, Distribution, MatMul, Normalize, Reduction, RightLayout, Select, Unary};
 use crate::ir::{Dim, Node, Op, Value};
@@ -68,18 +69,17 @@ impl<'a> Body<'_, 'a> {
         self.ty(vector).rank() == 1 && self.ty(x).shape().ends_with(self.ty(vector).shape())
     }
 
-    /// A product with a matrix, whose rows may have been several axes, and any bias.
+    /// Recognises a linear layer: a matmul with a matrix, whose rows may have been flattened from several axes, and any bias.
     fn linear(&mut self, node: &'a Node) -> Option<Expr> {
         let biased = self.pair(node, Binary::Add).filter(|&[y, bias]| self.is_row_of(bias, y));
         let top = biased.map_or(Some(node), |[y, _]| self.inner(y))?;
-        let product = if matches!(top.op, Op::Reshape(_)) { self.inner(top.operands[0])? } else { top };
-        let (Op::MatMul(MatMul { transpose_left: false, right }), &[rows, weight]) =
-            (&product.op, &product.operands[..])
+        let matmul = if matches!(top.op, Op::Reshape(_)) { self.inner(top.operands[0])? } else { top };
+        let (Op::MatMul(MatMul { transpose_left: false, right }), &[rows, weight]) = (&matmul.op, &matmul.operands[..])
         else {
             return None;
         };
         let ([_, depth], [_, width], [leading @ .., last]) =
-            (self.ty(rows).shape(), self.ty(product.results[0]).shape(), self.ty(top.results[0]).shape())
+            (self.ty(rows).shape(), self.ty(matmul.results[0]).shape(), self.ty(top.results[0]).shape())
         else {
             return None;
         };
@@ -88,7 +88,8 @@ impl<'a> Body<'_, 'a> {
         let shape = [leading, std::slice::from_ref(depth)].concat();
         let unmerged =
             self.producers[rows].filter(|it| matches!(it.op, Op::Reshape(_)) && self.ty(rows).shape() != shape);
-        let (x, weight) = (self.reshaped(unmerged.map_or(rows, |it| it.operands[0]), &shape), self.get(weight));
+        let x = self.reshaped(unmerged.map_or(rows, |it| it.operands[0]), &shape);
+        let weight = self.get(weight);
         let bias = biased.map(|[_, bias]| self.get(bias));
         Some(match right {
             RightLayout::Transposed => {
@@ -108,10 +109,11 @@ impl<'a> Body<'_, 'a> {
 
     /// `weights` are a gain and a bias, or nothing.
     pub(super) fn layer_norm(&mut self, x: Value, op: &Normalize, weights: Vec<Value>) -> Expr {
-        let (ty, last) = (self.ty(x), self.ty(x).rank() - 1);
+        let ty = self.ty(x);
+        let last = self.ty(x).rank() - 1;
         let moved = |x: Expr| if op.axis == last { x } else { x.method("transpose", args![op.axis, last]) };
         let mut arguments = args![moved(self.get(x)), tuple([self.writer.size(&ty.shape()[op.axis])])].to_vec();
-        arguments.extend(weights.into_iter().map(|weight| self.get(weight).to_string()));
+        arguments.extend(weights.into_iter().map(|weight| self.get(weight).to_string()).as_dyn());
         arguments.push(keyword("eps", Expr::number(op.epsilon, ty.dtype())));
         moved(Expr::call("F.layer_norm", arguments))
     }
@@ -183,7 +185,8 @@ impl<'a> Body<'_, 'a> {
         if self.argument_of(gate, Unary::Sigmoid) == Some(left) {
             return Some(Expr::call("F.silu", args![self.get(left)]));
         }
-        let (x, curve) = (self.without(left, Binary::Mul, 0.5)?, self.without(gate, Binary::Add, 1.0)?);
+        let x = self.without(left, Binary::Mul, 0.5)?;
+        let curve = self.without(gate, Binary::Add, 1.0)?;
         if let Some(scaled) = self.argument_of(curve, Unary::Erf) {
             return (self.without(scaled, Binary::Mul, FRAC_1_SQRT_2)? == x)
                 .then(|| Expr::call("F.gelu", args![self.get(x)]));

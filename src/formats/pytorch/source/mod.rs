@@ -13,6 +13,7 @@ use self::body::{Body, Writer};
 use self::python::{Expr, quoted, tuple};
 use self::weights::Weights;
 use crate::data::files::{safetensors, whole};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::formats::Model;
 use crate::formats::dense::Dense;
@@ -57,11 +58,12 @@ pub fn save_source(path: impl AsRef<Path>, model: &Model) -> Result<()> {
 
 /// As the body of a method.
 fn indented(lines: &[String]) -> String {
-    lines.iter().map(|line| format!("        {line}\n")).collect()
+    lines.iter().map(|line| format!("        {line}\n")).collect_dyn()
 }
 
 fn forward(dense: &Dense, writer: &mut Writer) -> Result<String> {
-    let (block, mut params) = (&dense.block, dense.block.table(None));
+    let block = &dense.block;
+    let mut params = dense.block.table(None);
     let mut signature = vec!["self".to_owned()];
     for (name, value) in &dense.inputs {
         let name = writer.names.fresh(name);
@@ -70,23 +72,29 @@ fn forward(dense: &Dense, writer: &mut Writer) -> Result<String> {
         params[*value] = Some(Expr::atom(name));
     }
     let mut labels = dense.names.clone();
-    dense.outputs.iter().rev().for_each(|(name, value)| labels[*value] = Some(name.clone()));
-    dense.weights.iter().for_each(|weight| params[weight.value] = Some(writer.weights.reference(&weight.names[0])));
+    for (name, value) in dense.outputs.iter().rev() {
+        labels[*value] = Some(name.clone());
+    }
+    for weight in dense.weights.iter() {
+        params[weight.value] = Some(writer.weights.reference(&weight.names[0]));
+    }
     let statistics: Vec<Value> =
-        dense.weights.iter().filter(|it| it.is_trained != Some(true)).map(|it| it.value).collect();
+        dense.weights.iter().filter(|it| it.is_trained != Some(true)).map(|it| it.value).collect_dyn();
 
     let params = block.params.iter().map(|&param| params[param].clone().unwrap_or_else(|| Expr::atom("None")));
-    let (lines, results) = Body::new(writer, block, &labels, &statistics).write(params.collect())?;
+    let (lines, results) = Body::new(writer, block, &labels, &statistics).write(params.collect_dyn())?;
     let (outputs, updates) = results.split_at(dense.outputs.len());
     let mut lines = [writer.size_statements(), lines].concat();
 
     let targets = dense.weights.iter().filter(|weight| weight.update.is_some());
     let updates: Vec<_> =
-        targets.zip(updates).map(|(it, update)| (writer.weights.reference(&it.names[0]), update)).collect();
+        targets.zip(updates).map(|(it, update)| (writer.weights.reference(&it.names[0]), update)).collect_dyn();
     let is_modal = !updates.is_empty() && block.any_op(&|op| matches!(op, Op::Training(_)));
     lines.extend(is_modal.then(|| "if self.training:".to_owned()));
     let indent = if is_modal { "    " } else { "" };
-    lines.extend(updates.iter().map(|(target, update)| format!("{indent}{target} = {}", update.method("detach", []))));
+    lines.extend(
+        updates.iter().map(|(target, update)| format!("{indent}{target} = {}", update.method("detach", []))).as_dyn(),
+    );
     lines.push(format!("return {}", tuple(outputs)));
     Ok(format!("def forward({}) -> tuple[Tensor, ...]:\n{}", signature.join(", "), indented(&lines)))
 }

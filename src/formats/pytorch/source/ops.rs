@@ -2,6 +2,7 @@
 
 use super::body::Body;
 use super::python::{self, Expr, args, joined, tuple};
+use crate::erased::IteratorExt;
 use crate::error::{Result, error};
 use crate::formats::dense::{Loose, loosened};
 use crate::ir::ops::{Attention, Binary, Compare, Distribution, Reduction, Requirement, RightLayout, Unary};
@@ -36,7 +37,7 @@ pub(super) fn keyword(name: &str, value: impl std::fmt::Display) -> String {
 /// The arguments that say what a reduction is over.
 pub(super) fn over(axes: &[usize], keep: bool) -> Vec<String> {
     let axes = if let [only] = axes { only.to_string() } else { tuple(axes) };
-    [keyword("dim", axes)].into_iter().chain(keep.then(|| keyword("keepdim", "True"))).collect()
+    [keyword("dim", axes)].into_iter().chain(keep.then(|| keyword("keepdim", "True"))).collect_dyn()
 }
 
 impl<'a> Body<'_, 'a> {
@@ -49,7 +50,8 @@ impl<'a> Body<'_, 'a> {
         if let Some(idiom) = self.idiom(node, result) {
             return Ok(idiom);
         }
-        let (ty, x) = (self.ty(result), &node.operands[..]);
+        let ty = self.ty(result);
+        let x = &node.operands[..];
         let refusal = || error!(Unsupported, "{} has no PyTorch form", node.origin.title(node.op.name()));
         Ok(match &node.op {
             Op::Constant(constant) => self.constant(&constant.0),
@@ -103,7 +105,8 @@ impl<'a> Body<'_, 'a> {
             },
             Op::Scatter(_) => self.get(x[0]).method("index_copy", args![0, self.get(x[1]), self.get(x[2])]),
             Op::ScatterAdd(_) => {
-                let (zeros, indices) = (make("zeros", [self.writer.shape(ty.shape())], ty.dtype()), self.indices(x[1]));
+                let zeros = make("zeros", [self.writer.shape(ty.shape())], ty.dtype());
+                let indices = self.indices(x[1]);
                 zeros.method("index_put", args![tuple([indices]), self.get(x[0]), "accumulate=True"])
             }
             Op::OneHot(op) => {
@@ -116,7 +119,8 @@ impl<'a> Body<'_, 'a> {
             Op::ArgMax(op) => self.get(x[0]).method("argmax", over(&[op.axis], false)),
             Op::Reduce(reduce) if reduce.axes.is_empty() => self.get(x[0]),
             Op::Reduce(reduce) if reduce.reduction == Reduction::Max => {
-                let (operand, axes) = (self.get(x[0]), over(&reduce.axes, reduce.keep));
+                let operand = self.get(x[0]);
+                let axes = over(&reduce.axes, reduce.keep);
                 let may_be_zero = |size: &Dim| Requirement::not_negative(&(size.clone() - &Dim::ONE)).is_some();
                 if !reduce.axes.iter().any(|&axis| may_be_zero(&self.ty(x[0]).shape()[axis])) {
                     return Ok(operand.method("amax", axes));
@@ -142,10 +146,10 @@ impl<'a> Body<'_, 'a> {
                     self.get(x[0]).method("var", over(&[op.axis], true).into_iter().chain(args!["correction=0"]));
                 Expr::call("torch.rsqrt", args![variance.infix("+", &Expr::number(op.epsilon, DType::F64))])
             }
-            Op::MatMul(product) => {
-                let turns = [product.transpose_left, product.right == RightLayout::Transposed];
-                let [a, b] =
-                    [0, 1].map(|side| if turns[side] { self.get(x[side]).then(".mT") } else { self.get(x[side]) });
+            Op::MatMul(matmul) => {
+                let is_transposed = [matmul.transpose_left, matmul.right == RightLayout::Transposed];
+                let [a, b] = [0, 1]
+                    .map(|side| if is_transposed[side] { self.get(x[side]).then(".mT") } else { self.get(x[side]) });
                 a.infix("@", &b)
             }
             Op::Attention(op) => self.attention(op, x).method("transpose", args![1, 2]),
@@ -172,7 +176,8 @@ impl<'a> Body<'_, 'a> {
     }
 
     pub(super) fn reshaped(&mut self, value: Value, to: &[Dim]) -> Expr {
-        let (from, x) = (self.ty(value).shape(), self.get(value));
+        let from = self.ty(value).shape();
+        let x = self.get(value);
         let extra_one = |long: &[Dim], short: &[Dim]| {
             (0..long.len()).find(|&axis| long[axis].is_one() && [&long[..axis], &long[axis + 1..]].concat() == short)
         };
@@ -218,7 +223,7 @@ impl<'a> Body<'_, 'a> {
             };
             Operand { expr, is_number, dtype }
         };
-        loose.into_iter().zip(&node.operands).map(operand).collect()
+        loose.into_iter().zip(&node.operands).map(operand).collect_dyn()
     }
 
     fn elementwise(&mut self, node: &Node) -> Expr {
@@ -245,7 +250,8 @@ impl<'a> Body<'_, 'a> {
             (Op::Compare(Compare::LessEqual), _) => "<=",
             _ => {
                 // Two numbers would give a default dtype.
-                let (no, is_usual) = (&operands[2], matches!(b.dtype, DType::F32 | DType::I64 | DType::Bool));
+                let no = &operands[2];
+                let is_usual = matches!(b.dtype, DType::F32 | DType::I64 | DType::Bool);
                 let yes = if no.is_number && !is_usual { b.tensor() } else { b.expr.clone() };
                 return Expr::call("torch.where", args![a.tensor(), yes, no.expr]);
             }

@@ -4,11 +4,12 @@ use std::fmt::{self, Display, Write};
 
 use rustc_hash::FxHashSet;
 
+use crate::erased::IteratorExt;
 use crate::tensor::{DType, Scalar};
 
-/// How tightly an expression holds together.
+/// The precedence of an expression's outermost operator, from lowest to highest.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Grip {
+enum Precedence {
     Comparison,
     Or,
     Xor,
@@ -23,7 +24,7 @@ enum Grip {
 #[derive(Clone, PartialEq)]
 pub(super) struct Expr {
     text: String,
-    grip: Grip,
+    precedence: Precedence,
 }
 
 impl Display for Expr {
@@ -35,7 +36,7 @@ impl Display for Expr {
 impl Expr {
     /// A name, call or the like.
     pub(super) fn atom(text: impl Display) -> Self {
-        Self { text: text.to_string(), grip: Grip::Atom }
+        Self { text: text.to_string(), precedence: Precedence::Atom }
     }
 
     pub(super) fn call(function: impl Display, arguments: impl IntoIterator<Item = String>) -> Self {
@@ -57,7 +58,7 @@ impl Expr {
             Scalar::Real(x) => real(x),
             Scalar::Complex(z) => format!("complex({}, {})", real(z.re), real(z.im)),
         };
-        Self { grip: if text.starts_with('-') { Grip::Sign } else { Grip::Atom }, text }
+        Self { precedence: if text.starts_with('-') { Precedence::Sign } else { Precedence::Atom }, text }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -70,16 +71,16 @@ impl Expr {
 
     /// Whether it is a weight of the module.
     pub(super) fn is_member(&self) -> bool {
-        self.grip == Grip::Atom && self.text.starts_with("self.") && !self.text.contains('(')
+        self.precedence == Precedence::Atom && self.text.starts_with("self.") && !self.text.contains('(')
     }
 
-    fn within(&self, is_loose: bool) -> String {
-        if is_loose { format!("({self})") } else { self.text.clone() }
+    fn parenthesized_if(&self, needs_parentheses: bool) -> String {
+        if needs_parentheses { format!("({self})") } else { self.text.clone() }
     }
 
     /// With an attribute or a subscript after it.
     pub(super) fn then(&self, suffix: impl Display) -> Self {
-        Self::atom(format_args!("{}{suffix}", self.within(self.grip < Grip::Atom)))
+        Self::atom(format_args!("{}{suffix}", self.parenthesized_if(self.precedence < Precedence::Atom)))
     }
 
     pub(super) fn method(&self, name: &str, arguments: impl IntoIterator<Item = String>) -> Self {
@@ -87,22 +88,30 @@ impl Expr {
     }
 
     pub(super) fn negated(&self) -> Self {
-        Self { text: format!("-{}", self.within(self.grip <= Grip::Sign)), grip: Grip::Sign }
+        Self {
+            text: format!("-{}", self.parenthesized_if(self.precedence <= Precedence::Sign)),
+            precedence: Precedence::Sign,
+        }
     }
 
     pub(super) fn infix(&self, operator: &str, right: &Expr) -> Self {
-        let grip = match operator {
-            "**" => Grip::Power,
-            "*" | "/" | "//" | "@" => Grip::Product,
-            "+" | "-" => Grip::Sum,
-            "&" => Grip::And,
-            "^" => Grip::Xor,
-            "|" => Grip::Or,
-            _ => Grip::Comparison,
+        let precedence = match operator {
+            "**" => Precedence::Power,
+            "*" | "/" | "//" | "@" => Precedence::Product,
+            "+" | "-" => Precedence::Sum,
+            "&" => Precedence::And,
+            "^" => Precedence::Xor,
+            "|" => Precedence::Or,
+            _ => Precedence::Comparison,
         };
-        let left =
-            self.within(self.grip < grip || (self.grip == grip && matches!(grip, Grip::Power | Grip::Comparison)));
-        Self { text: format!("{left} {operator} {}", right.within(right.grip <= grip)), grip }
+        let left = self.parenthesized_if(
+            self.precedence < precedence
+                || (self.precedence == precedence && matches!(precedence, Precedence::Power | Precedence::Comparison)),
+        );
+        Self {
+            text: format!("{left} {operator} {}", right.parenthesized_if(right.precedence <= precedence)),
+            precedence,
+        }
     }
 }
 
@@ -113,12 +122,12 @@ macro_rules! args {
 pub(super) use args;
 
 pub(super) fn joined(items: impl IntoIterator<Item = impl Display>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+    items.into_iter().map(|item| item.to_string()).collect_dyn::<Vec<_>>().join(", ")
 }
 
 pub(super) fn tuple(items: impl IntoIterator<Item = impl Display>) -> String {
-    let items: Vec<_> = items.into_iter().collect();
-    format!("({}{})", joined(&items), if items.len() == 1 { "," } else { "" })
+    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect_dyn();
+    format!("({}{})", items.join(", "), if items.len() == 1 { "," } else { "" })
 }
 
 /// A string literal, all in printable ASCII.
@@ -171,7 +180,8 @@ pub(super) struct Names {
 impl Names {
     /// A new one, as much like `wish` as can be.
     pub(super) fn fresh(&mut self, wish: &str) -> String {
-        let words: Vec<_> = wish.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+        let words: Vec<_> =
+            wish.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect_dyn();
         let stem = if is_identifier(wish) { wish.to_owned() } else { words.join("_") };
         let stem = if stem.starts_with(|c: char| !c.is_ascii_digit()) { stem } else { format!("v{stem}") };
         let is_free = |name: &String| {

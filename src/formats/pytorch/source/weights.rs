@@ -3,6 +3,7 @@
 use indexmap::{IndexMap, IndexSet};
 
 use super::python::{Expr, is_identifier, quoted};
+use crate::erased::IteratorExt;
 use crate::formats::dense::Weight;
 use crate::tensor::Tensor;
 
@@ -58,9 +59,9 @@ fn reference(path: &[String]) -> Expr {
 
 impl Weights {
     pub(super) fn new(weights: &[Weight]) -> Self {
-        let names: IndexSet<&String> = weights.iter().flat_map(|weight| &weight.names).collect();
+        let names: IndexSet<&String> = weights.iter().flat_map(|weight| &weight.names).collect_dyn();
         let scopes: IndexSet<&str> =
-            names.iter().flat_map(|name| name.match_indices('.').map(|(end, _)| &name[..end])).collect();
+            names.iter().flat_map(|name| name.match_indices('.').map(|(end, _)| &name[..end])).collect_dyn();
         let is_usable = |piece: &str| {
             let is_taken = piece.starts_with('_')
                 || piece.starts_with("register_")
@@ -70,13 +71,16 @@ impl Weights {
         let mut own = Self { paths: IndexMap::new(), assignments: Vec::new(), tensors: IndexMap::new() };
         let (plain, odd): (Vec<&String>, Vec<_>) =
             names.iter().partition(|name| name.split('.').all(is_usable) && !scopes.contains(name.as_str()));
-        own.paths.extend(plain.into_iter().map(|name| (name.clone(), name.split('.').map(Into::into).collect())));
+        own.paths.extend(
+            plain.into_iter().map(|name| (name.clone(), name.split('.').map(Into::into).collect_dyn())).as_dyn(),
+        );
         for name in odd {
             let piece = own.free_piece("renamed");
             own.paths.insert(name.clone(), vec![piece]);
         }
         for Weight { names, tensor, is_trained, .. } in weights {
-            let (target, stored) = (own.reference(&names[0]), format!("weights[{}]", quoted(&names[0])));
+            let target = own.reference(&names[0]);
+            let stored = format!("weights[{}]", quoted(&names[0]));
             own.assignments.push(match is_trained {
                 Some(true) => format!("{target} = nn.Parameter({stored})"),
                 Some(false) => format!("{target} = nn.Parameter({stored}, requires_grad=False)"),
@@ -88,7 +92,7 @@ impl Weights {
                     let tie = if is_trained.is_some() { target.to_string() } else { format!("nn.Buffer({target})") };
                     format!("{} = {tie}", own.reference(alias))
                 })
-                .collect();
+                .collect_dyn();
             own.assignments.extend(ties);
             own.tensors.insert(names[0].clone(), tensor.clone());
         }
@@ -137,18 +141,18 @@ impl Weights {
             .iter()
             .filter(|it| it.0)
             .map(|it| it.1)
-            .collect()
+            .collect_dyn()
     }
 
     /// The body of `__init__`.
     pub(super) fn statements(&self) -> Vec<String> {
         let scopes: IndexSet<&[String]> =
-            self.paths.values().flat_map(|path| (1..path.len()).map(|len| &path[..len])).collect();
+            self.paths.values().flat_map(|path| (1..path.len()).map(|len| &path[..len])).collect_dyn();
         let mut lines = Vec::from_iter(
             (!self.tensors.is_empty())
                 .then(|| r#"weights = load_file(Path(__file__).with_suffix(".safetensors"))"#.to_owned()),
         );
-        lines.extend(scopes.iter().map(|scope| format!("{} = {}()", reference(scope), self.base_class())));
+        lines.extend(scopes.iter().map(|scope| format!("{} = {}()", reference(scope), self.base_class())).as_dyn());
         lines.extend_from_slice(&self.assignments);
         if self.renamed().next().is_some() {
             lines.extend([

@@ -3,12 +3,13 @@
 use super::body::Body;
 use super::ops::keyword;
 use super::python::{Expr, args, tuple};
+use crate::erased::IteratorExt;
 use crate::ir::ops::{Conv, Factor, Reduction, WindowAxis, WindowPool};
 use crate::ir::{Dim, Type, Value};
 
 /// An argument with a number for each axis, unless all are the usual one.
 fn option(name: &str, numbers: impl Iterator<Item = usize>, usual: Option<usize>) -> Option<String> {
-    let numbers: Vec<_> = numbers.collect();
+    let numbers: Vec<_> = numbers.collect_dyn();
     let are_alike = numbers.iter().all(|&number| number == numbers[0]);
     (!are_alike || Some(numbers[0]) != usual)
         .then(|| keyword(name, if are_alike { numbers[0].to_string() } else { tuple(numbers) }))
@@ -21,7 +22,7 @@ fn options(window_axes: &[WindowAxis], usual_stride: Option<usize>, pads: bool) 
     [each("stride", |it| it.stride, usual_stride), padding, each("dilation", |it| it.dilation, Some(1))]
         .into_iter()
         .flatten()
-        .collect()
+        .collect_dyn()
 }
 
 fn is_even(window_axis: &WindowAxis) -> bool {
@@ -36,8 +37,9 @@ fn padded(x: Expr, window_axes: &[WindowAxis], value: Option<&str>) -> Expr {
 impl Body<'_, '_> {
     /// None for the gradient of a weight.
     pub(super) fn conv(&mut self, conv: &Conv, x: &[Value], bias: Option<Value>) -> Option<Expr> {
-        let (window_axes, axes, is_transposed) =
-            (&conv.window_axes, conv.window_axes.len(), conv.gives == Factor::Input);
+        let window_axes = &conv.window_axes;
+        let axes = conv.window_axes.len();
+        let is_transposed = conv.gives == Factor::Input;
         let [input, weight] = match conv.gives {
             Factor::Output => [x[0], x[1]],
             Factor::Input => [x[1], x[0]],
@@ -70,7 +72,7 @@ impl Body<'_, '_> {
                 [Dim::from(0) - window_axis.padding[0], wanted.clone() + window_axis.padding[0] - whole]
             },
         );
-        Some(Expr::call("F.pad", args![y, self.writer.shape(&amounts.collect::<Vec<_>>())]))
+        Some(Expr::call("F.pad", args![y, self.writer.shape(&amounts.collect_dyn::<Vec<_>>())]))
     }
 
     /// The mean of each window, padding included. None if it is dilated.

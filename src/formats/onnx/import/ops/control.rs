@@ -2,6 +2,7 @@
 
 use super::super::proto::{Graph, Size};
 use super::{Item, Node};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::formats::build::{self, axis_of, item};
 use crate::ir::{Dim, Var};
@@ -14,8 +15,8 @@ table! { n;
 
 /// Builds a graph inside a loop or branch. On a failure it fails the guard, and gives as many inert values.
 fn call<'a, 'g>(n: &Node<'_, 'a, 'g>, graph: &'a Graph, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
-    let outputs = n.importer.subgraph(n.frame, graph, inputs.iter().map(|&var| var.into()).collect());
-    let outputs = outputs.and_then(|outputs| outputs.iter().map(Item::tensor).collect::<Result<Vec<_>>>());
+    let outputs = n.importer.subgraph(n.frame, graph, inputs.iter().map(|&var| var.into()).collect_dyn());
+    let outputs = outputs.and_then(|outputs| outputs.iter().map(Item::tensor).collect_dyn::<Result<Vec<_>>>());
     let outputs = outputs.unwrap_or_else(|error| vec![n.g().fail(error); graph.outputs.len()]);
     // A size that is computed inside cannot leave, unless the graph says what it always is.
     let as_declared = |(var, declared): (Var<'g>, &super::super::proto::ValueInfo)| {
@@ -25,16 +26,21 @@ fn call<'a, 'g>(n: &Node<'_, 'a, 'g>, graph: &'a Graph, inputs: &[Var<'g>]) -> V
             _ => var,
         })
     };
-    outputs.into_iter().zip(&graph.outputs).map(as_declared).collect()
+    outputs.into_iter().zip(&graph.outputs).map(as_declared).collect_dyn()
 }
 
 fn branch<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Item<'g>>> {
-    let (condition, yes, no) = (item(n.x(0)?), n.graph("then_branch")?, n.graph("else_branch")?);
+    let condition = item(n.x(0)?);
+    let yes = n.graph("then_branch")?;
+    let no = n.graph("else_branch")?;
     match n.known().constant(condition) {
         Some(truth) => n.importer.subgraph(n.frame, if truth.item()? { yes } else { no }, Vec::new()),
-        None => {
-            Ok(n.g().cond(condition, || call(n, yes, &[]), || call(n, no, &[])).into_iter().map(Into::into).collect())
-        }
+        None => Ok(n
+            .g()
+            .cond(condition, || call(n, yes, &[]), || call(n, no, &[]))
+            .into_iter()
+            .map(Into::into)
+            .collect_dyn()),
     }
 }
 
@@ -57,13 +63,15 @@ fn rounds<'g>(
 }
 
 fn repeat<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
-    let (body, limit, condition) = (n.graph("body")?, n.optional(0).map(item), n.optional(1).map(item));
+    let body = n.graph("body")?;
+    let limit = n.optional(0).map(item);
+    let condition = n.optional(1).map(item);
     ensure!(limit.or(condition).is_some(), Unsupported, "the loop would never end");
     let always = n.g().fill("bool[]", 1.0);
     let initial = [Ok(condition.unwrap_or(always))]
         .into_iter()
         .chain(n.inputs.iter().skip(2).map(Item::tensor))
-        .collect::<Result<Vec<_>>>()?;
+        .collect_dyn::<Result<Vec<_>>>()?;
     ensure!(body.outputs.len() >= initial.len(), Format, "its graph has too few outputs");
     let mut ignores_condition = condition.is_none();
     let [last, stacks] = rounds(limit, &initial, |round, carried| {
@@ -84,11 +92,14 @@ fn repeat<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
         .chain(
             stacks.into_iter().map(|stack| count.as_ref().map_or(stack, |count| stack.conform_axis(0, count, "Loop"))),
         )
-        .collect())
+        .collect_dyn())
 }
 
 fn scan<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
-    let (g, body, inputs, scanned) = (n.g(), n.graph("body")?, n.all()?, n.count("num_scan_inputs")?);
+    let g = n.g();
+    let body = n.graph("body")?;
+    let inputs = n.all()?;
+    let scanned = n.count("num_scan_inputs")?;
     ensure!((1..=inputs.len()).contains(&scanned), Format, "it has no {scanned} inputs to scan");
     let (states, scanned) = inputs.split_at(inputs.len() - scanned);
     ensure!(body.outputs.len() >= states.len(), Format, "its graph has too few outputs");
@@ -97,18 +108,19 @@ fn scan<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
     let steps_first = |(index, &x): (usize, &Var<'g>)| {
         Ok(turned(x.moved(axis_of(x.ty().rank(), entry("scan_input_axes", index))?, 0), "scan_input_directions", index))
     };
-    let scanned = scanned.iter().enumerate().map(steps_first).collect::<Result<Vec<_>>>()?;
+    let scanned = scanned.iter().enumerate().map(steps_first).collect_dyn::<Result<Vec<_>>>()?;
     let count = scanned[0].dim(0);
-    let scanned: Vec<_> = scanned.iter().map(|x| x.conform_axis(0, &count, "Scan")).collect();
+    let scanned: Vec<_> = scanned.iter().map(|x| x.conform_axis(0, &count, "Scan")).collect_dyn();
 
     let [last, stacks] =
         rounds(Some(build::size(g, &count)), &[&[g.fill("bool[]", 1.0)], states].concat(), |round, carried| {
-            let inputs: Vec<_> = carried[1..].iter().copied().chain(scanned.iter().map(|x| x.gather(round))).collect();
+            let inputs: Vec<_> =
+                carried[1..].iter().copied().chain(scanned.iter().map(|x| x.gather(round))).collect_dyn();
             [vec![carried[0]], call(n, body, &inputs)].concat()
         });
     let placed = |(index, stack): (usize, Var<'g>)| {
         let stack = turned(stack.conform_axis(0, &count, "Scan"), "scan_output_directions", index);
         Ok(stack.moved(0, axis_of(stack.ty().rank(), entry("scan_output_axes", index))?))
     };
-    last.into_iter().map(Ok).chain(stacks.into_iter().enumerate().map(placed)).collect()
+    last.into_iter().map(Ok).chain(stacks.into_iter().enumerate().map(placed)).collect_dyn()
 }

@@ -98,7 +98,8 @@ fn is_infinite<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 }
 
 fn shrink<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Var<'g> {
-    let (bias, limit) = (n.float("bias").unwrap_or(0.0), n.float("lambd").unwrap_or(0.5));
+    let bias = n.float("bias").unwrap_or(0.0);
+    let limit = n.float("lambd").unwrap_or(0.5);
     x.less(-limit).select(x + bias, x.greater(limit).select(x - bias, 0.0))
 }
 

@@ -1,6 +1,7 @@
 //! Ops that take or give indices.
 
 use super::Node;
+use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::formats::build::index::{self, Combine, coordinates_along, listed_coordinates};
 use crate::formats::build::{along, count, layout, shape_from};
@@ -39,7 +40,7 @@ fn update_cache<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let axis = n.axis(cache, -2)?;
     shape_from(update, axis + 1)?;
     let mut coordinates: Vec<_> =
-        (0..=axis).map(|own| along(update.indices_along(own as isize), own, axis + 1)).collect();
+        (0..=axis).map(|own| along(update.indices_along(own as isize), own, axis + 1)).collect_dyn();
     let places = n.optional(2).map_or(coordinates[axis], |starts| coordinates[axis] + along(starts, 0, axis + 1));
     coordinates[axis] = if n.text("mode") == "circular" { places.modulo(cache.size_of_axis(axis)) } else { places };
     index::scatter(cache, &coordinates, update, Combine::Replace)

@@ -1,4 +1,4 @@
-//! Products, normalisations and losses.
+//! Matmuls, normalisations and losses.
 
 use super::Node;
 use crate::error::Result;
@@ -45,14 +45,16 @@ fn batch_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
     if !n.flag("training_mode", false) {
         return Ok(vec![norm::batch_norm(x, [mean, variance], affine(n), n.epsilon())?]);
     }
-    let (own, kept) = (norm::channel_statistics(x)?, n.float("momentum").unwrap_or(0.9));
+    let own = norm::channel_statistics(x)?;
+    let kept = n.float("momentum").unwrap_or(0.9);
     let moved = |old: Var<'g>, new: Var<'g>| old * kept + new.cast(old.dtype()) * (1.0 - kept);
     Ok(vec![norm::batch_norm(x, own, affine(n), n.epsilon())?, moved(mean, own[0]), moved(variance, own[1])])
 }
 
 /// Before opset 21, the weights are for each group.
 fn group_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (x, groups) = (n.x(0)?, n.count("num_groups")?);
+    let x = n.x(0)?;
+    let groups = n.count("num_groups")?;
     let times = if n.opset() < 21 { x.dim(1).quotient(groups.max(1)) } else { Dim::ONE };
     let [gain, bias] = [1, 2].map(|index| layout::repeat(n.x(index)?, 0, &times, true));
     norm::group_norm(x, &groups.into(), [Some(gain?), Some(bias?)], n.epsilon())
@@ -71,7 +73,8 @@ fn standardised<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 }
 
 fn local_response<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (x, size) = (n.x(0)?, count(n.required("size", n.int("size"))?)?);
+    let x = n.x(0)?;
+    let size = count(n.required("size", n.int("size"))?)?;
     let shape = shape_from(x, 2)?;
     let pool = Pool {
         window_axes: window_axes(&[size, 1], [&[], &[], &[size.saturating_sub(1) / 2, 0], &[size / 2, 0]])?,

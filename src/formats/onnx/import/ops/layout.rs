@@ -1,6 +1,7 @@
 //! Ops that rearrange elements, and sequences of known length.
 
 use super::{Item, Node};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::formats::build::layout::{self, Border};
 use crate::formats::build::{self, along, axes_of, axis_of, count, fixed, item, shape};
@@ -13,7 +14,7 @@ table! { n;
     Flatten "axis" => flatten(n)?;
     Squeeze "axes" => squeeze(n)?;
     Unsqueeze "axes" => layout::unsqueeze(n.x(0)?, &n.required("axes", n.axes(1)?)?)?;
-    Transpose "perm" => n.x(0)?.permuted(if n.ints("perm").is_some() { n.counts("perm")? } else { (0..n.x(0)?.ty().rank()).rev().collect() });
+    Transpose "perm" => n.x(0)?.permuted(if n.ints("perm").is_some() { n.counts("perm")? } else { (0..n.x(0)?.ty().rank()).rev().collect_dyn() });
     Expand "" => layout::expand(n.x(0)?, &n.sizes(1)?)?;
     Tile "" => layout::tile(n.x(0)?, &n.sizes(1)?)?;
     Concat "axis" => n.g().concat(n.required("axis", n.int("axis"))? as isize, n.all()?);
@@ -37,7 +38,8 @@ table! { n;
 }
 
 fn reshape<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (x, mut shape) = (n.x(0)?, n.sizes(1)?);
+    let x = n.x(0)?;
+    let mut shape = n.sizes(1)?;
     for (axis, size) in
         shape.iter_mut().enumerate().filter(|(_, size)| size.fixed() == Some(0) && !n.flag("allowzero", false))
     {
@@ -47,27 +49,30 @@ fn reshape<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 }
 
 fn flatten<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (x, shape) = (n.x(0)?, shape(n.x(0)?));
+    let x = n.x(0)?;
+    let shape = shape(n.x(0)?);
     let axis = if n.int("axis").unwrap_or(1) == shape.len() as i64 { shape.len() } else { n.axis(x, 1)? };
     Ok(x.reshaped(&[&shape[..axis], &shape[axis..]].map(Dim::product)))
 }
 
 fn squeeze<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (x, shape) = (n.x(0)?, shape(n.x(0)?));
+    let x = n.x(0)?;
+    let shape = shape(n.x(0)?);
     let Some(axes) = n.axes(1)? else {
-        return Ok(layout::squeeze(x, (0..shape.len()).filter(|&axis| shape[axis].is_one()).collect()));
+        return Ok(layout::squeeze(x, (0..shape.len()).filter(|&axis| shape[axis].is_one()).collect_dyn()));
     };
     Ok(layout::squeeze(x, axes_of(shape.len(), &axes)?))
 }
 
 fn split<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
-    let (x, parts) = (n.x(0)?, n.int("num_outputs").map_or(Ok(n.outputs.len()), count)?);
+    let x = n.x(0)?;
+    let parts = n.int("num_outputs").map_or(Ok(n.outputs.len()), count)?;
     let axis = n.axis(x, 0)?;
     ensure!(parts == n.outputs.len() && parts > 0, Format, "it has {} outputs for {parts} parts", n.outputs.len());
     let total = x.dim(axis as isize);
     let sizes = match (n.optional(1), n.ints("split")) {
         (Some(_), _) => n.sizes(1)?,
-        (_, Some(sizes)) => sizes.iter().map(|&size| Dim::integer(size)).collect(),
+        (_, Some(sizes)) => sizes.iter().map(|&size| Dim::integer(size)).collect_dyn(),
         _ => layout::chunks(&total, &layout::steps(&0.into(), &total, parts), parts),
     };
     Ok(layout::split(x, axis, &sizes))
@@ -76,7 +81,7 @@ fn split<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
 fn slice<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let [x, starts, ends] = n.first()?;
     let count = fixed(&starts.dim(0))?;
-    let axes = axes_of(x.ty().rank(), &n.integers(3)?.unwrap_or_else(|| (0..count as i64).collect()))?;
+    let axes = axes_of(x.ty().rank(), &n.integers(3)?.unwrap_or_else(|| (0..count as i64).collect_dyn()))?;
     let steps = n.integers(4)?.unwrap_or_else(|| vec![1; count]);
     ensure!(axes.len() == count && steps.len() == count, Format, "needs an axis and a step for each start");
     (0..count).try_fold(x, |x, index| {
@@ -96,12 +101,13 @@ fn zero<'g>(x: Var<'g>) -> Var<'g> {
 
 /// The axes that an op names, or else all of `x`.
 fn axes_or_all(x: Var<'_>, axes: Option<Vec<i64>>) -> Result<Vec<usize>> {
-    axes.map_or_else(|| Ok((0..x.ty().rank()).collect()), |axes| axes_of(x.ty().rank(), &axes))
+    axes.map_or_else(|| Ok((0..x.ty().rank()).collect_dyn()), |axes| axes_of(x.ty().rank(), &axes))
 }
 
 fn pad<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let x = n.x(0)?;
-    let (amounts, axes) = (n.sizes(1)?, axes_or_all(x, n.integers(3)?)?);
+    let amounts = n.sizes(1)?;
+    let axes = axes_or_all(x, n.integers(3)?)?;
     ensure!(amounts.len() == 2 * axes.len(), Format, "needs two amounts for each axis");
     let border = match n.text("mode") {
         "edge" => Border::Edge,
@@ -122,11 +128,12 @@ fn center<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 }
 
 fn reverse_sequences<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let ([x, lengths], [batch, time]) =
-        (n.first()?, [n.int("batch_axis").unwrap_or(1), n.int("time_axis").unwrap_or(0)]);
+    let [x, lengths] = n.first()?;
+    let [batch, time] = [n.int("batch_axis").unwrap_or(1), n.int("time_axis").unwrap_or(0)];
     ensure!(matches!((batch, time), (0, 1) | (1, 0)), Format, "the batch and time must be the first two axes");
     let rows = x.moved(batch as usize, 0);
-    let (steps, lengths) = (rows.indices_along(1), along(lengths, 0, 2));
+    let steps = rows.indices_along(1);
+    let lengths = along(lengths, 0, 2);
     Ok(rows.pick(steps.less(lengths).select(lengths - 1.0 - steps, steps)).moved(0, batch as usize))
 }
 
@@ -141,11 +148,13 @@ fn position(n: &Node<'_, '_, '_>, index: usize, len: usize, beyond: usize) -> Re
 
 fn split_to_sequence<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
     let x = n.x(0)?;
-    let (axis, given) = (n.axis(x, 0)?, n.optional(1));
+    let axis = n.axis(x, 0)?;
+    let given = n.optional(1);
     if given.is_some_and(|sizes| sizes.ty().rank() == 1) {
         return Ok(layout::split(x, axis, &n.sizes(1)?));
     }
-    let (total, each) = (x.dim(axis as isize), if given.is_some() { n.size(1)? } else { Dim::ONE });
+    let total = x.dim(axis as isize);
+    let each = if given.is_some() { n.size(1)? } else { Dim::ONE };
     let parts = fixed(
         &total
             .divide(&each)
@@ -154,11 +163,12 @@ fn split_to_sequence<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
     let parts = layout::split(x, axis, &layout::chunks(&total, &each, parts)).into_iter();
     Ok(parts
         .map(|part| if given.is_some() || n.flag("keepdims", true) { part } else { part.squeeze(axis as isize) })
-        .collect())
+        .collect_dyn())
 }
 
 fn concat_sequence<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (list, stacks) = (n.list(0)?, n.flag("new_axis", false));
+    let list = n.list(0)?;
+    let stacks = n.flag("new_axis", false);
     let rank = list.first().map_or(1, |first| first.ty().rank() + usize::from(stacks));
     let axis = axis_of(rank, n.required("axis", n.int("axis"))?)? as isize;
     Ok(if stacks { layout::stack(n.g(), axis, &list) } else { n.g().concat(axis, list) })

@@ -6,7 +6,13 @@ macro_rules! table {
         pub(super) const ROWS: &[super::Row] = &[$(super::Row {
             name: stringify!($name),
             attributes: $attributes,
-            build: |$node| Ok(super::super::node::Outputs::items($build)),
+            // A closure would be compiled twice: once as itself, and once as the function pointer that it becomes.
+            build: {
+                fn import<'g>($node: &super::Node<'_, '_, 'g>) -> $crate::Result<Vec<super::Item<'g>>> {
+                    Ok(super::super::node::Outputs::items($build))
+                }
+                import
+            },
         }),+];
     };
 }
@@ -26,6 +32,7 @@ mod window;
 
 use super::node::{Item, Node};
 use super::proto::Attribute;
+use crate::erased::IteratorExt;
 use crate::error::Result;
 
 pub(super) struct Row {
@@ -78,7 +85,7 @@ impl Row {
         let texts = attribute.strings.iter().chain([&attribute.string]).map(|text| String::from_utf8_lossy(text));
         let others = texts
             .filter(|text| !text.is_empty() && !choices.is_empty() && !choices.split('|').any(|choice| choice == text));
-        others.map(|text| format!("the value {text:?} of the attribute `{name}` of {}", self.name)).collect()
+        others.map(|text| format!("the value {text:?} of the attribute `{name}` of {}", self.name)).collect_dyn()
     }
 }
 

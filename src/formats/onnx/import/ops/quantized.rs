@@ -11,15 +11,16 @@ table! { n;
     QuantizeLinear "axis block_size output_dtype precision saturate" => quantize(n)?;
     DequantizeLinear "axis block_size output_dtype" => dequantize(n)?;
     DynamicQuantizeLinear "" => quantize_to_fit(n.x(0)?);
-    MatMulInteger "" => product(n, [0, 2, 1, 3])?.cast(DType::I32);
+    MatMulInteger "" => integer_matmul(n, [0, 2, 1, 3])?.cast(DType::I32);
     ConvInteger "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides group" => conv(n, [0, 2, 1, 3])?.cast(DType::I32);
-    QLinearMatMul "" => rescaled(n, product(n, [0, 2, 3, 5])?, [per_row(n.x(1)?), n.x(4)?])?;
+    QLinearMatMul "" => rescaled(n, integer_matmul(n, [0, 2, 3, 5])?, [per_row(n.x(1)?), n.x(4)?])?;
     QLinearConv "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides group" => quantized_conv(n)?;
 }
 
 /// A scale or zero point, made to broadcast to the first input.
 fn placed<'g>(n: &Node<'_, '_, 'g>, given: Var<'g>) -> Result<Var<'g>> {
-    let (x, block) = (n.x(0)?, count(n.int("block_size").unwrap_or(0))?);
+    let x = n.x(0)?;
+    let block = count(n.int("block_size").unwrap_or(0))?;
     if given.ty().count().is_one() {
         return Ok(item(given));
     }
@@ -33,7 +34,8 @@ fn placed<'g>(n: &Node<'_, '_, 'g>, given: Var<'g>) -> Result<Var<'g>> {
 
 /// Casts saturate, so no clamp is needed.
 fn quantize<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let ([x, scale], zero) = (n.first()?, n.optional(2));
+    let [x, scale] = n.first()?;
+    let zero = n.optional(2);
     let precision = n.dtype("precision")?.unwrap_or(if scale.dtype().is_float() { scale.dtype() } else { DType::F32 });
     let steps = wide(x.cast(precision) / placed(n, scale)?.cast(precision)).round();
     let shifted = zero.map_or(Ok(steps), |zero| placed(n, zero).map(|zero| steps + zero.cast(steps.dtype())))?;
@@ -47,7 +49,8 @@ fn dequantize<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 }
 
 fn quantize_to_fit(x: Var<'_>) -> [Var<'_>; 3] {
-    let (low, high) = (x.min().minimum(0.0), x.max().maximum(0.0));
+    let low = x.min().minimum(0.0);
+    let high = x.max().maximum(0.0);
     let scale = high.equal(low).select(1.0, (high - low) / 255.0);
     let zero = (-low / scale).clamp(0.0, 255.0).round();
     [((x / scale).round() + zero).cast(DType::U8), scale, zero.cast(DType::U8)]
@@ -63,7 +66,7 @@ fn per_row(x: Var<'_>) -> Var<'_> {
 }
 
 /// The places are those of each factor and its zero point among the inputs.
-fn product<'g>(n: &Node<'_, '_, 'g>, [a, a_zero, b, b_zero]: [usize; 4]) -> Result<Var<'g>> {
+fn integer_matmul<'g>(n: &Node<'_, '_, 'g>, [a, a_zero, b, b_zero]: [usize; 4]) -> Result<Var<'g>> {
     Ok(centred(n.x(a)?, n.optional(a_zero).map(per_row)).matmul(centred(n.x(b)?, n.optional(b_zero))))
 }
 
@@ -79,6 +82,7 @@ fn quantized_conv<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 }
 
 fn rescaled<'g>(n: &Node<'_, '_, 'g>, sums: Var<'g>, scales: [Var<'g>; 2]) -> Result<Var<'g>> {
-    let ([a, b, own], zero) = ([scales[0], scales[1], n.x(6)?].map(wide), n.x(7)?);
+    let [a, b, own] = [scales[0], scales[1], n.x(6)?].map(wide);
+    let zero = n.x(7)?;
     Ok(((sums * (a * b / own).cast(DType::F64)).round() + zero.cast(DType::F64)).cast(zero.dtype()))
 }

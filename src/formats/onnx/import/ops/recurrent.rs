@@ -1,6 +1,7 @@
 //! RNN, GRU and LSTM.
 
 use super::Node;
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::formats::build::recurrent::{Activation, Cell, Kind, to_padded, to_sequences};
 use crate::formats::build::{exact_shape, layout};
@@ -43,7 +44,9 @@ fn activation(name: &str) -> Activation {
 
 /// `usual` are the activations of a direction, and `kind` gives its cell.
 fn layer<'g>(n: &Node<'_, '_, 'g>, usual: &[&str], kind: impl Fn(usize) -> Kind<'g>) -> Result<Vec<Var<'g>>> {
-    let (g, [x, wx, wh], is_batch_first) = (n.g(), n.first()?, n.flag("layout", false));
+    let g = n.g();
+    let [x, wx, wh] = n.first()?;
+    let is_batch_first = n.flag("layout", false);
     let x = if is_batch_first { x } else { x.moved(1, 0) };
     let ([batch, steps, _], [count, _, hidden]) = (exact_shape(x)?, exact_shape(wh)?);
     let reversals = match n.text("direction") {
@@ -61,8 +64,10 @@ fn layer<'g>(n: &Node<'_, '_, 'g>, usual: &[&str], kind: impl Fn(usize) -> Kind<
         usual.len()
     );
 
-    let (rows, state_axis) = (to_sequences(x, n.optional(4))?, isize::from(is_batch_first));
-    let (mut outputs, mut ends) = (Vec::new(), vec![Vec::new(); if usual.len() == 3 { 2 } else { 1 }]);
+    let rows = to_sequences(x, n.optional(4))?;
+    let state_axis = isize::from(is_batch_first);
+    let mut outputs = Vec::new();
+    let mut ends = vec![Vec::new(); if usual.len() == 3 { 2 } else { 1 }];
     for (direction, &reverse) in reversals.iter().enumerate() {
         let own = |x: Var<'g>| of_direction(x, 0, direction);
         let cell = Cell {
@@ -78,15 +83,17 @@ fn layer<'g>(n: &Node<'_, '_, 'g>, usual: &[&str], kind: impl Fn(usize) -> Kind<
             n.optional(index)
                 .map_or_else(|| x.new_zeros([&batch, &hidden]), |all| of_direction(all, state_axis, direction))
         };
-        let (output, last) = cell.sweep(rows, &(5..5 + ends.len()).map(start).collect::<Vec<_>>(), reverse)?;
+        let (output, last) = cell.sweep(rows, &(5..5 + ends.len()).map(start).collect_dyn::<Vec<_>>(), reverse)?;
         outputs.push(to_padded(output, [batch.clone(), steps.clone()]));
         // As in ONNX Runtime, an empty sequence ends in zeros.
         let ended = |last| n.optional(4).map_or(last, |lengths| lengths.greater(0.0).unsqueeze(1).select(last, 0.0));
-        ends.iter_mut().zip(last).for_each(|(ends, last)| ends.push(ended(last)));
+        for (ends, last) in ends.iter_mut().zip(last) {
+            ends.push(ended(last));
+        }
     }
     let y = layout::stack(g, 2, &outputs);
     Ok([if is_batch_first { y } else { y.moved(0, 2) }]
         .into_iter()
         .chain(ends.iter().map(|ends| layout::stack(g, state_axis, ends)))
-        .collect())
+        .collect_dyn())
 }

@@ -43,7 +43,8 @@ fn search<'g>(n: &Node<'_, '_, 'g>, first: fn(Var<'g>, isize) -> Var<'g>) -> Res
 }
 
 fn cumulative<'g>(n: &Node<'_, '_, 'g>, multiplies: bool) -> Result<Var<'g>> {
-    let (x, axis) = (n.x(0)?, n.required("axis", n.integer(1)?)?);
+    let x = n.x(0)?;
+    let axis = n.required("axis", n.integer(1)?)?;
     let op = Cumulative { axis: axis_of(x.ty().rank(), axis)?, multiplies, reverse: n.flag("reverse", false) };
     cumulate(x, op, n.flag("exclusive", false))
 }

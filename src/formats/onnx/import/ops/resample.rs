@@ -1,6 +1,7 @@
 //! Interpolation.
 
 use super::Node;
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::formats::build::resample::{self, Alignment, Filter, Outside, Resize, Rounding};
 use crate::formats::build::{axes_of, fixed};
@@ -27,33 +28,43 @@ fn as_written(number: Scalar) -> f64 {
 }
 
 fn reals(n: &Node<'_, '_, '_>, index: usize) -> Result<Vec<f64>> {
-    Ok(given(n, index).map(|var| n.known().numbers(var)).transpose()?.into_iter().flatten().map(as_written).collect())
+    Ok(given(n, index)
+        .map(|var| n.known().numbers(var))
+        .transpose()?
+        .into_iter()
+        .flatten()
+        .map(as_written)
+        .collect_dyn())
 }
 
 /// The new size of each axis, with its scale unless that is just the ratio.
 fn targets(n: &Node<'_, '_, '_>, axes: &[usize]) -> Result<Vec<(Dim, Option<f64>)>> {
-    let (x, policy) = (n.x(0)?, n.text("keep_aspect_ratio_policy"));
+    let x = n.x(0)?;
+    let policy = n.text("keep_aspect_ratio_policy");
     if given(n, 3).is_none() {
         return axes
             .iter()
             .zip(reals(n, 2)?)
             .map(|(&axis, scale)| Ok((resample::scaled_size(x, axis, scale)?, Some(scale))))
-            .collect();
+            .collect_dyn();
     }
     let sizes = n.sizes(3)?;
     if matches!(policy, "" | "stretch") {
-        return Ok(sizes.into_iter().map(|size| (size, None)).collect());
+        return Ok(sizes.into_iter().map(|size| (size, None)).collect_dyn());
     }
-    let old = axes.iter().map(|&axis| Ok(fixed(&x.dim(axis as isize))? as f64)).collect::<Result<Vec<_>>>()?;
-    let scales = sizes.iter().zip(&old).map(|(new, old)| Ok(fixed(new)? as f64 / old)).collect::<Result<Vec<_>>>()?;
+    let old = axes.iter().map(|&axis| Ok(fixed(&x.dim(axis as isize))? as f64)).collect_dyn::<Result<Vec<_>>>()?;
+    let scales =
+        sizes.iter().zip(&old).map(|(new, old)| Ok(fixed(new)? as f64 / old)).collect_dyn::<Result<Vec<_>>>()?;
     let scale = scales.into_iter().reduce(if policy == "not_larger" { f64::min } else { f64::max }).unwrap_or(1.0);
-    Ok(old.iter().map(|old| (((old * scale).round() as usize).into(), Some(scale))).collect())
+    Ok(old.iter().map(|old| (((old * scale).round() as usize).into(), Some(scale))).collect_dyn())
 }
 
 fn resize<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let x = n.x(0)?;
-    let axes = n.ints("axes").map_or_else(|| Ok((0..x.ty().rank()).collect()), |axes| axes_of(x.ty().rank(), axes))?;
-    let (targets, mode) = (targets(n, &axes)?, n.text("coordinate_transformation_mode"));
+    let axes =
+        n.ints("axes").map_or_else(|| Ok((0..x.ty().rank()).collect_dyn()), |axes| axes_of(x.ty().rank(), axes))?;
+    let targets = targets(n, &axes)?;
+    let mode = n.text("coordinate_transformation_mode");
     let region = if mode == "tf_crop_and_resize" { reals(n, 1)? } else { vec![0.0; 2 * axes.len()] };
     ensure!(
         targets.len() == axes.len() && region.len() == 2 * axes.len(),

@@ -3,6 +3,7 @@
 use std::f64::consts::TAU;
 
 use super::Node;
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::formats::build::{self, iota, item, layout, shape, size};
 use crate::ir::ops::Fill;
@@ -43,16 +44,17 @@ fn filled<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 }
 
 fn shape_of<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (g, shape) = (n.g(), shape(n.x(0)?));
+    let g = n.g();
+    let shape = shape(n.x(0)?);
     let rank = shape.len() as i64;
     let [start, end] = [("start", 0), ("end", rank)].map(|(name, default)| {
         let bound = n.int(name).unwrap_or(default);
         if bound < 0 { bound.saturating_add(rank) } else { bound }.clamp(0, rank) as usize
     });
     let shape = &shape[start..end.max(start)];
-    Ok(match shape.iter().map(Dim::number).collect::<Option<Vec<_>>>() {
+    Ok(match shape.iter().map(Dim::number).collect_dyn::<Option<Vec<_>>>() {
         Some(numbers) => g.constant(&Tensor::new([numbers.len()], numbers)?),
-        None => layout::stack(g, 0, &shape.iter().map(|dim| size(g, dim)).collect::<Vec<_>>()),
+        None => layout::stack(g, 0, &shape.iter().map(|dim| size(g, dim)).collect_dyn::<Vec<_>>()),
     })
 }
 
@@ -64,9 +66,12 @@ fn eye<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 
 /// An index out of range is all "off".
 fn one_hot<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (g, [indices, depth, values]) = (n.g(), n.first()?);
-    let (depth, rank) = (n.known().shape(item(depth.cast(DType::I64))).remove(0), indices.ty().rank() + 1);
-    let (axis, indices) = (build::axis_of(rank, n.int("axis").unwrap_or(-1))?, indices.cast(DType::I64));
+    let g = n.g();
+    let [indices, depth, values] = n.first()?;
+    let depth = n.known().shape(item(depth.cast(DType::I64))).remove(0);
+    let rank = indices.ty().rank() + 1;
+    let axis = build::axis_of(rank, n.int("axis").unwrap_or(-1))?;
+    let indices = indices.cast(DType::I64);
     let indices = indices.less(0.0).select(indices + size(g, &depth), indices).unsqueeze(axis as isize);
     let [off, on] = values.split(0).map(item);
     Ok(indices.equal(build::along(iota(g, &depth), axis, rank)).select(on, off))
@@ -96,7 +101,8 @@ fn seeded<'g>(n: &Node<'_, '_, 'g>, seed: Option<f64>, draw: impl FnOnce() -> Va
 }
 
 fn uniform<'g>(n: &Node<'_, '_, 'g>, ty: Type) -> Var<'g> {
-    let (low, high) = (n.float("low").unwrap_or(0.0), n.float("high").unwrap_or(1.0));
+    let low = n.float("low").unwrap_or(0.0);
+    let high = n.float("high").unwrap_or(1.0);
     seeded(n, n.float("seed"), || n.g().uniform(ty)) * (high - low) + low
 }
 
@@ -105,7 +111,8 @@ fn normal<'g>(n: &Node<'_, '_, 'g>, ty: Type) -> Var<'g> {
 }
 
 fn dropout<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
-    let (g, x) = (n.g(), n.x(0)?);
+    let g = n.g();
+    let x = n.x(0)?;
     ensure!(
         n.opset() >= 10 || n.outputs.iter().skip(1).all(String::is_empty),
         Unsupported,

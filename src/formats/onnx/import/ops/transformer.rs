@@ -28,18 +28,21 @@ fn as_given<'g>(n: &Node<'_, '_, 'g>, y: Var<'g>) -> Result<Var<'g>> {
 }
 
 fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 4]> {
-    let (g, q) = (n.g(), with_heads(n, n.x(0)?, "q_num_heads")?);
+    let g = n.g();
+    let q = with_heads(n, n.x(0)?, "q_num_heads")?;
     let cached = |index: usize| {
         let new = with_heads(n, n.x(index)?, "kv_num_heads")?;
         Ok::<_, crate::Error>(n.optional(index + 3).map_or(new, |past| g.concat(2, [past, new])))
     };
     let (k, v) = (cached(1)?, cached(2)?);
-    let (keys, lengths) = (iota(g, &k.dim(2)), n.optional(6).map(|lengths| along(lengths, 0, 4)));
+    let keys = iota(g, &k.dim(2));
+    let lengths = n.optional(6).map(|lengths| along(lengths, 0, 4));
 
     let mut masks = Vec::new();
     if let Some(mask) = n.optional(3) {
         ensure!(mask.ty().rank() > 0, Type, "the mask is a scalar");
-        let (hidden, missing) = (q.new_full([0usize; 0], f64::NEG_INFINITY), k.dim(2) - mask.dim(-1));
+        let hidden = q.new_full([0usize; 0], f64::NEG_INFINITY);
+        let missing = k.dim(2) - mask.dim(-1);
         masks.push(layout::pad(
             additive(mask, q.dtype()),
             mask.ty().rank() - 1,
@@ -55,8 +58,8 @@ fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 4]> {
     masks.extend(lengths.map(|lengths| additive(keys.less(lengths), q.dtype())));
     let mask = masks.into_iter().reduce(|a, b| a + b);
 
-    let (scale, cap) =
-        (n.float("scale").map_or_else(|| usual_scale(q), Ok)?, n.float("softcap").filter(|&cap| cap > 0.0));
+    let scale = n.float("scale").map_or_else(|| usual_scale(q), Ok)?;
+    let cap = n.float("softcap").filter(|&cap| cap > 0.0);
     let scores = q.matmul(for_each_head(q, k)?.t()) * scale;
     let capped = cap.map_or(scores, |cap| (scores / cap).tanh() * cap);
     let masked = mask.map_or(capped, |mask| capped + mask);
@@ -67,13 +70,15 @@ fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 4]> {
 }
 
 fn rotary<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (g, x) = (n.g(), with_heads(n, n.x(0)?, "num_heads")?);
+    let g = n.g();
+    let x = with_heads(n, n.x(0)?, "num_heads")?;
     let width = x.dim(3);
     let turned = n.int("rotary_embedding_dim").filter(|&size| size > 0).map_or(width.clone(), Dim::integer);
     let [cos, sin] =
         [n.x(1)?, n.x(2)?].map(|table| n.optional(3).map_or(table, |positions| table.gather(positions)).unsqueeze(1));
-    let (half, own, interleaves) =
-        (turned.quotient(2), layout::narrow(x, 3, &0.into(), &turned), n.flag("interleaved", false));
+    let half = turned.quotient(2);
+    let own = layout::narrow(x, 3, &0.into(), &turned);
+    let interleaves = n.flag("interleaved", false);
     let (axis, pairs) = if interleaves { (4, [half, 2.into()]) } else { (3, [2.into(), half]) };
     let [a, b] = layout::unmerge(own, 3, &pairs)?.split(axis).map(|part| part.squeeze(axis));
     let own = layout::merge(layout::stack(g, axis, &[cos * a - sin * b, sin * a + cos * b]), 3..5)?;

@@ -1,6 +1,7 @@
 //! Convolution and pooling.
 
 use super::Node;
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::formats::build::index::{self, Combine};
 use crate::formats::build::layout::{self, Border};
@@ -58,11 +59,14 @@ pub(super) fn conv<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>, w: Var<'g>) -> Result<V
 
 fn conv_transpose<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let [x, w] = n.first()?;
-    let (window_axes, extra, wanted) =
-        (given_slides(n, &window::window_of(w)?)?, n.counts("output_padding")?, n.counts("output_shape")?);
-    let (wanted, auto) = (&wanted[wanted.len().saturating_sub(window_axes.len())..], n.text("auto_pad"));
+    let window_axes = given_slides(n, &window::window_of(w)?)?;
+    let extra = n.counts("output_padding")?;
+    let wanted = n.counts("output_shape")?;
+    let wanted = &wanted[wanted.len().saturating_sub(window_axes.len())..];
+    let auto = n.text("auto_pad");
     let cuts = |(axis, window_axis): (usize, &WindowAxis)| {
-        let (size, extra) = (x.dim(axis as isize + 2), extra.get(axis).copied().unwrap_or(0));
+        let size = x.dim(axis as isize + 2);
+        let extra = extra.get(axis).copied().unwrap_or(0);
         let wanted = wanted
             .get(axis)
             .map(|&size| Dim::from(size))
@@ -80,14 +84,16 @@ fn conv_transpose<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         w,
         &window_axes,
         groups(n)?,
-        window_axes.iter().enumerate().map(cuts).collect::<Result<_>>()?,
+        window_axes.iter().enumerate().map(cuts).collect_dyn::<Result<_>>()?,
     )
 }
 
 fn causal_conv<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
     let [x, w] = n.first()?;
-    let ([_, channels, len], sizes) = (build::exact_shape(x)?, window::window_of(w)?);
-    let (window_axes, past) = (window::window_axes(&sizes, [&[]; 4])?, Dim::from(sizes[0]) - 1);
+    let [_, channels, len] = build::exact_shape(x)?;
+    let sizes = window::window_of(w)?;
+    let window_axes = window::window_axes(&sizes, [&[]; 4])?;
+    let past = Dim::from(sizes[0]) - 1;
     let whole = match n.optional(3) {
         Some(state) => n.g().concat(2, [state, x]),
         None => layout::pad(x, 2, [past.clone(), 0.into()], Border::Constant(x.new_zeros([0usize; 0])))?,
@@ -108,21 +114,23 @@ fn pool(n: &Node<'_, '_, '_>) -> Result<Pool> {
 }
 
 fn max_pool<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
-    let (x, pool) = (n.x(0)?, pool(n)?);
+    let x = n.x(0)?;
+    let pool = pool(n)?;
     let shape = shape_from(x, 2)?;
     let order: Vec<_> = if n.flag("storage_order", false) {
-        [0, 1].into_iter().chain((2..shape.len()).rev()).collect()
+        [0, 1].into_iter().chain((2..shape.len()).rev()).collect_dyn()
     } else {
-        (0..shape.len()).collect()
+        (0..shape.len()).collect_dyn()
     };
     let positions =
-        iota(n.g(), &x.ty().count()).reshaped(&order.iter().map(|&axis| shape[axis].clone()).collect::<Vec<_>>());
+        iota(n.g(), &x.ty().count()).reshaped(&order.iter().map(|&axis| shape[axis].clone()).collect_dyn::<Vec<_>>());
     Ok([pool.max(x), pool.label_of_max(x, positions.permuted(order))])
 }
 
 /// The indices are into the shape that the window implies, whose ends a given one pads.
 fn unpool<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let ([x, indices], window_axes) = (n.first()?, given_slides(n, &n.counts("kernel_shape")?)?);
+    let [x, indices] = n.first()?;
+    let window_axes = given_slides(n, &n.counts("kernel_shape")?)?;
     let mut shape = shape_from(x, 2 + window_axes.len())?;
     for (size, window_axis) in shape[2..].iter_mut().zip(&window_axes) {
         *size = window::spread_size(size, window_axis) - window_axis.padding[0] - window_axis.padding[1];
@@ -139,11 +147,15 @@ fn unpool<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 
 /// Adds `[batch, channels · taps, places]` onto an image.
 fn fold<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (g, x, image) = (n.g(), n.x(0)?, n.sizes(1)?);
+    let g = n.g();
+    let x = n.x(0)?;
+    let image = n.sizes(1)?;
     let window_axes = given_slides(n, &build::counts(&n.required("block_shape", n.integers(2)?)?)?)?;
-    let ([batch, rows, places], axes) = (build::exact_shape(x)?, window_axes.len());
+    let [batch, rows, places] = build::exact_shape(x)?;
+    let axes = window_axes.len();
     ensure!(image.len() == axes, Format, "the image and the block differ in their axes");
-    let (mut positions, mut padded) = (g.fill("i64[]", 0.0), Vec::new());
+    let mut positions = g.fill("i64[]", 0.0);
+    let mut padded = Vec::new();
     for (axis, (len, window_axis)) in image.iter().zip(&window_axes).enumerate() {
         let taps = along(iota(g, &window_axis.size.into()) * window_axis.dilation as f64, axis, 2 * axes);
         padded.push(len.clone() + window_axis.padding[0] + window_axis.padding[1]);
@@ -152,7 +164,8 @@ fn fold<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
             + along(iota(g, &window_axis.places(len)) * window_axis.stride as f64, axes + axis, 2 * axes);
     }
     let taps = window_axes.iter().map(|window_axis| window_axis.size).product();
-    let (channels, terms) = (rows.quotient(taps), places * taps);
+    let channels = rows.quotient(taps);
+    let terms = places * taps;
     let updates = x.reshaped(&[batch.clone() * &channels, terms.clone()]).t();
     let sums = index::scatter(
         x.new_zeros([Dim::product(&padded), batch.clone() * &channels]),
