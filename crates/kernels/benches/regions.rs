@@ -8,7 +8,7 @@ use rillgraph_kernels::region::{Builder, Map, Scratch, ValueId, Width};
 use rillgraph_kernels::{AlignedBytes, ElementKind, Isa, ReduceOp, View};
 
 const ROWS: usize = 4;
-/// Each case is applied this many times over, so that the cost of the call fades.
+/// Each case is applied this many times over, to amortise the overhead of the call.
 const REPEATS: usize = 32;
 
 type Case = fn(&mut Builder, [ValueId; 2], Width) -> ValueId;
@@ -31,15 +31,18 @@ const CASES: [(&str, Case); 8] = [
 ];
 
 fn main() -> Result<(), rillgraph_kernels::UnknownIsa> {
-    let (isa, mut scratch) = (Isa::at_most(std::env::var("RILLGRAPH_ISA").ok().as_deref())?, Scratch::default());
+    let isa = Isa::at_most(std::env::var("RILLGRAPH_ISA").ok().as_deref())?;
+    let mut scratch = Scratch::default();
     println!("ns per element with {}, in the fastest call, at widths 10, 117 and 128", isa.name());
     for (name, case) in CASES {
         let times = [10, 117, 128].map(|cols| {
-            let (mut builder, width) = (Builder::default(), Width::Fixed(cols));
+            let mut builder = Builder::default();
+            let width = Width::Fixed(cols);
             let y = builder.input(ElementKind::F32, width);
             let result = (0..REPEATS).fold(y, |x, _| case(&mut builder, [x, y], width));
             builder.output(result, ElementKind::F32, width);
-            let (region, mut memory) = (builder.finish(), [(); 2].map(|()| AlignedBytes::zeroed(4 * ROWS * cols)));
+            let region = builder.finish();
+            let mut memory = [(); 2].map(|()| AlignedBytes::zeroed(4 * ROWS * cols));
             let views = memory.each_mut().map(|bytes| View::new_mut(bytemuck::cast_slice_mut(bytes), [ROWS, cols]));
             let time = |_| {
                 let started = Instant::now();

@@ -1,11 +1,11 @@
-//! Bytes that start on a cache line.
+//! A byte buffer that is aligned to a cache line.
 
 use std::ops::{Deref, DerefMut};
 
-/// A zero-initialised byte buffer aligned to 64 bytes, so that no vector load splits a line.
+/// A zero-initialised byte buffer aligned to 64 bytes, so that no vector load straddles two cache lines.
 ///
 /// It over-allocates a plain vector because the system allocator hands out untouched zero pages
-/// only at ordinary alignments: room that is never used then costs no memory.
+/// only at ordinary alignments: capacity that is never touched then costs no physical memory.
 #[derive(Default)]
 pub struct AlignedBytes {
     words: Vec<u64>,
@@ -33,7 +33,8 @@ impl AlignedBytes {
         Self::try_zeroed(len).unwrap_or_else(|| panic!("cannot allocate {len} bytes"))
     }
 
-    /// `len` floats of unspecified value. Growing discards the contents.
+    /// Returns the first `len` floats, for use as scratch. If the buffer is too small it is replaced
+    /// by a larger one, and its contents are lost.
     #[inline]
     pub(crate) fn floats(&mut self, len: usize) -> &mut [f32] {
         let bytes = len * size_of::<f32>();

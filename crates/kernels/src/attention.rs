@@ -1,36 +1,36 @@
 //! Scaled dot-product attention for one head of one sequence, and its gradient.
 //!
-//! Queries are taken a block at a time, so the weights of only one block ever exist, and stay in
-//! cache. The gradient computes them again.
+//! Queries are processed in blocks, so the attention weights of only one block exist at a time, and
+//! they stay in cache. The backward pass recomputes them.
 
 use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
 use crate::matmul::{self, Operand, ROW_MULTIPLE, RightOperand, Sink, matmul, packed_width};
-use crate::wide::Wide;
+use crate::vectors::Vectors;
 use crate::{AlignedBytes, Isa, View};
 
-/// The weights of a block take about this many floats, unless that leaves too few rows.
+/// The target size of the attention weights of a block, unless that leaves fewer than [`MIN_BLOCK_ROWS`].
 const BLOCK_FLOATS: usize = 24 * 1024;
-const FEWEST_ROWS: usize = 8 * ROW_MULTIPLE;
+const MIN_BLOCK_ROWS: usize = 8 * ROW_MULTIPLE;
 
-/// `softmax(scale · q·kᵀ + mask) · v`, where a query that sees no key gives zeros.
+/// The operands of `softmax(scale · q·kᵀ + mask) · v`.
 #[derive(Clone, Copy)]
 pub struct Head<'a> {
-    /// A row for each query.
+    /// The queries, one per row.
     pub q: View<'a>,
-    /// A row for each key, as wide as `q`.
+    /// The keys, one per row and as wide as the queries.
     pub k: View<'a>,
-    /// A row for each key.
+    /// The values, with a row for each key.
     pub v: View<'a>,
     /// Added to the scaled scores.
     pub mask: Option<Mask<'a>>,
-    /// The factor of the scores.
+    /// The factor that `q·kᵀ` is multiplied by.
     pub scale: f32,
-    /// Whether query `i` sees only the keys up to `i`.
+    /// Whether query `i` attends only to the keys up to `i`.
     pub is_causal: bool,
-    /// Whether a query whose scores are all `-inf` gives NaN instead.
+    /// Whether a query whose scores are all `-inf` gives NaN. Otherwise it gives zeros.
     pub nan_if_all_masked: bool,
 }
 
@@ -61,7 +61,9 @@ pub struct Scratch {
     gradients: AlignedBytes,
 }
 
-/// Some queries, and how many keys any of them sees.
+/// A range of queries, and the number of keys that they can attend to.
+///
+/// Its attention weights are stored with each row padded to whole vectors.
 struct Block {
     queries: Range<usize>,
     keys: usize,
@@ -81,7 +83,7 @@ impl Block {
     }
 }
 
-fn plain(view: View<'_>) -> Operand<'_> {
+fn row_major(view: View<'_>) -> Operand<'_> {
     Operand::new(view, false)
 }
 
@@ -90,10 +92,13 @@ fn transposed(view: View<'_>) -> Operand<'_> {
 }
 
 impl Head<'_> {
-    /// The blocks, last first. There is at least one, and the first given has all keys.
+    /// Splits the queries into one or more blocks, and returns them in reverse order.
+    ///
+    /// The first block returned covers all keys, even in causal attention. The backward pass can
+    /// therefore overwrite `dk` and `dv` with that block and accumulate the others.
     fn blocks(self) -> impl Iterator<Item = Block> {
         let (queries, keys) = (self.q.rows, self.k.rows);
-        let count = queries.div_ceil(FEWEST_ROWS.max(BLOCK_FLOATS / keys.max(1))).max(1);
+        let count = queries.div_ceil(MIN_BLOCK_ROWS.max(BLOCK_FLOATS / keys.max(1))).max(1);
         let height = queries.div_ceil(count).next_multiple_of(ROW_MULTIPLE);
         (0..count).rev().map(move |block| {
             let [start, end] = [block, block + 1].map(|edge| queries.min(edge * height));
@@ -101,27 +106,39 @@ impl Head<'_> {
         })
     }
 
-    /// Computes the weights of a block, with zeros in the padding of each row.
-    fn weigh(self, isa: Isa, block: &Block, weights: &mut [f32], products: &mut matmul::Scratch) {
+    /// Computes the attention weights of a block, with zeros in the padding of each row.
+    fn compute_weights(self, isa: Isa, block: &Block, weights: &mut [f32], matmul_scratch: &mut matmul::Scratch) {
         let (q, k) = (self.q.rows(block.queries.clone()), self.k.rows(0..block.keys));
-        matmul(isa, plain(q), RightOperand::Unpacked(transposed(k)), Sink::Overwrite(block.view(weights)), products);
+        matmul(
+            isa,
+            row_major(q),
+            RightOperand::Unpacked(transposed(k)),
+            Sink::Overwrite(block.view(weights)),
+            matmul_scratch,
+        );
         isa.dispatch(Softmax { head: self, block, scores: weights });
     }
 
-    /// Writes a row of `y` for each query.
+    /// Writes the result to `y`, which has a row for each query.
     ///
     /// # Panics
     /// If the shapes disagree, or `y` is not writable.
-    pub fn forward(self, isa: Isa, y: View<'_>, scratch: &mut Scratch, products: &mut matmul::Scratch) {
+    pub fn forward(self, isa: Isa, y: View<'_>, scratch: &mut Scratch, matmul_scratch: &mut matmul::Scratch) {
         for block in self.blocks() {
             let weights = scratch.weights.floats(block.floats());
-            self.weigh(isa, &block, weights, products);
+            self.compute_weights(isa, &block, weights, matmul_scratch);
             let (v, y) = (self.v.rows(0..block.keys), y.rows(block.queries.clone()));
-            matmul(isa, plain(block.view(weights)), RightOperand::Unpacked(plain(v)), Sink::Overwrite(y), products);
+            matmul(
+                isa,
+                row_major(block.view(weights)),
+                RightOperand::Unpacked(row_major(v)),
+                Sink::Overwrite(y),
+                matmul_scratch,
+            );
         }
     }
 
-    /// Writes the gradients of `q`, `k` and `v`, given that of the result.
+    /// Writes the gradients of `q`, `k` and `v`, given the gradient `dy` of the result.
     ///
     /// # Panics
     /// If the shapes disagree, or a gradient is not writable.
@@ -129,39 +146,42 @@ impl Head<'_> {
         self,
         isa: Isa,
         dy: View<'_>,
-        Gradients { dq, dk, dv }: Gradients<'_>,
+        gradients: Gradients<'_>,
         scratch: &mut Scratch,
-        products: &mut matmul::Scratch,
+        matmul_scratch: &mut matmul::Scratch,
     ) {
+        let Gradients { dq, dk, dv } = gradients;
         for (index, block) in self.blocks().enumerate() {
-            let (weights, ds) = (scratch.weights.floats(block.floats()), scratch.gradients.floats(block.floats()));
-            self.weigh(isa, &block, weights, products);
+            let weights = scratch.weights.floats(block.floats());
+            // This holds the gradient of the weights at first, and then that of `q·kᵀ`.
+            let ds = scratch.gradients.floats(block.floats());
+            self.compute_weights(isa, &block, weights, matmul_scratch);
             let [q, dy, dq] = [self.q, dy, dq].map(|view| view.rows(block.queries.clone()));
             let [k, v, dk, dv] = [self.k, self.v, dk, dv].map(|view| view.rows(0..block.keys));
-            let mut multiply = |a: Operand<'_>, b: Operand<'_>, c: View<'_>, adds: bool| {
+            let mut multiply = |a: Operand<'_>, b: Operand<'_>, c: View<'_>, accumulate: bool| {
                 matmul(
                     isa,
                     a,
                     RightOperand::Unpacked(b),
-                    if adds { Sink::Accumulate(c) } else { Sink::Overwrite(c) },
-                    products,
+                    if accumulate { Sink::Accumulate(c) } else { Sink::Overwrite(c) },
+                    matmul_scratch,
                 );
             };
-            multiply(plain(dy), transposed(v), block.view(ds), false);
+            multiply(row_major(dy), transposed(v), block.view(ds), false);
             isa.dispatch(SoftmaxGradient { scale: self.scale, block: &block, weights, gradients: ds });
-            multiply(transposed(block.view(weights)), plain(dy), dv, index > 0);
-            multiply(transposed(block.view(ds)), plain(q), dk, index > 0);
-            multiply(plain(block.view(ds)), plain(k), dq, false);
+            multiply(transposed(block.view(weights)), row_major(dy), dv, index > 0);
+            multiply(transposed(block.view(ds)), row_major(q), dk, index > 0);
+            multiply(row_major(block.view(ds)), row_major(k), dq, false);
         }
     }
 }
 
 #[inline(always)]
-fn one<S: Simd>(s: S, vector: S::f32s) -> Wide<S, 1> {
-    Wide { s, vectors: [vector] }
+fn single<S: Simd>(s: S, vector: S::f32s) -> Vectors<S, 1> {
+    Vectors { s, vectors: [vector] }
 }
 
-/// Turns the products of a block into weights.
+/// Turns a block of `q·kᵀ` into attention weights in place: scales it, masks it and applies softmax.
 struct Softmax<'a> {
     head: Head<'a>,
     block: &'a Block,
@@ -175,25 +195,25 @@ impl WithSimd for Softmax<'_> {
     fn with_simd<S: Simd>(self, s: S) {
         let Softmax { head: Head { mask, scale, is_causal, nan_if_all_masked, .. }, block, scores } = self;
         for (query, row) in block.queries.clone().zip(block.rows(scores)) {
-            let (seen, hidden) = row.split_at_mut(if is_causal { block.keys.min(query + 1) } else { block.keys });
-            hidden.fill(f32::NEG_INFINITY);
+            let (visible, masked) = row.split_at_mut(if is_causal { block.keys.min(query + 1) } else { block.keys });
+            masked.fill(f32::NEG_INFINITY);
             match mask {
                 Some(Mask { values, row_stride }) => {
-                    let terms = &values[query * row_stride..][..seen.len()];
-                    seen.iter_mut().zip(terms).for_each(|(score, term)| *score = *score * scale + term);
+                    let terms = &values[query * row_stride..][..visible.len()];
+                    visible.iter_mut().zip(terms).for_each(|(score, term)| *score = *score * scale + term);
                 }
-                None => seen.iter_mut().for_each(|score| *score *= scale),
+                None => visible.iter_mut().for_each(|score| *score *= scale),
             }
             let (row, _) = S::as_mut_simd_f32s(row);
-            let mut top = s.splat_f32s(f32::NEG_INFINITY);
+            let mut max = s.splat_f32s(f32::NEG_INFINITY);
             for &scores in &*row {
-                top = s.max_f32s(top, scores);
+                max = s.max_f32s(max, scores);
             }
-            // Whether or not the maximum shows a NaN, the total does.
-            let top = Some(s.reduce_max_f32s(top)).filter(|&top| top != f32::NEG_INFINITY).unwrap_or(0.0);
+            // The hardware's maximum may drop a NaN, but the NaN still reaches the total below.
+            let max = Some(s.reduce_max_f32s(max)).filter(|&max| max != f32::NEG_INFINITY).unwrap_or(0.0);
             let mut total = s.splat_f32s(0.0);
             for scores in &mut *row {
-                [*scores] = (one(s, *scores) - top).exp().vectors;
+                [*scores] = (single(s, *scores) - max).exp().vectors;
                 total = s.add_f32s(total, *scores);
             }
             let total = s.reduce_sum_f32s(total);
@@ -205,7 +225,7 @@ impl WithSimd for Softmax<'_> {
     }
 }
 
-/// Turns the gradients of a block's weights into those of its products.
+/// Turns the gradient of a block's attention weights into the gradient of `q·kᵀ`, in place.
 struct SoftmaxGradient<'a> {
     scale: f32,
     block: &'a Block,
@@ -222,13 +242,13 @@ impl WithSimd for SoftmaxGradient<'_> {
         for (weights, gradients) in block.rows(weights).zip(block.rows(gradients)) {
             gradients[block.keys..].fill(0.0);
             let (weights, gradients) = (S::as_simd_f32s(weights).0, S::as_mut_simd_f32s(gradients).0);
-            let mut mean = Wide::splat(s, 0.0);
+            let mut mean = Vectors::splat(s, 0.0);
             for (&weights, &gradients) in weights.iter().zip(&*gradients) {
-                mean = one(s, weights).mul_add(one(s, gradients), mean);
+                mean = single(s, weights).mul_add(single(s, gradients), mean);
             }
             let mean = s.reduce_sum_f32s(mean.vectors[0]);
             for (&weights, gradients) in weights.iter().zip(gradients) {
-                [*gradients] = (one(s, weights) * (one(s, *gradients) - mean) * scale).vectors;
+                [*gradients] = (single(s, weights) * (single(s, *gradients) - mean) * scale).vectors;
             }
         }
     }

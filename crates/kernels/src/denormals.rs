@@ -1,4 +1,4 @@
-//! The thread's treatment of denormal floats.
+//! Flushing denormal floats to zero on the current thread.
 
 use std::marker::PhantomData;
 
@@ -8,7 +8,8 @@ use std::marker::PhantomData;
 /// into them. On CPUs other than x86-64 and AArch64 this does nothing.
 pub struct FlushDenormals {
     previous: control::Word,
-    on_this_thread: PhantomData<*const ()>,
+    /// The mode belongs to a thread, so the guard must not be `Send`.
+    not_send: PhantomData<*const ()>,
 }
 
 impl FlushDenormals {
@@ -16,7 +17,7 @@ impl FlushDenormals {
     pub fn enter() -> Self {
         let previous = control::read();
         control::write(previous | control::FLUSH);
-        Self { previous, on_this_thread: PhantomData }
+        Self { previous, not_send: PhantomData }
     }
 }
 

@@ -4,6 +4,8 @@ use std::fmt;
 
 use pulp::{Scalar128b, Simd, WithSimd};
 
+use crate::simd::SimdExt;
+
 /// Proof that this CPU has an instruction set.
 #[derive(Clone, Copy, Debug)]
 pub struct Isa(pub(crate) Token);
@@ -19,7 +21,7 @@ pub(crate) enum Token {
     Portable,
 }
 
-/// Every name, best first.
+/// The names of all instruction sets, best first.
 const NAMES: [&str; 4] = ["avx512", "avx2", "neon", "portable"];
 
 impl Isa {
@@ -59,10 +61,26 @@ impl Isa {
         }
     }
 
-    /// Runs `kernel` with this instruction set's token, but not compiled for it. Whatever that
-    /// hands to [`Simd::vectorize`] thus stays a function of its own.
+    /// The number of f32 lanes in a vector. It is a power of two.
     #[inline]
-    pub(crate) fn select<K: WithSimd>(self, kernel: K) -> K::Output {
+    pub(crate) fn lanes(self) -> usize {
+        struct Lanes;
+
+        impl WithSimd for Lanes {
+            type Output = usize;
+
+            #[inline(always)]
+            fn with_simd<S: Simd>(self, _: S) -> usize {
+                S::F32_LANES
+            }
+        }
+        self.with_token(Lanes)
+    }
+
+    /// Runs `kernel` with this instruction set's token, but without its target features. The inner
+    /// kernels that it passes to [`SimdExt::run`] therefore stay separate functions.
+    #[inline]
+    pub(crate) fn with_token<K: WithSimd>(self, kernel: K) -> K::Output {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
             Token::Avx512(simd) => kernel.with_simd(simd),
@@ -74,7 +92,7 @@ impl Isa {
         }
     }
 
-    /// Runs `kernel` compiled for this instruction set.
+    /// Runs `kernel`, compiled with this instruction set's target features.
     #[inline]
     pub fn dispatch<K: WithSimd>(self, kernel: K) -> K::Output {
         struct Vectorized<K>(K);
@@ -84,10 +102,10 @@ impl Isa {
 
             #[inline(always)]
             fn with_simd<S: Simd>(self, simd: S) -> K::Output {
-                simd.vectorize(self.0)
+                simd.run(self.0)
             }
         }
-        self.select(Vectorized(kernel))
+        self.with_token(Vectorized(kernel))
     }
 }
 

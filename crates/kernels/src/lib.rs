@@ -5,24 +5,36 @@
 //!
 //! For one instruction set, a result's bits depend only on the operands: never on how a caller
 //! splits the work, nor on which other work shares the call.
+//!
+//! # Keeping the build fast
+//!
+//! Vector code only gets an instruction set's target features if it is inlined into the kernel
+//! that uses it, so it is all `#[inline(always)]`. LLVM inlines such functions before it optimises
+//! them, and so pays for every loop and dead branch again at each use. These rules limit the cost:
+//!
+//! - Only inner loops are generic over `Simd`. Outer loops take an [`Isa`] and are compiled once.
+//! - A loop with a constant trip count uses `unroll!` instead of `for`.
+//! - A branch on the instruction set or on a const parameter is written `if const { .. }`, so that
+//!   rustc never emits the dead side.
+//! - The portable fallback omits the specialised variants that only add speed.
 
 mod aligned;
 pub mod attention;
 mod denormals;
-mod fold;
 mod isa;
-mod lanes;
 mod math;
 pub mod matmul;
+mod reduce;
 pub mod region;
+mod simd;
 mod transpose;
+mod vectors;
 mod view;
-mod wide;
 pub mod window;
 
 pub use aligned::AlignedBytes;
 pub use denormals::FlushDenormals;
-pub use fold::{ReduceOp, add_to, reduce_rows};
 pub use isa::{Isa, UnknownIsa};
+pub use reduce::{ReduceOp, add_to, reduce_rows};
 pub use transpose::transpose;
 pub use view::{ElementKind, RowIndices, View};

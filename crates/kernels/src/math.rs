@@ -7,32 +7,34 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
 use pulp::Simd;
 
-use crate::wide::Wide;
+use crate::simd::unroll;
+use crate::vectors::Vectors;
 
-/// Adding this rounds a small float to an integer, which lands with an exponent's bias in the low
-/// bits of the mantissa.
+/// Adding 1.5·2²³ to a small float rounds it to an integer and leaves that integer in the low bits
+/// of the mantissa. The extra 127 is the exponent bias, so a shift turns the result into a power of two.
 const ROUNDER: f32 = 12_582_912.0 + 127.0;
-/// ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
-const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+/// ln 2 is split in two parts. The high part has so few bits that multiplying it by an exponent is exact.
+const LN_2_HIGH: f32 = 355.0 / 512.0;
+const LN_2_LOW: f32 = -2.121_944_4e-4;
 const MANTISSA_BITS: u32 = 23;
 
-impl<S: Simd, const N: usize> Wide<S, N> {
+impl<S: Simd, const N: usize> Vectors<S, N> {
     /// Evaluates a polynomial whose coefficients run from the highest power down.
     #[inline(always)]
     fn horner<const TERMS: usize>(self, coefficients: [f32; TERMS]) -> Self {
-        let mut sum = self.all(coefficients[0]);
-        for &coefficient in &coefficients[1..] {
-            sum = sum.mul_add(self, self.all(coefficient));
-        }
+        let mut sum = self.constant(coefficients[0]);
+        unroll!(I < TERMS <= 8, {
+        if const { I > 0 } { sum = sum.mul_add(self, self.constant(coefficients[I])); }
+        });
         sum
     }
 
-    /// Finds the integer `n` and the small `p` with `exp(x) = 2ⁿ·(1 + p)`. Gives `n + ROUNDER`.
+    /// Finds the integer `n` and the small `p` with `exp(x) = 2ⁿ·(1 + p)`. Returns `(n + ROUNDER, p)`.
     #[inline(always)]
-    fn reduce_exp(self) -> (Self, Self) {
-        let rounded = self.mul_add(self.all(LOG2_E), self.all(ROUNDER));
+    fn exp_range_reduce(self) -> (Self, Self) {
+        let rounded = self.mul_add(self.constant(LOG2_E), self.constant(ROUNDER));
         let n = rounded - ROUNDER;
-        let r = n.mul_add(n.all(-LN_2[1]), n.mul_add(n.all(-LN_2[0]), self));
+        let r = n.mul_add(n.constant(-LN_2_LOW), n.mul_add(n.constant(-LN_2_HIGH), self));
         (rounded, r * r.horner([0.001_392_618_2, 0.008_363_178, 0.041_666_556, 0.166_665_76, 0.5, 1.0]))
     }
 
@@ -44,39 +46,39 @@ impl<S: Simd, const N: usize> Wide<S, N> {
 
     #[inline(always)]
     pub(crate) fn exp(self) -> Self {
-        let (rounded, p) = self.at_least(-105.0).at_most(90.0).reduce_exp();
-        // Two factors, so that overflow and underflow happen where they should.
-        let half = (rounded - ROUNDER).mul_add(self.all(0.5), self.all(ROUNDER));
+        let (rounded, p) = self.clamp_min(-105.0).clamp_max(90.0).exp_range_reduce();
+        // 2ⁿ is applied as two factors, since it may be out of range when the result is not.
+        let half = (rounded - ROUNDER).mul_add(self.constant(0.5), self.constant(ROUNDER));
         let first = half.power_of_two();
         p.mul_add(first, first) * (rounded - (half - ROUNDER)).power_of_two()
     }
 
     #[inline(always)]
     pub(crate) fn sigmoid(self) -> Self {
-        let (rounded, p) = (-self).at_least(-30.0).at_most(89.0).reduce_exp();
-        let one = self.all(1.0);
+        let (rounded, p) = (-self).clamp_min(-30.0).clamp_max(89.0).exp_range_reduce();
+        let one = self.constant(1.0);
         one / (p + one).mul_add(rounded.power_of_two(), one)
     }
 
     /// `exp(x) - 1`, accurate near zero, for `x` from -80 to 80.
     #[inline(always)]
-    fn moderate_exp_m1(self) -> Self {
-        let (rounded, p) = self.reduce_exp();
+    fn exp_m1_in_range(self) -> Self {
+        let (rounded, p) = self.exp_range_reduce();
         let scale = rounded.power_of_two();
         p.mul_add(scale, scale - 1.0)
     }
 
     #[inline(always)]
     pub(crate) fn exp_m1(self) -> Self {
-        self.if_less(self.all(20.0), self.at_least(-20.0).moderate_exp_m1(), self.exp())
+        self.select_lt(self.constant(20.0), self.clamp_min(-20.0).exp_m1_in_range(), self.exp())
     }
 
     /// `e / (e + 2)` with `e = exp(2|x|) - 1`.
     #[inline(always)]
     pub(crate) fn tanh(self) -> Self {
-        let size = self.abs().at_most(10.0);
-        let e = (size + size).moderate_exp_m1();
-        (e / (e + 2.0)).signed_as(self)
+        let size = self.abs().clamp_max(10.0);
+        let e = (size + size).exp_m1_in_range();
+        (e / (e + 2.0)).with_sign_of(self)
     }
 
     /// `1 - exp(|x|·q(|x|))`, where `q` is a minimax fit that weights the error of the result.
@@ -92,21 +94,21 @@ impl<S: Simd, const N: usize> Wide<S, N> {
             -0.636_616_47,
             -FRAC_2_SQRT_PI,
         ];
-        let size = self.abs().at_most(4.0);
-        (size * size.horner(Q)).moderate_exp_m1().abs().signed_as(self)
+        let size = self.abs().clamp_max(4.0);
+        (size * size.horner(Q)).exp_m1_in_range().abs().with_sign_of(self)
     }
 
-    /// `ln(1 + x)`, corrected to first order for what the sum rounds away.
+    /// `ln(1 + x)`, with a first-order correction for the rounding error of `1 + x`.
     #[inline(always)]
     pub(crate) fn ln_1p(self) -> Self {
         let sum = self + 1.0;
-        sum.log() + self.abs().if_less(self.all(1.0), (self - (sum - 1.0)) / sum, self.all(0.0))
+        sum.log() + self.abs().select_lt(self.constant(1.0), (self - (sum - 1.0)) / sum, self.constant(0.0))
     }
 
     /// The natural logarithm. Denormals count as zero.
     #[inline(always)]
     pub(crate) fn log(self) -> Self {
-        // x = 2ⁿ·m with m in [√½, √2); the shift moves the binade's edge from 1 to √½.
+        // x = 2ⁿ·m with m in [√½, √2); the offset makes the exponent change at √½ instead of at 1.
         let low = FRAC_1_SQRT_2.to_bits();
         let shifted = self.add_bits(1f32.to_bits() - low);
         let n = shifted.shift_right(MANTISSA_BITS).or_bits((ROUNDER - 127.0).to_bits()) - ROUNDER;
@@ -115,10 +117,10 @@ impl<S: Simd, const N: usize> Wide<S, N> {
         // ln m = 2·atanh(t)
         let t = (m - 1.0) / (m + 1.0);
         let series = (t * t).horner([0.295_800_45, 0.399_887_77, 0.666_666_87, 2.0]);
-        let y = n.mul_add(n.all(LN_2[0]), t.mul_add(series, n * LN_2[1]));
+        let y = n.mul_add(n.constant(LN_2_HIGH), t.mul_add(series, n * LN_2_LOW));
 
-        let y = self.if_less(y.all(f32::MIN_POSITIVE), y.all(f32::NEG_INFINITY), y);
-        let y = self.if_less(y.all(0.0), y.all(f32::NAN), y);
-        self.if_less(y.all(f32::INFINITY), y, self)
+        let y = self.select_lt(y.constant(f32::MIN_POSITIVE), y.constant(f32::NEG_INFINITY), y);
+        let y = self.select_lt(y.constant(0.0), y.constant(f32::NAN), y);
+        self.select_lt(y.constant(f32::INFINITY), y, self)
     }
 }

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-/// What a [`View`] holds.
+/// The type of the elements of a [`View`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ElementKind {
     /// An `f32`.
@@ -23,7 +23,8 @@ impl ElementKind {
     }
 }
 
-/// Row numbers with a known bound, so that many views can use them without checking each.
+/// A list of row indices with a precomputed upper bound, so that a view can bounds-check all of
+/// them with one comparison.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RowIndices<'a> {
     rows: &'a [usize],
@@ -31,19 +32,19 @@ pub struct RowIndices<'a> {
 }
 
 impl<'a> RowIndices<'a> {
-    /// Finds the bound of `rows`.
+    /// Wraps `rows` and computes their bound.
     #[inline]
     pub fn new(rows: &'a [usize]) -> Self {
         Self { rows, bound: rows.iter().max().map_or(0, |row| row.saturating_add(1)) }
     }
 
-    /// A number above all of them.
+    /// One more than the largest index, or zero if there are none.
     #[inline]
     pub fn bound(self) -> usize {
         self.bound
     }
 
-    /// The row numbers.
+    /// The indices.
     #[inline]
     pub fn rows(self) -> &'a [usize] {
         self.rows
@@ -52,15 +53,15 @@ impl<'a> RowIndices<'a> {
 
 /// A borrowed matrix.
 ///
-/// Like a slice of `ElementKind`s it is `Copy` even when writable and stays on its thread, so a kernel's
-/// output may be one of its inputs.
+/// Like `&[Cell<f32>]`, it is `Copy` even when it is writable, and it cannot leave its thread. A
+/// kernel's output may therefore alias one of its inputs.
 #[derive(Clone, Copy, Debug)]
 pub struct View<'a> {
     pub(crate) base: *mut u8,
-    /// Bytes from one row of the buffer to the next.
+    /// The distance between rows of the buffer, in bytes.
     pub(crate) stride: usize,
-    /// The buffer's row for each row of the view, if they differ.
-    pub(crate) picks: Option<&'a [usize]>,
+    /// For a view with indexed rows, the row of the buffer that each row of the view refers to.
+    pub(crate) row_indices: Option<&'a [usize]>,
     pub(crate) rows: usize,
     pub(crate) cols: usize,
     pub(crate) kind: ElementKind,
@@ -97,7 +98,7 @@ impl<'a> View<'a> {
         let stride = cols.saturating_mul(kind.size());
         assert!(rows.saturating_mul(stride) <= bytes.len(), "the matrix overruns its buffer");
         let base = bytes.cast();
-        Self { base, stride, picks: None, rows, cols, kind, writable, borrow: PhantomData }
+        Self { base, stride, row_indices: None, rows, cols, kind, writable, borrow: PhantomData }
     }
 
     /// The numbers of rows and columns.
@@ -106,17 +107,17 @@ impl<'a> View<'a> {
         [self.rows, self.cols]
     }
 
-    /// The view whose row `i` is row `picks[i]` of this one.
+    /// The view whose row `i` is row `row_indices[i]` of this one.
     #[inline]
-    pub fn index_rows(self, picks: RowIndices<'a>) -> Self {
-        assert!(self.picks.is_none() && picks.bound <= self.rows, "a picked row is out of range");
-        Self { picks: Some(picks.rows), rows: picks.rows.len(), ..self }
+    pub fn index_rows(self, row_indices: RowIndices<'a>) -> Self {
+        assert!(self.row_indices.is_none() && row_indices.bound <= self.rows, "a row index is out of range");
+        Self { row_indices: Some(row_indices.rows), rows: row_indices.rows.len(), ..self }
     }
 
-    /// This single row, `rows` times over and not writable.
+    /// A read-only view that repeats the first row `rows` times.
     #[inline]
     pub fn broadcast_row(self, rows: usize) -> Self {
-        Self { base: self.row(0), stride: 0, picks: None, rows, writable: false, ..self }
+        Self { base: self.row(0), stride: 0, row_indices: None, rows, writable: false, ..self }
     }
 
     /// A range of the rows.
@@ -124,8 +125,8 @@ impl<'a> View<'a> {
     pub fn rows(self, Range { start, end }: Range<usize>) -> Self {
         assert!(start <= end && end <= self.rows, "rows out of range");
         let rows = end - start;
-        match self.picks {
-            Some(picks) => Self { picks: Some(&picks[start..end]), rows, ..self },
+        match self.row_indices {
+            Some(row_indices) => Self { row_indices: Some(&row_indices[start..end]), rows, ..self },
             None => Self { base: self.base.wrapping_add(start * self.stride), rows, ..self },
         }
     }
@@ -137,17 +138,17 @@ impl<'a> View<'a> {
         Self { base: self.base.wrapping_add(start * self.kind.size()), cols: end - start, ..self }
     }
 
-    /// The address of a row, valid for `cols` cells.
+    /// The address of a row, valid for `cols` elements.
     #[inline(always)]
     pub(crate) fn row(self, row: usize) -> *mut u8 {
         assert!(row < self.rows, "row out of range");
-        self.base.wrapping_add(self.picks.map_or(row, |picks| picks[row]) * self.stride)
+        self.base.wrapping_add(self.row_indices.map_or(row, |row_indices| row_indices[row]) * self.stride)
     }
 
-    /// The distance between rows in floats, for a view of evenly spaced floats.
+    /// The row stride in floats. The view must hold floats and must not have indexed rows.
     #[inline]
     pub(crate) fn float_stride(self) -> usize {
-        assert!(self.picks.is_none() && self.kind == ElementKind::F32, "expected evenly spaced floats");
+        assert!(self.row_indices.is_none() && self.kind == ElementKind::F32, "expected floats with a fixed row stride");
         self.stride / size_of::<f32>()
     }
 }

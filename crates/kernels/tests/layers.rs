@@ -1,6 +1,6 @@
 //! Windows, attention and transposes against plain loops, at odd and zero sizes, on every instruction set of this machine.
 
-mod fence;
+mod guard_page;
 
 use rillgraph_kernels::attention::{self, Gradients, Head};
 use rillgraph_kernels::matmul::winograd::{FILTER_TRANSFORM, Patches, TERMS};
@@ -9,14 +9,15 @@ use rillgraph_kernels::window::{Axis, Channelwise, Geometry, Im2col};
 use rillgraph_kernels::{Isa, ReduceOp, View, transpose};
 
 const SIZES: [usize; 8] = [0, 1, 3, 8, 16, 19, 32, 67];
-const MEMBERS: usize = 2;
+const BATCH: usize = 2;
 
 fn random(seed: u64, len: usize) -> Vec<f32> {
     let mut rng = fastrand::Rng::with_seed(seed);
     (0..len).map(|_| rng.f32() - 0.5).collect()
 }
 
-fn written(len: usize, write: impl FnOnce(&mut [f32])) -> Vec<f32> {
+/// Returns what `write` puts in a buffer of NaNs.
+fn collect_output(len: usize, write: impl FnOnce(&mut [f32])) -> Vec<f32> {
     let mut out = vec![f32::NAN; len];
     write(&mut out);
     out
@@ -28,34 +29,49 @@ fn assert_close(actual: &[f32], expected: &[f32]) {
     actual.iter().zip(expected).for_each(|(a, e)| assert!((a - e).abs() < 5e-5, "{a} is not {e}"));
 }
 
-/// The product of two matrices that are given by their elements.
-fn product([m, k, n]: [usize; 3], a: impl Fn(usize, usize) -> f32, b: impl Fn(usize, usize) -> f32) -> Vec<f32> {
+/// Multiplies an `m×k` and a `k×n` matrix, which are given as functions of a row and a column.
+fn reference_matmul(
+    [m, k, n]: [usize; 3],
+    a: impl Fn(usize, usize) -> f32,
+    b: impl Fn(usize, usize) -> f32,
+) -> Vec<f32> {
     (0..m * n).map(|at| (0..k).map(|p| a(at / n, p) * b(p, at % n)).sum()).collect()
 }
 
-fn geometry(image: [usize; 2], channels: usize, [taps, stride, padding]: [usize; 3]) -> Geometry {
+/// A square window.
+#[derive(Clone, Copy)]
+struct Window {
+    taps: usize,
+    stride: usize,
+    padding: usize,
+}
+
+fn geometry(image: [usize; 2], channels: usize, window: Window) -> Geometry {
+    let Window { taps, stride, padding } = window;
     let positions = |pixels: usize| (pixels + 2 * padding + stride).saturating_sub(taps) / stride;
-    let [high, wide] =
+    let [y_axis, x_axis] =
         image.map(|pixels| Axis { pixels, positions: positions(pixels), taps, stride, dilation: 1, padding });
-    Geometry { axes: [Axis::UNIT, high, wide], channels }
+    Geometry { axes: [Axis::UNIT, y_axis, x_axis], channels }
 }
 
-/// An element of the unfolded images.
-fn under(Im2col { geometry, x }: Im2col<'_>, place: usize, col: usize) -> f32 {
-    let (Geometry { axes: [_, high, wide], channels }, member) = (*geometry, place / geometry.positions());
-    let pixel = |axis: Axis, place: usize, tap: usize| {
-        (place * axis.stride + tap).checked_sub(axis.padding).filter(|&pixel| pixel < axis.pixels)
+/// One element of an im2col matrix.
+fn im2col_element(Im2col { geometry, x }: Im2col<'_>, position: usize, col: usize) -> f32 {
+    let Geometry { axes: [_, y_axis, x_axis], channels } = *geometry;
+    let image = position / geometry.positions();
+    let pixel = |axis: Axis, position: usize, tap: usize| {
+        (position * axis.stride + tap).checked_sub(axis.padding).filter(|&pixel| pixel < axis.pixels)
     };
-    let row = pixel(high, place / wide.positions % high.positions, col / channels / wide.taps);
-    let pixel = row.zip(pixel(wide, place % wide.positions, col / channels % wide.taps));
-    pixel.map_or(0.0, |(i, j)| x[((member * high.pixels + i) * wide.pixels + j) * channels + col % channels])
+    let row = pixel(y_axis, position / x_axis.positions % y_axis.positions, col / channels / x_axis.taps);
+    let pixel = row.zip(pixel(x_axis, position % x_axis.positions, col / channels % x_axis.taps));
+    pixel.map_or(0.0, |(i, j)| x[((image * y_axis.pixels + i) * x_axis.pixels + j) * channels + col % channels])
 }
 
-fn windows(window: [usize; 3], check: impl Fn(Isa, Im2col<'_>, usize)) {
+/// Calls `check` with each instruction set, random images of several shapes, and a number of output channels.
+fn for_each_image_shape(window: Window, check: impl Fn(Isa, Im2col<'_>, usize)) {
     for (index, (isa, channels)) in Isa::available().flat_map(|isa| SIZES.map(|size| (isa, size))).enumerate() {
         for image in [[1, 1], [2, 3], [5, 7], [6, 8]].into_iter().filter(|_| channels > 0) {
             let geometry = &geometry(image, channels, window);
-            let x = &random(0, MEMBERS * geometry.pixels() * channels);
+            let x = &random(0, BATCH * geometry.pixels() * channels);
             check(isa, Im2col { geometry, x }, SIZES[(index + image[0]) % 6]);
         }
     }
@@ -63,13 +79,18 @@ fn windows(window: [usize; 3], check: impl Fn(Isa, Im2col<'_>, usize)) {
 
 #[test]
 fn convolutions_and_their_weight_gradients() {
-    for window in [[3, 1, 1], [2, 2, 0], [3, 2, 2]] {
-        windows(window, |isa, im2col, cols| {
-            let shape = [MEMBERS * im2col.geometry.positions(), im2col.geometry.taps() * im2col.geometry.channels];
+    for window in [
+        Window { taps: 3, stride: 1, padding: 1 },
+        Window { taps: 2, stride: 2, padding: 0 },
+        Window { taps: 3, stride: 2, padding: 2 },
+    ] {
+        for_each_image_shape(window, |isa, im2col, cols| {
+            let shape = [BATCH * im2col.geometry.positions(), im2col.geometry.taps() * im2col.geometry.channels];
             for (transposed, shape @ [rows, depth]) in [(false, shape), (true, [shape[1], shape[0]])] {
-                let (left, b) = (Im2colRows { im2col, transposed, first_row: 0, shape }, random(1, depth * cols));
+                let left = Im2colRows { im2col, transposed, first_row: 0, shape };
+                let b = random(1, depth * cols);
                 let right = RightOperand::Unpacked(Operand::new(View::new(&b, [depth, cols]), false));
-                let actual = written(rows * cols, |c| {
+                let actual = collect_output(rows * cols, |c| {
                     matmul_im2col(
                         isa,
                         left,
@@ -78,8 +99,8 @@ fn convolutions_and_their_weight_gradients() {
                         &mut Scratch::default(),
                     );
                 });
-                let a = |i, k| if transposed { under(im2col, k, i) } else { under(im2col, i, k) };
-                assert_close(&actual, &product([rows, depth, cols], a, |k, j| b[k * cols + j]));
+                let a = |i, k| if transposed { im2col_element(im2col, k, i) } else { im2col_element(im2col, i, k) };
+                assert_close(&actual, &reference_matmul([rows, depth, cols], a, |k, j| b[k * cols + j]));
             }
         });
     }
@@ -88,27 +109,39 @@ fn convolutions_and_their_weight_gradients() {
 #[test]
 fn winograd_and_its_weight_gradient() {
     let filter = |term: usize, tap: usize| FILTER_TRANSFORM[term / 4][tap / 3] * FILTER_TRANSFORM[term % 4][tap % 3];
-    windows([3, 1, 1], |isa, im2col, cols| {
-        let (positions, channels) = (MEMBERS * im2col.geometry.positions(), im2col.geometry.channels);
-        let (all, each, depth) = (Patches::new(im2col, positions), channels * cols, TERMS * channels);
-        let (w, dy, scratch) = (random(1, 9 * each), random(2, positions * cols), &mut Scratch::default());
-        let terms = product([TERMS, 9, each], filter, |tap, at| w[tap * each + at]);
+    for_each_image_shape(Window { taps: 3, stride: 1, padding: 1 }, |isa, im2col, cols| {
+        let positions = BATCH * im2col.geometry.positions();
+        let channels = im2col.geometry.channels;
+        let patches = Patches::new(im2col, positions);
+        let term_len = channels * cols;
+        let depth = TERMS * channels;
+        let w = random(1, 9 * term_len);
+        let dy = random(2, positions * cols);
+        let scratch = &mut Scratch::default();
+        let terms = reference_matmul([TERMS, 9, term_len], filter, |tap, at| w[tap * term_len + at]);
         let terms = Operand::new(View::new(&terms, [depth, cols]), false);
-        let packed = written(depth * packed_width(cols), |packed| pack(isa, terms, packed));
-        let y = written(positions * cols, |y| {
-            all.convolve(
+        let packed = collect_output(depth * packed_width(cols), |packed| pack(isa, terms, packed));
+        let y = collect_output(positions * cols, |y| {
+            patches.convolve(
                 isa,
-                0..all.count(),
+                0..patches.count(),
                 &packed,
                 cols,
                 Sink::Overwrite(View::new_mut(y, [positions, cols])),
                 scratch,
             );
         });
-        assert_close(&y, &product([positions, 9 * channels, cols], |i, k| under(im2col, i, k), |k, j| w[k * cols + j]));
+        assert_close(
+            &y,
+            &reference_matmul(
+                [positions, 9 * channels, cols],
+                |i, k| im2col_element(im2col, i, k),
+                |k, j| w[k * cols + j],
+            ),
+        );
 
-        let terms = written(depth * cols, |out| {
-            all.weight_gradient(
+        let terms = collect_output(depth * cols, |out| {
+            patches.weight_gradient(
                 isa,
                 0..TERMS,
                 View::new(&dy, [positions, cols]),
@@ -116,25 +149,35 @@ fn winograd_and_its_weight_gradient() {
                 scratch,
             );
         });
-        let dw = product([9, TERMS, each], |tap, term| filter(term, tap), |term, at| terms[term * each + at]);
+        let dw = reference_matmul(
+            [9, TERMS, term_len],
+            |tap, term| filter(term, tap),
+            |term, at| terms[term * term_len + at],
+        );
         assert_close(
             &dw,
-            &product([9 * channels, positions, cols], |i, k| under(im2col, k, i), |k, j| dy[k * cols + j]),
+            &reference_matmul(
+                [9 * channels, positions, cols],
+                |i, k| im2col_element(im2col, k, i),
+                |k, j| dy[k * cols + j],
+            ),
         );
     });
 }
 
 #[test]
 fn pooling_and_unpooling() {
-    windows([2, 2, 0], |isa, im2col @ Im2col { geometry, x }, _| {
-        let (positions, channels) = (MEMBERS * geometry.positions(), geometry.channels);
-        let run = |op: Channelwise<'_>, items, len| written(len, |out| op.run(isa, geometry, 0..items, out));
+    for_each_image_shape(Window { taps: 2, stride: 2, padding: 0 }, |isa, im2col @ Im2col { geometry, x }, _| {
+        let positions = BATCH * geometry.positions();
+        let channels = geometry.channels;
+        let run = |op: Channelwise<'_>, items, len| collect_output(len, |out| op.run(isa, geometry, 0..items, out));
         let y = run(Channelwise::Pool { op: ReduceOp::Max, x }, positions, positions * channels);
-        let taps = |at: usize| (0..4).map(move |tap| under(im2col, at / channels, tap * channels + at % channels));
+        let taps =
+            |at: usize| (0..4).map(move |tap| im2col_element(im2col, at / channels, tap * channels + at % channels));
         assert_eq!(y, Vec::from_iter((0..y.len()).map(|at| taps(at).fold(f32::MIN, f32::max))));
-        let spread = run(Channelwise::Unpool { op: ReduceOp::Max, x, y: &y }, MEMBERS, x.len());
-        assert!(spread.iter().zip(x).all(|(&own, &x)| own == 0.0 || own == x));
-        assert_eq!(spread.iter().filter(|&&own| own != 0.0).count(), y.len());
+        let dx = run(Channelwise::Unpool { op: ReduceOp::Max, x, y: &y }, BATCH, x.len());
+        assert!(dx.iter().zip(x).all(|(&gradient, &x)| gradient == 0.0 || gradient == x));
+        assert_eq!(dx.iter().filter(|&&gradient| gradient != 0.0).count(), y.len());
     });
 }
 
@@ -142,8 +185,10 @@ fn pooling_and_unpooling() {
 fn attention_and_the_gradient_of_its_values() {
     for (isa, queries) in Isa::available().flat_map(|isa| SIZES.map(|size| (isa, size))) {
         for (keys, width) in SIZES.into_iter().zip([5, 16, 1, 33].repeat(2)) {
-            let [q, k, v, dy] = [(0, queries), (1, keys), (2, keys), (3, queries)].map(|it| random(it.0, it.1 * width));
-            let mut weights = product([queries, width, keys], |i, p| q[i * width + p], |p, j| k[j * width + p]);
+            let [q, k, v, dy] =
+                [(0, queries), (1, keys), (2, keys), (3, queries)].map(|(seed, rows)| random(seed, rows * width));
+            let mut weights =
+                reference_matmul([queries, width, keys], |i, p| q[i * width + p], |p, j| k[j * width + p]);
             for row in weights.chunks_mut(keys.max(1)) {
                 let total: f32 = row.iter().map(|score| score.exp()).sum();
                 row.iter_mut().for_each(|score| *score = score.exp() / total);
@@ -164,12 +209,16 @@ fn attention_and_the_gradient_of_its_values() {
                 let rows = it.len() / width;
                 View::new_mut(it, [rows, width])
             });
-            let (scratch, products) = (&mut attention::Scratch::default(), &mut Scratch::default());
-            head.forward(isa, y, scratch, products);
-            head.backward(isa, dy_view, Gradients { dq, dk, dv }, scratch, products);
+            let scratch = &mut attention::Scratch::default();
+            let matmul_scratch = &mut Scratch::default();
+            head.forward(isa, y, scratch, matmul_scratch);
+            head.backward(isa, dy_view, Gradients { dq, dk, dv }, scratch, matmul_scratch);
             let weight = |query: usize, key: usize| weights[query * keys + key];
-            assert_close(&results[0], &product([queries, keys, width], weight, |j, p| v[j * width + p]));
-            assert_close(&results[3], &product([keys, queries, width], |j, i| weight(i, j), |i, p| dy[i * width + p]));
+            assert_close(&results[0], &reference_matmul([queries, keys, width], weight, |j, p| v[j * width + p]));
+            assert_close(
+                &results[3],
+                &reference_matmul([keys, queries, width], |j, i| weight(i, j), |i, p| dy[i * width + p]),
+            );
         }
     }
 }
@@ -179,7 +228,9 @@ fn transposes() {
     for (isa, rows) in Isa::available().flat_map(|isa| SIZES.map(|size| (isa, size))) {
         for cols in SIZES {
             let x = random(0, rows * cols);
-            let y = written(x.len(), |y| transpose(isa, View::new(&x, [rows, cols]), View::new_mut(y, [cols, rows])));
+            let y = collect_output(x.len(), |y| {
+                transpose(isa, View::new(&x, [rows, cols]), View::new_mut(y, [cols, rows]))
+            });
             assert!(y.iter().enumerate().all(|(at, &y)| y == x[at % rows * cols + at / rows]));
         }
     }

@@ -1,6 +1,6 @@
-//! The product against a plain f64 loop, on every instruction set of this machine.
+//! Matmul against a plain f64 loop, on every instruction set of this machine.
 
-mod fence;
+mod guard_page;
 
 use std::ops::Range;
 
@@ -10,6 +10,7 @@ use rillgraph_kernels::matmul::{
 use rillgraph_kernels::region::{self, Builder, Width};
 use rillgraph_kernels::{ElementKind, Isa, RowIndices, View};
 
+/// An epilogue that copies each block to `out`.
 struct CopyOut<'a> {
     isa: Isa,
     copy: &'a region::Region,
@@ -23,7 +24,8 @@ impl Epilogue for CopyOut<'_> {
     }
 
     fn apply(&mut self, rows: Range<usize>, cols: Range<usize>, sums: View<'_>) {
-        let (height, width, target) = (rows.len(), cols.len(), self.out.rows(rows).cols(cols));
+        let target = self.out.rows(rows).cols(cols);
+        let [height, width] = target.shape();
         self.copy.run(self.isa, height, &[width], |at| [sums, target][at], self.registers);
     }
 }
@@ -36,7 +38,8 @@ fn transposed(data: &[f32], rows: usize, cols: usize) -> Vec<f32> {
     (0..rows * cols).map(|at| data[at % rows * cols + at / rows]).collect()
 }
 
-/// Computes the product in every way there is; all must give the same bits.
+/// Computes one matmul with each layout of the operands, with and without an epilogue. All results
+/// must have the same bits.
 fn check(isa: Isa, m: usize, k: usize, n: usize) {
     let mut rng = fastrand::Rng::with_seed(1);
     let (a, b) = (random(&mut rng, m * k), random(&mut rng, k * n));
@@ -52,17 +55,19 @@ fn check(isa: Isa, m: usize, k: usize, n: usize) {
     copy.output(block, ElementKind::F32, Width::Dynamic(0));
     let copy = copy.finish();
 
-    let (mut scratch, mut registers) = (Scratch::default(), region::Scratch::default());
+    let mut scratch = Scratch::default();
+    let mut registers = region::Scratch::default();
     let mut results = Vec::new();
     for left in lefts {
         for right in [
             RightOperand::Unpacked(rights[0]),
             RightOperand::Unpacked(rights[1]),
             RightOperand::Packed(&packed, [k, n]),
+            RightOperand::PackedCold(&packed, [k, n]),
         ] {
-            let (mut direct, mut by_blocks) = (vec![f32::NAN; m * n], vec![f32::NAN; m * n]);
+            let (mut direct, mut via_epilogue) = (vec![f32::NAN; m * n], vec![f32::NAN; m * n]);
             matmul(isa, left, right, Sink::Overwrite(View::new_mut(&mut direct, [m, n])), &mut scratch);
-            let out = View::new_mut(&mut by_blocks, [m, n]);
+            let out = View::new_mut(&mut via_epilogue, [m, n]);
             matmul(
                 isa,
                 left,
@@ -70,7 +75,7 @@ fn check(isa: Isa, m: usize, k: usize, n: usize) {
                 Sink::Epilogue(&mut CopyOut { isa, copy: &copy, out, registers: &mut registers }),
                 &mut scratch,
             );
-            results.extend([direct, by_blocks]);
+            results.extend([direct, via_epilogue]);
         }
     }
     let case = format!("{} {m}x{k}x{n}", isa.name());
@@ -93,7 +98,7 @@ fn every_tile_shape() {
 }
 
 #[test]
-fn several_blocks_each_way() {
+fn several_blocks_along_each_axis() {
     for isa in Isa::available() {
         for [m, k, n] in [[55, 530, 70], [7, 400, 515], [3, 9, 2100], [1100, 515, 5], [5, 1100, 32]] {
             check(isa, m, k, n);
@@ -102,7 +107,7 @@ fn several_blocks_each_way() {
 }
 
 #[test]
-fn picked_rows_are_read_and_written_in_place() {
+fn indexed_rows_are_read_and_written_in_place() {
     let (a, b) = ([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [1.0, 10.0]);
     for isa in Isa::available() {
         let mut c = [0.0; 4];

@@ -1,6 +1,6 @@
 //! Regions and vector functions against scalar f64, on every instruction set of this machine.
 
-mod fence;
+mod guard_page;
 
 use rillgraph_kernels::region::{Builder, Map, Region, Scratch, ValueId, Width};
 use rillgraph_kernels::{ElementKind, FlushDenormals, Isa, ReduceOp, View, reduce_rows};
@@ -23,8 +23,8 @@ fn run(isa: Isa, region: &Region, x: &[f32], [rows, cols]: [usize; 2], out_cols:
 #[test]
 fn functions_are_accurate_over_all_floats() {
     let specials = [f32::NAN, f32::INFINITY, 0.0, 1.0, 88.72, 88.73, 87.3, f32::MAX];
-    let spread = (f32::MIN_POSITIVE.to_bits()..f32::MAX.to_bits()).step_by(40_009).map(f32::from_bits);
-    let x: Vec<f32> = spread.chain(specials).flat_map(|x| [x, -x]).collect();
+    let samples = (f32::MIN_POSITIVE.to_bits()..f32::MAX.to_bits()).step_by(40_009).map(f32::from_bits);
+    let x: Vec<f32> = samples.chain(specials).flat_map(|x| [x, -x]).collect();
     let functions = [
         (Map::Exp, f64::exp as fn(f64) -> f64),
         (Map::ExpM1, f64::exp_m1),
@@ -40,18 +40,18 @@ fn functions_are_accurate_over_all_floats() {
             for (&x, y) in x.iter().zip(run(isa, &region, &x, [1, x.len()], x.len())) {
                 let want = exact(f64::from(x));
                 let close = (f64::from(y) - want).abs() <= 3e-7 * want.abs() + 1.2e-38;
-                let fine = if (want as f32).is_finite() { close } else { y == want as f32 };
-                assert!(fine || (y.is_nan() && want.is_nan()), "{} {op:?}({x}) = {y}", isa.name());
+                let is_ok = if (want as f32).is_finite() { close } else { y == want as f32 };
+                assert!(is_ok || (y.is_nan() && want.is_nan()), "{} {op:?}({x}) = {y}", isa.name());
             }
         }
     }
 }
 
 #[test]
-fn folds_see_every_position() {
+fn reductions_read_every_element() {
     for isa in Isa::available() {
         let [sum, max] = [ReduceOp::Sum, ReduceOp::Max]
-            .map(|fold| region(Width::Dynamic(0), Width::Fixed(1), |b, x| b.reduce(fold, x, Width::Dynamic(0))));
+            .map(|op| region(Width::Dynamic(0), Width::Fixed(1), |b, x| b.reduce(op, x, Width::Dynamic(0))));
         assert_eq!(run(isa, &sum, &[], [1, 0], 1), [0.0]);
         for len in 1..70 {
             for (at, planted) in (0..len).flat_map(|at| [(at, -1.0), (at, f32::NAN)]) {
@@ -72,7 +72,9 @@ fn folds_see_every_position() {
 fn slices_and_concatenations_at_odd_offsets() {
     let x: Vec<f32> = (0..70 * 22).map(|n| n as f32).collect();
     let region = region(Width::Fixed(22), Width::Fixed(24), |b, x| {
-        let (first, rest, two) = (b.slice(x, 0, 1), b.slice(x, 3, 19), b.constant(2.0));
+        let first = b.slice(x, 0, 1);
+        let rest = b.slice(x, 3, 19);
+        let two = b.constant(2.0);
         let twice = b.map(Map::Mul, &[rest, two]);
         let shifted = b.map(Map::Sub, &[first, twice]);
         let head = b.slice(x, 1, 2);

@@ -1,100 +1,84 @@
-//! The kinds of left operand.
+//! The left operand of a matmul, which is either a stored matrix or the im2col matrix of some images.
 
 use std::ops::Range;
-
-use pulp::Simd;
 
 use super::pack::CopyRows;
 use super::{Operand, PrefetchQueue};
 use crate::window::Im2col;
-use crate::{AlignedBytes, View};
+use crate::{AlignedBytes, Isa, View};
 
-pub(super) trait Left: Copy {
-    /// Rows and depth.
-    fn shape(self) -> [usize; 2];
-
-    fn is_transposed(self) -> bool;
-
-    /// Some rows to some depth, where tiles can read them: in place, or in `copy`.
-    fn block<'b, S: Simd>(self, s: S, block: [Range<usize>; 2], copy: &'b mut AlignedBytes) -> Operand<'b>
-    where
-        Self: 'b;
-
-    /// Says what memory a block will need.
-    fn expect(self, block: [Range<usize>; 2], prefetch_queue: &mut PrefetchQueue);
-}
-
-impl Left for Operand<'_> {
-    #[inline(always)]
-    fn shape(self) -> [usize; 2] {
-        Operand::shape(self)
-    }
-
-    #[inline(always)]
-    fn is_transposed(self) -> bool {
-        self.transposed
-    }
-
-    #[inline(always)]
-    fn block<'b, S: Simd>(self, s: S, [is, ks]: [Range<usize>; 2], copy: &'b mut AlignedBytes) -> Operand<'b>
-    where
-        Self: 'b,
-    {
-        let (own, stride) = (self.rows(is.clone()).cols(ks.clone()), is.len().next_multiple_of(S::F32_LANES));
-        if !self.transposed {
-            return own;
-        }
-        // In place, each step in depth would touch another page.
-        let copy = copy.floats(ks.len() * stride);
-        s.vectorize(CopyRows(own.view, copy, stride));
-        Operand::new(View::new(copy, [ks.len(), stride]).cols(0..is.len()), true)
-    }
-
-    #[inline(always)]
-    fn expect(self, [is, ks]: [Range<usize>; 2], prefetch_queue: &mut PrefetchQueue) {
-        if !self.transposed {
-            prefetch_queue.push(self.rows(is).cols(ks).view);
-        }
-    }
-}
-
-/// Some rows of unfolded images, or of their transpose.
+/// A range of the rows of an im2col matrix, or of its transpose.
 #[derive(Clone, Copy, Debug)]
 pub struct Im2colRows<'a> {
     /// The matrix before any transposition.
     pub im2col: Im2col<'a>,
-    /// Whether it has a column for each place, as for the gradient of a weight.
+    /// Whether the operand has a column for each window position, as in the gradient of a weight.
     pub transposed: bool,
-    /// The first of the rows.
+    /// The first row of the range, after any transposition.
     pub first_row: usize,
-    /// The number of rows, and the depth.
+    /// The number of rows in the range, and the depth.
     pub shape: [usize; 2],
 }
 
-impl Left for Im2colRows<'_> {
-    #[inline(always)]
-    fn shape(self) -> [usize; 2] {
-        self.shape
+#[derive(Clone, Copy)]
+pub(super) enum LeftOperand<'a> {
+    Matrix(Operand<'a>),
+    Im2col(Im2colRows<'a>),
+}
+
+impl<'a> LeftOperand<'a> {
+    /// The number of rows, and the depth.
+    pub(super) fn shape(&self) -> [usize; 2] {
+        match self {
+            Self::Matrix(matrix) => matrix.shape(),
+            Self::Im2col(rows) => rows.shape,
+        }
     }
 
-    #[inline(always)]
-    fn is_transposed(self) -> bool {
-        self.transposed
+    pub(super) fn is_transposed(&self) -> bool {
+        match self {
+            Self::Matrix(matrix) => matrix.transposed,
+            Self::Im2col(rows) => rows.transposed,
+        }
     }
 
+    /// Returns a block in a layout that the microkernel can read, either in place or copied to `scratch`.
     #[inline(always)]
-    fn block<'b, S: Simd>(self, s: S, [is, ks]: [Range<usize>; 2], copy: &'b mut AlignedBytes) -> Operand<'b>
-    where
-        Self: 'b,
-    {
-        let is = self.first_row + is.start..self.first_row + is.end;
-        let block = if self.transposed { [ks, is] } else { [is, ks] };
-        let [rows, cols] = block.each_ref().map(Range::len);
-        let copy = copy.floats(rows * Im2col::stride(cols));
-        self.im2col.copy(s, block, copy);
-        Operand::new(View::new(copy, [rows, Im2col::stride(cols)]).cols(0..cols), self.transposed)
+    pub(super) fn block(
+        self,
+        isa: Isa,
+        rows: Range<usize>,
+        depths: Range<usize>,
+        scratch: &'a mut AlignedBytes,
+    ) -> Operand<'a> {
+        match self {
+            Self::Matrix(matrix) if !matrix.transposed => matrix.rows(rows).cols(depths),
+            Self::Matrix(matrix) => copy_transposed(isa, matrix.view.rows(depths).cols(rows), scratch),
+            Self::Im2col(Im2colRows { im2col, transposed, first_row, .. }) => {
+                let rows = first_row + rows.start..first_row + rows.end;
+                let (positions, cols) = if transposed { (depths, rows) } else { (rows, depths) };
+                Operand::new(im2col.materialize(isa, positions, cols, scratch), transposed)
+            }
+        }
     }
 
-    /// Windows overlap, so the hardware has mostly fetched them.
-    fn expect(self, _: [Range<usize>; 2], _: &mut PrefetchQueue) {}
+    /// Queues the memory of a block that will be read in place.
+    ///
+    /// Copying a transposed matrix does its own prefetching. The windows of an im2col matrix overlap,
+    /// so most of their pixels are in cache already.
+    #[inline]
+    pub(super) fn prefetch(&self, rows: Range<usize>, depths: Range<usize>, queue: &mut PrefetchQueue) {
+        if let Self::Matrix(Operand { view, transposed: false }) = self {
+            queue.push(view.rows(rows).cols(depths));
+        }
+    }
+}
+
+/// Copies a block of a transposed operand to contiguous memory. If it were read in place, each
+/// iteration of the microkernel would touch a different page.
+fn copy_transposed<'a>(isa: Isa, block: View<'_>, scratch: &'a mut AlignedBytes) -> Operand<'a> {
+    let stride = block.cols.next_multiple_of(isa.lanes());
+    let copy = scratch.floats(block.rows * stride);
+    isa.dispatch(CopyRows { from: block, to: copy, to_stride: stride });
+    Operand::new(View::new(copy, [block.rows, stride]).cols(0..block.cols), true)
 }

@@ -1,28 +1,34 @@
-//! The f32 matrix product.
+//! Matrix multiplication in f32 (GEMM).
+//!
+//! The structure follows BLIS. `blocking` splits a matmul into blocks that fit the caches, `pack`
+//! copies the right operand into *panels* of a few columns, `macrokernel` loops over the panels of
+//! a block, and `microkernel` computes one *tile* of the result in registers. Unlike in BLIS, a
+//! row-major left operand is read in place. The *depth* is the contracted dimension, usually called K.
 //!
 //! Each element of the result is one chain of multiply-adds in ascending depth, whichever tile,
-//! block or call computes it. So a product may be split by rows or columns at no cost in bits.
+//! block or call computes it. Splitting a matmul by rows or columns therefore changes no bits.
 
-mod ahead;
-mod blocks;
-mod group;
+mod blocking;
 mod left;
+mod macrokernel;
+mod microkernel;
 mod pack;
-mod tile;
+mod prefetch;
 pub mod winograd;
 
 use std::ops::Range;
 
-pub use ahead::PrefetchQueue;
 pub use left::Im2colRows;
 pub use pack::{pack, packed_width};
+pub use prefetch::PrefetchQueue;
 
+use self::left::LeftOperand;
 use crate::{AlignedBytes, ElementKind, Isa, View};
 
-/// A packed operand can be cut at multiples of this many columns.
+/// A packed operand can be split at multiples of this many columns.
 pub const COLUMN_MULTIPLE: usize = 64;
-/// Cutting a product at multiples of this many rows leaves every tile full.
-pub const ROW_MULTIPLE: usize = tile::TILE_ROWS;
+/// Splitting a matmul at multiples of this many rows leaves every tile full.
+pub const ROW_MULTIPLE: usize = microkernel::TILE_ROWS;
 
 /// A matrix of floats, or its transpose.
 #[derive(Clone, Copy, Debug)]
@@ -32,10 +38,10 @@ pub struct Operand<'a> {
 }
 
 impl<'a> Operand<'a> {
-    /// Only a left operand that is not transposed may have picked rows.
+    /// Wraps a view. It may have indexed rows only if it is a left operand and is not transposed.
     #[inline]
     pub fn new(view: View<'a>, transposed: bool) -> Self {
-        assert_eq!(view.kind, ElementKind::F32, "products are of floats");
+        assert_eq!(view.kind, ElementKind::F32, "the operands of a matmul must be floats");
         Self { view, transposed }
     }
 
@@ -61,14 +67,14 @@ impl<'a> Operand<'a> {
     }
 }
 
-/// The right operand of a product.
+/// The right operand of a matmul.
 #[derive(Clone, Copy, Debug)]
 pub enum RightOperand<'a> {
-    /// Packed during the call, or read in place if few rows use it.
+    /// A matrix that is packed during the call, or read in place if the left operand has few rows.
     Unpacked(Operand<'a>),
-    /// The output of [`pack`], and the shape of what was packed.
+    /// The output of [`pack`], and the shape of the matrix that was packed.
     Packed(&'a [f32], [usize; 2]),
-    /// Likewise, but unlikely to be in cache.
+    /// The same as `Packed`, with a hint that the data is probably not in cache.
     PackedCold(&'a [f32], [usize; 2]),
 }
 
@@ -76,8 +82,8 @@ impl RightOperand<'_> {
     #[inline]
     fn shape(self) -> [usize; 2] {
         match self {
-            RightOperand::Unpacked(operand) => operand.shape(),
-            RightOperand::Packed(_, shape) | RightOperand::PackedCold(_, shape) => shape,
+            Self::Unpacked(operand) => operand.shape(),
+            Self::Packed(_, shape) | Self::PackedCold(_, shape) => shape,
         }
     }
 
@@ -86,51 +92,57 @@ impl RightOperand<'_> {
     #[inline]
     pub fn cols(self, range: Range<usize>) -> Self {
         match self {
-            RightOperand::Unpacked(operand) => RightOperand::Unpacked(operand.cols(range)),
-            RightOperand::Packed(data, [depth, _]) => {
-                RightOperand::Packed(&data[range.start * depth..], [depth, range.len()])
-            }
-            RightOperand::PackedCold(data, [depth, _]) => {
-                RightOperand::PackedCold(&data[range.start * depth..], [depth, range.len()])
-            }
+            Self::Unpacked(operand) => Self::Unpacked(operand.cols(range)),
+            Self::Packed(data, [depth, _]) => Self::Packed(&data[range.start * depth..], [depth, range.len()]),
+            Self::PackedCold(data, [depth, _]) => Self::PackedCold(&data[range.start * depth..], [depth, range.len()]),
         }
     }
 }
 
-/// Where a product goes.
+/// Where the result of a matmul goes.
 pub enum Sink<'a, 'f> {
-    /// Into a matrix.
+    /// The result replaces the contents of a matrix.
     Overwrite(View<'a>),
-    /// Onto what a matrix holds, which starts each chain of multiply-adds.
+    /// The result is added to a matrix. Each chain of multiply-adds starts from the existing element.
     Accumulate(View<'a>),
-    /// To an epilogue, block by block while each is in cache.
+    /// The result is passed to an epilogue, one block at a time while that block is in cache.
     Epilogue(&'f mut dyn Epilogue),
 }
 
-/// What is done with the blocks of a product, each of which is given as its rows and columns.
+/// A computation that is fused onto the end of a matmul, and consumes its result block by block.
 pub trait Epilogue {
-    /// Says what memory a block will need, before it is computed.
+    /// Queues the memory that [`apply`](Self::apply) will need for these rows and columns of the
+    /// result. It is prefetched while the block is being computed.
     fn prefetch(&self, rows: Range<usize>, cols: Range<usize>, prefetch_queue: &mut PrefetchQueue);
 
-    /// Takes a block's sums.
+    /// Consumes `sums`, which holds these rows and columns of the result.
     fn apply(&mut self, rows: Range<usize>, cols: Range<usize>, sums: View<'_>);
 }
 
-/// Working memory for one thread's products.
+/// Working memory for one thread's matmuls.
 pub struct Scratch {
+    /// A copy of a block of the left operand.
     left: AlignedBytes,
+    /// A packed block of the right operand.
     right: AlignedBytes,
+    /// The results that an epilogue has yet to consume.
     sums: AlignedBytes,
-    starts: group::Starts,
-    /// What the next products fetch while they compute.
+    row_pointers: macrokernel::RowPointers,
+    /// The memory that the next matmuls prefetch while they compute.
     pub prefetch_queue: PrefetchQueue,
 }
 
 impl Default for Scratch {
-    /// Reserves all that a product of matrices needs; pages cost memory only once they are used.
+    /// Reserves all that [`matmul`] can need. The pages cost physical memory only once they are used.
     fn default() -> Self {
-        let [left, right, sums] = blocks::SCRATCH.map(|n| AlignedBytes::zeroed(n * size_of::<f32>()));
-        Self { left, right, sums, starts: Default::default(), prefetch_queue: PrefetchQueue::default() }
+        let buffer = |floats: usize| AlignedBytes::zeroed(floats * size_of::<f32>());
+        Self {
+            left: buffer(blocking::LEFT_SCRATCH_FLOATS),
+            right: buffer(blocking::RIGHT_SCRATCH_FLOATS),
+            sums: buffer(blocking::SUMS_SCRATCH_FLOATS),
+            row_pointers: Default::default(),
+            prefetch_queue: PrefetchQueue::default(),
+        }
     }
 }
 
@@ -139,25 +151,40 @@ impl Default for Scratch {
 /// # Panics
 /// If the shapes disagree, or the sink is not writable.
 pub fn matmul(isa: Isa, a: Operand<'_>, b: RightOperand<'_>, sink: Sink<'_, '_>, scratch: &mut Scratch) {
-    if has_work(a.shape(), b, &sink) {
-        isa.select(blocks::Product { a, b, sink, scratch });
+    let [rows, cols] = check_shapes(a.shape(), b, &sink);
+    if rows == 0 || cols == 0 {
+        return;
+    }
+    match b {
+        RightOperand::Packed(packed, _) if blocking::fits_one_block(a, cols) => {
+            blocking::multiply_one_block(isa, a, packed, cols, sink, scratch);
+        }
+        _ => blocking::multiply(isa, LeftOperand::Matrix(a), b, sink, scratch),
     }
 }
 
-/// Like [`matmul`], for a convolution.
+/// Computes `a · b`, where `a` is part of the im2col matrix of a convolution.
+///
+/// # Panics
+/// If the shapes disagree, or the sink is not writable.
 pub fn matmul_im2col(isa: Isa, a: Im2colRows<'_>, b: RightOperand<'_>, sink: Sink<'_, '_>, scratch: &mut Scratch) {
-    if has_work(a.shape, b, &sink) {
-        isa.select(blocks::Product { a, b, sink, scratch });
+    let [rows, cols] = check_shapes(a.shape, b, &sink);
+    if rows > 0 && cols > 0 {
+        blocking::multiply(isa, LeftOperand::Im2col(a), b, sink, scratch);
     }
 }
 
-/// Checks the shapes too.
-#[inline(always)]
-fn has_work([rows, depth]: [usize; 2], b: RightOperand<'_>, sink: &Sink<'_, '_>) -> bool {
+/// Checks that the operands and the sink fit together, and returns the shape of the result.
+#[inline]
+fn check_shapes(a_shape: [usize; 2], b: RightOperand<'_>, sink: &Sink<'_, '_>) -> [usize; 2] {
+    let [rows, depth] = a_shape;
     let [b_depth, cols] = b.shape();
     assert_eq!(depth, b_depth, "the operands have different depths");
     if let Sink::Overwrite(c) | Sink::Accumulate(c) = sink {
-        assert!(c.writable && c.kind == ElementKind::F32 && c.shape() == [rows, cols], "unfit result");
+        assert!(
+            c.writable && c.kind == ElementKind::F32 && c.shape() == [rows, cols],
+            "the result must be a writable matrix of floats with the right shape"
+        );
     }
-    rows > 0 && cols > 0
+    [rows, cols]
 }

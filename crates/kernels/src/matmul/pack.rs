@@ -1,17 +1,19 @@
-//! Copying operands into the order in which tiles read them.
+//! Packing: copying operands into the order in which the microkernel reads them.
 //!
-//! A packed right operand is a run of panels. Each holds a few columns for every depth, row after
-//! row, so a tile reads it front to back. The last panel is padded with zeros to whole vectors.
+//! A packed right operand is a sequence of panels. Each panel holds a few columns in row-major
+//! order, so the microkernel reads it front to back. The last panel is padded with zeros to whole
+//! vectors.
 
 use pulp::{Simd, WithSimd};
 
 use super::Operand;
-use super::tile::panel_width;
-use crate::lanes::{LINE, Lanes, MAX_LANES, prefetch_far};
-use crate::transpose::transpose_with;
+use super::microkernel::panel_width;
+use crate::simd::{CACHE_LINE, MAX_LANES, SimdExt, prefetch_l2};
+use crate::transpose::transpose_block;
 use crate::{Isa, View};
 
 /// How many floats to reserve per row of a packed matrix with `cols` columns.
+#[inline]
 pub fn packed_width(cols: usize) -> usize {
     cols.next_multiple_of(MAX_LANES)
 }
@@ -19,114 +21,119 @@ pub fn packed_width(cols: usize) -> usize {
 /// Packs `b` into `out`, which holds [`packed_width`] floats for each row of `b`.
 ///
 /// The layout depends on `isa`. Ranges of columns that start at multiples of
-/// [`COLUMN_MULTIPLE`](super::COLUMN_GRAIN) can be packed apart, into consecutive parts of `out`.
+/// [`COLUMN_MULTIPLE`](super::COLUMN_MULTIPLE) can be packed separately, into consecutive parts of `out`.
 pub fn pack(isa: Isa, b: Operand<'_>, out: &mut [f32]) {
-    isa.dispatch(Pack(b, out));
+    isa.dispatch(Pack { b, out });
 }
 
-/// Does [`pack`].
-pub(super) struct Pack<'a>(pub(super) Operand<'a>, pub(super) &'a mut [f32]);
+struct Pack<'a> {
+    b: Operand<'a>,
+    out: &'a mut [f32],
+}
 
 impl WithSimd for Pack<'_> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, s: S) {
-        pack_panels(s, self.0, self.1);
+        let Pack { b, out } = self;
+        let [depth, cols] = b.shape();
+        let full_width = panel_width::<S>();
+        let copied_cols = if b.transposed { 0 } else { cols / full_width * full_width };
+        if copied_cols > 0 {
+            copy_full_panels(s, b.view.cols(0..copied_cols), out);
+        }
+        for left in (copied_cols..cols).step_by(full_width) {
+            let part = b.cols(left..cols.min(left + full_width));
+            let width = part.shape()[1].next_multiple_of(S::F32_LANES);
+            let panel = &mut out[left * depth..][..depth * width];
+            if b.transposed {
+                transpose_into_panel::<S>(part.view, panel, width);
+            } else {
+                CopyRows { from: part.view, to: panel, to_stride: width }.with_simd(s);
+            }
+        }
     }
 }
 
-/// Does [`copy_rows`].
-pub(super) struct CopyRows<'a>(pub(super) View<'a>, pub(super) &'a mut [f32], pub(super) usize);
+/// Packs a row-major matrix that is a whole number of panels wide.
+#[inline(always)]
+fn copy_full_panels<S: Simd>(s: S, from: View<'_>, to: &mut [f32]) {
+    /// This many rows are copied to all panels before moving on, so that the source is read nearly
+    /// in order. The next block of rows is prefetched meanwhile.
+    const BLOCK_ROWS: usize = 16;
+
+    let width = panel_width::<S>();
+    let stride = from.float_stride();
+    assert!(from.cols.is_multiple_of(width) && from.rows * from.cols <= to.len());
+    for top in (0..from.rows).step_by(BLOCK_ROWS) {
+        for left in (0..from.cols).step_by(width) {
+            let mut source = from.row(top).cast::<f32>().wrapping_add(left);
+            let mut target = to.as_mut_ptr().wrapping_add(left * from.rows + top * width);
+            for _ in top..from.rows.min(top + BLOCK_ROWS) {
+                for col in (0..width).step_by(MAX_LANES) {
+                    prefetch_l2(source.wrapping_add(BLOCK_ROWS * stride + col).addr());
+                }
+                for col in (0..width).step_by(S::F32_LANES) {
+                    // SAFETY: by the assertion, the panel lies inside both the view and `to`.
+                    unsafe { s.store(target.add(col), s.load(source.add(col))) };
+                }
+                source = source.wrapping_add(stride);
+                target = target.wrapping_add(width);
+            }
+        }
+    }
+}
+
+/// Copies the short rows of `from` to `to`, and pads them with zeros to whole vectors.
+///
+/// It also prefetches the columns to the right of `from`, since those are copied next.
+pub(super) struct CopyRows<'a> {
+    pub(super) from: View<'a>,
+    pub(super) to: &'a mut [f32],
+    pub(super) to_stride: usize,
+}
 
 impl WithSimd for CopyRows<'_> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, s: S) {
-        copy_rows(s, self.0, self.1, self.2);
-    }
-}
-
-#[inline(always)]
-fn pack_panels<S: Simd>(s: S, b: Operand<'_>, out: &mut [f32]) {
-    let ([depth, cols], full) = (b.shape(), panel_width::<S>());
-    let copied = if b.transposed { 0 } else { cols / full * full };
-    if copied > 0 {
-        copy_panels(s, b.view.cols(0..copied), out);
-    }
-    for left in (copied..cols).step_by(full) {
-        let part = b.cols(left..cols.min(left + full));
-        let width = part.shape()[1].next_multiple_of(S::F32_LANES);
-        let panel = &mut out[left * depth..][..depth * width];
-        if b.transposed {
-            transpose::<S>(part.view, panel, width);
-        } else {
-            copy_rows(s, part.view, panel, width);
-        }
-    }
-}
-
-/// Packs a matrix that is a whole number of panels wide.
-#[inline(always)]
-fn copy_panels<S: Simd>(s: S, from: View<'_>, to: &mut [f32]) {
-    /// Rows copied to every panel in turn, so that the source is read nearly in order. The next are fetched meanwhile.
-    const BAND: usize = 16;
-
-    let (width, step) = (panel_width::<S>(), from.float_stride());
-    assert!(from.cols.is_multiple_of(width) && from.rows * from.cols <= to.len());
-    for top in (0..from.rows).step_by(BAND) {
-        for left in (0..from.cols).step_by(width) {
-            let mut source = from.row(top).cast::<f32>().wrapping_add(left);
-            let mut target = to.as_mut_ptr().wrapping_add(left * from.rows + top * width);
-            for _ in top..from.rows.min(top + BAND) {
-                for col in (0..width).step_by(MAX_LANES) {
-                    prefetch_far(source.wrapping_add(BAND * step + col).addr());
+        let CopyRows { from, to, to_stride } = self;
+        let lanes = S::F32_LANES;
+        let from_stride = from.float_stride();
+        assert!(from.cols.next_multiple_of(lanes) <= to_stride && from.rows * to_stride <= to.len());
+        let full_cols = from.cols / lanes * lanes;
+        let tail_mask = s.prefix_mask(from.cols - full_cols);
+        let mut source = from.base.cast::<f32>();
+        let mut target = to.as_mut_ptr();
+        for _ in 0..from.rows {
+            let next_end = source.wrapping_add(2 * from.cols).addr();
+            prefetch_l2(next_end.wrapping_sub(1 + CACHE_LINE));
+            prefetch_l2(next_end.wrapping_sub(1));
+            // SAFETY: loads stop at the row's last column, and the assertion covers the stores.
+            unsafe {
+                let mut col = 0;
+                while col < full_cols {
+                    s.store(target.add(col), s.load(source.add(col)));
+                    // `black_box` stops LLVM from calling `memcpy`, which is slow for a few vectors.
+                    col = std::hint::black_box(col + lanes);
                 }
-                for col in (0..width).step_by(S::F32_LANES) {
-                    // SAFETY: by the assertion, the panel lies inside both the view and `to`.
-                    unsafe { s.store(target.add(col), s.load(source.add(col))) };
+                if full_cols < from.cols {
+                    s.store(target.add(full_cols), s.load_masked(tail_mask, source.add(full_cols)));
                 }
-                (source, target) = (source.wrapping_add(step), target.wrapping_add(width));
             }
+            source = source.wrapping_add(from_stride);
+            target = target.wrapping_add(to_stride);
         }
     }
 }
 
-/// Copies the short rows of `from` to `to`, `stride` floats apart and padded to whole vectors. It fetches the
-/// columns that follow, which are copied next.
+/// Writes column `j` of `from` as row `j` of `panel`, whose rows are zero-padded to `width` floats.
 #[inline(always)]
-fn copy_rows<S: Simd>(s: S, from: View<'_>, to: &mut [f32], stride: usize) {
-    let (lanes, step) = (S::F32_LANES, from.float_stride());
-    assert!(from.cols.next_multiple_of(lanes) <= stride && from.rows * stride <= to.len());
-    let whole = from.cols / lanes * lanes;
-    let tail = s.first_lanes(from.cols - whole);
-    let (mut source, mut target) = (from.base.cast::<f32>(), to.as_mut_ptr());
-    for _ in 0..from.rows {
-        let next_end = source.wrapping_add(2 * from.cols).addr();
-        prefetch_far(next_end.wrapping_sub(1 + LINE));
-        prefetch_far(next_end.wrapping_sub(1));
-        // SAFETY: loads stop at the row's last column, and the assertion covers the stores.
-        unsafe {
-            let mut col = 0;
-            while col < whole {
-                s.store(target.add(col), s.load(source.add(col)));
-                // Opaque, or a few vectors would be copied by a call.
-                col = std::hint::black_box(col + lanes);
-            }
-            if whole < from.cols {
-                s.store(target.add(whole), s.load_masked(tail, source.add(whole)));
-            }
-        }
-        (source, target) = (source.wrapping_add(step), target.wrapping_add(stride));
+fn transpose_into_panel<S: Simd>(from: View<'_>, panel: &mut [f32], width: usize) {
+    if from.rows < width {
+        panel.chunks_exact_mut(width).for_each(|row| row[width - S::F32_LANES..].fill(0.0));
     }
-}
-
-/// Writes column `j` of `from` as row `j` of `to`, whose rows are zero-padded to `stride` floats.
-#[inline(always)]
-fn transpose<S: Simd>(from: View<'_>, to: &mut [f32], stride: usize) {
-    if from.rows < stride {
-        to.chunks_exact_mut(stride).for_each(|row| row[stride - S::F32_LANES..].fill(0.0));
-    }
-    transpose_with::<S>(from, View::new_mut(to, [from.cols, stride]).cols(0..from.rows));
+    transpose_block::<S>(from, View::new_mut(panel, [from.cols, width]).cols(0..from.rows));
 }

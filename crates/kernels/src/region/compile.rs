@@ -1,97 +1,100 @@
-//! Giving each value of a region a place, and each place a register.
+//! Compiling a region: assigning a location to each value, emitting instructions and allocating registers.
 
 use super::build::{Builder, Def, ValueId};
 use super::sweep::SPLAT_WIDTH;
-use super::{Instruction, Map, Opcode, Operand, Place, Region, Width};
+use super::{Instruction, Location, Map, Opcode, Region, Width};
 
 pub(super) fn compile(graph: &Builder) -> Region {
     let uses = graph.use_counts();
     let live = || graph.values.iter().enumerate().filter(|&(index, _)| uses[index] > 0);
     let inputs = graph.inputs.len();
-    let outputs = graph.outputs.iter().map(|&(_, kind, width)| (kind, width));
-    let operands = graph.inputs.iter().copied().chain(outputs);
+    let outputs = graph.outputs.iter().map(|output| output.operand);
     let mut region = Region {
-        operands: operands.map(|(kind, width)| Operand { kind, width, time: 0 }).collect(),
+        operands: graph.inputs.iter().copied().chain(outputs).collect(),
         inputs,
         constants: Vec::new(),
         registers: Vec::new(),
         code: Vec::new(),
     };
 
-    // A computed value is written straight to the output or concatenation that wants it.
-    let mut places: Vec<Option<Place>> = vec![None; graph.values.len()];
-    let offer = |places: &mut [Option<Place>], id: ValueId, place: Place| {
+    // To avoid a copy, a computed value is written directly into an output or concatenation that uses
+    // it. The first location that is proposed for it wins. Other values get a virtual register each.
+    let mut locations: Vec<Option<Location>> = vec![None; graph.values.len()];
+    let propose = |locations: &mut [Option<Location>], id: ValueId, location: Location| {
         let value = &graph.values[id.0];
         if !value.splat && matches!(value.def, Def::Compute(..) | Def::Concat(_)) {
-            places[id.0].get_or_insert(place);
+            locations[id.0].get_or_insert(location);
         }
     };
-    let whole = |buffer| Place { buffer, offset: 0, splat: false };
-    for (index, &(id, ..)) in graph.outputs.iter().enumerate() {
-        offer(&mut places, id, whole(inputs + index));
+    let start_of = |buffer| Location { buffer, offset: 0, splat: false };
+    for (index, output) in graph.outputs.iter().enumerate() {
+        propose(&mut locations, output.value, start_of(inputs + index));
     }
     for (index, value) in live() {
         if let Def::Constant(number) = value.def {
             let buffer = region.operands.len() + region.constants.len();
-            places[index] = Some(Place { splat: true, ..whole(buffer) });
+            locations[index] = Some(Location { splat: true, ..start_of(buffer) });
             region.constants.push([number; SPLAT_WIDTH]);
         }
     }
     let first_register = region.operands.len() + region.constants.len();
     for (index, value) in live().rev() {
-        if let (Def::Compute(..) | Def::Concat(_), None) = (&value.def, places[index]) {
+        if matches!(value.def, Def::Compute(..) | Def::Concat(_)) && locations[index].is_none() {
             let buffer = first_register + region.registers.len();
-            places[index] = Some(Place { splat: value.splat, ..whole(buffer) });
+            locations[index] = Some(Location { splat: value.splat, ..start_of(buffer) });
             region.registers.push(if value.splat { Width::Fixed(SPLAT_WIDTH) } else { value.width });
         }
-        if let (Def::Concat(parts), Some(mut place)) = (&value.def, places[index]) {
+        if let Def::Concat(parts) = &value.def
+            && let Some(mut location) = locations[index]
+        {
             for &(part, cols) in parts {
-                offer(&mut places, part, place);
-                place.offset += cols;
+                propose(&mut locations, part, location);
+                location.offset += cols;
             }
         }
     }
 
-    let mut places: Vec<Place> = places.into_iter().map(Option::unwrap_or_default).collect();
-    let copy = |code: &mut Vec<Instruction>, source: Place, target: Place, width| {
+    // Emit the instructions, with copies for the values that could not be written directly.
+    let mut locations: Vec<Location> = locations.into_iter().map(Option::unwrap_or_default).collect();
+    let copy = |code: &mut Vec<Instruction>, source: Location, target: Location, width| {
         if source != target {
-            let (opcode, width) = (Opcode::Map(Map::Copy), Some(width));
-            code.push(Instruction { opcode, width, target, is_padded: false, sources: [source; 4] });
+            let opcode = Opcode::Map(Map::Copy);
+            code.push(Instruction { opcode, width: Some(width), target, is_padded: false, sources: [source; 4] });
         }
     };
     for (index, value) in live() {
         match &value.def {
             Def::Constant(_) => {}
-            Def::Input(input) => places[index] = whole(*input),
+            Def::Input(input) => locations[index] = start_of(*input),
             Def::Slice(x, start) => {
-                places[index] = Place { offset: places[x.0].offset + start, ..places[x.0] };
+                locations[index] = Location { offset: locations[x.0].offset + start, ..locations[x.0] };
             }
             Def::Compute(opcode, operands) => {
-                let sources = [0, 1, 2, 3].map(|i| places[operands[i.min(operands.len() - 1)].0]);
-                let sweeps = !value.splat || matches!(opcode, Opcode::ReduceOp(_) | Opcode::Dot);
-                let (opcode, width) = (*opcode, sweeps.then_some(value.width));
-                let target = places[index];
+                let sources = [0, 1, 2, 3].map(|i| locations[operands[i.min(operands.len() - 1)].0]);
+                let has_width = !value.splat || matches!(opcode, Opcode::Reduce(_) | Opcode::Dot);
+                let width = has_width.then_some(value.width);
+                let target = locations[index];
                 let is_padded = target
                     .buffer
                     .checked_sub(first_register)
                     .is_some_and(|register| region.registers[register] == value.width);
-                region.code.push(Instruction { opcode, width, target, is_padded, sources });
+                region.code.push(Instruction { opcode: *opcode, width, target, is_padded, sources });
             }
             Def::Concat(parts) => {
-                let mut target = places[index];
+                let mut target = locations[index];
                 for &(part, cols) in parts {
-                    copy(&mut region.code, places[part.0], target, Width::Fixed(cols));
+                    copy(&mut region.code, locations[part.0], target, Width::Fixed(cols));
                     target.offset += cols;
                 }
             }
         }
     }
-    for (index, &(id, _, width)) in graph.outputs.iter().enumerate() {
-        copy(&mut region.code, places[id.0], whole(inputs + index), width);
+    for (index, output) in graph.outputs.iter().enumerate() {
+        copy(&mut region.code, locations[output.value.0], start_of(inputs + index), output.operand.width);
     }
     defer_outputs(&mut region);
-    time_operands(&mut region);
-    share_registers(&mut region, first_register);
+    record_operand_times(&mut region);
+    allocate_registers(&mut region, first_register);
     region
 }
 
@@ -102,16 +105,20 @@ fn defer_outputs(region: &mut Region) {
     let mut is_read = vec![false; outputs.end];
     let sources = region.code.iter().flat_map(|instruction| instruction.sources);
     sources.filter(|source| source.buffer < outputs.end).for_each(|source| is_read[source.buffer] = true);
-    region.code.sort_by_key(|Instruction { target, sources, .. }| {
-        outputs.contains(&target.buffer)
-            && !is_read[target.buffer]
-            && sources.iter().all(|source| source.buffer >= outputs.end)
-    });
+    let (deferred, others): (Vec<_>, Vec<_>) =
+        region.code.iter().partition(|Instruction { target, sources, .. }| {
+            outputs.contains(&target.buffer)
+                && !is_read[target.buffer]
+                && sources.iter().all(|source| source.buffer >= outputs.end)
+        });
+    region.code = [others, deferred].concat();
 }
 
-/// Records when inputs are last read and outputs first written. An instruction reads a column
-/// before it writes that column, but may read other columns after.
-fn time_operands(region: &mut Region) {
+/// Records when inputs are last read and outputs first written.
+///
+/// An instruction reads each column before it writes the same column. If its source and target have
+/// different offsets, it may read a column after writing it, so that read counts as later than the write.
+fn record_operand_times(region: &mut Region) {
     let (inputs, outputs) = region.operands.split_at_mut(region.inputs);
     outputs.iter_mut().for_each(|output| output.time = usize::MAX);
     for (index, Instruction { target, sources, .. }) in region.code.iter().enumerate() {
@@ -127,33 +134,34 @@ fn time_operands(region: &mut Region) {
     }
 }
 
-/// Lets registers of one width share storage when their lives do not overlap.
-fn share_registers(region: &mut Region, first: usize) {
+/// Maps virtual registers to physical ones by linear scan. Virtual registers of the same width share
+/// a physical register if their live ranges do not overlap. `first` is the buffer number of register 0.
+fn allocate_registers(region: &mut Region, first: usize) {
     let widths = std::mem::take(&mut region.registers);
     let mut last_use = vec![0; widths.len()];
     for (index, instruction) in region.code.iter().enumerate() {
-        for place in instruction.sources.iter().chain([&instruction.target]) {
-            if let Some(register) = place.buffer.checked_sub(first) {
+        for location in instruction.sources.iter().chain([&instruction.target]) {
+            if let Some(register) = location.buffer.checked_sub(first) {
                 last_use[register] = index;
             }
         }
     }
-    let mut homes: Vec<Option<usize>> = vec![None; widths.len()];
+    let mut assigned: Vec<Option<usize>> = vec![None; widths.len()];
     let mut free: Vec<usize> = Vec::new();
     for (index, Instruction { target, sources, .. }) in region.code.iter_mut().enumerate() {
         let mut dying = Vec::new();
-        for place in sources.iter_mut().chain([target]) {
-            let Some(register) = place.buffer.checked_sub(first) else { continue };
-            let home = *homes[register].get_or_insert_with(|| {
-                let fits = free.iter().rposition(|&home| region.registers[home] == widths[register]);
-                fits.map(|at| free.remove(at)).unwrap_or_else(|| {
+        for location in sources.iter_mut().chain([target]) {
+            let Some(register) = location.buffer.checked_sub(first) else { continue };
+            let physical = *assigned[register].get_or_insert_with(|| {
+                let reusable = free.iter().rposition(|&physical| region.registers[physical] == widths[register]);
+                reusable.map(|at| free.remove(at)).unwrap_or_else(|| {
                     region.registers.push(widths[register]);
                     region.registers.len() - 1
                 })
             });
-            place.buffer = first + home;
-            if last_use[register] == index && !dying.contains(&home) {
-                dying.push(home);
+            location.buffer = first + physical;
+            if last_use[register] == index && !dying.contains(&physical) {
+                dying.push(physical);
             }
         }
         free.append(&mut dying);

@@ -1,8 +1,11 @@
 //! Fused regions: elementwise arithmetic and row reductions, interpreted over tiles of rows.
 //!
 //! A [`Builder`] takes a region as a graph of values and compiles it to a [`Region`], a short
-//! register program. Each instruction sweeps a tile of some hundred elements, so interpreting it
-//! costs little, and intermediate values never leave the L1 cache.
+//! register program. Each instruction loops over a tile of several hundred elements, so the overhead
+//! of interpreting it is small, and intermediate values never leave the L1 cache.
+//!
+//! A *splat* is a value whose columns are all equal, such as a constant or the result of a reduction.
+//! Each of its rows is stored as a few vectors of equal lanes, whatever the width it is used at.
 //!
 //! Every operation rounds as it would alone, so fusing changes no bits.
 
@@ -19,26 +22,26 @@ use crate::{ElementKind, ReduceOp};
 /// How many columns a value has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Width {
-    /// Known when the region is built. A value of width 1 stretches to any width.
+    /// Known when the region is built. A value of width 1 is broadcast to any width.
     Fixed(usize),
-    /// The width of this number among those given for each call.
+    /// Known only at run time. This is an index into the widths that are passed to [`Region::run`].
     Dynamic(usize),
 }
 
 impl Width {
-    /// The number of columns in a call whose open widths are `open`.
+    /// The number of columns in a call with these dynamic widths.
     #[inline(always)]
-    pub fn resolve(self, open: &[usize]) -> usize {
+    pub fn resolve(self, dynamic_widths: &[usize]) -> usize {
         match self {
             Width::Fixed(cols) => cols,
-            Width::Dynamic(index) => open[index],
+            Width::Dynamic(index) => dynamic_widths[index],
         }
     }
 }
 
-/// An operation on corresponding elements. Truth values are 0 and 1.
+/// An elementwise operation. Booleans are represented as 0 and 1.
 #[derive(Clone, Copy, Debug)]
-#[expect(missing_docs, reason = "the names say it all")]
+#[expect(missing_docs, reason = "these are the standard names of the operations")]
 pub enum Map {
     Copy,
     Neg,
@@ -58,7 +61,7 @@ pub enum Map {
     Div,
     Max,
     Min,
-    /// Any function, one lane at a time. With one operand it gets that twice.
+    /// A scalar function, applied one lane at a time. A single operand is passed as both arguments.
     PerLane(fn(f32, f32) -> f32),
     Equal,
     NotEqual,
@@ -68,13 +71,13 @@ pub enum Map {
     Select,
 }
 
-/// Two arithmetic operations in one sweep: `outer(inner(a, b), c)`.
+/// A binary operation that can be part of an [`Opcode::Fused`].
 #[derive(Clone, Copy, Debug)]
-enum Link {
+enum Arithmetic {
     Add,
     Sub,
     /// The second operand minus the first.
-    SubFrom,
+    ReverseSub,
     Mul,
     Div,
 }
@@ -82,41 +85,45 @@ enum Link {
 #[derive(Clone, Copy, Debug)]
 enum Opcode {
     Map(Map),
-    Chain {
-        inner: Link,
-        outer: Link,
+    /// Two arithmetic operations in one instruction: `outer(inner(a, b), c)`.
+    Fused {
+        inner: Arithmetic,
+        outer: Arithmetic,
     },
     /// `a·b + c·d`.
     SumOfProducts,
-    /// Folds each row into a splat.
-    ReduceOp(ReduceOp),
-    /// Sums the products of two rows into a splat.
+    /// Reduces each row to a splat.
+    Reduce(ReduceOp),
+    /// The dot product of corresponding rows, as a splat.
     Dot,
     /// Makes a splat of each row's first element.
     Splat,
-    FromFlags,
-    ToFlags,
+    /// Converts bytes that are 0 or 1 to floats.
+    FromBool,
+    /// Converts floats to bytes that are 0 or 1.
+    ToBool,
 }
 
-/// Columns of a buffer, from `offset` on.
+/// Where a value is stored: the columns of a buffer from `offset` on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-struct Place {
-    /// Counts inputs, then outputs, then constants, then registers.
+struct Location {
+    /// Buffers are numbered in this order: inputs, outputs, constants, registers.
     buffer: usize,
     offset: usize,
-    /// Whether each row is a few vectors of equal lanes, which stand for every column.
+    /// Whether the buffer holds a splat.
     splat: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Instruction {
     opcode: Opcode,
-    /// The columns to sweep, or `None` for those of a splat when all places are splats.
+    /// The number of columns to process, or `None` if the target and all sources are splats.
     width: Option<Width>,
-    target: Place,
+    target: Location,
     /// Whether the target is a whole register, which has room for whole vectors.
     is_padded: bool,
-    sources: [Place; 4],
+    /// An instruction with fewer than four sources repeats its last one.
+    sources: [Location; 4],
 }
 
 /// A compiled region.
@@ -124,22 +131,26 @@ struct Instruction {
 pub struct Region {
     /// Inputs, then outputs.
     operands: Vec<Operand>,
+    /// The number of inputs.
     inputs: usize,
     constants: Vec<[f32; sweep::SPLAT_WIDTH]>,
+    /// The width of each register. A register holds one tile of an intermediate value.
     registers: Vec<Width>,
     code: Vec<Instruction>,
 }
 
+/// An input or output of a region.
 #[derive(Clone, Copy, Debug)]
 struct Operand {
     kind: ElementKind,
     width: Width,
-    /// For an input, when it is last read; for an output, when it is first written.
+    /// For an input, when it is last read; for an output, when it is first written. Instruction `i`
+    /// runs at times `2·i` and `2·i + 1`.
     time: usize,
 }
 
 impl Region {
-    /// Whether an output may be given the very matrix of an input.
+    /// Whether an output may use the same memory as an input, so that the region runs in place.
     pub fn may_overwrite(&self, input: usize, output: usize) -> bool {
         let (input, output) = (self.operands[input], self.operands[self.inputs + output]);
         (input.kind, input.width) == (output.kind, output.width) && input.time <= output.time

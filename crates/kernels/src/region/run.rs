@@ -1,32 +1,34 @@
-//! Running a region: binding its buffers, and stepping through tiles of rows.
+//! Running a region: binding its buffers, and looping over tiles of rows.
 
 use pulp::{Simd, WithSimd};
 
 use super::Region;
-use super::sweep::{MAX_TILE_ROWS, Rows, execute};
-use crate::lanes::MAX_LANES;
+use super::sweep::{MAX_TILE_ROWS, RowPointers, execute};
+use crate::simd::MAX_LANES;
 use crate::{AlignedBytes, Isa, View};
 
-/// Floats that a tile's registers and operands may take together: most of a small L1 cache.
+/// The target size of a tile's registers and operands together, which is most of a small L1 cache.
 const TILE_FLOATS: usize = 5 * 1024;
-/// Sweeps shorter than this on average spend so long on dispatch that a tile had better spill into L2.
-const SHORT_SWEEP: usize = 640;
-/// How many times over a tile may then exceed its floats.
-const MOST_SPILL: usize = 4;
+/// If instructions process fewer floats than this on average, dispatching them costs more than the
+/// cache misses of a larger tile would.
+const MIN_SWEEP_FLOATS: usize = 640;
+/// The factor by which a tile may exceed [`TILE_FLOATS`] to reach [`MIN_SWEEP_FLOATS`].
+const MAX_OVERSIZE: usize = 4;
 
-/// Where the rows of an operand are: row `i` is at `base + picks[i]·stride`, or without picks at `i`.
+/// Where the rows of an operand are. Row `i` is at `base + i·stride`, or at
+/// `base + row_indices[i]·stride` if the rows are indexed.
 #[derive(Clone, Copy)]
-struct Layout {
+struct OperandLayout {
     base: *mut u8,
     stride: usize,
-    picks: Option<std::ptr::NonNull<usize>>,
+    row_indices: Option<std::ptr::NonNull<usize>>,
 }
 
 /// Working memory for one thread's regions. It grows only for unusually wide or large ones.
 pub struct Scratch {
     registers: AlignedBytes,
-    operands: Vec<Layout>,
-    buffers: Vec<Rows>,
+    operands: Vec<OperandLayout>,
+    buffers: Vec<RowPointers>,
 }
 
 // SAFETY: each call rewrites the pointers in it before it uses them.
@@ -34,24 +36,27 @@ unsafe impl Send for Scratch {}
 
 impl Default for Scratch {
     fn default() -> Self {
-        let (operands, buffers) = (Vec::with_capacity(128), Vec::with_capacity(256));
-        Self { registers: AlignedBytes::zeroed(256 << 10), operands, buffers }
+        Self {
+            registers: AlignedBytes::zeroed(256 << 10),
+            operands: Vec::with_capacity(128),
+            buffers: Vec::with_capacity(256),
+        }
     }
 }
 
 impl Region {
-    /// Runs the region on `rows` rows, with these `open` widths.
+    /// Runs the region on `rows` rows, with these values for its [`Width::Dynamic`](super::Width::Dynamic) widths.
     ///
-    /// `operand` gives each input and then each output, by number.
+    /// `operand` returns the operand with a given index. The inputs come first, and then the outputs.
     ///
     /// # Panics
-    /// If an operand has the wrong shape or cells, or an output is not writable.
+    /// If an operand has the wrong shape or element kind, or an output is not writable.
     #[inline]
     pub fn run<'a>(
         &self,
         isa: Isa,
         rows: usize,
-        open: &[usize],
+        dynamic_widths: &[usize],
         mut operand: impl FnMut(usize) -> View<'a>,
         scratch: &mut Scratch,
     ) {
@@ -59,30 +64,39 @@ impl Region {
         let mut row_floats = 0;
         for (index, expected) in self.operands.iter().enumerate() {
             let view = operand(index);
-            let cols = expected.width.resolve(open);
-            assert!(view.shape() == [rows, cols] && view.kind == expected.kind, "unfit operand");
+            let cols = expected.width.resolve(dynamic_widths);
+            assert!(
+                view.shape() == [rows, cols] && view.kind == expected.kind,
+                "an operand has the wrong shape or kind"
+            );
             assert!(view.writable || index < self.inputs, "an output is not writable");
             row_floats += if view.stride == 0 { 0 } else { cols };
-            let picks = view.picks.map(|picks| std::ptr::NonNull::from(picks).cast());
-            scratch.operands.push(Layout { base: view.base, stride: view.stride, picks });
+            let row_indices = view.row_indices.map(|row_indices| std::ptr::NonNull::from(row_indices).cast());
+            scratch.operands.push(OperandLayout { base: view.base, stride: view.stride, row_indices });
         }
-        self.run_bound(isa, rows, open, row_floats, scratch);
+        self.run_bound(isa, rows, dynamic_widths, row_floats, scratch);
     }
 
-    /// The rows that a tile needs for its sweeps not to be short.
-    fn fewest_rows(&self, open: &[usize]) -> usize {
-        let widths = self.code.iter().filter_map(|instruction| instruction.width).map(|width| width.resolve(open));
-        (SHORT_SWEEP * self.code.len() / widths.sum::<usize>().max(1)).min(MOST_SPILL)
+    /// The number of rows that a tile needs to reach [`MIN_SWEEP_FLOATS`], up to a small limit.
+    fn min_tile_rows(&self, dynamic_widths: &[usize]) -> usize {
+        let widths =
+            self.code.iter().filter_map(|instruction| instruction.width).map(|width| width.resolve(dynamic_widths));
+        (MIN_SWEEP_FLOATS * self.code.len() / widths.sum::<usize>().max(1)).min(MAX_OVERSIZE)
     }
 
-    /// Continues `run`, with checked operands of `row_floats` floats per row in the scratch.
-    fn run_bound(&self, isa: Isa, rows: usize, open: &[usize], row_floats: usize, scratch: &mut Scratch) {
+    /// The non-generic part of `run`. The operands have been checked and stored in the scratch, and
+    /// together they have `row_floats` floats per row.
+    fn run_bound(&self, isa: Isa, rows: usize, dynamic_widths: &[usize], row_floats: usize, scratch: &mut Scratch) {
         let Scratch { registers, operands, buffers } = scratch;
-        let padded = self.registers.iter().map(|width| width.resolve(open).next_multiple_of(MAX_LANES));
-        let register_floats = padded.clone().try_fold(0, usize::checked_add).expect("too wide");
+        let padded_widths =
+            self.registers.iter().map(|width| width.resolve(dynamic_widths).next_multiple_of(MAX_LANES));
+        let register_floats =
+            padded_widths.clone().try_fold(0, usize::checked_add).expect("the total width of the registers overflows");
         let tile_rows = match register_floats + row_floats {
             floats if floats.saturating_mul(rows) <= TILE_FLOATS => rows,
-            floats => (TILE_FLOATS / floats).max(self.fewest_rows(open).min(MOST_SPILL * TILE_FLOATS / floats)),
+            floats => {
+                (TILE_FLOATS / floats).max(self.min_tile_rows(dynamic_widths).min(MAX_OVERSIZE * TILE_FLOATS / floats))
+            }
         }
         .clamp(1, MAX_TILE_ROWS);
 
@@ -95,23 +109,24 @@ impl Region {
             addresses[..tile_rows].fill(constant.as_ptr().cast_mut().cast());
         }
         let mut next = registers.floats(tile_rows * register_floats).as_mut_ptr();
-        for (addresses, floats) in rest.iter_mut().zip(padded) {
+        for (addresses, floats) in rest.iter_mut().zip(padded_widths) {
             for address in &mut addresses[..tile_rows] {
-                (*address, next) = (next.cast(), next.wrapping_add(floats));
+                *address = next.cast();
+                next = next.wrapping_add(floats);
             }
         }
-        isa.select(Tiles { region: self, rows, open, tile_rows, operands, buffers });
+        isa.with_token(Tiles { region: self, rows, dynamic_widths, tile_rows, operands, buffers });
     }
 }
 
-/// A call whose constants and registers are bound.
+/// The loop over tiles, for a call whose constants and registers already have their addresses.
 struct Tiles<'a> {
     region: &'a Region,
     rows: usize,
-    open: &'a [usize],
+    dynamic_widths: &'a [usize],
     tile_rows: usize,
-    operands: &'a [Layout],
-    buffers: &'a mut [Rows],
+    operands: &'a [OperandLayout],
+    buffers: &'a mut [RowPointers],
 }
 
 impl WithSimd for Tiles<'_> {
@@ -119,14 +134,15 @@ impl WithSimd for Tiles<'_> {
 
     #[inline(never)]
     fn with_simd<S: Simd>(self, s: S) {
-        let Tiles { region, rows, open, tile_rows, operands, buffers } = self;
+        let Tiles { region, rows, dynamic_widths, tile_rows, operands, buffers } = self;
         let mut top = 0;
         while top < rows {
             let height = tile_rows.min(rows - top);
-            for (addresses, &Layout { base, stride, picks }) in buffers.iter_mut().zip(operands) {
+            for (addresses, &OperandLayout { base, stride, row_indices }) in buffers.iter_mut().zip(operands) {
                 for (row, address) in (top..).zip(&mut addresses[..height]) {
-                    // SAFETY: `run` checked that the operand has a pick for each row.
-                    *address = base.wrapping_add(picks.map_or(row, |picks| unsafe { picks.add(row).read() }) * stride);
+                    // SAFETY: `run` checked that the operand has an index for each row.
+                    let row = row_indices.map_or(row, |indices| unsafe { indices.add(row).read() });
+                    *address = base.wrapping_add(row * stride);
                 }
             }
             for instruction in &region.code {
@@ -134,7 +150,7 @@ impl WithSimd for Tiles<'_> {
                 // outputs are writable, and `height` of its rows are bound. Registers have their
                 // widths, padded. The builder keeps each instruction inside those widths, and
                 // compiling makes only outputs and registers targets.
-                unsafe { execute(s, instruction, buffers, height, open) };
+                unsafe { execute(s, instruction, buffers, height, dynamic_widths) };
             }
             top += height;
         }

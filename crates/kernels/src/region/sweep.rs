@@ -1,133 +1,168 @@
-//! Executing one instruction on one tile.
+//! Executing one instruction on one tile. The loop that does so is called a *sweep*.
 //!
-//! Each opcode is a small function of its own, so that its loop has all the registers to itself.
+//! Each opcode's sweep is a small function of its own, so that its loop has all the registers to itself.
 
 use pulp::{Simd, WithSimd};
 
-use super::{Instruction, Link, Map, Opcode, Place};
+use super::{Arithmetic, Instruction, Location, Map, Opcode};
 use crate::ReduceOp;
-use crate::lanes::{Lanes, MAX_LANES};
-use crate::wide::Wide;
+use crate::reduce::Reducer;
+use crate::simd::{MAX_LANES, SimdExt};
+use crate::vectors::Vectors;
 
 pub(super) const MAX_TILE_ROWS: usize = 32;
-/// The vectors in each round of a sweep's main loop.
+/// The number of vectors in each iteration of a sweep's main loop.
 const UNROLL: usize = 4;
-/// The floats in a row of a splat, which can thus be loaded just like a round of any other value.
+/// The number of floats in a row of a splat. It is enough for one iteration of the main loop, so a
+/// splat is loaded just like any other value.
 pub(super) const SPLAT_WIDTH: usize = UNROLL * MAX_LANES;
 
-/// The address of each row of the current tile of an operand, constant or register.
-pub(super) type Rows = [*mut u8; MAX_TILE_ROWS];
+/// The address of each row of the current tile in one buffer.
+pub(super) type RowPointers = [*mut u8; MAX_TILE_ROWS];
 
-/// A place in the current tile.
+/// A [`Location`], resolved for the current tile.
 #[derive(Clone, Copy)]
-struct Cursor<'a> {
-    rows: &'a Rows,
-    /// Only floats are ever at an offset.
+struct TileOperand<'a> {
+    rows: &'a RowPointers,
+    /// The first column, counted in floats. Buffers of booleans always have an offset of zero.
     offset: usize,
-    /// All ones if the address advances with the column, and zero for a splat.
-    advance: usize,
+    /// See [`Cursor::advance_mask`].
+    advance_mask: usize,
 }
 
-impl Cursor<'_> {
+impl TileOperand<'_> {
     #[inline(always)]
     fn row(self, row: usize) -> *mut f32 {
+        // The remainder changes nothing, but avoids a bounds check.
         self.rows[row % MAX_TILE_ROWS].cast::<f32>().wrapping_add(self.offset)
+    }
+
+    #[inline(always)]
+    fn cursor(self, row: usize) -> Cursor {
+        Cursor { address: self.row(row), advance_mask: self.advance_mask }
     }
 }
 
-/// Loads from an address, and moves that on as far as its mask of [`Cursor::advance`] lets it.
-///
-/// # Safety
-/// `N` vectors must be readable there.
-#[inline(always)]
-unsafe fn next<S: Simd, const N: usize>(s: S, (from, advance): &mut (*mut f32, usize)) -> Wide<S, N> {
-    // SAFETY: the caller's obligation.
-    let loaded = unsafe { Wide::load(s, *from) };
-    *from = from.wrapping_add((N * S::F32_LANES) & *advance);
-    loaded
+/// Reads one row of a source from left to right.
+struct Cursor {
+    address: *mut f32,
+    /// All ones if the address advances with the column, and zero for a splat.
+    advance_mask: usize,
 }
 
-/// An instruction with the tile that it is to run on. Only [`execute`] makes one.
+impl Cursor {
+    /// Loads the next `N` vectors.
+    ///
+    /// # Safety
+    /// `N` vectors must be readable at the current address.
+    #[inline(always)]
+    unsafe fn next<S: Simd, const N: usize>(&mut self, s: S) -> Vectors<S, N> {
+        // SAFETY: the caller guarantees the memory.
+        let loaded = unsafe { Vectors::load(s, self.address) };
+        self.address = self.address.wrapping_add((N * S::F32_LANES) & self.advance_mask);
+        loaded
+    }
+}
+
+/// An instruction with the tile that it is to run on. Only [`execute`] constructs this.
 #[derive(Clone, Copy)]
 struct Work<'a> {
     instruction: &'a Instruction,
-    buffers: &'a [Rows],
+    buffers: &'a [RowPointers],
     rows: usize,
     cols: usize,
 }
 
 impl<'a> Work<'a> {
     #[inline(always)]
-    fn cursor(self, Place { buffer, offset, splat }: Place) -> Cursor<'a> {
-        Cursor { rows: &self.buffers[buffer], offset, advance: if splat { 0 } else { usize::MAX } }
+    fn resolve(self, location: Location) -> TileOperand<'a> {
+        let Location { buffer, offset, splat } = location;
+        TileOperand { rows: &self.buffers[buffer], offset, advance_mask: if splat { 0 } else { usize::MAX } }
     }
 }
 
 /// Executes `instruction` on `rows` rows.
 ///
 /// # Safety
-/// Each of its places must have that many rows and, unless it is a splat, the instruction's width.
+/// Each of its locations must have that many rows and, unless it is a splat, the instruction's width.
 /// A splat must have [`SPLAT_WIDTH`] floats per row. The target must be writable, and padded to whole
 /// vectors if the instruction says so.
 #[inline(always)]
-pub(super) unsafe fn execute<S: Simd>(s: S, instruction: &Instruction, buffers: &[Rows], rows: usize, open: &[usize]) {
-    let cols = instruction.width.map_or(UNROLL * S::F32_LANES, |width| width.resolve(open));
+pub(super) unsafe fn execute<S: Simd>(
+    s: S,
+    instruction: &Instruction,
+    buffers: &[RowPointers],
+    rows: usize,
+    dynamic_widths: &[usize],
+) {
+    let cols = instruction.width.map_or(UNROLL * S::F32_LANES, |width| width.resolve(dynamic_widths));
     let work = Work { instruction, buffers, rows, cols };
 
-    // Macros rather than functions of closures, which would lose the target features.
+    // `sweep!(a 0, b 1 => a + b)` defines and runs a sweep that binds `a` and `b` to sources 0 and 1.
+    // It is a macro because a closure would lose the target features.
     macro_rules! sweep {
         ($($x:ident $index:literal),+ $(; $opcode:ident)? => $result:expr) => {{
-            /// Rows too narrow for the main loop have their own copy, which is spared setting that up.
-            struct Sweep<'a, const IS_WIDE: bool>(Work<'a>);
+            /// Rows that are too narrow for the unrolled loop use a copy without it, which starts faster.
+            /// The portable fallback uses that copy for all rows.
+            struct Sweep<'a, const UNROLLED: bool>(Work<'a>);
 
-            impl<const IS_WIDE: bool> WithSimd for Sweep<'_, IS_WIDE> {
+            impl<const UNROLLED: bool> WithSimd for Sweep<'_, UNROLLED> {
                 type Output = ();
 
                 #[inline(always)]
                 fn with_simd<S: Simd>(self, s: S) {
-                    let work @ Work { instruction, rows, cols, .. } = self.0;
-                    let (lanes, target, is_padded) = (S::F32_LANES, work.cursor(instruction.target), instruction.is_padded);
-                    $(let $x = work.cursor(instruction.sources[$index]);)+
+                    let Sweep(work @ Work { instruction, rows, cols, .. }) = self;
+                    let lanes = S::F32_LANES;
+                    let target = work.resolve(instruction.target);
+                    let is_padded = instruction.is_padded;
+                    $(let $x = work.resolve(instruction.sources[$index]);)+
                     $(let $opcode = instruction.opcode;)?
+                    let single_vectors = if S::IS_PORTABLE { cols / lanes } else { cols / lanes % UNROLL };
                     for row in 0..rows {
                         let mut to = target.row(row);
-                        $(let mut $x = ($x.row(row), $x.advance);)+
-                        // SAFETY: every access is to the first `cols` columns of a row of the tile, the
-                        // row of a splat, or padding, for all of which the caller of `execute` vouches.
+                        $(let mut $x = $x.cursor(row);)+
+                        // SAFETY: every access is to the first `cols` columns of a row of the tile, to the
+                        // row of a splat, or to padding. The caller of `execute` guarantees all of these.
                         unsafe {
-                            for _ in 0..if IS_WIDE { cols / (UNROLL * lanes) } else { 0 } {
-                                $(let $x = next::<S, UNROLL>(s, &mut $x);)+
-                                ($result).store(to);
-                                to = to.add(UNROLL * lanes);
+                            if UNROLLED {
+                                for _ in 0..cols / (UNROLL * lanes) {
+                                    $(let $x = $x.next::<S, UNROLL>(s);)+
+                                    ($result).store(to);
+                                    to = to.add(UNROLL * lanes);
+                                }
+                                if cols.is_multiple_of(UNROLL * lanes) {
+                                    continue;
+                                }
                             }
-                            if IS_WIDE && cols.is_multiple_of(UNROLL * lanes) {
-                                continue;
-                            }
-                            for _ in 0..cols / lanes % UNROLL {
-                                $(let $x = next::<S, 1>(s, &mut $x);)+
+                            for _ in 0..single_vectors {
+                                $(let $x = $x.next::<S, 1>(s);)+
                                 ($result).store(to);
                                 to = to.add(lanes);
                             }
                             if !cols.is_multiple_of(lanes) {
-                                $(let $x = Wide::load_masked(s, s.first_lanes(cols % lanes), $x.0);)+
-                                let end = $result;
-                                if is_padded { end.store(to) } else { end.store_first(cols % lanes, to) }
+                                $(let $x = Vectors::load_masked(s, s.prefix_mask(cols % lanes), $x.address);)+
+                                let tail = $result;
+                                if is_padded { tail.store(to) } else { tail.store_prefix(cols % lanes, to) }
                             }
                         }
                     }
                 }
             }
-            if cols < UNROLL * S::F32_LANES { s.vectorize(Sweep::<false>(work)) } else { s.vectorize(Sweep::<true>(work)) }
+            if S::IS_PORTABLE || cols < UNROLL * S::F32_LANES {
+                s.run(Sweep::<false>(work))
+            } else {
+                s.run(Sweep::<true>(work))
+            }
         }};
     }
-    macro_rules! chain {
+    macro_rules! fused {
         ($outer:expr, $inner:tt) => {
             match $outer {
-                Link::Add => sweep!(a 0, b 1, c 2 => (a $inner b) + c),
-                Link::Sub => sweep!(a 0, b 1, c 2 => (a $inner b) - c),
-                Link::SubFrom => sweep!(a 0, b 1, c 2 => c - (a $inner b)),
-                Link::Mul => sweep!(a 0, b 1, c 2 => (a $inner b) * c),
-                Link::Div => sweep!(a 0, b 1, c 2 => (a $inner b) / c),
+                Arithmetic::Add => sweep!(a 0, b 1, c 2 => (a $inner b) + c),
+                Arithmetic::Sub => sweep!(a 0, b 1, c 2 => (a $inner b) - c),
+                Arithmetic::ReverseSub => sweep!(a 0, b 1, c 2 => c - (a $inner b)),
+                Arithmetic::Mul => sweep!(a 0, b 1, c 2 => (a $inner b) * c),
+                Arithmetic::Div => sweep!(a 0, b 1, c 2 => (a $inner b) / c),
             }
         };
     }
@@ -145,7 +180,7 @@ pub(super) unsafe fn execute<S: Simd>(s: S, instruction: &Instruction, buffers: 
             Map::Sqrt => sweep!(x 0 => x.sqrt()),
             Map::Tanh => sweep!(x 0 => x.tanh()),
             Map::Sigmoid => sweep!(x 0 => x.sigmoid()),
-            Map::Relu => sweep!(x 0 => x.at_least(0.0)),
+            Map::Relu => sweep!(x 0 => x.clamp_min(0.0)),
             Map::Add => sweep!(a 0, b 1 => a + b),
             Map::Sub => sweep!(a 0, b 1 => a - b),
             Map::Mul => sweep!(a 0, b 1 => a * b),
@@ -153,89 +188,95 @@ pub(super) unsafe fn execute<S: Simd>(s: S, instruction: &Instruction, buffers: 
             Map::Max => sweep!(a 0, b 1 => a.max(b)),
             Map::Min => sweep!(a 0, b 1 => a.min(b)),
             Map::PerLane(_) => sweep!(a 0, b 1; opcode => match opcode {
-                Opcode::Map(Map::PerLane(function)) => a.by_lane(b, function),
+                Opcode::Map(Map::PerLane(function)) => a.per_lane(b, function),
                 _ => unreachable!("the opcode chose this sweep"),
             }),
-            Map::Equal => sweep!(a 0, b 1 => a.if_equal(b, a.all(1.0), a.all(0.0))),
-            Map::NotEqual => sweep!(a 0, b 1 => a.if_equal(b, a.all(0.0), a.all(1.0))),
-            Map::Less => sweep!(a 0, b 1 => a.if_less(b, a.all(1.0), a.all(0.0))),
-            Map::LessEqual => sweep!(a 0, b 1 => a.if_at_most(b, a.all(1.0), a.all(0.0))),
-            Map::Select => sweep!(c 0, a 1, b 2 => c.if_equal(c.all(0.0), b, a)),
+            Map::Equal => sweep!(a 0, b 1 => a.select_eq(b, a.constant(1.0), a.constant(0.0))),
+            Map::NotEqual => sweep!(a 0, b 1 => a.select_eq(b, a.constant(0.0), a.constant(1.0))),
+            Map::Less => sweep!(a 0, b 1 => a.select_lt(b, a.constant(1.0), a.constant(0.0))),
+            Map::LessEqual => sweep!(a 0, b 1 => a.select_le(b, a.constant(1.0), a.constant(0.0))),
+            Map::Select => sweep!(c 0, a 1, b 2 => c.select_eq(c.constant(0.0), b, a)),
         },
-        Opcode::Chain { inner: Link::Add, outer } => chain!(outer, +),
-        Opcode::Chain { inner: Link::Sub, outer } => chain!(outer, -),
-        Opcode::Chain { inner: Link::Mul, outer } => chain!(outer, *),
-        Opcode::Chain { inner: Link::Div, outer } => chain!(outer, /),
+        Opcode::Fused { inner: Arithmetic::Add, outer } => fused!(outer, +),
+        Opcode::Fused { inner: Arithmetic::Sub, outer } => fused!(outer, -),
+        Opcode::Fused { inner: Arithmetic::Mul, outer } => fused!(outer, *),
+        Opcode::Fused { inner: Arithmetic::Div, outer } => fused!(outer, /),
+        Opcode::Fused { inner: Arithmetic::ReverseSub, .. } => unreachable!("only an outer operation is reversed"),
         Opcode::SumOfProducts => sweep!(a 0, b 1, c 2, d 3 => a * b + c * d),
-        Opcode::Chain { inner: Link::SubFrom, .. } => unreachable!("only outer links flip"),
-        Opcode::ReduceOp(ReduceOp::Sum) => s.vectorize(FoldRows::<true, false>(work)),
-        Opcode::ReduceOp(ReduceOp::Max) => s.vectorize(FoldRows::<false, false>(work)),
-        Opcode::Dot => s.vectorize(FoldRows::<true, true>(work)),
-        Opcode::Splat | Opcode::FromFlags | Opcode::ToFlags => s.vectorize(Convert(work)),
+        Opcode::Reduce(ReduceOp::Sum) => s.run(ReduceEachRow::<true, false>(work)),
+        Opcode::Reduce(ReduceOp::Max) => s.run(ReduceEachRow::<false, false>(work)),
+        Opcode::Dot => s.run(ReduceEachRow::<true, true>(work)),
+        Opcode::Splat | Opcode::FromBool | Opcode::ToBool => s.run(Convert(work)),
     }
 }
 
-/// Folds each row of a source, or of the product of two, in an order that depends only on its width.
-struct FoldRows<'a, const SUMS: bool, const MULTIPLIES: bool>(Work<'a>);
+/// Reduces each row of a source, or of the elementwise product of two sources if `IS_DOT` is set.
+/// The order of the operations depends only on the width.
+struct ReduceEachRow<'a, const IS_SUM: bool, const IS_DOT: bool>(Work<'a>);
 
-impl<const SUMS: bool, const MULTIPLIES: bool> WithSimd for FoldRows<'_, SUMS, MULTIPLIES> {
+impl<const IS_SUM: bool, const IS_DOT: bool> WithSimd for ReduceEachRow<'_, IS_SUM, IS_DOT> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, s: S) {
-        /// Columns folded before they join the total, which keeps very long sums accurate.
-        const SPAN: usize = 4096;
+        /// The number of columns that are reduced before they are combined with the total. This keeps
+        /// very long sums accurate.
+        const BLOCK_COLS: usize = 4096;
 
-        let work @ Work { instruction, rows, cols, .. } = self.0;
-        let (fold, lanes) = (if SUMS { ReduceOp::Sum } else { ReduceOp::Max }, S::F32_LANES);
-        let identity = Wide::<S, 1>::splat(s, fold.identity());
-        let (target, a, b) =
-            (work.cursor(instruction.target), work.cursor(instruction.sources[0]), work.cursor(instruction.sources[1]));
+        let ReduceEachRow(work @ Work { instruction, rows, cols, .. }) = self;
+        let lanes = S::F32_LANES;
+        let identity = Reducer::<IS_SUM>::identity::<S, 1>(s);
+        let combine = Reducer::<IS_SUM>::combine::<S, 1>;
+        let target = work.resolve(instruction.target);
+        let (a, b) = (work.resolve(instruction.sources[0]), work.resolve(instruction.sources[1]));
         for row in 0..rows {
-            let (mut total, mut col) = (identity, 0);
-            let [mut a, mut b] = [a, b].map(|source| (source.row(row), source.advance));
+            let mut total = identity;
+            let mut col = 0;
+            let (mut a, mut b) = (a.cursor(row), b.cursor(row));
+            // Loads from the first source, and for a dot product multiplies by the same load from the second.
             macro_rules! term {
-                (|$x:ident| $load:expr) => {{
-                    let $x = &mut a;
+                (|$cursor:ident| $load:expr) => {{
+                    let $cursor = &mut a;
                     let first = $load;
-                    let $x = &mut b;
-                    if MULTIPLIES { first * $load } else { first }
+                    let $cursor = &mut b;
+                    if IS_DOT { first * $load } else { first }
                 }};
             }
-            // SAFETY: each load starts before `cols` and is whole or masked there, or is of a splat.
+            // SAFETY: each load is from a splat, or ends before `cols`, or is masked there.
             unsafe {
                 while col + UNROLL * lanes <= cols {
-                    let (end, mut partial) = (cols.min(col + SPAN), Wide::<S, UNROLL>::splat(s, fold.identity()));
+                    let end = cols.min(col + BLOCK_COLS);
+                    let mut partial = Reducer::<IS_SUM>::identity::<S, UNROLL>(s);
                     while col + UNROLL * lanes <= end {
-                        partial = fold.combine(partial, term!(|x| next(s, x)));
+                        partial = Reducer::<IS_SUM>::combine(partial, term!(|cursor| cursor.next(s)));
                         col += UNROLL * lanes;
                     }
-                    let [a, b, c, d] = partial.vectors.map(|vector| Wide { s, vectors: [vector] });
-                    total = fold.combine(total, fold.combine(fold.combine(a, b), fold.combine(c, d)));
+                    let [a, b, c, d] = partial.vectors.map(|vector| Vectors { s, vectors: [vector] });
+                    total = combine(total, combine(combine(a, b), combine(c, d)));
                 }
                 for _ in 0..(cols - col) / lanes {
-                    total = fold.combine(total, term!(|x| next(s, x)));
+                    total = combine(total, term!(|cursor| cursor.next(s)));
                 }
                 if !cols.is_multiple_of(lanes) {
-                    let mask = s.first_lanes(cols % lanes);
-                    let [x] = term!(|x| Wide::load_masked(s, mask, x.0)).vectors;
-                    total = fold.combine(total, Wide { s, vectors: [s.select_f32s(mask, x, identity.vectors[0])] });
+                    let mask = s.prefix_mask(cols % lanes);
+                    let [tail] = term!(|cursor| Vectors::load_masked(s, mask, cursor.address)).vectors;
+                    total = combine(total, Vectors { s, vectors: [s.select_f32s(mask, tail, identity.vectors[0])] });
                 }
             }
-            let total = if SUMS {
+            let total = if IS_SUM {
                 s.reduce_sum_f32s(total.vectors[0])
             } else {
-                // The hardware's maximum drops NaN, so those lanes are summed apart.
-                let nans = s.reduce_sum_f32s(total.if_equal(total, total.all(0.0), total).vectors[0]);
+                // The hardware's horizontal maximum can drop a NaN, so NaNs are found with a separate sum.
+                let nans = s.reduce_sum_f32s(total.select_eq(total, total.constant(0.0), total).vectors[0]);
                 if nans.is_nan() { nans } else { s.reduce_max_f32s(total.vectors[0]) }
             };
             // SAFETY: the target is a splat.
-            unsafe { Wide::<S, UNROLL>::splat(s, total).store(target.row(row)) };
+            unsafe { Vectors::<S, UNROLL>::splat(s, total).store(target.row(row)) };
         }
     }
 }
 
-/// The instructions that change how a value is stored.
+/// Executes the instructions that only change how a value is stored.
 struct Convert<'a>(Work<'a>);
 
 impl WithSimd for Convert<'_> {
@@ -243,18 +284,17 @@ impl WithSimd for Convert<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, s: S) {
-        let work @ Work { instruction, rows, cols, .. } = self.0;
-        let (target, source) = (work.cursor(instruction.target), work.cursor(instruction.sources[0]));
+        let Convert(work @ Work { instruction, rows, cols, .. }) = self;
+        let (target, source) = (work.resolve(instruction.target), work.resolve(instruction.sources[0]));
         for row in 0..rows {
             let (from, to) = (source.row(row), target.row(row));
-            // SAFETY: every access is to the first `cols` cells of a row, or to the row of a splat.
+            // SAFETY: every access is to the first `cols` elements of a row, or to the row of a splat.
             unsafe {
                 match instruction.opcode {
-                    Opcode::Splat => Wide::<S, UNROLL>::splat(s, *from).store(to),
-                    Opcode::FromFlags => {
-                        (0..cols).for_each(|col| *to.add(col) = f32::from(*from.cast::<u8>().add(col)))
-                    }
-                    _ if source.advance == 0 => to.cast::<u8>().write_bytes(u8::from(*from != 0.0), cols),
+                    Opcode::Splat => Vectors::<S, UNROLL>::splat(s, *from).store(to),
+                    Opcode::FromBool => (0..cols).for_each(|col| *to.add(col) = f32::from(*from.cast::<u8>().add(col))),
+                    // The remaining opcode is `ToBool`.
+                    _ if source.advance_mask == 0 => to.cast::<u8>().write_bytes(u8::from(*from != 0.0), cols),
                     _ => (0..cols).for_each(|col| *to.cast::<u8>().add(col) = u8::from(*from.add(col) != 0.0)),
                 }
             }

@@ -1,88 +1,96 @@
-//! Windows that treat each channel by itself: pooling and depthwise convolution, with their gradients.
+//! Window operations that treat each channel separately: pooling and depthwise convolution, with their gradients.
 
 use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
-use super::{Geometry, WindowPosition, under};
-use crate::wide::Wide;
+use super::{Geometry, WindowPosition, for_each_tap};
+use crate::simd::SimdExt;
+use crate::vectors::Vectors;
 use crate::{Isa, ReduceOp};
 
-/// What is computed, and from what. `x` is images, `y` has a pixel for each place, and `w` one for each tap.
+/// An operation and its operands.
+///
+/// `x` is the input images. `w` is the weights, with a pixel for each tap. `y` is the gradient of the
+/// output, with a pixel for each window position.
 #[derive(Clone, Copy)]
 #[expect(missing_docs, reason = "the fields are described above")]
 pub enum Channelwise<'a> {
-    /// Gives `y`.
+    /// Sum or max pooling.
     Pool { op: ReduceOp, x: &'a [f32] },
-    /// Gives images: each element of `y` added onto those that pooling `x` takes.
+    /// The gradient of pooling. Each element of `y` is added to the input elements that were summed,
+    /// or to the first that was the maximum.
     Unpool { op: ReduceOp, x: &'a [f32], y: &'a [f32] },
-    /// Gives `y`.
+    /// Depthwise convolution.
     Convolve { x: &'a [f32], w: &'a [f32] },
-    /// Gives images: the gradient of `x`, given that of `y`.
+    /// The gradient of a depthwise convolution with respect to `x`.
     InputGradient { w: &'a [f32], y: &'a [f32] },
-    /// Gives the gradient of `w`, given that of `y`.
+    /// The gradient of a depthwise convolution with respect to `w`.
     WeightGradient { x: &'a [f32], y: &'a [f32] },
 }
 
 impl Channelwise<'_> {
-    /// Writes some items of the result to `out`: places of `y`, members of images, or taps of `w`.
+    /// Writes a range of the result to `out`.
+    ///
+    /// `items` counts window positions for `Pool` and `Convolve`, whole images for `Unpool` and
+    /// `InputGradient`, and taps for `WeightGradient`.
     ///
     /// # Panics
     /// If a slice is too short.
     pub fn run(self, isa: Isa, geometry: &Geometry, items: Range<usize>, out: &mut [f32]) {
-        let (positions, channels) = (geometry.positions(), geometry.channels);
-        let mut job = |positions: Range<usize>, first: usize, part: Range<usize>, is_summed: bool| {
-            let out = &mut out[part];
-            if is_summed {
-                out.fill(0.0);
-            }
-            isa.dispatch(Job { op: self, geometry, positions, first, out });
+        let channels = geometry.channels;
+        let run = |positions: Range<usize>, first_out: usize, out: &mut [f32]| {
+            isa.dispatch(Kernel { op: self, geometry, positions, first_out, out });
         };
         match self {
             _ if channels == 0 => {}
             Self::Pool { .. } | Self::Convolve { .. } => {
-                job(items.clone(), items.start, 0..items.len() * channels, false)
+                run(items.clone(), items.start, &mut out[..items.len() * channels]);
             }
-            Self::WeightGradient { y, .. } => job(0..y.len() / channels, items.start, 0..items.len() * channels, true),
-            // A member at a time, so that its zeros are still in cache.
+            Self::WeightGradient { y, .. } => {
+                let out = &mut out[..items.len() * channels];
+                out.fill(0.0);
+                run(0..y.len() / channels, items.start, out);
+            }
+            // Each image is zeroed just before it is accumulated into, so that it is still in cache.
             Self::Unpool { .. } | Self::InputGradient { .. } => {
-                let (pixels, len) = (geometry.pixels(), geometry.pixels() * channels);
-                for (index, member) in items.enumerate() {
-                    job(
-                        member * positions..(member + 1) * positions,
-                        member * pixels,
-                        index * len..(index + 1) * len,
-                        true,
-                    );
+                let (positions, pixels) = (geometry.positions(), geometry.pixels());
+                let image_len = pixels * channels;
+                for (index, image) in items.enumerate() {
+                    let out = &mut out[index * image_len..][..image_len];
+                    out.fill(0.0);
+                    run(image * positions..(image + 1) * positions, image * pixels, out);
                 }
             }
         }
     }
 }
 
-struct Job<'a> {
+/// Applies an operation at a range of window positions.
+struct Kernel<'a> {
     op: Channelwise<'a>,
     geometry: &'a Geometry,
     positions: Range<usize>,
-    /// The number of the first pixel of `out` in the whole result.
-    first: usize,
+    /// The index that the first pixel of `out` has in the whole result.
+    first_out: usize,
     out: &'a mut [f32],
 }
 
-impl WithSimd for Job<'_> {
+impl WithSimd for Kernel<'_> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(mut self, s: S) {
-        let (geometry, lanes) = (self.geometry, S::F32_LANES);
-        for line in geometry.lines(self.positions.clone()) {
-            for spot in geometry.spots_of(line) {
+        let geometry = self.geometry;
+        let lanes = S::F32_LANES;
+        for line in geometry.scanlines(self.positions.clone()) {
+            for position in geometry.scanline_positions(line) {
                 let mut done = 0;
-                while let left @ 1.. = geometry.channels - done {
-                    done += match left / lanes {
-                        4.. => self.run::<S, 4>(s, &spot, done, 4 * lanes),
-                        2.. => self.run::<S, 2>(s, &spot, done, 2 * lanes),
-                        _ => self.run::<S, 1>(s, &spot, done, left.min(lanes)),
+                while let remaining @ 1.. = geometry.channels - done {
+                    done += match remaining / lanes {
+                        4.. => self.apply::<S, 4>(s, &position, done, 4 * lanes),
+                        2.. if const { !S::IS_PORTABLE } => self.apply::<S, 2>(s, &position, done, 2 * lanes),
+                        _ => self.apply::<S, 1>(s, &position, done, remaining.min(lanes)),
                     };
                 }
             }
@@ -90,69 +98,77 @@ impl WithSimd for Job<'_> {
     }
 }
 
-impl Job<'_> {
-    /// Does `len` channels from `start` on, and gives that number back.
+impl Kernel<'_> {
+    /// Applies the operation to `len` channels from `start` on, which fit in `N` vectors. Returns `len`.
     #[inline(always)]
-    fn run<S: Simd, const N: usize>(&mut self, s: S, spot: &WindowPosition, start: usize, len: usize) -> usize {
-        let (geometry, first, zero) = (self.geometry, self.first, Wide::<S, N>::splat(s, 0.0));
-        macro_rules! read {
+    fn apply<S: Simd, const N: usize>(&mut self, s: S, position: &WindowPosition, start: usize, len: usize) -> usize {
+        let Kernel { geometry, first_out, .. } = *self;
+        let zero = Vectors::<S, N>::splat(s, 0.0);
+        macro_rules! load {
             ($data:expr, $pixel:expr) => {
-                Wide::<S, N>::read(s, &$data[$pixel * geometry.channels + start..][..len])
+                Vectors::<S, N>::load_slice(s, &$data[$pixel * geometry.channels + start..][..len])
             };
         }
-        macro_rules! put {
+        macro_rules! load_out {
+            ($pixel:expr) => {
+                load!(self.out, $pixel - first_out)
+            };
+        }
+        macro_rules! store_out {
             ($pixel:expr, $value:expr) => {
-                $value.write(&mut self.out[($pixel - first) * geometry.channels + start..][..len])
+                $value.store_slice(&mut self.out[($pixel - first_out) * geometry.channels + start..][..len])
             };
         }
-        // The first maximum, where NaN is the greatest.
-        macro_rules! greatest {
+        // The first maximum in the window. NaN counts as greater than any number.
+        macro_rules! window_max {
             ($x:expr) => {{
-                let mut best = zero.all(f32::NEG_INFINITY);
-                under!(geometry, spot, |_, pixel| {
-                    let new = read!($x, pixel);
-                    best = new.if_at_most(best, best, best.if_equal(best, new, best));
+                let mut max = zero.constant(f32::NEG_INFINITY);
+                for_each_tap!(geometry, position, |_, pixel| {
+                    let value = load!($x, pixel);
+                    max = value.select_le(max, max, max.select_eq(max, value, max));
                 });
-                best
+                max
             }};
         }
         match self.op {
-            Channelwise::Pool { op: ReduceOp::Max, x } => put!(spot.index, greatest!(x)),
+            Channelwise::Pool { op: ReduceOp::Max, x } => store_out!(position.index, window_max!(x)),
             Channelwise::Pool { op: ReduceOp::Sum, x } => {
                 let mut sum = zero;
-                under!(geometry, spot, |_, pixel| sum = sum + read!(x, pixel));
-                put!(spot.index, sum);
+                for_each_tap!(geometry, position, |_, pixel| sum = sum + load!(x, pixel));
+                store_out!(position.index, sum);
             }
             Channelwise::Convolve { x, w } => {
                 let mut sum = zero;
-                under!(geometry, spot, |tap, pixel| sum = read!(x, pixel).mul_add(read!(w, tap), sum));
-                put!(spot.index, sum);
+                for_each_tap!(geometry, position, |tap, pixel| sum = load!(x, pixel).mul_add(load!(w, tap), sum));
+                store_out!(position.index, sum);
             }
             Channelwise::Unpool { op: ReduceOp::Max, x, y } => {
-                let (best, mut left) = (greatest!(x), read!(y, spot.index));
-                under!(geometry, spot, |_, pixel| {
-                    let own = read!(x, pixel);
-                    let taken = own.if_equal(best, left, own.if_equal(own, zero, left));
-                    left = own.if_equal(best, zero, own.if_equal(own, left, zero));
-                    put!(pixel, read!(self.out, pixel - first) + taken);
+                let max = window_max!(x);
+                // The first tap that equals the maximum or is NaN takes the gradient, and leaves zero for the rest.
+                let mut unclaimed = load!(y, position.index);
+                for_each_tap!(geometry, position, |_, pixel| {
+                    let value = load!(x, pixel);
+                    let claimed = value.select_eq(max, unclaimed, value.select_eq(value, zero, unclaimed));
+                    unclaimed = value.select_eq(max, zero, value.select_eq(value, unclaimed, zero));
+                    store_out!(pixel, load_out!(pixel) + claimed);
                 });
             }
             Channelwise::Unpool { op: ReduceOp::Sum, y, .. } => {
-                let term = read!(y, spot.index);
-                under!(geometry, spot, |_, pixel| put!(pixel, read!(self.out, pixel - first) + term));
+                let dy = load!(y, position.index);
+                for_each_tap!(geometry, position, |_, pixel| store_out!(pixel, load_out!(pixel) + dy));
             }
             Channelwise::InputGradient { w, y } => {
-                let term = read!(y, spot.index);
-                under!(geometry, spot, |tap, pixel| put!(
-                    pixel,
-                    term.mul_add(read!(w, tap), read!(self.out, pixel - first))
-                ));
+                let dy = load!(y, position.index);
+                for_each_tap!(geometry, position, |tap, pixel| {
+                    store_out!(pixel, dy.mul_add(load!(w, tap), load_out!(pixel)));
+                });
             }
             Channelwise::WeightGradient { x, y } => {
-                let (term, floats) = (read!(y, spot.index), self.out.len());
-                under!(geometry, spot, |tap, pixel| {
-                    if tap >= first && (tap - first) * geometry.channels < floats {
-                        put!(tap, term.mul_add(read!(x, pixel), read!(self.out, tap - first)));
+                let dy = load!(y, position.index);
+                let out_len = self.out.len();
+                for_each_tap!(geometry, position, |tap, pixel| {
+                    if tap >= first_out && (tap - first_out) * geometry.channels < out_len {
+                        store_out!(tap, dy.mul_add(load!(x, pixel), load_out!(tap)));
                     }
                 });
             }

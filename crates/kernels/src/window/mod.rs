@@ -1,159 +1,177 @@
-//! Windows that slide over images, which are `[batch, spatial..., channels]`.
+//! Sliding windows over batches of images, whose shape is `[batch, spatial..., channels]`.
 //!
-//! A *pixel* is the channels at one position of one member of the batch, and a *place* is likewise a position of
-//! the window. A *tap* is one element of the window. All three are numbered in row-major order.
+//! A *pixel* is the vector of channels at one point of one image. A *position* is one placement of
+//! the window on one image, and so corresponds to a pixel of the output. A *tap* is one element of
+//! the window. All three are numbered in row-major order, and pixels and positions across the whole batch.
 
 mod channelwise;
-mod unfold;
+mod im2col;
 
 use std::ops::Range;
 
 pub use channelwise::Channelwise;
-pub use unfold::Im2col;
+pub use im2col::Im2col;
 
 /// How a window moves along one axis of an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Axis {
-    /// The image's size.
+    /// The size of the image.
     pub pixels: usize,
-    /// How many places the window takes.
+    /// The number of window positions, which is the size of the output.
     pub positions: usize,
-    /// The window's size.
+    /// The size of the window.
     pub taps: usize,
-    /// From one place to the next, in pixels. It is not zero.
+    /// The distance between positions, in pixels. It is not zero.
     pub stride: usize,
-    /// From one tap to the next, in pixels. It is not zero.
+    /// The distance between taps, in pixels. It is not zero.
     pub dilation: usize,
-    /// How far before the image the first place starts.
+    /// The number of pixels of padding before the image.
     pub padding: usize,
 }
 
 impl Axis {
-    /// Stands in for an axis that an image lacks.
+    /// An axis of size 1, for images that have fewer than three spatial axes.
     pub const UNIT: Axis = Axis { pixels: 1, positions: 1, taps: 1, stride: 1, dilation: 1, padding: 0 };
 
-    /// The pixel under a tap. For padding it is out of range.
+    /// The coordinate of the pixel that a tap reads. For padding, the result is `self.pixels` or more.
     #[inline(always)]
-    pub(crate) fn pixel(&self, place: usize, tap: usize) -> usize {
-        (place * self.stride + tap * self.dilation).wrapping_sub(self.padding)
+    pub(crate) fn pixel(&self, position: usize, tap: usize) -> usize {
+        (position * self.stride + tap * self.dilation).wrapping_sub(self.padding)
     }
 
-    /// The taps that are not over padding.
+    /// The taps that read the image rather than padding.
     #[inline(always)]
-    fn inside(&self, place: usize) -> Range<usize> {
-        let [start, end] =
-            [self.padding, self.padding + self.pixels].map(|edge| edge.saturating_sub(place * self.stride));
+    fn valid_taps(&self, position: usize) -> Range<usize> {
+        let start = self.padding.saturating_sub(position * self.stride);
+        let end = (self.padding + self.pixels).saturating_sub(position * self.stride);
         match self.dilation {
             1 => start.min(self.taps)..end.min(self.taps),
-            step => start.div_ceil(step).min(self.taps)..end.div_ceil(step).min(self.taps),
+            dilation => start.div_ceil(dilation).min(self.taps)..end.div_ceil(dilation).min(self.taps),
         }
     }
 }
 
-/// A window over images of three spatial axes.
+/// The shape of a window and of the images that it slides over.
 #[derive(Clone, Copy, Debug)]
 pub struct Geometry {
-    /// Outermost first.
+    /// The spatial axes, outermost first: z, y and x.
     pub axes: [Axis; 3],
-    /// The elements of a pixel.
+    /// The number of elements in a pixel.
     pub channels: usize,
 }
 
-/// Places that differ only along the last axis.
+/// Consecutive window positions that differ only along the x axis.
 #[derive(Clone)]
-pub(crate) struct Line {
-    /// The number of the first.
+pub(crate) struct Scanline {
+    /// The index of the first position in the whole batch.
     pub(crate) first: usize,
-    pub(crate) member: usize,
-    /// Along the first two axes.
-    pub(crate) at: [usize; 2],
-    /// Along the last.
-    pub(crate) span: Range<usize>,
+    /// The index of the image in the batch.
+    pub(crate) image: usize,
+    pub(crate) z: usize,
+    pub(crate) y: usize,
+    pub(crate) xs: Range<usize>,
 }
 
-/// The taps of one place that are not over padding.
+/// One position of the window, with the box of its valid taps: those that do not read padding.
 pub struct WindowPosition {
-    /// The number of the place.
+    /// The index of the position in the whole batch.
     pub index: usize,
-    /// The first tap, and its pixel.
-    first: [usize; 2],
-    counts: [usize; 3],
+    /// The first valid tap.
+    first_tap: usize,
+    /// The pixel that the first valid tap reads.
+    first_pixel: usize,
+    /// The number of valid taps along each axis.
+    tap_counts: [usize; 3],
 }
 
 impl Geometry {
-    fn product(&self, of: fn(&Axis) -> usize) -> usize {
-        self.axes.iter().map(of).fold(1, usize::saturating_mul)
+    fn volume(&self, size: fn(&Axis) -> usize) -> usize {
+        self.axes.iter().map(size).fold(1, usize::saturating_mul)
     }
 
-    /// Of one member of the batch.
+    /// The number of pixels in one image.
     pub fn pixels(&self) -> usize {
-        self.product(|axis| axis.pixels)
+        self.volume(|axis| axis.pixels)
     }
 
-    /// Of one member of the batch.
+    /// The number of window positions in one image.
     pub fn positions(&self) -> usize {
-        self.product(|axis| axis.positions)
+        self.volume(|axis| axis.positions)
     }
 
-    /// Of the window.
+    /// The number of taps in the window.
     pub fn taps(&self) -> usize {
-        self.product(|axis| axis.taps)
+        self.volume(|axis| axis.taps)
     }
 
-    /// Cuts a range of places into lines.
+    /// Splits a range of positions into scanlines.
     #[inline(always)]
-    pub(crate) fn lines(&self, positions: Range<usize>) -> impl Iterator<Item = Line> + use<> {
+    pub(crate) fn scanlines(&self, positions: Range<usize>) -> impl Iterator<Item = Scanline> + use<> {
         let [depth, height, width] = self.axes.map(|axis| axis.positions.max(1));
-        let (line, mut x, mut first) = (positions.start / width, positions.start % width, positions.start);
-        let (mut member, mut z, mut y) = (line / height / depth, line / height % depth, line % height);
+        let mut first = positions.start;
+        let (row, mut x) = (first / width, first % width);
+        let (plane, mut y) = (row / height, row % height);
+        let (mut image, mut z) = (plane / depth, plane % depth);
         std::iter::from_fn(move || {
-            let len = Some((width - x).min(positions.end.saturating_sub(first))).filter(|&len| len > 0)?;
-            let line = Line { first, member, at: [z, y], span: x..x + len };
-            (first, x, y) = (first + len, 0, y + 1);
+            let len = (width - x).min(positions.end.saturating_sub(first));
+            if len == 0 {
+                return None;
+            }
+            let line = Scanline { first, image, z, y, xs: x..x + len };
+            first += len;
+            (x, y) = (0, y + 1);
             (y, z) = if y == height { (0, z + 1) } else { (y, z) };
-            (z, member) = if z == depth { (0, member + 1) } else { (z, member) };
+            (z, image) = if z == depth { (0, image + 1) } else { (z, image) };
             Some(line)
         })
     }
 
-    /// Those of a line.
+    /// Iterates over the positions of a scanline.
     #[inline(always)]
-    fn spots_of(&self, Line { first, member, at: [z, y], span }: Line) -> impl Iterator<Item = WindowPosition> {
-        let [deep, high, wide] = &self.axes;
-        let (planes, rows, before) = (deep.inside(z), high.inside(y), first - span.start);
-        let tap = (planes.start * high.taps + rows.start) * wide.taps;
-        // They wrap where no tap is inside.
-        let plane = (member * deep.pixels).wrapping_add(deep.pixel(z, planes.start));
-        let row = plane.wrapping_mul(high.pixels).wrapping_add(high.pixel(y, rows.start)).wrapping_mul(wide.pixels);
-        span.map(move |x| {
-            let cols = wide.inside(x);
-            let first = [tap + cols.start, row.wrapping_add(wide.pixel(x, cols.start))];
-            WindowPosition { index: before + x, first, counts: [planes.len(), rows.len(), cols.len()] }
+    fn scanline_positions(&self, line: Scanline) -> impl Iterator<Item = WindowPosition> {
+        let Scanline { first, image, z, y, xs } = line;
+        let [z_axis, y_axis, x_axis] = &self.axes;
+        let (z_taps, y_taps) = (z_axis.valid_taps(z), y_axis.valid_taps(y));
+        let row_index = first - xs.start;
+        let row_tap = (z_taps.start * y_axis.taps + y_taps.start) * x_axis.taps;
+        // If no tap is valid, these may wrap around, but then they are never used.
+        let plane = (image * z_axis.pixels).wrapping_add(z_axis.pixel(z, z_taps.start));
+        let row = plane.wrapping_mul(y_axis.pixels).wrapping_add(y_axis.pixel(y, y_taps.start));
+        let row_pixel = row.wrapping_mul(x_axis.pixels);
+        xs.map(move |x| {
+            let x_taps = x_axis.valid_taps(x);
+            WindowPosition {
+                index: row_index + x,
+                first_tap: row_tap + x_taps.start,
+                first_pixel: row_pixel.wrapping_add(x_axis.pixel(x, x_taps.start)),
+                tap_counts: [z_taps.len(), y_taps.len(), x_taps.len()],
+            }
         })
     }
 
-    /// One for each of some places.
+    /// Iterates over a range of window positions.
     pub fn window_positions(&self, positions: Range<usize>) -> impl Iterator<Item = WindowPosition> {
-        self.lines(positions).flat_map(|line| self.spots_of(line))
+        self.scanlines(positions).flat_map(|line| self.scanline_positions(line))
     }
 
-    /// Calls `for_each_tap` with each tap of a spot, and its pixel.
-    pub fn for_each_tap(&self, spot: &WindowPosition, mut for_each_tap: impl FnMut(usize, usize)) {
-        under!(self, spot, |tap, pixel| for_each_tap(tap, pixel));
+    /// Calls `visit(tap, pixel)` for each tap that does not read padding at this position.
+    pub fn for_each_tap(&self, position: &WindowPosition, mut visit: impl FnMut(usize, usize)) {
+        for_each_tap!(self, position, |tap, pixel| visit(tap, pixel));
     }
 }
 
-/// [`Geometry::for_each_tap`] without a closure, which would lose the target features.
-macro_rules! under {
-    ($geometry:expr, $spot:expr, |$tap:pat_param, $pixel:ident| $body:expr) => {{
-        let ([deep, high, wide], &WindowPosition { first: [tap, pixel], counts: [planes, rows, cols], .. }) =
-            (&$geometry.axes, $spot);
-        for i in 0..planes {
-            for j in 0..rows {
-                let tap = tap + (i * high.taps + j) * wide.taps;
-                let pixel = pixel.wrapping_add((i * deep.dilation * high.pixels + j * high.dilation) * wide.pixels);
-                for k in 0..cols {
-                    let ($tap, $pixel) = (tap + k, pixel + k * wide.dilation);
+/// [`Geometry::for_each_tap`] as a macro, for vector code. A closure would lose the target features.
+macro_rules! for_each_tap {
+    ($geometry:expr, $position:expr, |$tap:pat_param, $pixel:ident| $body:expr) => {{
+        let [z_axis, y_axis, x_axis] = &$geometry.axes;
+        let &WindowPosition { first_tap, first_pixel, tap_counts: [z_count, y_count, x_count], .. } = $position;
+        for i in 0..z_count {
+            for j in 0..y_count {
+                let row_tap = first_tap + (i * y_axis.taps + j) * x_axis.taps;
+                let row_offset = (i * z_axis.dilation * y_axis.pixels + j * y_axis.dilation) * x_axis.pixels;
+                let row_pixel = first_pixel.wrapping_add(row_offset);
+                for k in 0..x_count {
+                    let ($tap, $pixel) = (row_tap + k, row_pixel + k * x_axis.dilation);
                     $body;
                 }
             }
@@ -161,4 +179,4 @@ macro_rules! under {
     }};
 }
 
-use under;
+use for_each_tap;

@@ -1,16 +1,17 @@
-//! A few vectors that are computed on together.
+//! Arithmetic on a small array of SIMD vectors.
 //!
-//! Each operation is issued for all of them before the next, so a long chain, such as a polynomial,
-//! always has independent work to hide its latency behind.
+//! Each operation is issued for all the vectors before the next operation starts. A long dependency
+//! chain, such as a polynomial, then always has independent instructions to hide its latency.
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use pulp::Simd;
 
-use crate::lanes::Lanes;
+use crate::simd::{SimdExt, unroll};
 
+/// `N` vectors of floats, where `N` is at most 4.
 #[derive(Clone, Copy)]
-pub(crate) struct Wide<S: Simd, const N: usize> {
+pub(crate) struct Vectors<S: Simd, const N: usize> {
     pub(crate) s: S,
     pub(crate) vectors: [S::f32s; N],
 }
@@ -18,17 +19,19 @@ pub(crate) struct Wide<S: Simd, const N: usize> {
 /// Applies an expression to each vector. A closure would lose the target features.
 macro_rules! each {
     ($first:ident $(, $other:ident)* => |$s:ident| $result:expr) => {{
-        let (mut out, $s) = ($first, $first.s);
-        for index in 0..N {
-            let $first = $first.vectors[index];
-            $(let $other = $other.vectors[index];)*
-            out.vectors[index] = $result;
-        }
+        let mut out = $first;
+        let $s = $first.s;
+        unroll!(I < N <= 4, {
+            let $first = $first.vectors[I];
+            $(let $other = $other.vectors[I];)*
+            out.vectors[I] = $result;
+        });
         out
     }};
 }
 
-/// `self` compared with `other`, choosing between two values.
+/// Defines methods that compare `self` with `other`, and give `yes` in the lanes where the
+/// comparison holds and `no` elsewhere.
 macro_rules! comparisons {
     ($($method:ident $compare:ident),+) => {$(
         #[inline(always)]
@@ -39,7 +42,7 @@ macro_rules! comparisons {
     )+};
 }
 
-/// An operation on the bits of each element and a constant.
+/// Defines methods that apply an integer operation to the bits of each element and a constant.
 macro_rules! bitwise {
     ($($method:ident $op:ident),+) => {$(
         #[inline(always)]
@@ -50,15 +53,16 @@ macro_rules! bitwise {
     )+};
 }
 
-impl<S: Simd, const N: usize> Wide<S, N> {
+impl<S: Simd, const N: usize> Vectors<S, N> {
     #[inline(always)]
     pub(crate) fn splat(s: S, value: f32) -> Self {
-        Self { s, vectors: [s.splat_f32s(value); N] }
+        let vector = s.splat_f32s(value);
+        Self { s, vectors: [vector; N] }
     }
 
-    /// `value` in every lane.
+    /// Vectors of the same type as `self`, with `value` in every lane.
     #[inline(always)]
-    pub(crate) fn all(self, value: f32) -> Self {
+    pub(crate) fn constant(self, value: f32) -> Self {
         Self::splat(self.s, value)
     }
 
@@ -67,9 +71,9 @@ impl<S: Simd, const N: usize> Wide<S, N> {
     #[inline(always)]
     pub(crate) unsafe fn load(s: S, from: *const f32) -> Self {
         let mut out = Self::splat(s, 0.0);
-        for index in 0..N {
-            // SAFETY: the caller's obligation.
-            out.vectors[index] = unsafe { s.load(from.add(index * S::F32_LANES)) };
+        // SAFETY: the caller guarantees the memory.
+        unsafe {
+            unroll!(I < N <= 4, { out.vectors[I] = s.load(from.add(I * S::F32_LANES)) });
         }
         out
     }
@@ -78,39 +82,37 @@ impl<S: Simd, const N: usize> Wide<S, N> {
     /// `N` vectors must be writable at `to`.
     #[inline(always)]
     pub(crate) unsafe fn store(self, to: *mut f32) {
-        for index in 0..N {
-            // SAFETY: the caller's obligation.
-            unsafe { self.s.store(to.add(index * S::F32_LANES), self.vectors[index]) };
-        }
-    }
-
-    /// Loads `N` vectors, or fewer floats than one has, with zeros after them.
-    #[inline(always)]
-    pub(crate) fn read(s: S, from: &[f32]) -> Self {
-        let mut out = Self::splat(s, 0.0);
-        // SAFETY: each load is within the slice, whole or masked.
+        // SAFETY: the caller guarantees the memory.
         unsafe {
-            if from.len() >= N * S::F32_LANES {
-                return Self::load(s, from.as_ptr());
-            }
-            out.vectors[0] = s.load_masked(s.first_lanes(from.len().min(S::F32_LANES)), from.as_ptr());
+            unroll!(I < N <= 4, { self.s.store(to.add(I * S::F32_LANES), self.vectors[I]) });
         }
-        out
     }
 
-    /// Stores as much as [`read`](Self::read) loads.
+    /// Loads `N` vectors from a slice. If `N` is 1, the slice may be shorter than a vector, and the
+    /// remaining lanes are zero.
     #[inline(always)]
-    pub(crate) fn write(self, to: &mut [f32]) {
-        // SAFETY: each store is within the slice, whole or cut short.
-        unsafe {
-            if to.len() >= N * S::F32_LANES {
-                return self.store(to.as_mut_ptr());
-            }
-            self.s.store_first(to.len().min(S::F32_LANES - 1), to.as_mut_ptr(), self.vectors[0]);
+    pub(crate) fn load_slice(s: S, from: &[f32]) -> Self {
+        if const { N == 1 } && from.len() < S::F32_LANES {
+            // SAFETY: the mask covers only the slice.
+            let vector = unsafe { s.load_masked(s.prefix_mask(from.len()), from.as_ptr()) };
+            return Self { s, vectors: [vector; N] };
         }
+        // SAFETY: the slice is checked to hold `N` vectors.
+        unsafe { Self::load(s, from[..N * S::F32_LANES].as_ptr()) }
     }
 
-    /// `self * b + c`, as [`Lanes::fma`] rounds it.
+    /// Stores `N` vectors to a slice. If `N` is 1, the slice may be shorter than a vector.
+    #[inline(always)]
+    pub(crate) fn store_slice(self, to: &mut [f32]) {
+        if const { N == 1 } && to.len() < S::F32_LANES {
+            // SAFETY: only as many lanes are stored as the slice holds.
+            return unsafe { self.s.store_prefix(to.len(), to.as_mut_ptr(), self.vectors[0]) };
+        }
+        // SAFETY: the slice is checked to hold `N` vectors.
+        unsafe { self.store(to[..N * S::F32_LANES].as_mut_ptr()) }
+    }
+
+    /// `self * b + c`, as [`SimdExt::fma`] rounds it.
     #[inline(always)]
     pub(crate) fn mul_add(self, b: Self, c: Self) -> Self {
         let a = self;
@@ -128,51 +130,52 @@ impl<S: Simd, const N: usize> Wide<S, N> {
         each!(x => |s| s.sqrt_f32s(x))
     }
 
-    /// Gives these numbers, which have no sign, those of `other`.
+    /// Copies the sign of `other` to `self`, whose sign bits must be clear.
     #[inline(always)]
-    pub(crate) fn signed_as(self, other: Self) -> Self {
+    pub(crate) fn with_sign_of(self, other: Self) -> Self {
         let (x, sign) = (self, other.and_bits(1 << 31));
         each!(x, sign => |s| s.or_f32s(x, sign))
     }
 
     /// Raises elements to `limit`, keeping NaN and the sign of a zero.
     #[inline(always)]
-    pub(crate) fn at_least(self, limit: f32) -> Self {
-        let (x, limit) = (self, self.all(limit));
+    pub(crate) fn clamp_min(self, limit: f32) -> Self {
+        let (x, limit) = (self, self.constant(limit));
         match Self::MAXIMUM_KEEPS_SECOND {
             true => each!(limit, x => |s| s.max_f32s(limit, x)),
-            false => x.if_less(limit, limit, x),
+            false => x.select_lt(limit, limit, x),
         }
     }
 
     /// Lowers elements to `limit`, keeping NaN and the sign of a zero.
     #[inline(always)]
-    pub(crate) fn at_most(self, limit: f32) -> Self {
-        let (x, limit) = (self, self.all(limit));
+    pub(crate) fn clamp_max(self, limit: f32) -> Self {
+        let (x, limit) = (self, self.constant(limit));
         match Self::MAXIMUM_KEEPS_SECOND {
             true => each!(limit, x => |s| s.min_f32s(limit, x)),
-            false => limit.if_less(x, limit, x),
+            false => limit.select_lt(x, limit, x),
         }
     }
 
-    /// Whether the hardware's maximum and minimum give their second operand unless the first wins.
+    /// Whether the hardware's maximum and minimum return their second operand when the operands are
+    /// equal or either is NaN, as on x86.
     const MAXIMUM_KEEPS_SECOND: bool = cfg!(target_arch = "x86_64") && S::F32_LANES > 4;
 
     /// The larger of each pair, or NaN if either is.
     #[inline(always)]
     pub(crate) fn max(self, other: Self) -> Self {
-        self.if_equal(self, other.if_less(self, self, other), self)
+        self.select_eq(self, other.select_lt(self, self, other), self)
     }
 
     /// The smaller of each pair, or NaN if either is.
     #[inline(always)]
     pub(crate) fn min(self, other: Self) -> Self {
-        self.if_equal(self, self.if_less(other, self, other), self)
+        self.select_eq(self, self.select_lt(other, self, other), self)
     }
 
     /// Applies a function one lane at a time.
     #[inline(always)]
-    pub(crate) fn by_lane(mut self, other: Self, function: fn(f32, f32) -> f32) -> Self {
+    pub(crate) fn per_lane(mut self, other: Self, function: fn(f32, f32) -> f32) -> Self {
         let others: &[f32] = bytemuck::cast_slice(&other.vectors);
         for (lane, &other) in bytemuck::cast_slice_mut(&mut self.vectors).iter_mut().zip(others) {
             *lane = function(*lane, other);
@@ -180,32 +183,32 @@ impl<S: Simd, const N: usize> Wide<S, N> {
         self
     }
 
-    comparisons!(if_equal equal_f32s, if_less less_than_f32s, if_at_most less_than_or_equal_f32s);
+    comparisons!(select_eq equal_f32s, select_lt less_than_f32s, select_le less_than_or_equal_f32s);
     bitwise!(add_bits add_u32s, and_bits and_u32s, or_bits or_u32s, xor_bits xor_u32s);
     bitwise!(shift_left wrapping_dyn_shl_u32s, shift_right wrapping_dyn_shr_u32s);
 }
 
-impl<S: Simd> Wide<S, 1> {
+impl<S: Simd> Vectors<S, 1> {
     /// # Safety
     /// The lanes of `mask` must be readable at `from`.
     #[inline(always)]
     pub(crate) unsafe fn load_masked(s: S, mask: S::m32s, from: *const f32) -> Self {
-        // SAFETY: the caller's obligation.
+        // SAFETY: the caller guarantees the memory.
         Self { s, vectors: [unsafe { s.load_masked(mask, from) }] }
     }
 
     /// # Safety
-    /// The first `count` lanes, which are fewer than all, must be writable at `to`.
+    /// `count` must be less than the number of lanes, and that many floats must be writable at `to`.
     #[inline(always)]
-    pub(crate) unsafe fn store_first(self, count: usize, to: *mut f32) {
-        // SAFETY: the caller's obligation.
-        unsafe { self.s.store_first(count, to, self.vectors[0]) }
+    pub(crate) unsafe fn store_prefix(self, count: usize, to: *mut f32) {
+        // SAFETY: the caller guarantees the memory.
+        unsafe { self.s.store_prefix(count, to, self.vectors[0]) }
     }
 }
 
 macro_rules! operators {
     ($($trait:ident $method:ident $op:ident),+) => {$(
-        impl<S: Simd, const N: usize> $trait for Wide<S, N> {
+        impl<S: Simd, const N: usize> $trait for Vectors<S, N> {
             type Output = Self;
 
             #[inline(always)]
@@ -215,12 +218,12 @@ macro_rules! operators {
             }
         }
 
-        impl<S: Simd, const N: usize> $trait<f32> for Wide<S, N> {
+        impl<S: Simd, const N: usize> $trait<f32> for Vectors<S, N> {
             type Output = Self;
 
             #[inline(always)]
             fn $method(self, b: f32) -> Self {
-                self.$method(self.all(b))
+                self.$method(self.constant(b))
             }
         }
     )+};
@@ -228,7 +231,7 @@ macro_rules! operators {
 
 operators!(Add add add_f32s, Sub sub sub_f32s, Mul mul mul_f32s, Div div div_f32s);
 
-impl<S: Simd, const N: usize> Neg for Wide<S, N> {
+impl<S: Simd, const N: usize> Neg for Vectors<S, N> {
     type Output = Self;
 
     #[inline(always)]

@@ -1,27 +1,28 @@
-//! An allocator whose every block ends at a page that cannot be touched, so a kernel that overruns one crashes.
+//! An allocator that puts a guard page directly after every block, so a kernel that overruns a buffer crashes.
 
 #![cfg(unix)]
 
 use std::alloc::{GlobalAlloc, Layout};
 
-/// A multiple of every system's page.
+/// A multiple of the page size of every system.
 const PAGE: usize = 1 << 16;
 
-struct Fenced;
+struct GuardPageAllocator;
 
 #[global_allocator]
-static ALLOCATOR: Fenced = Fenced;
+static ALLOCATOR: GuardPageAllocator = GuardPageAllocator;
 
-/// The bytes of a block, and of the pages that hold it.
+/// The size in bytes of a block, and of the whole pages that hold it.
 fn sizes(layout: Layout) -> (usize, usize) {
     let len = layout.pad_to_align().size();
     (len, len.next_multiple_of(PAGE))
 }
 
 // SAFETY: each block is in a mapping of its own. It is aligned, as the mapping's end and its padded size are.
-unsafe impl GlobalAlloc for Fenced {
+unsafe impl GlobalAlloc for GuardPageAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let ((len, pages), flags) = (sizes(layout), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let (len, pages) = sizes(layout);
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: the mapping is new, and has those pages.
         unsafe {
             let start = libc::mmap(std::ptr::null_mut(), pages + PAGE, libc::PROT_NONE, flags, -1, 0);
@@ -38,9 +39,9 @@ unsafe impl GlobalAlloc for Fenced {
         unsafe { libc::munmap(block.sub(pages - len).cast(), pages + PAGE) };
     }
 
-    /// New pages are zero.
+    /// Newly mapped pages are already zero.
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's obligation is the same.
+        // SAFETY: `alloc` has the same requirements as this method.
         unsafe { self.alloc(layout) }
     }
 }
