@@ -24,7 +24,9 @@ impl<S: Simd, const N: usize> Vectors<S, N> {
     fn horner<const TERMS: usize>(self, coefficients: [f32; TERMS]) -> Self {
         let mut sum = self.constant(coefficients[0]);
         unroll!(I < TERMS <= 8, {
-        if const { I > 0 } { sum = sum.mul_add(self, self.constant(coefficients[I])); }
+            if const { I != 0 } {
+                sum = sum.mul_add(self, self.constant(coefficients[I]));
+            }
         });
         sum
     }

@@ -1,4 +1,5 @@
-//! Windows, attention and transposes against plain loops, at odd and zero sizes, on every instruction set of this machine.
+//! Windows, attention and transposes against plain loops, at odd and zero sizes, on every instruction
+//! set of this machine.
 
 mod guard_page;
 

@@ -72,7 +72,7 @@ impl<'a> Operand<'a> {
 pub enum RightOperand<'a> {
     /// A matrix that is packed during the call, or read in place if the left operand has few rows.
     Unpacked(Operand<'a>),
-    /// The output of [`pack`], and the shape of the matrix that was packed.
+    /// The output of [`pack()`], and the shape of the matrix that was packed.
     Packed(&'a [f32], [usize; 2]),
     /// The same as `Packed`, with a hint that the data is probably not in cache.
     PackedCold(&'a [f32], [usize; 2]),
