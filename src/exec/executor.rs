@@ -1,16 +1,12 @@
-//! The executor.
+//! The executor: the public entry point for running programs.
 
 use rillgraph_kernels::Isa;
 
-use super::bindings::Bindings;
-use super::compile::compile;
-use super::deal::Given;
-use super::engine::Engine;
-use super::profile::{Profile, Recorder};
-use super::request::Request;
+use super::inspect::{Explanation, Profile};
+use super::request::{Fetches, Request};
+use super::scope::Scope;
+use super::session::Session;
 use super::settings::Settings;
-use super::supply::{with_batches, with_first};
-use super::{Explanation, Fetches, Scope};
 use crate::error::Result;
 use crate::ir::{Key, Program};
 use crate::tensor::Tensor;
@@ -35,7 +31,7 @@ use crate::tensor::Tensor;
 /// ```
 pub struct Executor {
     scope: Scope,
-    engine: Engine,
+    session: Session,
 }
 
 impl Default for Executor {
@@ -46,7 +42,7 @@ impl Default for Executor {
 
 impl std::fmt::Debug for Executor {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Executor").field("threads", &self.engine.settings.threads).finish_non_exhaustive()
+        f.debug_struct("Executor").field("threads", &self.session.settings.threads).finish_non_exhaustive()
     }
 }
 
@@ -56,12 +52,13 @@ impl Executor {
     /// Its kernels use the CPU's best instruction set, unless the environment variable
     /// `RILLGRAPH_ISA` names a lower one: `avx512`, `avx2`, `neon` or `portable`.
     pub fn new() -> Self {
-        Self { scope: Scope::new(), engine: Engine::new(Settings::from_environment()) }
+        Self { scope: Scope::new(), session: Session::new(Settings::from_environment()) }
     }
 
+    /// Changes the settings, which discards all that was compiled or started under the old ones.
     fn with(mut self, change: impl FnOnce(&mut Settings)) -> Self {
-        change(&mut self.engine.settings);
-        Self { engine: Engine::new(self.engine.settings), ..self }
+        change(&mut self.session.settings);
+        Self { session: Session::new(self.session.settings), ..self }
     }
 
     /// Starts from this state, such as that of a loaded checkpoint.
@@ -78,11 +75,11 @@ impl Executor {
     ///
     /// The default is the memory of the machine or container on Linux, and no limit elsewhere.
     pub fn with_memory_limit(self, bytes: usize) -> Self {
-        self.with(|settings| settings.memory = bytes)
+        self.with(|settings| settings.memory_limit = bytes)
     }
 
-    /// For our own tests, and no part of the stable interface: spreads even the smallest work over threads, poisons
-    /// working memory before use, and panics if a kernel writes between two buffers.
+    /// For our own tests, and no part of the stable interface: spreads even the smallest work over threads, verifies
+    /// plans, poisons working memory before use, and panics if a kernel writes between two buffers.
     #[doc(hidden)]
     pub fn stressed(self) -> Self {
         self.with(|settings| settings.is_stressed = true)
@@ -115,7 +112,7 @@ impl Executor {
         fetches: F,
     ) -> Result<F::Output> {
         let (request, feeds) = Request::resolve(&program.graph, feeds, fetches.keys())?;
-        self.engine.run(&mut self.scope, program, request, Given::Whole(&feeds)).map(F::collect)
+        self.session.run(&mut self.scope, program, request, &feeds).map(F::collect)
     }
 
     /// The state store.
@@ -135,18 +132,8 @@ impl Executor {
         feeds: impl IntoIterator<Item = (impl Into<Key<'k>>, &'a Tensor)>,
         fetches: impl Fetches<'f>,
     ) -> Result<Explanation> {
-        let graph = &*program.graph;
-        let (request, feeds) = Request::resolve(graph, feeds, fetches.keys())?;
-        let mut explanation = Explanation::default();
-        let compiled = compile(graph, &request, &self.engine.settings, Some(&mut explanation))?;
-        let readers = &compiled.task.pulls;
-        let (batches, peak_memory) = with_batches(graph, readers, (1, None), |batches| {
-            let bindings = Bindings::new(graph, &with_first(&feeds, readers, batches), false)?;
-            Ok((batches.to_vec(), compiled.procedure.peak_memory(&bindings)?))
-        })?;
-        readers.iter().zip(batches).for_each(|(supply, batches)| supply.source.put_back(batches));
-        explanation.peak_memory = peak_memory;
-        Ok(explanation)
+        let (request, feeds) = Request::resolve(&program.graph, feeds, fetches.keys())?;
+        Explanation::new(&program.graph, &request, &feeds, &self.session.settings)
     }
 
     /// Times every op of the runs that `work` makes, and returns its result with the profile.
@@ -161,19 +148,19 @@ impl Executor {
     /// # Ok::<(), rillgraph::Error>(())
     /// ```
     pub fn profile<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<(T, Profile)> {
-        self.engine.machine()?.swap_recorders(Some(Recorder::new()));
+        self.session.backend()?.start_recording();
         let outcome = work(self);
-        let recorders = self.engine.machine()?.swap_recorders(None);
+        let recorders = self.session.backend()?.stop_recording();
         Ok((outcome?, Profile::new(recorders)))
     }
 
     /// How many plans it has compiled. This stops growing once each kind of run has been seen.
     pub fn plans_compiled(&self) -> usize {
-        self.engine.plans_compiled
+        self.session.plans_compiled()
     }
 
     /// The instruction set of its kernels, or an error if `RILLGRAPH_ISA` names none.
     pub fn instruction_set(&self) -> Result<&'static str> {
-        self.engine.settings.isa.clone().map(Isa::name)
+        self.session.settings.isa.clone().map(Isa::name)
     }
 }

@@ -1,38 +1,36 @@
-//! Running programs: the executors, and the reference interpreter that they are checked against.
+//! Running programs. `docs/architecture.md` follows one run through these modules.
+//!
+//! Each module imports only from those after it in this list:
+//!
+//! | module | its job |
+//! | --- | --- |
+//! | `executor`, `predictor` | the public entry points for one replica |
+//! | `parallel` | several replicas: splitting a batch, collectives, ranks |
+//! | `inspect` | explanations, profiles, optimised diagrams, the gradient check |
+//! | `session` | one run: the plan cache, links to state, host ops and segments |
+//! | `cpu` | running a plan: memory, the scheduler, loops, kernels |
+//! | `compile` | from IR to plans: segments, lowering, stages, slots, the plan verifier |
+//! | `reference` | the interpreter that everything else is checked against |
+//! | `request` | what a caller asks for: feeds, fetches, size bindings, batches from readers |
+//! | `scope`, `settings` | the state store; an executor's options |
 
-mod allowance;
-mod average;
-mod bindings;
 mod compile;
-mod crew;
-mod deal;
-mod engine;
+mod cpu;
 mod executor;
-mod explanation;
-mod gradient_check;
-mod overview;
+mod inspect;
 mod parallel;
-mod plan;
 mod predictor;
-mod prepared;
-mod procedure;
-mod profile;
-mod ranks;
 mod reference;
 mod request;
-mod run;
 mod scope;
+mod session;
 mod settings;
-mod supply;
-mod unit;
 
 pub use self::executor::Executor;
-pub use self::explanation::Explanation;
-pub use self::gradient_check::GradientCheck;
+pub use self::inspect::{Explanation, GradientCheck, Profile};
 pub use self::parallel::{BuildStrategy, ExecutionStrategy, ParallelExecutor};
+pub(crate) use self::parallel::{Ranks, Transport};
 pub use self::predictor::Predictor;
-pub use self::profile::Profile;
-pub(crate) use self::ranks::{Ranks, Transport};
 pub use self::reference::Interpreter;
 pub use self::request::{Fetches, NO_FEEDS, NO_FETCHES};
 pub use self::scope::Scope;

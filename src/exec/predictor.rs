@@ -3,15 +3,14 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::Scope;
-use super::bindings::Bindings;
-use super::compile::{Compiled, compile};
-use super::prepared::{Prepared, Share};
-use super::request::{Request, Task, declaration, require_state};
-use super::run::Machine;
+use super::compile::{CompiledProgram, compile};
+use super::cpu::CpuBackend;
+use super::request::{Bindings, Declared, Feed, PrunedProgram, Request, require_state};
+use super::scope::Scope;
+use super::session::{LinkedProgram, RunContext, SegmentCaches};
 use super::settings::Settings;
 use crate::error::{Result, error};
-use crate::ir::{Key, Kind, Program, RUN_COUNTER};
+use crate::ir::{Key, Program, RUN_COUNTER};
 use crate::tensor::Tensor;
 
 /// A program [pruned](Program::pruned) to some outputs and compiled with fixed weights, which any
@@ -39,23 +38,37 @@ use crate::tensor::Tensor;
 pub struct Predictor {
     program: Program,
     request: Request,
-    compiled: Arc<Compiled>,
+    compiled: Arc<CompiledProgram>,
     weights: Scope,
-    /// If the program draws, the position of the count of runs and its next value.
-    runs: Option<(usize, AtomicU64)>,
+    /// Present if the program draws random numbers.
+    run_counter: Option<RunCounter>,
     settings: Settings,
-    /// The one session with a thread pool, once a run has made it.
-    wide: Mutex<Option<Session>>,
-    /// The sessions of one thread that no run is using.
-    idle: Mutex<Vec<Session>>,
+    /// The one worker that has a thread pool, once a run has made it.
+    threaded_worker: Mutex<Option<Worker>>,
+    /// The single-threaded workers that no run is using.
+    idle_workers: Mutex<Vec<Worker>>,
+}
+
+/// The count of runs, from which random keys are derived. A predictor never writes state, so it feeds this instead.
+struct RunCounter {
+    /// The position of its declaration.
+    position: usize,
+    next: AtomicU64,
 }
 
 /// What one run at a time works with.
-struct Session {
-    machine: Machine,
-    prepared: Prepared,
-    /// Shares the predictor's data.
+struct Worker {
+    backend: CpuBackend,
+    linked: LinkedProgram,
+    caches: SegmentCaches,
+    /// Shares the data of the predictor's weights.
     weights: Scope,
+}
+
+impl Worker {
+    fn run(&mut self, feeds: &[Feed<'_>], bindings: Bindings<'_>) -> Result<Vec<Tensor>> {
+        self.linked.run(&mut RunContext::new(&mut self.backend, &mut self.caches, bindings), &mut self.weights, feeds)
+    }
 }
 
 impl std::fmt::Debug for Predictor {
@@ -73,40 +86,50 @@ impl Predictor {
     ) -> Result<Self> {
         let outputs: Vec<Key<'k>> = outputs.into_iter().map(Into::into).collect();
         let program = program.pruned(outputs.iter().copied())?;
-        let (graph, mut weights, mut runs) = (&*program.graph, Scope::new(), None);
+        let graph = &*program.graph;
         let fetches = outputs.into_iter().map(|output| graph.interface.value(output)).collect::<Result<_>>()?;
-        let mut request = Request { fed: Default::default(), fetches };
+        let mut request = Request { fetches, ..Request::default() };
+        let mut weights = Scope::new();
+        let mut run_counter = None;
         for position in 0..graph.interface.declarations.len() {
-            match declaration(graph, position) {
-                (.., declared) if declared.kind == Kind::Input => request.fed.push(position),
-                (RUN_COUNTER, ..) => {
-                    request.fed.push(position);
-                    runs = Some((position, scope.get(RUN_COUNTER).map_or(Ok(0), Tensor::item)?.into()));
-                }
-                (name, ty, _) => {
-                    let hint = "train the model, load its weights, or run its startup program";
-                    let tensor = scope.get(name).map_err(|error| error.hint(hint))?;
-                    require_state(name, ty, tensor, false)?;
-                    weights.set(name, tensor.clone());
-                }
+            let Declared { name, ty, is_input, .. } = Declared::at(graph, position);
+            if is_input {
+                request.fed.push(position);
+            } else if name == RUN_COUNTER {
+                request.fed.push(position);
+                run_counter = Some(RunCounter { position, next: scope.get(name).map_or(Ok(0), Tensor::item)?.into() });
+            } else {
+                let hint = "train the model, load its weights, or run its startup program";
+                let tensor = scope.get(name).map_err(|error| error.hint(hint))?;
+                require_state(name, ty, tensor, false)?;
+                weights.set(name, tensor.clone());
             }
         }
-        let (settings, (wide, idle)) = (Settings::from_environment(), Default::default());
-        let compiled = Arc::new(compile(graph, &request, &settings, None)?);
-        Ok(Self { program, request, compiled, weights, runs, settings, wide, idle })
+        let settings = Settings::from_environment();
+        let compiled = Arc::new(compile(graph, &request, &settings)?);
+        Ok(Self {
+            program,
+            request,
+            compiled,
+            weights,
+            run_counter,
+            settings,
+            threaded_worker: Mutex::default(),
+            idle_workers: Mutex::default(),
+        })
     }
 
     /// Lets a run use at most this many threads, which is all cores by default. With 1, every run stays
     /// on its caller's thread, as does any that finds the others busy. The results are the same.
     pub fn with_threads(self, threads: usize) -> Self {
-        Self { settings: Settings { threads, ..self.settings }, wide: Mutex::default(), ..self }
+        Self { settings: Settings { threads, ..self.settings }, threaded_worker: Mutex::default(), ..self }
     }
 
     /// Refuses a run that needs more bytes than this, as
     /// [`Executor::with_memory_limit`](super::Executor::with_memory_limit) does. Runs that overlap each have the limit.
     pub fn with_memory_limit(self, bytes: usize) -> Self {
-        let (wide, idle) = Default::default();
-        Self { settings: Settings { memory: bytes, ..self.settings }, wide, idle, ..self }
+        let settings = Settings { memory_limit: bytes, ..self.settings };
+        Self { settings, threaded_worker: Mutex::default(), idle_workers: Mutex::default(), ..self }
     }
 
     /// The pruned program, whose [inputs](Program::inputs) each run must feed.
@@ -119,43 +142,47 @@ impl Predictor {
         &self,
         feeds: impl IntoIterator<Item = (impl Into<Key<'k>>, &'a Tensor)>,
     ) -> Result<Vec<Tensor>> {
+        let count =
+            self.run_counter.as_ref().map(|counter| Tensor::scalar(counter.next.fetch_add(1, Ordering::Relaxed)));
+        let (request, feeds) = Request::resolve(&self.program.graph, feeds, std::iter::empty())?;
+        self.run_resolved(request, &feeds, count.as_ref())
+    }
+
+    /// `request` has what the caller has fed, and `count` is the value of the run counter if there is one.
+    fn run_resolved(&self, request: Request, feeds: &[Feed<'_>], count: Option<&Tensor>) -> Result<Vec<Tensor>> {
         let graph = &*self.program.graph;
-        let count = self
-            .runs
-            .as_ref()
-            .map(|(position, next)| (*position, Tensor::scalar(next.fetch_add(1, Ordering::Relaxed))));
-        let (given, feeds) = Request::resolve(graph, feeds, std::iter::empty())?;
-        if let Some((name, ..)) =
-            given.fed.iter().map(|&position| declaration(graph, position)).find(|it| it.2.kind != Kind::Input)
-        {
+        let mut fed = feeds.iter().map(|feed| Declared::at(graph, feed.position));
+        if let Some(Declared { name, .. }) = fed.find(|declared| !declared.is_input) {
             return Err(error!(Feed, "`{name}` is state, and a predictor takes only inputs"));
         }
-        let feeds = [&feeds[..], count.as_ref().map(|(position, count)| (*position, count)).as_slice()].concat();
+        let counter =
+            self.run_counter.as_ref().zip(count).map(|(counter, tensor)| Feed { position: counter.position, tensor });
+        let feeds = [feeds, counter.as_slice()].concat();
         if feeds.len() < self.request.fed.len() {
-            // Finds which input is missing, and says so.
-            Task::new(graph, &Request { fetches: self.request.fetches.clone(), ..given })?;
+            // Pruning for what was really fed fails with an error that names the missing input.
+            PrunedProgram::new(graph, &Request { fetches: self.request.fetches.clone(), ..request })?;
         }
-        let bindings = Bindings::new(graph, &feeds, false)?;
-        let run = |Session { machine, prepared, weights }: &mut Session| {
-            prepared.run((graph, weights), std::iter::once(Share { machine, feeds: &feeds, bindings }), None)
-        };
+        let bindings = Bindings::new(graph, &feeds)?;
 
-        if let (true, Ok(mut wide)) = (self.settings.threads != 1, self.wide.try_lock()) {
-            let session = wide.take().map_or_else(|| self.session(self.settings.threads), Ok)?;
-            return run(wide.insert(session));
+        if self.settings.threads != 1
+            && let Ok(mut threaded) = self.threaded_worker.try_lock()
+        {
+            let worker = threaded.take().map_or_else(|| self.new_worker(self.settings.threads), Ok)?;
+            return threaded.insert(worker).run(&feeds, bindings);
         }
-        let idle = || self.idle.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = idle().pop();
-        let mut session = known.map_or_else(|| self.session(1), Ok)?;
-        let outcome = run(&mut session);
-        idle().push(session);
+        let idle_workers = || self.idle_workers.lock().unwrap_or_else(PoisonError::into_inner);
+        let idle = idle_workers().pop();
+        let mut worker = idle.map_or_else(|| self.new_worker(1), Ok)?;
+        let outcome = worker.run(&feeds, bindings);
+        idle_workers().push(worker);
         outcome
     }
 
-    fn session(&self, threads: usize) -> Result<Session> {
-        let (graph, weights) = (&self.program.graph, self.weights.clone());
-        let mut prepared = Prepared::new(graph, Arc::clone(&self.compiled));
-        prepared.link(graph, &weights);
-        Ok(Session { machine: Settings { threads, ..self.settings.clone() }.machine()?, prepared, weights })
+    fn new_worker(&self, threads: usize) -> Result<Worker> {
+        let backend = CpuBackend::new(&self.settings.with_threads(threads))?;
+        let weights = self.weights.clone();
+        let mut linked = LinkedProgram::new(Arc::clone(&self.compiled));
+        linked.link(&self.program.graph, &weights);
+        Ok(Worker { backend, linked, caches: SegmentCaches::default(), weights })
     }
 }

@@ -2,7 +2,6 @@
 
 use indexmap::IndexMap;
 
-use super::run::Argument;
 use crate::error::{Error, Result};
 use crate::tensor::Tensor;
 use crate::unique::unique;
@@ -12,26 +11,22 @@ use crate::unique::unique;
 /// Cloning shares the data, until one of the two is written.
 #[derive(Clone, Debug, Default)]
 pub struct Scope {
-    entries: IndexMap<String, Entry>,
+    entries: IndexMap<String, VersionedTensor>,
     /// Changes whenever an entry is set or removed, but not when a run writes one in place.
     revision: u64,
 }
 
-/// A tensor that the scope or a run holds.
+/// A tensor that the scope or a run holds, with a number that identifies its contents.
 #[derive(Clone, Debug)]
-pub(super) struct Entry {
-    pub(super) tensor: Tensor,
-    /// Changes with every write, so that whatever was derived from the tensor can be dropped.
-    pub(super) version: u64,
+pub(crate) struct VersionedTensor {
+    pub(crate) tensor: Tensor,
+    /// Changes with every write, so that values that were precomputed from the tensor can be seen to be stale.
+    pub(crate) version: u64,
 }
 
-impl Entry {
-    pub(super) fn new(tensor: Tensor) -> Self {
+impl VersionedTensor {
+    pub(crate) fn new(tensor: Tensor) -> Self {
         Self { tensor, version: unique() }
-    }
-
-    pub(super) fn argument(&self) -> Argument<'_> {
-        Argument::Read(self.tensor.as_bytes())
     }
 }
 
@@ -48,7 +43,7 @@ impl Scope {
 
     /// Stores a value. A run checks it against the type that its program declares.
     pub fn set(&mut self, name: &str, tensor: Tensor) {
-        let entry = Entry::new(tensor);
+        let entry = VersionedTensor::new(tensor);
         self.revision = entry.version;
         match self.entries.get_mut(name) {
             Some(known) => *known = entry,
@@ -72,7 +67,7 @@ impl Scope {
         self.entries.iter().map(|(name, entry)| (name.as_str(), &entry.tensor))
     }
 
-    /// Like [`get`](Self::get), without the cost of a hint.
+    /// Like [`get`](Self::get), but does not search for similar names if there is no such value.
     pub(crate) fn find(&self, name: &str) -> Option<&Tensor> {
         self.entries.get(name).map(|entry| &entry.tensor)
     }
@@ -81,15 +76,16 @@ impl Scope {
         self.entries.get_index_of(name)
     }
 
-    pub(super) fn entry_at(&self, index: usize) -> &Entry {
+    pub(super) fn entry_at(&self, index: usize) -> &VersionedTensor {
         &self.entries[index]
     }
 
     /// The entries, to write their elements in place.
-    pub(super) fn entries_mut(&mut self) -> impl Iterator<Item = &mut Entry> {
+    pub(super) fn entries_mut(&mut self) -> impl Iterator<Item = &mut VersionedTensor> {
         self.entries.values_mut()
     }
 
+    /// A number that changes whenever an entry is set or removed.
     pub(super) fn revision(&self) -> u64 {
         self.revision
     }

@@ -54,8 +54,8 @@ impl Pipeline<'_> {
         Ok(())
     }
 
-    /// Joins ops into larger ones that have kernels. This comes first, while they are still whole.
-    pub(crate) fn recognize(&mut self, mut block: Block) -> Result<Block> {
+    /// Joins ops into larger ones that have kernels. This comes first, before softmax is decomposed.
+    fn recognize(&mut self, mut block: Block) -> Result<Block> {
         if attention::may_have_attention(&block) {
             let evaluator = self.evaluator;
             self.run("simplify", &mut block, |block| simplify::simplify_legal(block, evaluator))?;
@@ -72,9 +72,11 @@ impl Pipeline<'_> {
         Ok(block)
     }
 
-    /// Makes a legal block fast.
-    pub(crate) fn optimize(&mut self, mut block: Block) -> Result<Block> {
-        let (evaluator, constancy) = (self.evaluator, self.constancy);
+    /// Runs all passes, which leave only ops that have kernels and make the block fast.
+    pub(crate) fn optimize(&mut self, block: Block) -> Result<Block> {
+        let block = self.recognize(block)?;
+        let mut block = self.legalize(block)?;
+        let Self { evaluator, constancy, .. } = *self;
         let simplify = |block: &Block| simplify::simplify(block, evaluator);
         self.run("simplify", &mut block, simplify)?;
         let depth = loop_depth(&block);

@@ -2,14 +2,19 @@
 
 use ndarray::Axis;
 
-use super::ops::{add, reshape, zeros};
-use super::{Array, Env};
+use super::array::{Array, add, from_elements, zeros, zip_map};
+use super::env::{Env, RunBody};
 use crate::error::Result;
 use crate::ir::Value;
 use crate::ir::ops::{LoopKind, Role, While, Yield};
 
-/// The results, and the number of rounds.
-pub(super) fn run(env: &Env<'_>, looped: &While, operands: &[&Array]) -> Result<(Vec<Array>, usize)> {
+/// Runs a loop, and returns its results and the number of rounds.
+pub(super) fn run(
+    env: &Env<'_>,
+    looped: &While,
+    operands: &[&Array],
+    run_body: RunBody,
+) -> Result<(Vec<Array>, usize)> {
     let While { span, body, .. } = looped;
     let count = if span.is_data_dependent() { 0 } else { env.size(&span.count) };
     let mut params: Vec<Array> = operands.iter().copied().cloned().collect();
@@ -19,7 +24,7 @@ pub(super) fn run(env: &Env<'_>, looped: &While, operands: &[&Array]) -> Result<
         for (operand, _) in looped.roles.iter().enumerate().filter(|(_, role)| **role == Role::Step) {
             params[operand] = operands[operand].index_axis(Axis(0), round).to_owned();
         }
-        let (yielded, _) = env.block(body, params.clone())?;
+        let yielded = run_body(env, body, params.clone())?;
         for (array, how) in yielded.iter().zip(&looped.yields) {
             if let Yield::Carry(param) = *how {
                 params[param] = array.clone();
@@ -31,14 +36,12 @@ pub(super) fn run(env: &Env<'_>, looped: &While, operands: &[&Array]) -> Result<
         rounds.reverse();
     }
     let result = |(index, (value, how)): (usize, (Value, Yield))| {
-        let (ty, items) = (&body.types[value], rounds.iter().map(|round| &round[index]));
+        let ty = &body.types[value];
+        let items = rounds.iter().map(|round| &round[index]);
         match how {
             Yield::Carry(param) => params[param].clone(),
-            Yield::Stack => reshape(&[vec![rounds.len()], env.shape(ty)].concat(), items.flatten().copied()),
-            Yield::Sum => items.fold(zeros(&env.shape(ty), ty), |mut total, term| {
-                total.zip_mut_with(term, |total, &term| *total = add(*total, term));
-                total
-            }),
+            Yield::Stack => from_elements(&[vec![rounds.len()], env.shape(ty)].concat(), items.flatten().copied()),
+            Yield::Sum => items.fold(zeros(&env.shape(ty), ty), |total, term| zip_map(&total, term, &add)),
         }
     };
     Ok((looped.results().enumerate().map(result).collect(), rounds.len()))

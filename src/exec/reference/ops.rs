@@ -2,31 +2,21 @@
 
 use std::ops::Range;
 
-use ndarray::{ArrayView1, ArrayViewD, Axis, Dimension, Zip};
+use ndarray::{ArrayView1, ArrayViewD, Axis, Dimension};
 
-use super::{Array, Env, take, window};
+use super::array::{Array, add, filled, from_elements, map, to_array, zeros, zip_map};
+use super::env::Env;
+use super::{take, window};
 use crate::error::Result;
 use crate::ir::ops::{ArgMax, ArgSort, Binary, MatMul, Orthonormalize, Pooling, RightLayout, checked_index};
-use crate::ir::{Op, Type};
+use crate::ir::{Dim, Op, Type};
 use crate::tensor::Scalar;
-
-pub(super) fn zeros(shape: &[usize], ty: &Type) -> Array {
-    Array::from_elem(shape, Scalar::of(ty.dtype(), 0.0))
-}
-
-pub(super) fn add(a: Scalar, b: Scalar) -> Scalar {
-    Binary::Add.apply(a, b)
-}
-
-pub(super) fn reshape(shape: &[usize], elements: impl IntoIterator<Item = Scalar>) -> Array {
-    Array::from_shape_vec(shape, elements.into_iter().collect()).expect("the types fix the element count")
-}
 
 fn rows(x: &Array, range: Range<usize>) -> ArrayViewD<'_, Scalar> {
     x.slice_axis(Axis(0), range.into())
 }
 
-fn sequences(env: &Env<'_>, level: &crate::ir::Dim) -> Vec<Range<usize>> {
+fn sequences(env: &Env<'_>, level: &Dim) -> Vec<Range<usize>> {
     env.offsets(level).windows(2).map(|pair| pair[0]..pair[1]).collect()
 }
 
@@ -34,30 +24,32 @@ fn sequences(env: &Env<'_>, level: &crate::ir::Dim) -> Vec<Range<usize>> {
 pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &Type) -> Result<Vec<Array>> {
     let shape = env.shape(ty);
     let count = shape.iter().product();
-    let pairwise = |f: &dyn Fn(Scalar, Scalar) -> Scalar| Zip::from(x[0]).and(x[1]).map_collect(|&a, &b| f(a, b));
     let result = match op {
-        Op::Constant(constant) => super::to_array(&constant.0),
-        Op::Fill(fill) => Array::from_elem(shape, fill.value),
-        Op::Size(size) => Array::from_elem(shape, env.size(&size.dim).into()),
-        Op::Lengths(op) => reshape(&shape, sequences(env, &op.level).iter().map(|range| range.len().into())),
+        Op::Constant(constant) => to_array(&constant.0),
+        Op::Fill(fill) => filled(&shape, fill.value),
+        Op::Size(size) => filled(&shape, env.size(&size.dim).into()),
+        Op::Lengths(op) => from_elements(&shape, sequences(env, &op.level).iter().map(|range| range.len().into())),
         Op::Iota(op) if op.restarts => {
-            reshape(&shape, sequences(env, &op.size).iter().flat_map(|range| 0..range.len()).map(Scalar::from))
+            from_elements(&shape, sequences(env, &op.size).iter().flat_map(|range| 0..range.len()).map(Scalar::from))
         }
-        Op::Iota(_) => reshape(&shape, (0..count).map(Scalar::from)),
-        Op::Training(_) => Array::from_elem(shape, true.into()),
+        Op::Iota(_) => from_elements(&shape, (0..count).map(Scalar::from)),
+        Op::Training(_) => filled(&shape, true.into()),
         Op::Random(random) => {
             let each = count / x[0].len().max(1);
-            reshape(&shape, x[0].iter().flat_map(|key| (0..each).map(|at| random.draw(key.integer() as u64, at))))
+            from_elements(&shape, x[0].iter().flat_map(|key| (0..each).map(|at| random.draw(key.integer() as u64, at))))
         }
 
-        Op::Unary(unary) => x[0].mapv(|x| unary.apply(x)),
-        Op::Binary(binary) => pairwise(&|a, b| binary.apply(a, b)),
-        Op::Compare(compare) => pairwise(&|a, b| compare.apply(a, b)),
-        Op::Select(_) => Zip::from(x[0]).and(x[1]).and(x[2]).map_collect(|c, &a, &b| if c.is_true() { a } else { b }),
+        Op::Unary(unary) => map(x[0], &|x| unary.apply(x)),
+        Op::Binary(binary) => zip_map(x[0], x[1], &|a, b| binary.apply(a, b)),
+        Op::Compare(compare) => zip_map(x[0], x[1], &|a, b| compare.apply(a, b)),
+        Op::Select(_) => {
+            let choices = x[0].iter().zip(x[1].iter().zip(x[2]));
+            from_elements(&shape, choices.map(|(condition, (&a, &b))| if condition.is_true() { a } else { b }))
+        }
         Op::Cast(_) | Op::StopGradient(_) | Op::Conform(_) => x[0].clone(),
 
-        Op::Reshape(_) => reshape(&shape, x[0].iter().copied()),
-        Op::Broadcast(_) => x[0].broadcast(shape).expect("the requirements hold").to_owned(),
+        Op::Reshape(_) => from_elements(&shape, x[0].iter().copied()),
+        Op::Broadcast(_) => zip_map(&zeros(&shape, ty), x[0], &|_, x| x),
         Op::SumTo(_) => {
             let mut sums = zeros(&shape, ty);
             for (index, &term) in x[0].indexed_iter() {
@@ -78,11 +70,12 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
         }
 
         Op::Gather(_) => {
-            let picked = indices(x[1], x[0].shape()[0])?;
-            reshape(&shape, picked.into_iter().flat_map(|row| rows(x[0], row..row + 1).into_iter().copied()))
+            let chosen = indices(x[1], x[0].shape()[0])?;
+            from_elements(&shape, chosen.into_iter().flat_map(|row| rows(x[0], row..row + 1).into_iter().copied()))
         }
         Op::ScatterAdd(_) => {
-            let (mut sums, mut terms) = (zeros(&shape, ty), x[0].iter());
+            let mut sums = zeros(&shape, ty);
+            let mut terms = x[0].iter();
             for row in indices(x[1], shape[0])? {
                 let mut row = sums.index_axis_mut(Axis(0), row);
                 row.iter_mut().zip(&mut terms).for_each(|(sum, &term)| *sum = add(*sum, term));
@@ -98,53 +91,61 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
             }
             table
         }
-        Op::Take(own) => take::take(env, *own, &op.def().groupings(types), [x[0], x[1]], ty)?,
-        Op::Spread(own) => take::spread(env, own.adjoint(), &op.def().groupings(types), [x[0], x[1]], ty)?,
+        Op::Take(own) => take::take(env, *own, &op.def().groupings(types), x[0], x[1], ty)?,
+        Op::Spread(own) => take::spread(env, own.adjoint(), &op.def().groupings(types), x[0], x[1], ty)?,
         Op::ArgSort(_) => {
             let orders =
-                x[0].lanes(Axis(shape.len() - 1)).into_iter().flat_map(|lane| ArgSort::of(lane.len(), |at| lane[at]));
-            reshape(&shape, orders.map(Scalar::from))
+                x[0].lanes(Axis(shape.len() - 1)).into_iter().flat_map(|lane| ArgSort::of(lane.len(), &|at| lane[at]));
+            from_elements(&shape, orders.map(Scalar::from))
         }
         Op::OneHot(op) => {
             let classes = env.size(&op.classes);
             let row = |index| (0..classes).map(move |class| Scalar::from(class == index));
-            reshape(&shape, indices(x[0], classes)?.into_iter().flat_map(row))
+            from_elements(&shape, indices(x[0], classes)?.into_iter().flat_map(row))
         }
 
-        Op::Reduce(reduce) if x[0].is_empty() => Array::from_elem(shape, reduce.reduction.identity(ty.dtype())),
+        Op::Reduce(reduce) if x[0].is_empty() => filled(&shape, reduce.reduction.identity(ty.dtype())),
         Op::Reduce(reduce) => {
-            let (start, combiner) = (reduce.reduction.identity(ty.dtype()), reduce.reduction.combiner());
-            let fold = |x: Array, &axis: &usize| x.fold_axis(Axis(axis), start, |&a, &b| combiner.apply(a, b));
-            reshape(&shape, reduce.axes.iter().rev().fold(x[0].clone(), fold).iter().copied())
+            let start = reduce.reduction.identity(ty.dtype());
+            let combiner = reduce.reduction.combiner();
+            let fold = |x: Array, &axis: &usize| {
+                lanes(&x, axis, &with_unit_axis(&x, axis), &|lane| {
+                    lane.iter().fold(start, |a, &b| combiner.apply(a, b))
+                })
+            };
+            from_elements(&shape, reduce.axes.iter().rev().fold(x[0].clone(), fold).iter().copied())
         }
-        Op::ArgMax(op) => lanes(x[0], op.axis, &shape, |lane| ArgMax::of(lane.iter().copied()).unwrap_or(0).into()),
+        Op::ArgMax(op) => lanes(x[0], op.axis, &shape, &|lane| ArgMax::of(lane.iter().copied()).unwrap_or(0).into()),
         Op::Cumulative(op) => {
             let mut totals = x[0].clone();
-            let mut view = totals.view_mut();
-            if op.reverse {
-                view.invert_axis(Axis(op.axis));
+            for mut lane in totals.lanes_mut(Axis(op.axis)) {
+                if op.reverse {
+                    lane.invert_axis(Axis(0));
+                }
+                for at in 1..lane.len() {
+                    lane[at] = op.combiner().apply(lane[at - 1], lane[at]);
+                }
             }
-            view.accumulate_axis_inplace(Axis(op.axis), |&before, total| *total = op.combiner().apply(before, *total));
             totals
         }
         Op::Softmax(op) => {
-            let top = reals(x[0], op.axis, |lane| lane.iter().fold(f64::NEG_INFINITY, |a, &b| a.max(b)));
-            let shifted = combine(x[0], &top, |x, top| x - top);
-            let total = reals(&shifted, op.axis, |lane| lane.iter().map(|x| x.exp()).sum());
-            combine(&shifted, &total, |x, total| if op.log { x - total.ln() } else { x.exp() / total })
+            let top = reals(x[0], op.axis, &|lane| lane.iter().fold(f64::NEG_INFINITY, |a, &b| a.max(b)));
+            let shifted = combine(x[0], &top, &|x, top| x - top);
+            let total = reals(&shifted, op.axis, &|lane| lane.iter().map(|x| x.exp()).sum());
+            combine(&shifted, &total, &|x, total| if op.log { x - total.ln() } else { x.exp() / total })
         }
         Op::Normalize(op) => {
             let mean = |terms: &[f64], f: fn(f64) -> f64| terms.iter().map(|&x| f(x)).sum::<f64>() / terms.len() as f64;
-            let centred = combine(x[0], &reals(x[0], op.axis, |lane| mean(lane, |x| x)), |x, mean| x - mean);
-            let scale = reals(&centred, op.axis, |lane| 1.0 / (mean(lane, |x| x * x) + op.epsilon.real()).sqrt());
-            return Ok(vec![combine(&centred, &scale, |x, scale| x * scale), scale]);
+            let centred = combine(x[0], &reals(x[0], op.axis, &|lane| mean(lane, |x| x)), &|x, mean| x - mean);
+            let scale = reals(&centred, op.axis, &|lane| 1.0 / (mean(lane, |x| x * x) + op.epsilon.real()).sqrt());
+            return Ok(vec![combine(&centred, &scale, &|x, scale| x * scale), scale]);
         }
         Op::Orthonormalize(_) => {
             let mut matrix: Vec<_> = x[0].iter().map(|x| x.real()).collect();
             Orthonormalize::apply(&mut matrix, shape[1]);
-            reshape(&shape, matrix.into_iter().map(Scalar::Real))
+            from_elements(&shape, matrix.into_iter().map(Scalar::Real))
         }
-        Op::MatMul(product) => matmul(*product, x[0], x[1], &shape, ty),
+        Op::MatMul(layout) => matmul(*layout, x[0], x[1], &shape, ty),
         Op::Conv(conv) => window::conv(conv, x, &shape, ty),
         Op::WindowPool(pool) => window::pool(pool, x, &shape),
         Op::Unpool(unpool) => window::unpool(&unpool.0, x[0], x[1], ty),
@@ -152,17 +153,18 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
         Op::SegmentReduce(op) => {
             let pooled = sequences(env, &types[0].shape()[0]).into_iter().flat_map(|range| {
                 let zero = Scalar::of(ty.dtype(), 0.0);
-                lanes(&rows(x[0], range).to_owned(), 0, &shape[1..], |lane| match op.0 {
+                lanes(&rows(x[0], range).to_owned(), 0, &shape[1..], &|lane| match op.0 {
                     Pooling::Sum => lane.iter().copied().fold(zero, add),
                     chosen => choose(chosen, lane).map_or(zero, |row| lane[row]),
                 })
             });
-            reshape(&shape, pooled)
+            from_elements(&shape, pooled)
         }
         Op::SegmentMask(op) => {
             let mut mask = zeros(&shape, ty);
             for range in sequences(env, &types[0].shape()[0]) {
-                let (values, mut marks) = (rows(x[0], range.clone()), mask.slice_axis_mut(Axis(0), range.into()));
+                let values = rows(x[0], range.clone());
+                let mut marks = mask.slice_axis_mut(Axis(0), range.into());
                 for (lane, mut marks) in values.lanes(Axis(0)).into_iter().zip(marks.lanes_mut(Axis(0))) {
                     choose(op.0, lane).into_iter().for_each(|row| marks[row] = true.into());
                 }
@@ -171,7 +173,7 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
         }
         Op::SegmentExpand(op) => {
             let owners = sequences(env, &op.level).into_iter().enumerate().flat_map(|(i, range)| range.map(move |_| i));
-            reshape(&shape, owners.flat_map(|row| rows(x[0], row..row + 1).into_iter().copied()))
+            from_elements(&shape, owners.flat_map(|row| rows(x[0], row..row + 1).into_iter().copied()))
         }
         Op::Scan(_)
         | Op::While(_)
@@ -197,20 +199,27 @@ fn indices(x: &Array, count: usize) -> Result<Vec<usize>> {
 }
 
 /// Maps each run of elements along `axis` to one element of an array of `shape`.
-fn lanes(x: &Array, axis: usize, shape: &[usize], f: impl Fn(ArrayView1<'_, Scalar>) -> Scalar) -> Array {
-    reshape(shape, x.lanes(Axis(axis)).into_iter().map(f))
+fn lanes(x: &Array, axis: usize, shape: &[usize], f: &dyn Fn(ArrayView1<'_, Scalar>) -> Scalar) -> Array {
+    from_elements(shape, x.lanes(Axis(axis)).into_iter().map(f))
 }
 
 /// Like [`lanes`] for floats, keeping the axis with size 1.
-fn reals(x: &Array, axis: usize, f: impl Fn(&[f64]) -> f64) -> Array {
+fn reals(x: &Array, axis: usize, f: &dyn Fn(&[f64]) -> f64) -> Array {
+    lanes(x, axis, &with_unit_axis(x, axis), &|lane| {
+        Scalar::Real(f(&lane.iter().map(|x| x.real()).collect::<Vec<_>>()))
+    })
+}
+
+/// The shape of `x` with size 1 along `axis`.
+fn with_unit_axis(x: &Array, axis: usize) -> Vec<usize> {
     let mut shape = x.shape().to_vec();
     shape[axis] = 1;
-    lanes(x, axis, &shape, |lane| Scalar::Real(f(&lane.iter().map(|x| x.real()).collect::<Vec<_>>())))
+    shape
 }
 
 /// Combines floats, broadcasting the second array.
-fn combine(a: &Array, b: &Array, f: impl Fn(f64, f64) -> f64) -> Array {
-    Zip::from(a).and_broadcast(b).map_collect(|a, b| Scalar::Real(f(a.real(), b.real())))
+fn combine(a: &Array, b: &Array, f: &dyn Fn(f64, f64) -> f64) -> Array {
+    zip_map(a, b, &|a, b| Scalar::Real(f(a.real(), b.real())))
 }
 
 /// The row of a sequence's column that a pooling takes.
@@ -222,17 +231,19 @@ fn choose(pooling: Pooling, lane: ArrayView1<'_, Scalar>) -> Option<usize> {
     }
 }
 
-fn matmul(product: MatMul, a: &Array, b: &Array, shape: &[usize], ty: &Type) -> Array {
+fn matmul(layout: MatMul, a: &Array, b: &Array, shape: &[usize], ty: &Type) -> Array {
     let [row, col] = [shape.len() - 2, shape.len() - 1];
     // Both with the depth last, so that each element is the dot product of two lanes.
     let lanes_of = |x: &Array, swap: bool| -> Vec<Vec<Scalar>> {
         x.lanes(Axis(if swap { row } else { col })).into_iter().map(|lane| lane.to_vec()).collect()
     };
-    let (a, b) = (lanes_of(a, product.transpose_left), lanes_of(b, product.right == RightLayout::Plain));
+    let a = lanes_of(a, layout.transpose_left);
+    let b = lanes_of(b, layout.right == RightLayout::Plain);
     let element = |at: usize| {
-        let (left, right) = (at / shape[col], at / (shape[row] * shape[col]) * shape[col] + at % shape[col]);
+        let left = at / shape[col];
+        let right = at / (shape[row] * shape[col]) * shape[col] + at % shape[col];
         let terms = a[left].iter().zip(&b[right]).map(|(&a, &b)| Binary::Mul.apply(a, b));
         terms.fold(Scalar::of(ty.dtype(), 0.0), add)
     };
-    reshape(shape, (0..shape.iter().product()).map(element))
+    from_elements(shape, (0..shape.iter().product()).map(element))
 }

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::ops::{add, reshape, zeros};
-use super::{Array, Env};
+use super::array::{Array, add, from_elements, zeros};
+use super::env::Env;
 use crate::error::Result;
 use crate::ir::ops::{Take, checked_index};
 use crate::ir::{Dim, Type};
@@ -24,10 +24,8 @@ fn items(
             .fold(member..member + 1, |range, offsets| offsets[range.start]..offsets[range.end])
     };
     let members = levels[1].first().map_or(positions.shape()[0], |level| env.offsets(level).len() - 1);
-    let (per_row, width) = (
-        shape[1..take.leading_axes()].iter().product::<usize>(),
-        shape[take.leading_axes()..].iter().product::<usize>(),
-    );
+    let per_row: usize = shape[1..take.leading_axes()].iter().product();
+    let width: usize = shape[take.leading_axes()..].iter().product();
     let mut items = Vec::new();
     for member in 0..members {
         let rows = rows_of(member, &levels[0]);
@@ -44,28 +42,35 @@ pub(super) fn take(
     env: &Env<'_>,
     take: Take,
     levels: &[Vec<Dim>],
-    [source, positions]: [&Array; 2],
+    source: &Array,
+    positions: &Array,
     ty: &Type,
 ) -> Result<Array> {
-    let (elements, shape) = (source.iter().copied().collect::<Vec<_>>(), env.shape(ty));
+    let elements: Vec<_> = source.iter().copied().collect();
+    let shape = env.shape(ty);
     let blank = zeros(&shape[positions.ndim()..], ty).into_iter().collect::<Vec<_>>();
     let items = items(env, take, levels, source.shape(), positions)?;
-    Ok(reshape(&shape, items.into_iter().flat_map(|item| item.map_or(&blank[..], |item| &elements[item])).copied()))
+    Ok(from_elements(
+        &shape,
+        items.into_iter().flat_map(|item| item.map_or(&blank[..], |item| &elements[item])).copied(),
+    ))
 }
 
 pub(super) fn spread(
     env: &Env<'_>,
     take: Take,
     levels: &[Vec<Dim>],
-    [terms, positions]: [&Array; 2],
+    terms: &Array,
+    positions: &Array,
     ty: &Type,
 ) -> Result<Array> {
-    let (shape, terms) = (env.shape(ty), terms.iter().copied().collect::<Vec<_>>());
+    let shape = env.shape(ty);
+    let terms: Vec<_> = terms.iter().copied().collect();
     let mut sums: Vec<_> = zeros(&shape, ty).into_iter().collect();
     for (number, item) in items(env, take, levels, &shape, positions)?.into_iter().enumerate() {
         let item = item.unwrap_or_default();
         let terms = &terms[number * item.len()..];
         sums[item].iter_mut().zip(terms).for_each(|(sum, &term)| *sum = add(*sum, term));
     }
-    Ok(reshape(&shape, sums))
+    Ok(from_elements(&shape, sums))
 }

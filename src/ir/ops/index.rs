@@ -127,7 +127,7 @@ pub(crate) struct ArgSort;
 
 impl ArgSort {
     /// The order of `count` elements.
-    pub(crate) fn of(count: usize, element: impl Fn(usize) -> Scalar) -> Vec<usize> {
+    pub(crate) fn of(count: usize, element: &dyn Fn(usize) -> Scalar) -> Vec<usize> {
         let is_less =
             |a: Scalar, b: Scalar| Compare::Less.apply(a, b).is_true() || (b.real().is_nan() && !a.real().is_nan());
         let mut order: Vec<_> = (0..count).collect();

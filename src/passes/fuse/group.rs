@@ -4,9 +4,9 @@
 //! nodes of one level form a region. No path can leave a region and come back, since it would have
 //! had to rise.
 
+use petgraph::unionfind::UnionFind;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use union_find::{QuickUnionUf, UnionBySize, UnionFind};
 
 use crate::erased::IteratorExt;
 use crate::ir::ops::{Binary, Reading, Rowwise};
@@ -172,7 +172,7 @@ impl<'a> Grouping<'a> {
 
     /// Groups members of one level if one reads the other, or both read the same rows. Returns the group of each node.
     fn connect(&self) -> Vec<usize> {
-        let mut groups = QuickUnionUf::<UnionBySize>::new(self.levels.len());
+        let mut groups = UnionFind::new(self.levels.len());
         let mut first_reader = FxHashMap::default();
         for (index, form) in self.forms.iter().enumerate() {
             let (Some(form), Fate::Member) = (form, self.fates[index]) else { continue };

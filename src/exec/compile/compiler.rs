@@ -1,0 +1,279 @@
+//! The compiler's driver: from a request to the plans that serve it.
+
+use std::sync::Mutex;
+
+use rustc_hash::FxHashSet;
+
+use super::host_program::{CompiledProgram, HostLoop, HostProgram, Phase, PrecomputePlan, Segment, Work};
+use super::lower::lower;
+use super::plan::{Plan, ResultTarget};
+use super::schedule::schedule;
+use super::slots::assign_slots;
+use super::verify::verify;
+use crate::error::Result;
+use crate::exec::reference::evaluate;
+use crate::exec::request::{Declared, PrunedProgram, Request, SizeCheck};
+use crate::exec::settings::Settings;
+use crate::ir::ops::{Collective, Control, Role, While};
+use crate::ir::{Block, Dim, Graph, Node, Op, PerValue, Type, Value, print};
+use crate::passes::{self, Constancy, Pipeline, check_for_nan, split_at_host_ops, split_precomputed};
+
+/// Watches the compiler at work, to explain it to the user.
+pub(crate) trait Observer {
+    /// Shows the IR of the present segment after a pass.
+    fn after_pass(&mut self, pass: &str, ir: String);
+
+    /// Says that the present segment has been through all its passes.
+    fn end_segment(&mut self);
+
+    /// Says what happens between two segments.
+    fn remark(&mut self, remark: &str);
+}
+
+/// Compiles what a request needs of a program.
+pub(crate) fn compile(graph: &Graph, request: &Request, settings: &Settings) -> Result<CompiledProgram> {
+    Compilation::new(graph, request, settings)?.finish(None)
+}
+
+/// A request that has been pruned and is ready to be compiled. Its block may be rewritten first.
+pub(crate) struct Compilation<'a> {
+    graph: &'a Graph,
+    settings: &'a Settings,
+    pub(crate) pruned: PrunedProgram,
+    /// The pruned block with any NaN checks. Its results are fetches, and then the updates of state.
+    pub(crate) block: Block,
+    /// Results of host ops that go straight to the caller, rather than through the final segment.
+    pub(crate) bypassing_results: Vec<Value>,
+}
+
+impl<'a> Compilation<'a> {
+    pub(crate) fn new(graph: &'a Graph, request: &Request, settings: &'a Settings) -> Result<Self> {
+        let pruned = PrunedProgram::new(graph, request)?;
+        let block = if settings.checks_nan {
+            check_for_nan(&pruned.block, Some(&graph.interface))
+        } else {
+            pruned.block.clone()
+        };
+        Ok(Self { graph, settings, pruned, block, bypassing_results: Vec::new() })
+    }
+
+    /// Runs the passes, and makes the plans.
+    pub(crate) fn finish(self, observer: Option<&mut dyn Observer>) -> Result<CompiledProgram> {
+        let Self { graph, settings, pruned, block, bypassing_results } = self;
+        let param = |(position, name): (usize, &'a String)| {
+            let is_left_alone = pruned.reads(position) && !pruned.updates(position);
+            let constancy = if is_left_alone { Constancy::AcrossRuns } else { Constancy::PerCall };
+            ParamInfo { name: Some(name), constancy }
+        };
+        let params: Vec<_> = graph.interface.declarations.keys().enumerate().map(param).collect();
+
+        let fetch_count = block.results.len() - pruned.state_updated.len();
+        let mut targets = vec![ResultTarget::New; fetch_count];
+        let mut created_state = Vec::new();
+        for &position in &pruned.state_updated {
+            if pruned.reads(position) {
+                targets.push(ResultTarget::Overwrite(position));
+            } else {
+                targets.push(ResultTarget::New);
+                created_state.push(Declared::at(graph, position).name.to_owned());
+            }
+        }
+
+        let mut compiler = Compiler {
+            optimizes: settings.optimizes && !settings.checks_nan,
+            verifies: cfg!(any(debug_assertions, test)) || settings.is_stressed,
+            observer,
+            segment_count: 0,
+        };
+        let host_program = compiler.host_program(block, &params, &targets, &bypassing_results)?;
+        Ok(CompiledProgram { pruned, host_program, created_state })
+    }
+}
+
+/// What is known of a value that a block takes.
+#[derive(Clone, Copy)]
+struct ParamInfo<'a> {
+    /// Its name in the user's program, for explanations.
+    name: Option<&'a str>,
+    constancy: Constancy,
+}
+
+impl ParamInfo<'_> {
+    /// For a value that has no name, and may differ in each call.
+    const UNKNOWN: Self = ParamInfo { name: None, constancy: Constancy::PerCall };
+}
+
+struct Compiler<'a, 'o> {
+    optimizes: bool,
+    /// Whether each plan goes through the plan verifier.
+    verifies: bool,
+    observer: Option<&'a mut (dyn Observer + 'o)>,
+    segment_count: usize,
+}
+
+impl Compiler<'_, '_> {
+    /// Compiles a block that may have host ops.
+    fn host_program(
+        &mut self,
+        block: Block,
+        params: &[ParamInfo<'_>],
+        targets: &[ResultTarget],
+        bypassing_results: &[Value],
+    ) -> Result<HostProgram> {
+        let mut infos = block.table(ParamInfo::UNKNOWN);
+        for (&value, &info) in block.params.iter().zip(params) {
+            infos[value] = info;
+        }
+        let types = block.types.clone();
+        let (early_blocks, final_block) = split_at_host_ops(block);
+        let mut early_phases = Vec::new();
+        for phase in early_blocks {
+            early_phases.push(self.phase(phase, &types, &infos)?);
+        }
+
+        // Going backwards, the first phase that mentions a value is the last one to use it.
+        let (block_params, final_inputs) = final_block.params.split_at(params.len());
+        let early_results = [final_inputs, bypassing_results].concat();
+        let mut needed: FxHashSet<_> = early_results.iter().copied().collect();
+        for phase in early_phases.iter_mut().rev() {
+            let mentioned = phase.inputs.iter().chain(&phase.outputs).copied();
+            phase.last_uses = mentioned.filter(|&value| needed.insert(value)).collect();
+        }
+        let early_params =
+            block_params.iter().copied().enumerate().filter(|(_, param)| needed.contains(param)).collect();
+        let final_segment = self.segment(final_block, &infos, targets)?;
+        Ok(HostProgram { early_params, early_phases, early_results, final_segment })
+    }
+
+    fn phase(
+        &mut self,
+        phase: passes::Phase,
+        types: &PerValue<Type>,
+        infos: &PerValue<ParamInfo<'_>>,
+    ) -> Result<Phase> {
+        match phase {
+            passes::Phase::Segment(block) => {
+                let inputs = block.params.clone();
+                let outputs = block.results.clone();
+                let segment = self.segment(block, infos, &vec![ResultTarget::New; outputs.len()])?;
+                Ok(Phase { work: Work::Segment(Box::new(segment)), inputs, outputs, last_uses: Vec::new() })
+            }
+            passes::Phase::HostOp(node) => {
+                let work = self.host_op(&node, types, infos)?;
+                Ok(Phase {
+                    work,
+                    inputs: node.operands.to_vec(),
+                    outputs: node.results.to_vec(),
+                    last_uses: Vec::new(),
+                })
+            }
+        }
+    }
+
+    fn host_op(&mut self, node: &Node, types: &PerValue<Type>, infos: &PerValue<ParamInfo<'_>>) -> Result<Work> {
+        let details = node.op.dims().first().map_or_else(|| node.op.def().attributes(), Dim::to_string);
+        self.remark(&format!("{} {details}", node.op.name()));
+        Ok(match &node.op {
+            Op::While(looped) => Work::Loop(Box::new(self.host_loop(node, looped, infos)?)),
+            Op::Sizing(sizing) => Work::Sizing(sizing.clone(), node.origin),
+            Op::Collective(Collective(merges)) => {
+                let operand_types = node.operands.iter().map(|&operand| types[operand].clone());
+                Work::Collective(merges.iter().copied().zip(operand_types).collect())
+            }
+            op => unreachable!("{} is not a host op", op.name()),
+        })
+    }
+
+    fn host_loop(&mut self, node: &Node, looped: &While, infos: &PerValue<ParamInfo<'_>>) -> Result<HostLoop> {
+        let While { span: rounds, body, roles, yields } = looped.clone();
+        // A branch runs at most once, so nothing is gained by precomputing for its rounds.
+        let of_invariants = if rounds.control == Control::When { Constancy::PerCall } else { Constancy::PerLoop };
+        let param = |(&role, &operand)| {
+            let outside: ParamInfo<'_> = infos[operand];
+            match role {
+                Role::Invariant => ParamInfo { constancy: of_invariants.max(outside.constancy), ..outside },
+                _ => ParamInfo::UNKNOWN,
+            }
+        };
+        let params: Vec<_> = roles.iter().zip(&node.operands).map(param).collect();
+        let result_types = body.results.iter().map(|&result| body.types[result].clone());
+        let results: Vec<_> = yields.into_iter().zip(result_types).collect();
+        let body = self.host_program(body, &params, &vec![ResultTarget::New; results.len()], &[])?;
+        self.remark(&format!("end of {}", node.op.name()));
+        Ok(HostLoop { rounds, body, roles, results })
+    }
+
+    /// Compiles a block without host ops.
+    fn segment(&mut self, block: Block, infos: &PerValue<ParamInfo<'_>>, targets: &[ResultTarget]) -> Result<Segment> {
+        let params: Vec<_> = block.params.iter().map(|&param| infos[param]).collect();
+        let checks = block.nodes.iter().flat_map(|node| SizeCheck::all_of(&block, node)).collect();
+        let has_computed_sizes = has_computed_sizes(&block);
+
+        let mut constancy: Vec<_> = params.iter().map(|param| param.constancy).collect();
+        let mut block = self.run_passes(block, &params, &constancy)?;
+        let mut precompute_plans = Vec::new();
+        if self.optimizes {
+            let is_in_loop = constancy.contains(&Constancy::PerLoop);
+            for least in [Constancy::AcrossRuns].into_iter().chain(is_in_loop.then_some(Constancy::PerLoop)) {
+                let (precomputed, rest) = split_precomputed(&block, &constancy, least);
+                if !precomputed.results.is_empty() {
+                    precompute_plans.push(self.precompute_plan(&precomputed, least));
+                }
+                // The rest takes the precomputed values as further parameters.
+                constancy.resize(rest.params.len(), least);
+                block = rest;
+            }
+        }
+
+        let index = self.segment_count;
+        self.segment_count += 1;
+        let main_plan = self.plan(&block, targets);
+        Ok(Segment { index, param_count: params.len(), checks, precompute_plans, main_plan, has_computed_sizes })
+    }
+
+    fn run_passes(&mut self, block: Block, params: &[ParamInfo<'_>], constancy: &[Constancy]) -> Result<Block> {
+        let observe = &mut |pass: &'static str, block: &Block| {
+            if let Some(observer) = &mut self.observer {
+                observer.after_pass(pass, print::function(block, params.iter().map(|param| param.name)));
+            }
+        };
+        observe("prune", &block);
+        let mut pipeline = Pipeline { evaluator: &evaluate, constancy, observer: observe };
+        let block = if self.optimizes { pipeline.optimize(block)? } else { pipeline.legalize(block)? };
+        if let Some(observer) = &mut self.observer {
+            observer.end_segment();
+        }
+        Ok(block)
+    }
+
+    fn precompute_plan(&self, block: &Block, constancy: Constancy) -> PrecomputePlan {
+        let plan = self.plan(block, &vec![ResultTarget::New; block.results.len()]);
+        let sources = plan.used_params().collect();
+        PrecomputePlan { plan, sources, shared_results: (constancy == Constancy::AcrossRuns).then(Mutex::default) }
+    }
+
+    /// Makes the plan of a block in which every op has a kernel.
+    fn plan(&self, block: &Block, targets: &[ResultTarget]) -> Plan {
+        let mut plan = lower(block, targets);
+        schedule(&mut plan);
+        assign_slots(&mut plan);
+        if self.verifies
+            && let Err(violation) = verify(&plan)
+        {
+            panic!("the compiler has made an invalid plan: {violation}");
+        }
+        plan
+    }
+
+    fn remark(&mut self, remark: &str) {
+        if let Some(observer) = &mut self.observer {
+            observer.remark(remark);
+        }
+    }
+}
+
+/// Whether a block mentions a size that a host op defines.
+fn has_computed_sizes(block: &Block) -> bool {
+    block.nodes.iter().any(|node| node.op.any_atom(&mut |atom| atom.computed_name().is_some()))
+        || block.params.iter().any(|&param| block.types[param].shape().iter().any(Dim::is_computed))
+}

@@ -1,0 +1,122 @@
+//! Choosing the kernel for a node that has no body, and working out its arguments.
+
+use smallvec::{SmallVec, smallvec};
+
+use super::builder::{KernelChoice, PlanBuilder};
+use crate::exec::compile::arguments::{
+    AttentionArgs, ChannelwiseArgs, GenericArgs, Im2colArgs, MatmulArgs, SequenceRows, TensorLayout, WindowArgs,
+};
+use crate::exec::compile::plan::{Access, Kernel};
+use crate::ir::ops::{Attention, Depthwise, Unpool, WindowAxis, has_fast_kernels};
+use crate::ir::{Dim, Node, Op, Type, Value};
+
+/// Chooses a fast kernel if there is one for the node's op and dtype, and otherwise the op's generic kernel.
+pub(super) fn choose_kernel(builder: &mut PlanBuilder<'_>, node: &Node) -> KernelChoice {
+    let types = &builder.block.types;
+    let operands = &node.operands;
+    let result = node.results[0];
+    let is_fast = operands.first().is_some_and(|&first| has_fast_kernels(types[first].dtype()));
+    let kernel = match &node.op {
+        Op::MatMul(_) | Op::Convolve(_) if is_fast => {
+            let (matmul, inputs) = matmul_args(builder, &node.op, operands[0], operands[1]);
+            let supports_indexing = types[result].rank() == 2 && builder.is_active(matmul.rows);
+            let outputs = smallvec![builder.access(result, supports_indexing)];
+            return KernelChoice { kernel: Kernel::Matmul(matmul), inputs, outputs };
+        }
+        Op::Pack(pack) => {
+            let shape = types[operands[0]].fixed_shape().and_then(|shape| shape.try_into().ok());
+            Kernel::Pack { transposed: pack.transposed, shape: shape.expect("only fixed matrices are packed") }
+        }
+        Op::WindowPool(pool) if is_fast && operands.len() == 1 => {
+            channelwise(builder, &node.op, &pool.window_axes, operands[0])
+        }
+        Op::Unpool(Unpool(pool)) if is_fast => channelwise(builder, &node.op, &pool.window_axes, operands[0]),
+        Op::Depthwise(Depthwise(conv)) => {
+            let [images, _, _] = conv.factors(operands, result);
+            channelwise(builder, &node.op, &conv.window_axes, images)
+        }
+        Op::Attention(op) => attention(builder, *op, operands),
+        Op::AttentionGrad(gradient) => attention(builder, gradient.0, &operands[..operands.len() - 1]),
+        Op::Scatter(_) => Kernel::Scatter { row_bytes: builder.row_bytes(&types[result]) },
+        _ => generic(builder, node),
+    };
+    builder.with_contiguous_operands(kernel, node)
+}
+
+/// The arguments of a matmul or convolution without an epilogue, and how it reads its two operands.
+pub(super) fn matmul_args(
+    builder: &mut PlanBuilder<'_>,
+    op: &Op,
+    left: Value,
+    right: Value,
+) -> (MatmulArgs, SmallVec<[Access; 4]>) {
+    let left_type = &builder.block.types[left];
+    let right_type = &builder.block.types[right];
+    let (layout, [rows, depth, cols]) = op.as_matmul(&[left_type, right_type]).expect("the op is a matmul");
+    let args = MatmulArgs {
+        layout,
+        batch: builder.size(&Dim::product(&right_type.shape()[..right_type.rank() - 2])),
+        rows: builder.size(&rows),
+        depth: builder.size(&depth),
+        cols: builder.size(&cols),
+        epilogue: None,
+        im2col: match op {
+            Op::Convolve(convolve) => {
+                let window = window_args(builder, &convolve.im2col.window_axes, left);
+                Some(Box::new(Im2colArgs { window, is_winograd: convolve.is_winograd }))
+            }
+            _ => None,
+        },
+    };
+    let left_supports_indexing = left_type.rank() == 2 && !layout.transpose_left && builder.is_active(args.rows);
+    (args, smallvec![builder.access(left, left_supports_indexing), builder.access(right, false)])
+}
+
+fn window_args(builder: &mut PlanBuilder<'_>, axes: &[WindowAxis], images: Value) -> WindowArgs {
+    let image_shape = builder.sizes(builder.block.types[images].shape());
+    WindowArgs { axes: axes.to_vec(), image_shape: image_shape.to_vec() }
+}
+
+fn channelwise(builder: &mut PlanBuilder<'_>, op: &Op, axes: &[WindowAxis], images: Value) -> Kernel {
+    Kernel::Channelwise(Box::new(ChannelwiseArgs { op: op.clone(), window: window_args(builder, axes, images) }))
+}
+
+/// `operands` are the queries, keys, values and any mask, also when the kernel is for the gradient.
+fn attention(builder: &mut PlanBuilder<'_>, op: Attention, operands: &[Value]) -> Kernel {
+    let types = builder.block.types_of(operands);
+    let sizes_of = |operand: usize| Attention::sizes(types[operand]).expect("the node is valid");
+    let [sequences, longest_queries, heads, key_width] = sizes_of(0);
+    let [_, longest_keys, ..] = sizes_of(1);
+    let [.., value_width] = sizes_of(2);
+    let mut sequence_rows = |ty: &Type, longest: &Dim| SequenceRows {
+        level: (ty.rank() == 3).then(|| builder.level(&ty.shape()[0])),
+        longest: builder.size(longest),
+    };
+    Kernel::Attention(Box::new(AttentionArgs {
+        op,
+        queries: sequence_rows(types[0], &longest_queries),
+        keys: sequence_rows(types[1], &longest_keys),
+        sequences: builder.size(&sequences),
+        heads: builder.size(&heads),
+        key_width: builder.size(&key_width),
+        value_width: builder.size(&value_width),
+        mask_shape: types.get(3).map(|mask| std::array::from_fn(|axis| builder.size(&mask.shape()[axis]))),
+    }))
+}
+
+fn generic(builder: &mut PlanBuilder<'_>, node: &Node) -> Kernel {
+    let block = builder.block;
+    assert_eq!(node.results.len(), 1, "{} has several results, which a generic kernel cannot give", node.op.name());
+    let mut layout = |&value: &Value| {
+        let ty = &block.types[value];
+        TensorLayout { dtype: ty.dtype(), shape: builder.sizes(ty.shape()) }
+    };
+    let inputs = node.operands.iter().map(&mut layout).collect();
+    let output = layout(&node.results[0]);
+    let sizes = builder.sizes(node.op.dims());
+    let mut levels = Vec::new();
+    for of_axis in node.op.def().groupings(&block.types_of(&node.operands)) {
+        levels.push(of_axis.iter().map(|level| builder.level(level)).collect());
+    }
+    Kernel::Generic(Box::new(GenericArgs { op: node.op.clone(), inputs, output, sizes, levels }))
+}

@@ -1,0 +1,157 @@
+//! Sorting kernel calls into stages, and finding the state that can be updated in place.
+
+use super::plan::{KernelCall, Plan, Storage};
+
+/// Puts each call in the first stage after its inputs are ready.
+///
+/// State is written only after every call that can fail, and after every other call that reads its old value.
+pub(super) fn schedule(plan: &mut Plan) {
+    plan.bodies_mut().for_each(schedule_body);
+
+    let uses = BufferUses::new(plan);
+    let state_copies = find_state_copies(plan);
+    let mut is_state_copy = vec![false; plan.calls.len()];
+    for copy in &state_copies {
+        is_state_copy[copy.call] = true;
+    }
+    let in_place_updates = find_in_place_updates(plan, &uses, &state_copies, &is_state_copy);
+
+    let mut stage_of = dataflow_stages(plan, &uses);
+    let failing_stages = plan.calls.iter().zip(&stage_of).filter(|(call, _)| call.can_fail);
+    let first_safe_stage = failing_stages.map(|(_, stage)| stage + 1).max().unwrap_or(0);
+    for update in &in_place_updates {
+        let other_readers = update.old_readers.iter().filter(|&&reader| reader != update.writer);
+        let after_readers = other_readers.map(|&reader| stage_of[reader] + 1).max().unwrap_or(0);
+        stage_of[update.writer] = stage_of[update.writer].max(first_safe_stage).max(after_readers);
+    }
+    // The copies onto state come after everything else.
+    let others = stage_of.iter().zip(&is_state_copy).filter(|(_, is_copy)| !**is_copy);
+    let last_stage = others.map(|(stage, _)| stage + 1).max().unwrap_or(0);
+    for copy in &state_copies {
+        stage_of[copy.call] = last_stage;
+    }
+
+    // For an update in place, the new value's buffer takes the state's memory, and the copy is dropped.
+    let mut is_dropped = vec![false; plan.calls.len()];
+    for update in &in_place_updates {
+        let copy = &plan.calls[update.copy];
+        let state = std::mem::replace(&mut plan.buffers[copy.outputs[0].buffer.0].storage, Storage::Unassigned);
+        plan.buffers[copy.inputs[0].buffer.0].storage = state;
+        is_dropped[update.copy] = true;
+    }
+
+    let mut stages: Vec<Vec<KernelCall>> = (0..=last_stage).map(|_| Vec::new()).collect();
+    for (index, call) in std::mem::take(&mut plan.calls).into_iter().enumerate() {
+        if !is_dropped[index] {
+            stages[stage_of[index]].push(call);
+        }
+    }
+    for mut stage in stages.into_iter().filter(|stage| !stage.is_empty()) {
+        let start = plan.calls.len();
+        plan.calls.append(&mut stage);
+        plan.stages.push(start..plan.calls.len());
+    }
+}
+
+/// One thread runs the body of a scan, so its calls keep their order and each is a stage of its own.
+fn schedule_body(body: &mut Plan) {
+    body.bodies_mut().for_each(schedule_body);
+    body.stages = (0..body.calls.len()).map(|call| call..call + 1).collect();
+}
+
+/// The calls that write and read each buffer, by their indices.
+struct BufferUses {
+    writers: Vec<Option<usize>>,
+    /// A call appears once for each of its inputs that is the buffer.
+    readers: Vec<Vec<usize>>,
+}
+
+impl BufferUses {
+    fn new(plan: &Plan) -> Self {
+        let count = plan.buffers.len();
+        let mut uses = BufferUses { writers: vec![None; count], readers: vec![Vec::new(); count] };
+        for (index, call) in plan.calls.iter().enumerate() {
+            call.outputs.iter().for_each(|output| uses.writers[output.buffer.0] = Some(index));
+            call.inputs.iter().for_each(|input| uses.readers[input.buffer.0].push(index));
+        }
+        uses
+    }
+
+    /// The calls that read an output of `call`.
+    fn dependents<'a>(&'a self, call: &'a KernelCall) -> impl Iterator<Item = usize> + 'a {
+        call.outputs.iter().flat_map(|output| self.readers[output.buffer.0].iter().copied())
+    }
+}
+
+/// The stage of each call, as far as the flow of data decides it.
+fn dataflow_stages(plan: &Plan, uses: &BufferUses) -> Vec<usize> {
+    let mut stage_of = vec![0; plan.calls.len()];
+    for (index, call) in plan.calls.iter().enumerate() {
+        let writers = call.inputs.iter().filter_map(|input| uses.writers[input.buffer.0]);
+        stage_of[index] = writers.map(|writer| stage_of[writer] + 1).max().unwrap_or(0);
+    }
+    // A call that waits for no other starts only when it is needed, so that its result is short-lived.
+    for (index, call) in plan.calls.iter().enumerate() {
+        let first_needed = uses.dependents(call).map(|reader| stage_of[reader]).min();
+        if let (0, Some(first_needed)) = (stage_of[index], first_needed) {
+            stage_of[index] = first_needed - 1;
+        }
+    }
+    stage_of
+}
+
+/// A call that lowering has added to copy a new value onto state.
+struct StateCopy {
+    call: usize,
+    /// The parameter that has the old value.
+    param: usize,
+}
+
+fn find_state_copies(plan: &Plan) -> Vec<StateCopy> {
+    let as_state_copy = |(index, call): (usize, &KernelCall)| {
+        Some(StateCopy { call: index, param: plan.overwritten_state(call.outputs.first()?.buffer)? })
+    };
+    plan.calls.iter().enumerate().filter_map(as_state_copy).collect()
+}
+
+/// An update of state that needs no copy, because the call that computes the new value can write it over the old.
+struct InPlaceUpdate<'a> {
+    /// The call that computes the new value.
+    writer: usize,
+    /// The copy that is no longer needed.
+    copy: usize,
+    /// The calls that read the old value.
+    old_readers: &'a [usize],
+}
+
+fn find_in_place_updates<'a>(
+    plan: &Plan,
+    uses: &'a BufferUses,
+    state_copies: &[StateCopy],
+    is_state_copy: &[bool],
+) -> Vec<InPlaceUpdate<'a>> {
+    let param_buffers = plan.param_buffers();
+    let in_place = |copy: &StateCopy| {
+        let new = plan.calls[copy.call].inputs[0].buffer;
+        let old = param_buffers[copy.param]?;
+        let writer = uses.writers[new.0]?;
+        let call = &plan.calls[writer];
+        // The writer will be moved to a later stage, so no call but a copy onto state may depend on it.
+        let is_possible = matches!(plan.buffer(new).storage, Storage::Unassigned)
+            && uses.readers[new.0].len() == 1
+            && !call.can_fail
+            && uses.dependents(call).all(|dependent| is_state_copy[dependent])
+            && call.can_write_over(old, new);
+        is_possible.then_some(InPlaceUpdate { writer, copy: copy.call, old_readers: &uses.readers[old.0] })
+    };
+    let mut updates: Vec<_> = state_copies.iter().filter_map(in_place).collect();
+
+    // Two writers that read each other's state would each have to wait for the other. To rule that out, state that
+    // another writer reads is not updated in place.
+    let mut is_writer = vec![false; plan.calls.len()];
+    for update in &updates {
+        is_writer[update.writer] = true;
+    }
+    updates.retain(|update| update.old_readers.iter().all(|&reader| reader == update.writer || !is_writer[reader]));
+    updates
+}

@@ -1,0 +1,210 @@
+//! The threads and working memory that run plans.
+
+use rillgraph_kernels::{FlushDenormals, Isa, RowIndices};
+use smallvec::SmallVec;
+
+use super::arena::Arena;
+use super::budget::MemoryBudget;
+use super::dispatch::run_call;
+use super::frame::Frame;
+use super::generic;
+use super::invocation::Invocation;
+use super::part::Part;
+use super::raw_buffer::RawBuffer;
+use super::recorder::Recorder;
+use super::scan::{self, ScanStates};
+use super::scheduler::{Scheduler, Thresholds};
+use super::thread_state::ThreadState;
+use crate::error::{ErrorKind, Result, ensure};
+use crate::exec::compile::{Plan, ResultTarget};
+use crate::exec::request::Bindings;
+use crate::exec::settings::{MAX_THREADS, Settings};
+use crate::ir::Type;
+use crate::ir::ops::Reduction;
+use crate::tensor::Tensor;
+
+/// Runs plans. All plans of an executor share its threads and its arena.
+pub(crate) struct CpuBackend {
+    isa: Isa,
+    thread_count: usize,
+    thresholds: Thresholds,
+    memory_limit: usize,
+    checks_arena: bool,
+    /// Started by the first run that is large enough for threads.
+    scheduler: Option<Scheduler>,
+    /// The state of the caller's thread, followed by that of the scheduler's threads.
+    threads: Vec<ThreadState>,
+    arena: Arena,
+    /// The memory of the parameters and results of the plan that is running. These lists are kept here so that a run
+    /// does not allocate them.
+    params: Vec<RawBuffer>,
+    results: Vec<RawBuffer>,
+}
+
+/// What a backend keeps for one plan from run to run, so that a run does not allocate it.
+pub(crate) struct PlanState {
+    frame: Frame,
+    scans: ScanStates,
+}
+
+/// One run of a plan, apart from its arguments.
+pub(crate) struct PlanRun<'a> {
+    pub(crate) plan: &'a Plan,
+    /// This must come from [`CpuBackend::state_for`], for the same backend and plan.
+    pub(crate) state: &'a mut PlanState,
+    pub(crate) bindings: &'a Bindings<'a>,
+    pub(crate) budget: MemoryBudget,
+}
+
+/// The memory of one parameter of a plan.
+pub(crate) struct Argument<'a> {
+    param: usize,
+    memory: RawBuffer,
+    borrow: std::marker::PhantomData<&'a ()>,
+}
+
+impl<'a> Argument<'a> {
+    /// A tensor that the plan only reads, as its parameter with this index.
+    pub(crate) fn read(param: usize, tensor: &'a Tensor) -> Self {
+        Self { param, memory: RawBuffer::read_only(tensor.as_bytes()), borrow: std::marker::PhantomData }
+    }
+
+    /// State that the plan overwrites with one of its results.
+    pub(crate) fn update(param: usize, tensor: &'a mut Tensor) -> Self {
+        Self { param, memory: RawBuffer::writable(tensor.bytes_mut()), borrow: std::marker::PhantomData }
+    }
+}
+
+impl CpuBackend {
+    /// A backend that has not started any thread yet, or an error if the settings are invalid.
+    pub(crate) fn new(settings: &Settings) -> Result<Self> {
+        let isa = settings.isa.clone()?;
+        let threads = settings.threads;
+        ensure!(
+            (1..=MAX_THREADS).contains(&threads),
+            Config,
+            "the thread count must be 1 to {MAX_THREADS}, not {threads}"
+        );
+        Ok(Self {
+            isa,
+            thread_count: threads,
+            thresholds: if settings.is_stressed { Thresholds::LOWEST } else { Thresholds::DEFAULT },
+            memory_limit: settings.memory_limit,
+            checks_arena: settings.is_stressed,
+            scheduler: None,
+            threads: vec![ThreadState::new(isa, None)],
+            arena: Arena::default(),
+            params: Vec::new(),
+            results: Vec::new(),
+        })
+    }
+
+    /// The budget that a run starts with.
+    pub(crate) fn full_budget(&self) -> MemoryBudget {
+        MemoryBudget::new(self.memory_limit)
+    }
+
+    pub(crate) fn state_for(&self, plan: &Plan) -> PlanState {
+        PlanState { frame: Frame::new(plan, self.checks_arena), scans: ScanStates::new(plan, self.thread_count) }
+    }
+
+    /// Runs a plan, and returns those of its results that are new tensors. The arguments must include every parameter
+    /// that the plan reads.
+    pub(crate) fn run<'a>(
+        &mut self,
+        run: PlanRun<'_>,
+        arguments: impl Iterator<Item = Argument<'a>>,
+    ) -> Result<Vec<Tensor>> {
+        self.params.clear();
+        self.params.resize(run.plan.param_count, RawBuffer::EMPTY);
+        arguments.for_each(|argument| self.params[argument.param] = argument.memory);
+        // The arguments stay borrowed for `'a`, which outlasts this call.
+        self.run_on_params(run)
+    }
+
+    /// The rest of [`run`](Self::run), once `self.params` has the memory of the arguments.
+    fn run_on_params(&mut self, PlanRun { plan, state, bindings, budget }: PlanRun<'_>) -> Result<Vec<Tensor>> {
+        let budget = budget.after(new_result_bytes(plan, bindings))?;
+        let mut new_results = Vec::with_capacity(plan.new_result_types.len());
+        for ty in &plan.new_result_types {
+            new_results.push(zeros(ty, bindings)?.with_levels(bindings.levels(ty)));
+        }
+        let mut unbound = new_results.iter_mut();
+        self.results.clear();
+        self.results.extend(plan.targets.iter().map(|target| match *target {
+            ResultTarget::Overwrite(param) => self.params[param],
+            _ => unbound.next().map_or(RawBuffer::EMPTY, |tensor| RawBuffer::writable(tensor.bytes_mut())),
+        }));
+
+        let PlanState { frame, scans } = state;
+        frame.start_run(plan, bindings)?;
+        frame.budget = budget.after(frame.arena_bytes())?;
+        frame.bind(plan, self.arena.reserve(frame.arena_bytes())?, &self.params, &self.results);
+        // SAFETY: the frame has just been bound to our arena, which only the plan's calls use.
+        unsafe { frame.with_arena_check(plan, || self.run_calls(plan, frame, scans))? };
+        Ok(new_results)
+    }
+
+    fn run_calls(&mut self, plan: &Plan, frame: &Frame, scans: &ScanStates) -> Result<()> {
+        if self.thread_count > 1 && self.thresholds.is_worth_threads(plan, frame) {
+            // New threads inherit the floating-point mode, so they are started before denormals are flushed.
+            let scheduler = self.scheduler.take().map_or_else(|| self.start_scheduler(), Ok)?;
+            let _mode = FlushDenormals::enter();
+            return self.scheduler.insert(scheduler).run(plan, frame, scans, &mut self.threads);
+        }
+        let _mode = FlushDenormals::enter();
+        for call in &plan.calls {
+            let invocation = Invocation { plan, frame, call, row_indices: RowIndices::default(), part: Part::WHOLE };
+            run_call(&invocation, scans, &mut self.threads[0])?;
+        }
+        Ok(())
+    }
+
+    fn start_scheduler(&mut self) -> Result<Scheduler> {
+        let scheduler = Scheduler::new(self.thread_count, self.thresholds)?;
+        let recorder = self.threads[0].recorder.as_ref().map(Recorder::for_new_thread);
+        self.threads.resize_with(self.thread_count, || ThreadState::new(self.isa, recorder.clone()));
+        Ok(scheduler)
+    }
+
+    /// Combines each element of `totals` with that of `terms`, which has the same type.
+    pub(crate) fn reduce_into(&self, reduction: Reduction, terms: &Tensor, totals: &mut Tensor) {
+        let _mode = FlushDenormals::enter();
+        let dtype = terms.dtype();
+        match reduction {
+            Reduction::Sum => generic::add_to(self.isa, dtype, terms.as_bytes(), totals.bytes_mut()),
+            Reduction::Max => generic::combine_into(reduction.combiner(), dtype, terms.as_bytes(), totals.bytes_mut()),
+        }
+    }
+
+    /// Has every thread time its kernel calls from now on.
+    pub(crate) fn start_recording(&mut self) {
+        let recorder = Recorder::new();
+        self.threads.iter_mut().for_each(|thread| thread.recorder = Some(recorder.clone()));
+    }
+
+    /// Stops timing kernel calls, and returns what each thread has recorded.
+    pub(crate) fn stop_recording(&mut self) -> Vec<Recorder> {
+        self.threads.iter_mut().filter_map(|thread| thread.recorder.take()).collect()
+    }
+}
+
+/// A tensor of zeros with the dtype and shape of `ty`, but without its levels.
+pub(crate) fn zeros(ty: &Type, bindings: &Bindings<'_>) -> Result<Tensor> {
+    let shape: SmallVec<[usize; 4]> = ty.shape().iter().map(|dim| bindings.size(dim)).collect();
+    Tensor::zeros(ty.dtype(), shape).map_err(|error| error.with_kind(ErrorKind::Memory))
+}
+
+/// The bytes of the new tensors that a run of `plan` returns.
+pub(crate) fn new_result_bytes(plan: &Plan, bindings: &Bindings<'_>) -> usize {
+    let bytes =
+        |ty: &Type| ty.shape().iter().map(|dim| bindings.size(dim)).fold(ty.dtype().size(), usize::saturating_mul);
+    plan.new_result_types.iter().map(bytes).fold(0, usize::saturating_add)
+}
+
+/// The bytes that a run of `plan` needs for its intermediate values.
+pub(crate) fn working_bytes(plan: &Plan, bindings: &Bindings<'_>) -> Result<usize> {
+    let mut frame = Frame::new(plan, false);
+    frame.start_run(plan, bindings)?;
+    Ok(frame.arena_bytes().saturating_add(scan::working_bytes(plan, &frame)))
+}

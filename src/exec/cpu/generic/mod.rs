@@ -1,0 +1,18 @@
+//! The generic kernels, which take any dtype. They run every op that has no fast kernel, or whose dtype has none.
+//!
+//! Each op implements `GenericKernel` in the file for its family.
+
+mod arithmetic;
+mod dispatch;
+mod index;
+mod kernel;
+mod movement;
+mod reduce;
+mod segment;
+mod source;
+mod take;
+mod window;
+
+pub(super) use self::arithmetic::{add_to, combine_into};
+pub(super) use self::dispatch::run;
+pub(super) use self::kernel::sequence_of_row;
