@@ -6,12 +6,12 @@ use super::Model;
 use crate::error::{Result, ensure};
 use crate::exec::{Executor, NO_FEEDS, NO_FETCHES, evaluate, require_state};
 use crate::ir::ops::Fill;
-use crate::ir::{Block, Dim, Graph, Kind, Node, Op, PerValue, Program, RUN_COUNTER, Value, unify_shapes};
+use crate::ir::{Block, Dim, Graph, Kind, Node, Op, PerValue, Program, StateRole, Value, unify_shapes};
 use crate::passes::{densify, levels_of, prune, trimmed};
 use crate::tensor::Tensor;
 
 pub(super) struct Weight {
-    /// Its own name, and then any others.
+    /// The name that it is declared with, and then any labels of it, as tied weights have.
     pub(super) names: Vec<String>,
     pub(super) value: Value,
     pub(super) tensor: Tensor,
@@ -37,8 +37,8 @@ fn lengths_of<'a>(name: &'a str, ty: &'a crate::Type) -> impl Iterator<Item = (D
 }
 
 impl Dense {
-    /// If it is to be trained, it keeps all its state and the updates of that, and `training` is open. `keeps` says
-    /// which attention may stay whole.
+    /// With `is_trained`, the export can be trained further: it keeps all model state with its updates, and the
+    /// `training` flag is not fixed to false. `keeps` says which attention nodes need not be decomposed.
     pub(super) fn new(model: &Model, is_trained: bool, keeps: fn(&Node) -> bool) -> Result<Self> {
         let names = model.program.outputs();
         ensure!(!names.is_empty(), Name, "the program has no named outputs");
@@ -48,6 +48,7 @@ impl Dense {
         executor.run(&program.startup_of(|name| model.scope.find(name).is_none()), NO_FEEDS, NO_FETCHES)?;
 
         let declarations = &interface.declarations;
+        // For each level, the first input that has it and the name of its lengths.
         let mut fed = IndexMap::new();
         for (name, declared) in declarations {
             lengths_of(name, &block.types[declared.value])
@@ -60,14 +61,14 @@ impl Dense {
         let updates: Vec<_> = declarations.values().filter_map(|declared| declared.update).collect();
         let results = outputs
             .iter()
-            .map(|output| output.1)
+            .map(|&(_, value)| value)
             .chain(updates.iter().copied())
             .chain(interface.labels.values().copied());
-        let levels =
-            [fed.keys().cloned().collect::<Vec<_>>(), fetched.iter().flatten().map(|it| it.0.clone()).collect()];
+        let fed_levels: Vec<_> = fed.keys().cloned().collect();
+        let fetched_levels: Vec<_> = fetched.iter().flatten().map(|(level, _)| level.clone()).collect();
         let mut dense = densify(
             &Block { results: results.collect(), ..block.clone() },
-            [&levels[0], &levels[1]],
+            [&fed_levels, &fetched_levels],
             keeps,
             &evaluate,
         )?;
@@ -93,7 +94,8 @@ impl Dense {
             .rev()
             .for_each(|(name, &value)| exported.names[value] = Some(name.clone()));
 
-        let (mut updates, (own, lengths)) = (updates.into_iter(), dense.params.split_at(declarations.len()));
+        let mut updates = updates.into_iter();
+        let (own, lengths) = dense.params.split_at(declarations.len());
         for ((name, declared), &value) in declarations.iter().zip(own) {
             let update = declared.update.and_then(|_| updates.next());
             if declared.kind == Kind::Input {
@@ -101,10 +103,11 @@ impl Dense {
                 exported.inputs.extend(
                     [(name.clone(), value)].into_iter().chain(lengths.map(|((_, name), &value)| (name.clone(), value))),
                 );
-            } else if name != RUN_COUNTER {
+            } else if declared.kind.role() != Some(StateRole::RunCounter) {
                 let tensor = executor.scope().get(name)?.clone();
                 require_state(name, &block.types[declared.value], &tensor, false)?;
-                let aliases = interface.labels.iter().filter(|label| *label.1 == declared.value).map(|label| label.0);
+                let aliases =
+                    interface.labels.iter().filter(|&(_, &named)| named == declared.value).map(|(label, _)| label);
                 let aliases = aliases.filter(|alias| !names.contains(&alias.as_str()));
                 let is_trained = matches!(declared.kind, Kind::Parameter(_)).then(|| !interface.frozen.contains(name));
                 exported.weights.push(Weight {
@@ -118,29 +121,38 @@ impl Dense {
         }
         let mut taken = IndexSet::new();
         for name in
-            exported.inputs.iter().map(|input| &input.0).chain(exported.weights.iter().map(|weight| &weight.names[0]))
+            exported.inputs.iter().map(|(name, _)| name).chain(exported.weights.iter().map(|weight| &weight.names[0]))
         {
             ensure!(taken.insert(name), Name, "the name `{name}` is needed for the lengths of an input");
         }
         dense.results = exported
             .outputs
             .iter()
-            .map(|output| output.1)
+            .map(|&(_, value)| value)
             .chain(exported.weights.iter().filter_map(|weight| weight.update))
             .collect();
         Ok(Self { block: prune(&dense), ..exported })
     }
 }
 
-/// An input that nothing at all reads stays, as it is part of an imported model's signature.
+/// The part of a program that is exported. An input that nothing at all reads stays, as it is part of an imported
+/// model's signature.
 fn needed(program: &Program, outputs: &[&str], is_trained: bool) -> Result<Graph> {
-    // Gradients that are outputs must stay.
-    let is_trained = is_trained && !outputs.iter().any(|name| name.contains('@'));
+    // Removing the optimizer would remove an output that is a gradient or its state.
+    let interface = &program.graph.interface;
+    let exports_training = outputs.iter().any(|name| interface.is_gradient(name) || interface.is_training_state(name));
+    let is_trained = is_trained && !exports_training;
     let program = if is_trained { program.without_optimizer()? } else { program.for_evaluation() };
-    let (graph, used) = (Graph::clone(&program.graph), program.graph.block.used());
+    let graph = Graph::clone(&program.graph);
+    let used = graph.block.used();
     let mut roots = outputs.iter().map(|&name| graph.interface.value(name.into())).collect::<Result<Vec<_>>>()?;
-    for (_, declared) in graph.interface.declarations.iter().filter(|(name, _)| *name != RUN_COUNTER) {
-        if if declared.kind == Kind::Input { !used[declared.value] } else { is_trained } {
+    for declared in graph.interface.declarations.values() {
+        let is_root = match declared.kind {
+            Kind::Input => !used[declared.value],
+            Kind::State(_, StateRole::RunCounter) => false,
+            Kind::Parameter(_) | Kind::State(..) => is_trained,
+        };
+        if is_root {
             roots.extend(declared.update.into_iter().chain([declared.value]));
         }
     }
@@ -154,7 +166,8 @@ pub(super) enum Loose<'a> {
     Number(&'a Fill),
 }
 
-/// The operands of an elementwise node without their broadcasts and fills, as far as its shape still follows.
+/// The operands of an elementwise node, with each broadcast replaced by its source and each fill by its number. If
+/// implicit broadcasting would then not give the shape of the result, the first operand stays as it is.
 pub(super) fn loosened<'a>(block: &Block, producers: &PerValue<Option<&'a Node>>, node: &Node) -> Vec<Loose<'a>> {
     let loosen = |&value: &Value| match producers[value].map(|source| (&source.op, &source.operands[..])) {
         Some((Op::Fill(fill), _)) => Loose::Number(fill),

@@ -5,6 +5,7 @@
 mod build;
 mod checksum;
 mod dense;
+mod json;
 mod model;
 pub mod onnx;
 pub mod pytorch;

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{checksum, rill};
+use super::checksum;
+use super::rill::{self, VERSION};
 use crate::data::files::safetensors::{self, Layout};
 use crate::data::files::whole;
 use crate::data::{Position, Reader};
@@ -12,14 +13,12 @@ use crate::exec::{Scope, require_state};
 use crate::ir::{Declaration, Graph, Init, Kind, Program, ReaderBinding, Type};
 use crate::origin::Origin;
 
-/// The newest version of the format, which is the one written.
-const VERSION: u64 = 1;
-
 const RESERVED: &str = "rillgraph.";
 const VERSION_KEY: &str = "rillgraph.version";
 const READERS_KEY: &str = "rillgraph.readers";
 const PROGRAM_KEY: &str = "rillgraph.program";
 
+/// The name of a reader's first input, under which its position is saved.
 fn key_of(reader: &Reader) -> &str {
     reader.feeder().inputs().next().map_or("", |(name, _)| name)
 }
@@ -65,12 +64,12 @@ impl Model {
             scope.iter().filter(|(name, _)| is_state(name)).map(|(name, tensor)| (name, tensor.clone())).collect();
         let interface = &program.graph.interface;
         let first_input =
-            |supply: &ReaderBinding| interface.declarations.get_index(supply.inputs[0]).map(|it| it.0.clone());
+            |reader: &ReaderBinding| interface.declarations.get_index(reader.inputs[0]).map(|(name, _)| name.clone());
         let positions =
-            interface.readers.iter().filter_map(|supply| Some((first_input(supply)?, supply.source.position())));
+            interface.readers.iter().filter_map(|reader| Some((first_input(reader)?, reader.source.position())));
         let mut graph = Graph::clone(&program.graph);
         for (name, declared) in &mut graph.interface.declarations {
-            if let (Kind::Parameter(Init::Value(first)) | Kind::State(Init::Value(first)), Some(now)) =
+            if let (Kind::Parameter(Init::Value(first)) | Kind::State(Init::Value(first), _), Some(now)) =
                 (&mut declared.kind, scope.find(name))
                 && Type::of(first) == Type::of(now)
             {
@@ -85,7 +84,7 @@ impl Model {
         }
     }
 
-    /// For an imported program, whose initializers are its weights.
+    /// The model of an imported program. Its initializers are its weights, so they fill the scope.
     pub(super) fn with_initial_values(program: Program) -> Self {
         let declarations = program.graph.interface.declarations.iter();
         let value = |(name, declared): (_, &Declaration)| {
@@ -102,7 +101,8 @@ impl Model {
     /// Moves a reader, made in the same way as the saved one, to where that was, and has it feed the program.
     #[track_caller]
     pub fn resume(&mut self, reader: &Reader) -> Result<()> {
-        let (key, known) = (key_of(reader), self.positions.keys().map(String::as_str));
+        let key = key_of(reader);
+        let known = self.positions.keys().map(String::as_str);
         let position = *self
             .positions
             .get(key)
@@ -157,7 +157,8 @@ impl Model {
             return Err(error!(Config, "the metadata key `{key}` is reserved"));
         }
         let mut tensors = self.scope.clone();
-        let (program, version) = (rill::write(&self.program.graph, &mut tensors)?, VERSION.to_string());
+        let program = rill::write(&self.program.graph, &mut tensors)?;
+        let version = VERSION.to_string();
         let mut metadata = vec![(checksum::KEY, "00000000"), (VERSION_KEY, &*version), (PROGRAM_KEY, &*program)];
         let positions: BTreeMap<_, _> = self.positions.iter().map(|(key, it)| (key, [it.pass, it.batches])).collect();
         let positions = serde_json::json!(positions).to_string();

@@ -23,11 +23,14 @@ pub fn load_tensors(path: impl AsRef<Path>) -> Result<Scope> {
 
 /// Like [`load_tensors`], from the contents of a file.
 pub fn tensors_from_bytes(bytes: &[u8]) -> Result<Scope> {
-    read(bytes, |_| true)
+    read(bytes, &|_| true)
 }
 
-/// A `.rill` file has a checksum too. Another tool that writes it anew may move that, which voids it.
-fn read(bytes: &[u8], wanted: impl Fn(&str) -> bool) -> Result<Scope> {
+/// Reads the `wanted` tensors of a file in either format.
+///
+/// The checksum of a `.rill` file is verified too, but only if it is still at its fixed offset. If another tool has
+/// rewritten the file and moved it, it no longer describes the bytes.
+fn read(bytes: &[u8], wanted: &dyn Fn(&str) -> bool) -> Result<Scope> {
     if matches!(bytes, [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..]) && bytes.get(safetensors::PREFIX) != Some(&b'{')
     {
         let mut archive = npz::Archive::new(std::io::Cursor::new(bytes))?;
@@ -39,11 +42,8 @@ fn read(bytes: &[u8], wanted: impl Fn(&str) -> bool) -> Result<Scope> {
             .collect();
     }
     let tensors = safetensors::read(bytes, wanted)?;
-    if safetensors::header(bytes)?
-        .0
-        .get(checksum::KEY)
-        .is_some_and(|digits| bytes.get(checksum::DIGITS) == Some(digits.as_bytes()))
-    {
+    let (metadata, _) = safetensors::header(bytes)?;
+    if metadata.get(checksum::KEY).is_some_and(|digits| bytes.get(checksum::DIGITS) == Some(digits.as_bytes())) {
         checksum::verify(bytes)?;
     }
     Ok(Scope::from_iter(tensors))
@@ -52,23 +52,22 @@ fn read(bytes: &[u8], wanted: impl Fn(&str) -> bool) -> Result<Scope> {
 /// Reads the state of `program` from a safetensors or `.npz` file, by name.
 ///
 /// Each parameter must be there, in its shape. Other state, such as running statistics, is read if it is
-/// there. Tensors that the program lacks are left out, and so is the state of optimizers and random draws,
-/// whose names have an `@`. Floats are converted to the declared dtype.
+/// there. Tensors that the program lacks are left out, and so is the state of optimizers and random draws.
+/// Floats are converted to the declared dtype.
 pub fn load_weights(path: impl AsRef<Path>, program: &Program) -> Result<Scope> {
     whole::read(path.as_ref(), |bytes| {
-        let (graph, mut scope) = (&program.graph, Scope::new());
-        let is_weight = |name: &str| match graph.interface.declarations.get(name).map(|declared| &declared.kind) {
-            Some(Kind::State(_)) => !name.contains('@'),
-            kind => kind.is_some(),
-        };
-        let tensors = read(bytes, is_weight)?;
+        let graph = &program.graph;
+        let mut scope = Scope::new();
+        let is_weight =
+            |name: &str| graph.interface.declarations.contains_key(name) && !graph.interface.is_training_state(name);
+        let tensors = read(bytes, &is_weight)?;
         for (name, declared) in &graph.interface.declarations {
             let tensor = match (&declared.kind, tensors.find(name)) {
                 (Kind::Parameter(_), None) => {
                     let names = safetensors::names(bytes);
                     return Err(Error::unknown_name("stored value", name, names.iter().map(String::as_str)));
                 }
-                (Kind::Parameter(_) | Kind::State(_), Some(tensor)) => tensor,
+                (Kind::Parameter(_) | Kind::State(..), Some(tensor)) => tensor,
                 _ => continue,
             };
             let ty = &graph.block.types[declared.value];

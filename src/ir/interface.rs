@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::{Atom, Block, Dim, Init, PerValue, Type, Value};
+use super::{Atom, Block, Dim, GRADIENT_SUFFIX, Init, PerValue, StateRole, Type, Value};
 use crate::error::{Error, Result, ensure, error};
 use crate::origin::Origin;
 use crate::tensor::Source;
@@ -55,7 +55,7 @@ impl From<Handle> for Key<'_> {
 pub(crate) struct Declaration {
     pub(crate) value: Value,
     pub(crate) kind: Kind,
-    /// What a run leaves in the state, if it changes it.
+    /// The value that replaces the state after a run, if the program assigns one.
     pub(crate) update: Option<Value>,
     pub(crate) origin: Origin,
 }
@@ -65,7 +65,8 @@ pub(crate) enum Kind {
     Input,
     /// State that gets a gradient.
     Parameter(Init),
-    State(Init),
+    /// State that gets no gradient.
+    State(Init, StateRole),
 }
 
 impl Kind {
@@ -73,7 +74,7 @@ impl Kind {
         match self {
             Kind::Input => "input",
             Kind::Parameter(_) => "parameter",
-            Kind::State(_) => "state",
+            Kind::State(..) => "state",
         }
     }
 
@@ -90,24 +91,34 @@ impl Kind {
     pub(crate) fn init(&self) -> Option<&Init> {
         match self {
             Kind::Input => None,
-            Kind::Parameter(init) | Kind::State(init) => Some(init),
+            Kind::Parameter(init) | Kind::State(init, _) => Some(init),
+        }
+    }
+
+    /// The role of state. Inputs and parameters have none.
+    pub(crate) fn role(&self) -> Option<StateRole> {
+        match self {
+            Kind::Input | Kind::Parameter(_) => None,
+            Kind::State(_, role) => Some(*role),
         }
     }
 }
 
-/// The names of a program. They label values, and are never edges.
+/// The names of a program. They only label values: nodes refer to their operands by number, never by name.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Interface {
     /// In the order of the block's parameters.
     pub(crate) declarations: IndexMap<String, Declaration>,
     pub(crate) labels: IndexMap<String, Value>,
+    /// The labels that are gradients, each with the name of the value that it is the gradient of.
+    pub(super) gradients: IndexMap<String, String>,
     pub(super) handles: IndexMap<Handle, Value>,
     /// Each value that was ever assigned, with the position of its state.
     pub(super) assigned: IndexMap<Value, usize>,
     /// How many automatic names each stem has had.
     pub(crate) counters: IndexMap<String, usize>,
-    /// The symbols and levels that inputs bind, as they are first written as a level, and those that
-    /// nodes define.
+    /// The symbols and levels that inputs bind or nodes define, by name. A name that is used both as a plain symbol
+    /// and as a level maps to the level.
     pub(super) sizes: IndexMap<Arc<str>, Dim>,
     pub(crate) seed: u64,
     pub(crate) readers: Vec<ReaderBinding>,
@@ -152,7 +163,8 @@ impl Interface {
         std::mem::replace(count, count.wrapping_add(1))
     }
 
-    /// Replaces the counters, but for those of sizes and draws, and returns the old ones.
+    /// Replaces the counters of layer names, and returns the old counters. Those that number computed sizes and
+    /// random draws go on counting.
     pub(super) fn swap_layer_counts(&mut self, mut counters: IndexMap<String, usize>) -> IndexMap<String, usize> {
         let own = self.counters.iter().filter(|(stem, _)| stem.starts_with(Atom::COMPUTED));
         counters.extend(own.map(|(stem, &count)| (stem.clone(), count)));
@@ -178,6 +190,7 @@ impl Interface {
         self.declarations.retain(|_, declared| kept[declared.value]);
         self.frozen.retain(|name| self.declarations.contains_key(name));
         self.labels.retain(|_, value| kept[*value]);
+        self.gradients.retain(|label, _| self.labels.contains_key(label));
         self.handles.retain(|_, value| kept[*value]);
         self.declarations.values_mut().for_each(|declared| _ = declared.update.take_if(|update| !kept[*update]));
         self.outputs.retain(|name| self.labels.contains_key(name) || self.declarations.contains_key(name));
@@ -191,6 +204,42 @@ impl Interface {
         ensure!(!name.is_empty(), Name, "a name cannot be empty");
         ensure!(!self.contains(name), Name, "the name `{name}` is already taken");
         Ok(())
+    }
+
+    /// Names a value. `gradient_of` is the name of the value that it is the gradient of, if it is a gradient.
+    pub(crate) fn add_label(&mut self, label: &str, value: Value, gradient_of: Option<&str>) -> Result<()> {
+        self.require_free(label)?;
+        self.labels.insert(label.to_owned(), value);
+        self.set_gradient_of(label, gradient_of);
+        Ok(())
+    }
+
+    pub(crate) fn set_gradient_of(&mut self, label: &str, target: Option<&str>) {
+        match target {
+            Some(target) => self.gradients.insert(label.to_owned(), target.to_owned()),
+            None => self.gradients.swap_remove(label),
+        };
+    }
+
+    /// The name of the value that `label` is the gradient of, if it is a gradient.
+    pub(crate) fn gradient_of(&self, label: &str) -> Option<&str> {
+        self.gradients.get(label).map(String::as_str)
+    }
+
+    pub(crate) fn is_gradient(&self, label: &str) -> bool {
+        self.gradient_of(label).is_some()
+    }
+
+    /// Forgets the labels of all gradients.
+    pub(crate) fn remove_gradients(&mut self) {
+        let gradients = std::mem::take(&mut self.gradients);
+        self.labels.retain(|label, _| !gradients.contains_key(label));
+    }
+
+    /// Whether `name` is state that is no part of the model: that of an optimizer, or the run counter.
+    pub(crate) fn is_training_state(&self, name: &str) -> bool {
+        let role = self.declarations.get(name).and_then(|declared| declared.kind.role());
+        matches!(role, Some(StateRole::Optimizer | StateRole::RunCounter))
     }
 
     fn by_handle(&self, handle: Handle) -> Result<Value> {
@@ -216,7 +265,7 @@ impl Interface {
     fn unknown(&self, name: &str) -> Error {
         let known = self.declarations.keys().chain(self.labels.keys());
         let error = Error::unknown_name("value", name, known.map(String::as_str));
-        match name.strip_suffix("@GRAD").filter(|base| self.contains(base)) {
+        match name.strip_suffix(GRADIENT_SUFFIX).filter(|base| self.contains(base)) {
             Some(base) if self.is_parameter(base) => error.hint("call `append_backward` first"),
             Some(base) => error.hint(format!("ask for it with `Backward::also(\"{base}\")`")),
             None => error,
@@ -235,7 +284,7 @@ impl Interface {
         }
     }
 
-    /// Like [`position`](Self::tell), for a feed.
+    /// The position of the input or state that a feed is for, or an error that says why the key cannot be fed.
     pub(crate) fn declared(&self, key: Key<'_>) -> Result<usize> {
         self.position(key).ok_or_else(|| match key.0 {
             Target::Handle(handle) => match self.by_handle(handle) {
@@ -249,7 +298,8 @@ impl Interface {
         })
     }
 
-    /// Values are numbered as they are made, so the declarations are sorted by theirs.
+    /// The position, name and declaration of a value that is an input or state. Values are numbered as they are made,
+    /// so the declarations are sorted by value and can be searched.
     pub(crate) fn declaration_of(&self, value: Value) -> Option<(usize, &str, &Declaration)> {
         let index = self.declarations.binary_search_by_key(&value, |_, declared| declared.value).ok()?;
         self.declarations.get_index(index).map(|(name, declared)| (index, name.as_str(), declared))
@@ -262,7 +312,7 @@ impl Interface {
     }
 
     pub(crate) fn name_of(&self, value: Value) -> Option<&str> {
-        let label = || self.labels.iter().find(|label| *label.1 == value).map(|label| label.0.as_str());
+        let label = || self.labels.iter().find(|&(_, &named)| named == value).map(|(name, _)| name.as_str());
         self.declaration_of(value).map(|(_, name, _)| name).or_else(label)
     }
 

@@ -18,7 +18,7 @@ pub(super) fn quoted(name: &str) -> String {
     if plain { name.to_owned() } else { format!("{name:?}") }
 }
 
-/// What each value of a block is called; empty until it is printed, unless it has a name.
+/// The printed name of each value of a block. That of an unnamed value is empty until the value is first printed.
 pub(super) type Names = PerValue<String>;
 
 /// The first name of each named value.
@@ -33,14 +33,15 @@ pub(super) fn names(Graph { block, interface }: &Graph) -> Names {
 
 pub(super) fn program(graph: &Graph) -> String {
     let Graph { block, interface } = graph;
-    let (mut printer, mut names) = (Printer::open("program"), names(graph));
+    let mut printer = Printer::open("program");
+    let mut names = names(graph);
     for declared in interface.declarations.values() {
         let init = declared.kind.init().map(|init| format!(" = {init}")).unwrap_or_default();
         let typed = printer.define(block, &mut names, &[declared.value]);
         printer.line(format!("{} {typed}{init}", declared.kind.noun()));
     }
-    for supply in &interface.readers {
-        let inputs = supply.inputs.iter().map(|&position| &names[interface.declarations[position].value]);
+    for reader in &interface.readers {
+        let inputs = reader.inputs.iter().map(|&position| &names[interface.declarations[position].value]);
         printer.line(format!("read {}", list(inputs)));
     }
     printer.nodes(block, &mut names);
@@ -58,9 +59,10 @@ pub(super) fn program(graph: &Graph) -> String {
     printer.text
 }
 
-/// A block that passes work on. `params` names its leading parameters.
+/// The text of a bare block, such as a pass produces. `params` names its leading parameters.
 pub(crate) fn function<'a>(block: &Block, params: impl IntoIterator<Item = Option<&'a str>>) -> String {
-    let (mut printer, mut names) = (Printer::open("function"), block.table(String::new()));
+    let mut printer = Printer::open("function");
+    let mut names = block.table(String::new());
     for (&param, name) in block.params.iter().zip(params) {
         names[param] = name.map(quoted).unwrap_or_default();
     }
@@ -110,7 +112,8 @@ impl Printer {
     fn nodes(&mut self, block: &Block, names: &mut Names) {
         for node in &block.nodes {
             let results = self.define(block, names, &node.results);
-            let (name, attributes) = (node.op.name(), node.op.def().attributes());
+            let name = node.op.name();
+            let attributes = node.op.def().attributes();
             match node.op.body() {
                 Some(body) => {
                     self.line(format!("{} {{", format!("{results} = {name} {attributes}").trim_end()));
@@ -125,7 +128,8 @@ impl Printer {
         }
     }
 
-    /// A parameter that is its operand unchanged goes by the operand's name.
+    /// Prints the body of a loop or region. A parameter that is just its operand, as an invariant is, is printed
+    /// under the name of that operand.
     fn body(&mut self, node: &Node, body: &Block, outer: &Names) {
         self.depth += 1;
         let mut names = body.table(String::new());
@@ -155,9 +159,10 @@ impl Printer {
     }
 }
 
-/// What a parameter of a body is to its loop, unless it is just its operand.
+/// The keyword for the role of a body's parameter in its loop. A parameter that is just its operand has none.
 pub(super) fn keyword(op: &Op, param: usize) -> Option<&'static str> {
-    match op.ports()?.0[param] {
+    let (roles, _) = op.ports()?;
+    match roles[param] {
         _ if param == 0 && op.defines().is_some() => Some("condition"),
         Role::Step => Some("step"),
         Role::Static => Some("static"),

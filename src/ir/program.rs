@@ -9,7 +9,7 @@ use super::{Atom, Block, Declaration, Guard, Key, Kind, Type, matches_pattern, r
 use crate::error::Result;
 
 /// The contents of a program. The block's parameters are the declarations, and it has no results:
-/// each run picks its own.
+/// each run chooses its own by what it fetches.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Graph {
     pub(crate) block: Block,
@@ -31,8 +31,8 @@ impl Graph {
 
 /// A computation over named inputs and state.
 ///
-/// Ops are added inside [`guard`](Self::guard). Cloning is cheap, and the clones grow apart. The
-/// `Display` form is a stable text made for snapshot tests.
+/// Ops are added inside [`guard`](Self::guard). Cloning is cheap, and ops that are added to a clone
+/// do not affect the original. The `Display` form is a stable text made for snapshot tests.
 ///
 /// ```
 /// # use rillgraph::{Init, Program};
@@ -131,7 +131,7 @@ impl Program {
         interface
             .labels
             .iter()
-            .filter(|&(name, &value)| !used[value] && !name.contains("@GRAD"))
+            .filter(|&(name, &value)| !used[value] && !interface.is_gradient(name))
             .map(|(name, _)| name.as_str())
             .collect()
     }
@@ -148,14 +148,15 @@ impl Program {
         self.startup_of(|_| true)
     }
 
-    /// The startup program for the state whose names are `wanted`.
+    /// The startup program for only the state whose names are `wanted`.
     pub(crate) fn startup_of(&self, wanted: impl Fn(&str) -> bool) -> Program {
         let Graph { block, interface } = &*self.graph;
         let mut startup = Program::with_seed(interface.seed);
         let built = startup.guard(|g| {
             for (name, Declaration { value, kind, origin, .. }) in &interface.declarations {
                 let Some(init) = kind.init().filter(|_| wanted(name)) else { continue };
-                let (ty, key) = (&block.types[*value], Random::key(interface.seed, name));
+                let ty = &block.types[*value];
+                let key = Random::key(interface.seed, name);
                 g.at(*origin, || {
                     g.assign(g.declare(name.clone(), Ok(ty.clone()), kind.clone()), init.build(g, ty, key))
                 });
@@ -163,6 +164,12 @@ impl Program {
         });
         built.expect("initializers are checked when they are declared");
         startup
+    }
+
+    /// Whether `name` is state of an optimizer or the counter of random draws, and so no part of the model.
+    #[doc(hidden)]
+    pub fn is_training_state(&self, name: &str) -> bool {
+        self.graph.interface.is_training_state(name)
     }
 
     /// Checks the invariants of the IR. The builder keeps them, so a failure is a bug in rillgraph.

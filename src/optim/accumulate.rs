@@ -27,18 +27,21 @@ impl<O: Optimizer> Optimizer for Accumulate<O> {
             }
         });
         let Some(first) = parameters.first() else { return };
-        let (runs, counted) =
-            (first.counter("accumulate.runs", DType::I64), first.counter("accumulate.count", DType::F64));
-        let (is_last, total) = ((runs + 1.0).greater_equal(self.runs as f64), counted + count);
-        let gather = |so_far, new| g.assign(so_far, is_last.select(0.0, new));
-        gather(runs, runs + 1.0);
-        gather(counted, total);
+        let runs = first.counter("accumulate.runs", DType::I64);
+        let counted = first.counter("accumulate.count", DType::F64);
+        let is_last = (runs + 1.0).greater_equal(self.runs as f64);
+        let total = counted + count;
+        // The run that takes the step resets each sum to zero.
+        let store = |so_far, new| g.assign(so_far, is_last.select(0.0, new));
+        store(runs, runs + 1.0);
+        store(counted, total);
 
         let mean = |&parameter: &Trainable<'_, 'g>| {
-            let (so_far, [_, gradient]) = (parameter.state("accumulate.sum"), parameter.widened());
+            let so_far = parameter.state("accumulate.sum");
+            let [_, gradient] = parameter.widened();
             // The gradient of a mean over nothing may be NaN.
             let sum = so_far + count.equal(0.0).select(0.0, gradient * count.cast(gradient.dtype()));
-            gather(so_far, sum);
+            store(so_far, sum);
             (sum / total.equal(0.0).select(1.0, total).cast(sum.dtype())).cast(parameter.value.dtype())
         };
         let means: Vec<_> = parameters.iter().map(|it| Trainable { gradient: mean(it), ..*it }).collect();

@@ -47,11 +47,12 @@ impl Optimizer for Adam {
             let taken = parameter.counter("adam.step", DType::F64);
             let step = taken + 1.0;
             g.assign(taken, step);
-            // The corrections for the moments' start at zero move into two scalars, which leaves one
-            // division and one root per element.
+            // The bias corrections are folded into the rate and epsilon, which leaves one
+            // division and one square root per element.
             let [bias1, bias2] = self.betas.map(|beta| 1.0 - step.fill_like(beta).pow(step));
             let root = bias2.sqrt();
-            let (rate, epsilon) = (rate * root / bias1, epsilon * root);
+            let rate = rate * root / bias1;
+            let epsilon = epsilon * root;
 
             let [value, gradient] = parameter.widened();
             let m = parameter.running("adam.m", beta1, gradient * (1.0 - beta1));

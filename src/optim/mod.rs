@@ -39,7 +39,7 @@ use crate::ir::{Guard, Program, matches_pattern};
 use crate::origin::Origin;
 use crate::passes::{Backward, Gradients, append_backward};
 
-/// From zero up.
+/// The valid range of an option that may be any finite number from zero up.
 const NOT_NEGATIVE: Range<f64> = 0.0..f64::INFINITY;
 
 /// A rule for updating parameters. To write one, implement [`update`](Self::update).
@@ -54,7 +54,9 @@ pub trait Optimizer {
     where
         Self: Sized,
     {
-        let (mut trained, backward, origin) = (program.clone(), loss.into(), Origin::caller());
+        let origin = Origin::caller();
+        let backward = loss.into();
+        let mut trained = program.clone();
         let gradients = append_backward(&mut trained, backward.clone())?;
         let unreached: BTreeSet<&str> = gradients.unreached().iter().map(String::as_str).collect();
         let reached = program.trainable().filter(|name| !unreached.contains(name));

@@ -35,7 +35,7 @@ impl From<f64> for Schedule {
     }
 }
 
-/// A rate as a value like `t`.
+/// Checks that a rate is valid, and makes it a value of the same type as `t`.
 fn checked(t: Var<'_>, rate: f64) -> Var<'_> {
     require_option(t.guard(), "the learning rate", rate, NOT_NEGATIVE);
     t.fill_like(rate)
@@ -94,7 +94,8 @@ impl Schedule {
         t.guard().here(|| (self.rule)(t.cast(DType::F64)).cast(DType::F64).reshaped(&[]))
     }
 
-    /// The rate of this run, named in a new scope for `kind`. Unless it is constant, steps are counted.
+    /// The rate of this run, under a name such as `adam_0.rate`, where `kind` is `adam`. Unless the rate is constant,
+    /// this also declares the state that counts the steps.
     pub(super) fn begin<'g>(&self, g: &'g Guard, kind: &str, parameters: &[Trainable<'_, 'g>]) -> Var<'g> {
         let mut taken = g.fill(Type::scalar(DType::I64), 0.0);
         if let Some(first) = parameters.first().filter(|_| !self.is_constant) {

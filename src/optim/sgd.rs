@@ -8,23 +8,23 @@ use crate::ir::Guard;
 pub struct Sgd {
     rate: Schedule,
     momentum: f64,
-    looks_ahead: bool,
+    is_nesterov: bool,
 }
 
 impl Sgd {
     /// Steps at this learning rate.
     pub fn new(rate: impl Into<Schedule>) -> Self {
-        Self { rate: rate.into(), momentum: 0.0, looks_ahead: false }
+        Self { rate: rate.into(), momentum: 0.0, is_nesterov: false }
     }
 
     /// Follows `velocity = momentum * velocity + gradient`, the state `W@sgd.velocity`.
     pub fn momentum(self, momentum: f64) -> Self {
-        Self { momentum, looks_ahead: false, ..self }
+        Self { momentum, is_nesterov: false, ..self }
     }
 
     /// Like [`momentum`](Self::momentum), but follows `gradient + momentum * velocity`, after Nesterov.
     pub fn nesterov(self, momentum: f64) -> Self {
-        Self { momentum, looks_ahead: true, ..self }
+        Self { momentum, is_nesterov: true, ..self }
     }
 }
 
@@ -36,7 +36,7 @@ impl Optimizer for Sgd {
             let [value, mut direction] = parameter.widened();
             if self.momentum > 0.0 {
                 let velocity = parameter.running("sgd.velocity", self.momentum, direction);
-                direction = if self.looks_ahead { direction + velocity * self.momentum } else { velocity };
+                direction = if self.is_nesterov { direction + velocity * self.momentum } else { velocity };
             }
             parameter.set(value - direction * rate.cast(value.dtype()));
         }

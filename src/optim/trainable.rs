@@ -2,7 +2,7 @@
 
 use crate::error::error;
 use crate::ir::ops::{Binary, ScatterAdd};
-use crate::ir::{Init, Op, Type, Var};
+use crate::ir::{Op, Type, Var};
 use crate::tensor::DType;
 
 /// A parameter to update. If it is [sparse](crate::Backward::sparse), all values here are only the rows
@@ -15,8 +15,17 @@ pub struct Trainable<'a, 'g> {
     pub value: Var<'g>,
     /// The gradient to follow.
     pub gradient: Var<'g>,
-    /// If it is sparse, the whole table and the distinct ids.
-    pub(super) rows: Option<[Var<'g>; 2]>,
+    /// Which rows the values stand for, if it is sparse.
+    pub(super) rows: Option<SparseRows<'g>>,
+}
+
+/// The rows of a sparse parameter that a run looks up.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct SparseRows<'g> {
+    /// The whole parameter.
+    table: Var<'g>,
+    /// The distinct indices of the rows.
+    ids: Var<'g>,
 }
 
 impl<'a, 'g> Trainable<'a, 'g> {
@@ -28,15 +37,15 @@ impl<'a, 'g> Trainable<'a, 'g> {
     /// zero, is at least f32, and is a target for [`assign`](crate::Guard::assign).
     #[track_caller]
     pub fn state(&self, suffix: &str) -> Var<'g> {
-        let ty = self.rows.map_or(self.value, |[table, _]| table).ty();
+        let ty = self.rows.map_or(self.value, |rows| rows.table).ty();
         let name = format!("{}@{suffix}", self.name);
-        let state = self.value.guard().state(&name, ty.with_dtype(ty.dtype().widened()), Init::Zeros);
-        self.rows.map_or(state, |[_, ids]| state.gather(ids))
+        let state = self.value.guard().optimizer_state(&name, ty.with_dtype(ty.dtype().widened()));
+        self.rows.map_or(state, |rows| state.gather(rows.ids))
     }
 
-    /// Declares scalar state that is named likewise.
+    /// Declares scalar state named `{name}@{suffix}`, which starts at zero.
     pub(super) fn counter(&self, suffix: &str, dtype: DType) -> Var<'g> {
-        self.value.guard().state(&format!("{}@{suffix}", self.name), Type::scalar(dtype), Init::Zeros)
+        self.value.guard().optimizer_state(&format!("{}@{suffix}", self.name), Type::scalar(dtype))
     }
 
     /// The value and the gradient in the dtype of the state.
@@ -49,7 +58,7 @@ impl<'a, 'g> Trainable<'a, 'g> {
         self.value.guard().assign(self.value, value.cast(self.value.dtype()));
     }
 
-    /// Updates new state to `old * keep + term`, and gives that.
+    /// Declares state for a running sum or mean, assigns it `old * keep + term`, and returns that new value.
     pub(super) fn running(&self, suffix: &str, keep: f64, term: Var<'g>) -> Var<'g> {
         let old = self.state(suffix);
         let new = old * keep + term;
@@ -57,10 +66,14 @@ impl<'a, 'g> Trainable<'a, 'g> {
         new
     }
 
-    /// Only the rows that the lookups behind the gradient have touched.
+    /// Restricts the parameter to the rows that the run looks up. Its gradient must be a sum of `scatter_add`s, one
+    /// for each lookup, whose indices and updates are taken apart here.
     pub(super) fn sparse(self) -> Self {
-        let (g, ty) = (self.value.guard(), self.value.ty());
-        let (mut pending, mut terms, mut ids) = (vec![self.gradient], Vec::new(), Vec::new());
+        let g = self.value.guard();
+        let ty = self.value.ty();
+        let mut pending = vec![self.gradient];
+        let mut terms = Vec::new();
+        let mut ids = Vec::new();
         while let Some(gradient) = pending.pop() {
             match gradient.producer() {
                 Some((Op::Binary(Binary::Add), parts)) => pending.extend(parts.into_iter().rev()),
@@ -79,8 +92,8 @@ impl<'a, 'g> Trainable<'a, 'g> {
                 }
             }
         }
-        let [ids, places] = g.concat(0, ids).unique();
-        let gradient = g.concat(0, terms).apply_with(ScatterAdd { rows: ids.dim(0) }, places);
-        Self { value: self.value.gather(ids), gradient, rows: Some([self.value, ids]), ..self }
+        let [ids, positions] = g.concat(0, ids).unique();
+        let gradient = g.concat(0, terms).apply_with(ScatterAdd { rows: ids.dim(0) }, positions);
+        Self { value: self.value.gather(ids), gradient, rows: Some(SparseRows { table: self.value, ids }), ..self }
     }
 }

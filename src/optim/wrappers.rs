@@ -1,4 +1,4 @@
-//! Optimizers that change or share out the gradients, and leave the step to others.
+//! Optimizers that change the gradients or divide the parameters into groups, and leave the step to another optimizer.
 
 use super::{NOT_NEGATIVE, Optimizer, Trainable, require_option};
 use crate::ir::{Guard, matches_pattern, require_match};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::prune::prune_to;
 use crate::error::Result;
-use crate::ir::{Graph, Key, Kind, PerValue, Program, RUN_COUNTER, Value};
+use crate::ir::{Graph, Key, Kind, PerValue, Program, StateRole, Value};
 
 impl Program {
     /// A copy [for evaluation](Self::for_evaluation) with only the ops, inputs and state that these values
@@ -22,24 +22,24 @@ impl Program {
     pub fn without_optimizer(&self) -> Result<Program> {
         let mut graph = Graph::clone(&self.graph);
         let Graph { block, interface } = &mut graph;
+        // Marks the optimizer's state, the gradients, and all that is computed from them.
         let mut is_training = block.table(false);
-        let declared = interface.declarations.iter().map(|(name, declared)| (name, declared.value));
-        declared
-            .filter(|(name, _)| name.contains('@') && *name != RUN_COUNTER)
-            .for_each(|(_, value)| is_training[value] = true);
-        // A gradient may be a value that the model itself uses.
-        let own = interface.labels.iter().filter(|(name, _)| !name.contains("@GRAD")).map(|(_, &value)| value);
-        let (is_forward, is_gradient) = (block.ancestors(own), |name: &String| name.contains("@GRAD"));
-        interface
-            .labels
-            .iter()
-            .filter(|(name, _)| is_gradient(name))
-            .for_each(|(_, &value)| is_training[value] = !is_forward[value]);
+        for declared in interface.declarations.values() {
+            is_training[declared.value] = declared.kind.role() == Some(StateRole::Optimizer);
+        }
+        // A gradient may be a value that the model itself uses, and then it stays.
+        let own = interface.labels.iter().filter(|(name, _)| !interface.is_gradient(name)).map(|(_, &value)| value);
+        let is_forward = block.ancestors(own);
+        for (name, &value) in &interface.labels {
+            if interface.is_gradient(name) {
+                is_training[value] = !is_forward[value];
+            }
+        }
         for node in &block.nodes {
             let any = node.operands.iter().any(|&operand| is_training[operand]);
             node.results.iter().for_each(|&result| is_training[result] |= any);
         }
-        interface.labels.retain(|name, _| !is_gradient(name));
+        interface.remove_gradients();
         for declared in interface.declarations.values_mut() {
             declared.update.take_if(|update| is_training[*update] || matches!(declared.kind, Kind::Parameter(_)));
         }
@@ -50,7 +50,7 @@ impl Program {
     }
 }
 
-/// Keeps `roots` and what they need, with its names. Any other update is dropped.
+/// Keeps only `roots` and the values that they need. Names and state updates that refer to any other value are dropped.
 pub(crate) fn trimmed(Graph { block, mut interface }: Graph, roots: Vec<Value>) -> Result<Graph> {
     let mut block = prune_to(&block, roots);
     let mut kept = block.used();
@@ -58,12 +58,12 @@ pub(crate) fn trimmed(Graph { block, mut interface }: Graph, roots: Vec<Value>) 
 
     // An input may be needed for its sizes alone.
     let inputs = interface.declarations.values().filter(|it| it.kind == Kind::Input).map(|it| it.value);
-    let binder = |kept: &PerValue<bool>| {
+    let input_for_unbound_size = |kept: &PerValue<bool>| {
         let given = inputs.clone().filter(|&input| kept[input]).map(|input| &block.types[input]);
         let size = Graph::unbound_size(&block, given)?;
         inputs.clone().find(|&input| block.types[input].binds(&size))
     };
-    while let Some(input) = binder(&kept) {
+    while let Some(input) = input_for_unbound_size(&kept) {
         kept[input] = true;
     }
     block.params.retain(|&param| kept[param]);

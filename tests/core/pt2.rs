@@ -3,10 +3,11 @@
 use std::io::{Cursor, Read, Write};
 use std::path::{Path, PathBuf};
 
-use rillgraph::formats::{Model, pytorch};
+use rillgraph::formats::{Model, load_weights, pytorch};
 use rillgraph::{DType, ErrorKind, Executor, Tensor};
 use serde_json::Value as Json;
 
+use crate::saving::saved_program;
 use crate::support::{build, floats, json_list, json_sizes, numbers, run_all};
 
 pub(crate) fn fixture(name: &str) -> PathBuf {
@@ -118,16 +119,98 @@ fn edited(name: &str, mut edit: impl FnMut(&mut String, &mut Vec<u8>)) -> Vec<u8
     new.finish().unwrap().into_inner()
 }
 
-/// The error for `mlp.pt2` with these changes to its text and to the names of its entries.
-fn refusal(changes: &[(&str, &str)]) -> rillgraph::Error {
+/// Imports an archive with these changes to its JSON, which has no spaces, and to the names of its entries.
+fn import_changed(archive: &str, changes: &[(&str, &str)]) -> rillgraph::Result<Model> {
     let changed = |text: &str| changes.iter().fold(text.to_owned(), |text, (old, new)| text.replace(old, new));
-    let bytes = edited("mlp.pt2", |name, bytes| {
+    let bytes = edited(archive, |name, bytes| {
         if name.ends_with(".json") {
             *bytes = changed(&serde_json::from_slice::<Json>(bytes).unwrap().to_string()).into_bytes();
         }
         *name = changed(name);
     });
-    pytorch::from_bytes(&bytes).unwrap_err()
+    pytorch::from_bytes(&bytes)
+}
+
+fn refusal(changes: &[(&str, &str)]) -> rillgraph::Error {
+    import_changed("mlp.pt2", changes).unwrap_err()
+}
+
+#[test]
+fn an_error_names_the_field_that_is_wrong_or_missing() {
+    for (old, new, expected) in [
+        (r#""target":"#, r#""aim":"#, "`graph_module.graph.nodes[0]`: `target` is missing"),
+        (r#""parameter_name":"#, r#""name":"#, "input_specs[0].parameter`: `parameter_name` is missing"),
+        (r#""use_pickle":false"#, r#""use_pickle":0"#, ".use_pickle`: expected a boolean, not 0"),
+        (r#""strides":[{"as_int":1}]"#, r#""strides":[{"as_int":"1"}]"#, ".strides[0].as_int`: expected i64"),
+    ] {
+        let error = refusal(&[(old, new)]);
+        assert_eq!(error.kind(), ErrorKind::Format);
+        assert!(error.to_string().contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn unknown_fields_are_ignored_and_unknown_variants_are_refused_by_name() {
+    let newer = import_changed("mlp.pt2", &[(r#""target":"#, r#""novelty":[{}],"target":"#), ("\"kind\":", "\"k\":")]);
+    assert_eq!(newer.unwrap().program.to_string(), pytorch::load(fixture("mlp.pt2")).unwrap().program.to_string());
+    for (old, new, expected) in [
+        (r#""arg":{"as_int":"#, r#""arg":{"as_operator":"#, "an argument of the form `as_operator`"),
+        (r#"{"user_input":"#, r#"{"token":"#, "an input of the kind `token`"),
+        (r#"{"user_output":"#, r#"{"loss_output":"#, "an output of the kind `loss_output`"),
+    ] {
+        let error = refusal(&[(old, new)]);
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        assert!(error.to_string().contains(expected), "{error}");
+    }
+}
+
+/// The forms of argument that the fixtures lack, each in an archive of one node.
+#[test]
+fn rare_forms_of_arguments_are_read() {
+    let x = r#"{"as_tensor":{"name":"x"}}"#;
+    let meta = r#"{"dtype":7,"sizes":[{"as_expr":{"expr_str":"Symbol('s0')","hint":null}}],"requires_grad":false,
+        "strides":[{"as_int":1}],"storage_offset":{"as_int":0},"layout":7}"#;
+    let run = |operator: &str, argument: &str, value: &str| {
+        let program = format!(
+            r#"{{"schema_version":{{"major":8}},"range_constraints":{{"s0":{{"min_val":null,"max_val":1e30}}}},
+            "graph_module":{{"graph":{{"inputs":[{x}],"outputs":[],"tensor_values":{{"x":{meta},"y":{meta}}},
+                "nodes":[{{"target":"torch.ops.aten.{operator}","outputs":[{{"as_tensor":{{"name":"y"}}}}],
+                    "inputs":[{{"name":"self","arg":{x}}},{{"name":"{argument}","arg":{value}}}]}}]}},
+            "signature":{{"input_specs":[{{"user_input":{{"arg":{x}}}}},{{"constant_input":{{"name":"c"}}}}],
+                "output_specs":[{{"user_output":{{"arg":{{"as_tensor":{{"name":"y"}}}}}}}}]}}}}}}"#
+        );
+        let bytes = edited("mlp.pt2", |name, bytes| {
+            if name.ends_with("models/model.json") {
+                *bytes = program.clone().into_bytes();
+            }
+        });
+        let program = pytorch::from_bytes(&bytes).unwrap().program;
+        let [y] = Executor::new().run(&program, [("x", &floats([1], [3.0]))], ["y"]).unwrap();
+        numbers(&y)[0]
+    };
+    let times = |value| run("mul.Tensor", "other", value);
+    assert_eq!(times(r#"{"as_float":"-Infinity"}"#), f64::NEG_INFINITY);
+    assert!(times(r#"{"as_float":"NaN"}"#).is_nan());
+    assert_eq!(times(r#"{"as_float":2}"#), 6.0);
+    assert_eq!(times(r#"{"as_sym_float":{"as_float":0.5}}"#), 1.5);
+    assert_eq!(times(r#"{"as_sym_bool":{"as_bool":true}}"#), 3.0);
+    assert_eq!(times(&format!(r#"{{"as_optional_tensor":{x}}}"#)), 9.0);
+    assert_eq!(run("repeat.default", "repeats", r#"{"as_sym_ints":[{"as_int":2}]}"#), 3.0);
+}
+
+#[test]
+fn an_at_sign_in_an_imported_name_means_nothing() {
+    let changes = [(".weight\"", ".weight@1\""), (".running_mean\"", ".running@mean\""), ("\"relu\"", "\"relu@GRAD\"")];
+    let imported = import_changed("cnn_bn.pt2", &changes).unwrap();
+    let saved = saved_program(&imported);
+    assert!(saved.contains(r#""role":"model""#) && saved.ends_with(r#""gradient_of":[["relu@GRAD",null]]}"#));
+
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    imported.save(&path).unwrap();
+    for model in [&imported, &Model::load(&path).unwrap()] {
+        assert_eq!(model.program.without_optimizer().unwrap().to_string(), imported.program.to_string());
+        assert_eq!(load_weights(&path, &model.program).unwrap().iter().len(), imported.scope.iter().len());
+    }
 }
 
 #[test]

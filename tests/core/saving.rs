@@ -7,6 +7,7 @@ use rillgraph::formats::{Model, load_tensors, load_weights, save_tensors};
 use rillgraph::nn::{BatchNorm, Embedding, Recurrent, TransformerLayer, fc, softmax_cross_entropy};
 use rillgraph::optim::{Adam, AdamW, Optimizer, Schedule};
 use rillgraph::{Backward, DType, ErrorKind, Executor, Init, Program, Scope, Tensor};
+use serde_json::json;
 
 use crate::ops::{OPS, program_of};
 use crate::support::{assert_close, build, differentiated, ids, numbers, ragged, random, tensor_mismatch, vector};
@@ -246,6 +247,120 @@ fn results_of(model: Model) -> Scope {
         .zip(results.map(|result| result.reshape(result.shape()).unwrap()))
         .chain([("loss", loss)])
         .collect()
+}
+
+#[test]
+fn the_file_of_version_1_is_saved_with_the_same_bytes() {
+    let bytes = std::fs::read(FROZEN).unwrap();
+    assert!(Model::from_bytes(&bytes).unwrap().to_bytes().unwrap() == bytes);
+}
+
+/// A program with the ops, sizes and scalars that are rare or absent in the frozen file, as release 0.1 writes it.
+const RARE_FORMS: &str = concat!(
+    r#"{"block":{"params":[["f32",["n","m"]],["f32",[{"levels":["seqs",["words"]]}]],["f32",[2]]],"nodes":["#,
+    r#"{"type":["f64",[2,2]],"value":"-inf","op":"fill","operands":[]},"#,
+    r#"{"op":"orthonormalize","operands":[3]},"#,
+    r#"{"type":["complex64",[]],"value":["1.0","-0.5"],"op":"fill","operands":[]},"#,
+    r#"{"type":["i64",[]],"value":-3,"op":"fill","operands":[]},"#,
+    r#"{"type":["u64",[]],"value":18446744073709551615,"op":"fill","operands":[]},"#,
+    r#"{"size":{"min":[3,"n"]},"dtype":"i64","op":"size","operands":[]},"#,
+    r#"{"size":{"quotient":["n",2]},"dtype":"i64","op":"size","operands":[]},"#,
+    r#"{"size":{"broadcast":["m","n"]},"dtype":"i64","op":"size","operands":[]},"#,
+    r#"{"size":{"longest":{"levels":["seqs",["words"]]}},"dtype":"i64","op":"size","operands":[]},"#,
+    r#"{"size":{"sum":[[-1,[]],[2,["m","n"]]]},"dtype":"i64","op":"size","operands":[]}"#,
+    r#"],"results":[]},"declarations":[{"name":"x","kind":"input"},{"name":"y","kind":"input"},"#,
+    r#"{"name":"s","kind":"state","init":{"uniform":["-1.0","1e-7"]}}],"#,
+    r#""labels":[["q",4]],"counters":[["fc",1]],"outputs":["q"],"frozen":[],"seed":7,"embedded":[]}"#,
+);
+
+/// A file with this program and no tensors.
+fn file_of(program: &str) -> Vec<u8> {
+    let metadata = json!({ "rillgraph.checksum": "00000000", "rillgraph.version": "1", "rillgraph.program": program });
+    let header = json!({ "__metadata__": metadata }).to_string();
+    let mut file = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
+    let digits = 8 + header.find("00000000").unwrap();
+    let checksum = crc32fast::hash(&[&file[..digits], &file[digits + 8..]].concat());
+    file[digits..digits + 8].copy_from_slice(format!("{checksum:08x}").as_bytes());
+    file
+}
+
+/// The JSON text that the program of a model is saved as.
+pub(crate) fn saved_program(model: &Model) -> String {
+    let (_, header) = safetensors::SafeTensors::read_metadata(&model.to_bytes().unwrap()).unwrap();
+    header.metadata().as_ref().unwrap()["rillgraph.program"].clone()
+}
+
+#[test]
+fn rare_forms_are_saved_with_the_same_text() {
+    assert_eq!(saved_program(&Model::from_bytes(&file_of(RARE_FORMS)).unwrap()), RARE_FORMS);
+}
+
+#[test]
+fn an_error_names_the_field_that_is_wrong_or_missing() {
+    for (old, new, expected) in [
+        (r#""seed":7,"#, "", "`seed` is missing"),
+        (r#""seed":7"#, r#""seed":"7""#, r#"`seed`: expected u64, not "7""#),
+        (r#""value":-3,"#, "", "`block.nodes[3]`: `value` is missing"),
+        (r#""value":"-inf""#, r#""value":"low""#, "`block.nodes[0]`: `value`: expected a float as text"),
+        (r#""operands":[3]"#, r#""operands":[-3]"#, "`block.nodes[1]`: `operands[0]`: expected usize, not -3"),
+        (r#"[3,"n"]"#, "[3,true]", "`block.nodes[5]`: `size.min[1]`: invalid type: boolean `true`, expected a size"),
+        (r#""kind":"state""#, r#""kind":"cache""#, "`declarations[2].kind`: unknown variant `cache`"),
+        (r#""init":"#, r#""first":"#, "`s`: `init` is missing"),
+        (r#"["q",4]"#, r#"["q",4,5]"#, "`labels[0]`: expected a tuple of size 2"),
+        ("complex64", "complex65", "`type`: `complex65` is not a dtype"),
+        ("orthonormalize", "invert", r#"`op`: expected a known op, not "invert""#),
+    ] {
+        let error = Model::from_bytes(&file_of(&RARE_FORMS.replace(old, new))).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Format);
+        assert!(error.to_string().starts_with(&format!("the program is not valid: {expected}")), "{error}");
+    }
+}
+
+#[test]
+fn names_give_roles_to_the_state_and_gradients_of_a_user() {
+    let program = build(|g| {
+        let w = g.parameter("w", [], Init::Zeros);
+        let runs = g.state("runs", [], Init::Zeros);
+        let velocity = g.state("w@velocity", [], Init::Zeros);
+        (w * w).named("loss");
+        let step = velocity * 0.9 + (w * 2.0).named("w@GRAD");
+        g.assign(runs, runs + 1.0);
+        g.assign(velocity, step);
+        g.assign(w, w - step);
+    });
+    let loaded = reloaded(&program, &Scope::new());
+    let text = saved_program(&loaded);
+    assert!(!text.contains("role") && !text.contains("gradient_of"), "{text}");
+    for program in [&program, &loaded.program] {
+        let text = program.without_optimizer().unwrap().to_string();
+        assert!(!text.contains('@') && !text.contains("assign w") && text.contains("assign runs"), "{text}");
+    }
+}
+
+#[test]
+fn an_at_sign_in_a_scope_does_not_make_a_layer_part_of_the_optimizer() {
+    let forward = build(|g| {
+        let x = g.input("x", "f32[n, 2]").dropout(0.5);
+        g.name_scope("v@2", || BatchNorm::new().apply(fc(x, 2))).sum().named("loss");
+    });
+    let mut program = forward.clone();
+    Adam::new(0.1).minimize(&mut program, "loss").unwrap();
+    let mut executor = Executor::new();
+    executor.run(&program, [("x", &random(0, [3, 2]))], ["loss"]).unwrap();
+    let model = reloaded(&program, executor.scope());
+    assert_eq!(saved_program(&model).matches(r#""role":"model""#).count(), 2);
+    // Of the optimizer, only the label of its constant rate stays.
+    let text = model.program.without_optimizer().unwrap().to_string();
+    assert_eq!(text.replace("  adam_0.rate: f64[] = fill 0.1\n", ""), forward.to_string());
+
+    // The weights are four parameters and two running statistics, without Adam's state or the run counter.
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    model.save(&path).unwrap();
+    let weights = load_weights(&path, &model.program).unwrap();
+    assert_eq!(weights.iter().len(), 6);
+    for (name, _) in model.scope.iter() {
+        assert_eq!(model.program.is_training_state(name), weights.get(name).is_err(), "{name}");
+    }
 }
 
 #[test]

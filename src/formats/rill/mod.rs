@@ -1,131 +1,211 @@
-//! The JSON form of a program. Its words are spelled out here, so renaming anything in the IR leaves
-//! saved files alone. Only elementwise ops go by their printed names, which last too.
-//! `docs/compatibility.md` describes it.
+//! The JSON form of a program.
 //!
-//! The values of a block are numbered from its parameters on. Only their types are stored; all others are
-//! inferred again, which also checks them.
+//! A program is converted to the plain structs of [`schema`], which serde writes and reads. They spell out their own
+//! words, so renaming anything in the IR leaves saved files alone. Only elementwise ops go by the names in the IR's
+//! text, which are stable too.
 
+mod convert;
 mod ops;
-mod wire;
+mod schema;
 
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
-use self::wire::{Reader, Wire, Writer, field};
+use self::convert::{Reader, Saved, Writer, load_field, set_of};
+pub(super) use self::schema::VERSION;
+use super::json::{SchemaError, typed};
 use crate::error::{Result, ensure, error};
 use crate::exec::Scope;
-use crate::ir::{Block, Declaration, Graph, Init, Interface, Kind, Op, PerValue, Type, Value};
+use crate::ir::{Block, Declaration, Graph, Interface, Kind, Op, PerValue, StateRole, Value, Values, implied_gradient};
 use crate::origin::Origin;
 
 /// The text of a program. The tensors in it are added to `tensors`.
-pub(super) fn write(Graph { block, interface }: &Graph, tensors: &mut Scope) -> Result<String> {
-    let (cx, numbers) = (&mut Writer::new(interface, tensors), numbers(block));
-    let declaration = |(name, declared): (&String, &Declaration)| {
-        let kind = match declared.kind {
-            Kind::Input => "input",
-            Kind::Parameter(_) => "parameter",
-            Kind::State(_) => "state",
-        };
-        let mut entry = json!({ "name": name, "kind": kind });
-        declared.kind.init().into_iter().for_each(|init| entry["init"] = init.write(cx));
-        declared.update.into_iter().for_each(|update| entry["update"] = numbers[update].into());
-        entry
-    };
-    let declarations: Vec<_> = interface.declarations.iter().map(declaration).collect();
-    let labels: Vec<_> = interface.labels.iter().map(|(name, &value)| json!([name, numbers[value]])).collect();
-    let program = json!({
-        "block": block.write(cx),
-        "declarations": declarations,
-        "labels": labels,
-        "counters": interface.counters.iter().collect::<Vec<_>>(),
-        "outputs": interface.outputs,
-        "frozen": interface.frozen,
-        "seed": interface.seed,
-        "embedded": cx.embedded,
-    });
-    let text = program.to_string();
-    // The parser limits how deep JSON nests.
-    serde_json::from_str::<Json>(&text)
-        .map(|_| text)
-        .map_err(|_| error!(Format, "the program nests too deeply to be saved"))
+pub(super) fn write(graph: &Graph, tensors: &mut Scope) -> Result<String> {
+    let text = serde_json::to_string(&save_program(graph, tensors)).expect("the schema is plain data");
+    // The parser limits how deep JSON nests, and a file that it would refuse must not be written.
+    ensure!(serde_json::from_str::<Json>(&text).is_ok(), Format, "the program nests too deeply to be saved");
+    Ok(text)
 }
 
 /// The program of a text. The tensors that belong to it alone are taken out of `tensors`.
 pub(super) fn read(text: &str, tensors: &mut Scope, origin: Origin) -> Result<Graph> {
     let json: Json = serde_json::from_str(text).map_err(|why| error!(Format, "{why}"))?;
-    let cx = &Reader { tensors, origin };
-    let (block, mut interface): (Block, _) = (field(&json, "block", cx)?, Interface::default());
-    let values: Vec<_> = values(&block).collect();
-
-    let declarations: Vec<Json> = field(&json, "declarations", cx)?;
-    ensure!(declarations.len() == block.params.len(), Format, "each parameter of the block needs one declaration");
-    for (entry, &value) in declarations.iter().zip(&block.params) {
-        let (name, init): (String, _) = (field(entry, "name", cx)?, || field::<Init>(entry, "init", cx));
-        let kind = match field::<String>(entry, "kind", cx)?.as_str() {
-            "input" => Kind::Input,
-            "parameter" => Kind::Parameter(init()?),
-            "state" => Kind::State(init()?),
-            other => return Err(error!(Format, "`{other}` is no kind of declaration")),
-        };
-        interface.require_free(&name)?;
-        kind.check(&block.types[value])?;
-        let update = entry.get("update").map(|number| numbered(&values, usize::read(number, cx)?)).transpose()?;
-        ensure!(update.is_none() || kind != Kind::Input, Format, "the input `{name}` is updated");
-        interface.declarations.insert(name, Declaration { value, kind, update, origin });
+    let saved: schema::Program = typed(&json).map_err(SchemaError::into_error)?;
+    drop(json);
+    let graph = load_program(&saved, &Reader { tensors, origin })?;
+    for name in &saved.embedded {
+        tensors.remove(name);
     }
-    for (name, number) in field::<Vec<(String, usize)>>(&json, "labels", cx)? {
-        interface.require_free(&name)?;
-        interface.labels.insert(name, numbered(&values, number)?);
-    }
-    interface.counters = field::<Vec<(String, usize)>>(&json, "counters", cx)?.into_iter().collect();
-    interface.seed = field(&json, "seed", cx)?;
-    (interface.outputs, interface.frozen) = (field(&json, "outputs", cx)?, field(&json, "frozen", cx)?);
-    interface.outputs.iter().try_for_each(|name| interface.value(name.into()).map(drop))?;
-    interface.reindex(&block)?;
-    field::<Vec<String>>(&json, "embedded", cx)?.iter().for_each(|name| _ = tensors.remove(name));
-    let graph = Graph { block, interface };
-    crate::ir::verify_graph(&graph).map(|()| graph)
+    Ok(graph)
 }
 
+fn save_program(Graph { block, interface }: &Graph, tensors: &mut Scope) -> schema::Program {
+    let mut cx = Writer { interface, tensors, embedded: Vec::new() };
+    let numbers = numbers(block);
+    // Constants are numbered as they are met, so the order matters: the initializers come before the block.
+    let mut declarations = Vec::new();
+    for (name, declared) in &interface.declarations {
+        declarations.push(save_declaration(name, declared, &numbers, &mut cx));
+    }
+    let block = block.save(&mut cx);
+
+    let mut labels = Vec::new();
+    let mut gradient_of = Vec::new();
+    for (label, &value) in &interface.labels {
+        labels.push((label.clone(), numbers[value]));
+        let target = interface.gradient_of(label);
+        if target != implied_gradient(label) {
+            gradient_of.push((label.clone(), target.map(str::to_owned)));
+        }
+    }
+    schema::Program {
+        block,
+        declarations,
+        labels,
+        counters: interface.counters.iter().map(|(stem, &count)| (stem.clone(), count)).collect(),
+        outputs: interface.outputs.clone(),
+        frozen: interface.frozen.iter().cloned().collect(),
+        seed: interface.seed,
+        embedded: cx.embedded,
+        gradient_of,
+    }
+}
+
+fn load_program(saved: &schema::Program, cx: &Reader<'_>) -> Result<Graph> {
+    let block = Block::load(&saved.block, cx)?;
+    let values: Vec<_> = values(&block).collect();
+    let mut interface = Interface::default();
+
+    ensure!(
+        saved.declarations.len() == block.params.len(),
+        Format,
+        "each parameter of the block needs one declaration"
+    );
+    for (declared, &value) in saved.declarations.iter().zip(&block.params) {
+        let name = &declared.name;
+        interface.require_free(name)?;
+        let kind = load_kind(declared, cx).map_err(|error| error.context(format_args!("`{name}`")))?;
+        kind.check(&block.types[value])?;
+        let update = declared.update.map(|number| numbered(&values, number)).transpose()?;
+        ensure!(update.is_none() || kind != Kind::Input, Format, "the input `{name}` is updated");
+        interface.declarations.insert(name.clone(), Declaration { value, kind, update, origin: cx.origin });
+    }
+    for (label, number) in &saved.labels {
+        interface.add_label(label, numbered(&values, *number)?, implied_gradient(label))?;
+    }
+    for (label, target) in &saved.gradient_of {
+        ensure!(interface.labels.contains_key(label), Format, "`gradient_of` lists `{label}`, which is no label");
+        interface.set_gradient_of(label, target.as_deref());
+    }
+    for (stem, count) in &saved.counters {
+        interface.counters.insert(stem.clone(), *count);
+    }
+    for name in &saved.outputs {
+        interface.value(name.into())?;
+    }
+    interface.outputs = saved.outputs.clone();
+    interface.frozen = set_of(&saved.frozen);
+    interface.seed = saved.seed;
+    interface.reindex(&block)?;
+    let graph = Graph { block, interface };
+    crate::ir::verify_graph(&graph)?;
+    Ok(graph)
+}
+
+fn save_declaration(
+    name: &str,
+    declared: &Declaration,
+    numbers: &PerValue<usize>,
+    cx: &mut Writer<'_>,
+) -> schema::Declaration {
+    let kind = match declared.kind {
+        Kind::Input => schema::Kind::Input,
+        Kind::Parameter(_) => schema::Kind::Parameter,
+        Kind::State(..) => schema::Kind::State,
+    };
+    let role = declared.kind.role().filter(|&role| role != StateRole::implied_by(name)).map(|role| match role {
+        StateRole::Model => schema::StateRole::Model,
+        StateRole::Optimizer => schema::StateRole::Optimizer,
+        StateRole::RunCounter => schema::StateRole::RunCounter,
+    });
+    schema::Declaration {
+        name: name.to_owned(),
+        kind,
+        init: declared.kind.init().map(|init| init.save(cx)),
+        update: declared.update.map(|update| numbers[update]),
+        role,
+    }
+}
+
+fn load_kind(declared: &schema::Declaration, cx: &Reader<'_>) -> Result<Kind> {
+    let init = || load_field("init", declared.init.as_ref().ok_or_else(|| error!(Format, "`init` is missing"))?, cx);
+    let role = match declared.role {
+        None => StateRole::implied_by(&declared.name),
+        Some(schema::StateRole::Model) => StateRole::Model,
+        Some(schema::StateRole::Optimizer) => StateRole::Optimizer,
+        Some(schema::StateRole::RunCounter) => StateRole::RunCounter,
+    };
+    Ok(match declared.kind {
+        schema::Kind::Input => Kind::Input,
+        schema::Kind::Parameter => Kind::Parameter(init()?),
+        schema::Kind::State => Kind::State(init()?, role),
+    })
+}
+
+/// The values of a block in the order in which the file numbers them.
 fn values(block: &Block) -> impl Iterator<Item = Value> {
     block.params.iter().chain(block.nodes.iter().flat_map(|node| &node.results)).copied()
 }
 
 fn numbers(block: &Block) -> PerValue<usize> {
     let mut numbers = block.table(0);
-    values(block).enumerate().for_each(|(number, value)| numbers[value] = number);
+    for (number, value) in values(block).enumerate() {
+        numbers[value] = number;
+    }
     numbers
 }
 
+/// The value with this number, among those that are defined so far.
 fn numbered(values: &[Value], number: usize) -> Result<Value> {
     values.get(number).copied().ok_or_else(|| error!(Format, "value {number} is used before it is defined"))
 }
 
-impl Wire for Block {
-    fn write(&self, cx: &mut Writer<'_>) -> Json {
+fn all_numbered(values: &[Value], numbers: &[usize]) -> Result<Values> {
+    let mut found = Values::new();
+    for &number in numbers {
+        found.push(numbered(values, number)?);
+    }
+    Ok(found)
+}
+
+impl Saved for Block {
+    type Schema = schema::Block;
+
+    fn save(&self, cx: &mut Writer<'_>) -> schema::Block {
         let numbers = numbers(self);
-        let list = |values: &[Value]| values.iter().map(|&value| numbers[value]).collect::<Json>();
-        let params: Json = self.params.iter().map(|&param| self.types[param].write(cx)).collect();
-        let nodes = self.nodes.iter().map(|node| {
-            let mut entry = node.op.write(cx);
-            entry["operands"] = list(&node.operands);
-            entry
-        });
-        json!({ "params": params, "nodes": nodes.collect::<Json>(), "results": list(&self.results) })
+        let list = |values: &[Value]| values.iter().map(|&value| numbers[value]).collect();
+        let mut saved = schema::Block { params: Vec::new(), nodes: Vec::new(), results: list(&self.results) };
+        for &param in &self.params {
+            saved.params.push(self.types[param].save(cx));
+        }
+        for node in &self.nodes {
+            saved.nodes.push(schema::Node { op: node.op.save(cx), operands: list(&node.operands) });
+        }
+        saved
     }
 
-    fn read(json: &Json, cx: &Reader<'_>) -> Result<Self> {
+    fn load(saved: &schema::Block, cx: &Reader<'_>) -> Result<Self> {
         let mut block = Block::default();
-        let mut values: Vec<_> =
-            field::<Vec<Type>>(json, "params", cx)?.into_iter().map(|ty| block.add_param(ty)).collect();
-        let list = |values: &[Value], json: &Json, key| -> Result<Vec<Value>> {
-            field::<Vec<usize>>(json, key, cx)?.into_iter().map(|number| numbered(values, number)).collect()
-        };
-        for entry in json["nodes"].as_array().ok_or_else(|| error!(Format, "a block has no list of nodes"))? {
-            let (op, operands) = (Op::read(entry, cx)?, list(&values, entry, "operands")?);
-            let name = op.name();
-            values.extend(block.add_inferred(op, operands.into(), cx.origin).map_err(|error| error.context(name))?);
+        let mut values = Vec::new();
+        for ty in &saved.params {
+            values.push(block.add_param(load_field("params", ty, cx)?));
         }
-        block.results = list(&values, json, "results")?;
+        for node in &saved.nodes {
+            let op = Op::load(&node.op, cx)?;
+            let name = op.name();
+            let operands = all_numbered(&values, &node.operands)?;
+            values.extend(block.add_inferred(op, operands, cx.origin).map_err(|error| error.context(name))?);
+        }
+        block.results = all_numbered(&values, &saved.results)?.to_vec();
         Ok(block)
     }
 }

@@ -1,88 +1,140 @@
-//! The JSON form of each op: its attributes, and its name as `op`.
+//! How each op is saved. A new primitive op needs a row in the last table here, and nothing else in this folder.
+//!
+//! Each table declares plain types of the [schema](super::schema), and their conversions from and to the IR types of
+//! the same names. Left of each `=` stands a word of the file format, which must never change. Right of it stands the
+//! IR's name for the same thing, which may.
 
-use serde_json::{Value as Json, json};
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
 
-use super::wire::{Reader, Wire, Writer, field, unexpected};
-use crate::error::Result;
-use crate::ir::Op;
-use crate::ir::ops::*;
+use super::convert::{Reader, Saved, Writer, load_field};
+use super::schema::{Block, DType, Dim, Scalar, TensorName, Type, Yield};
+use crate::error::{Result, error};
+use crate::formats::json::{SchemaError, typed};
+use crate::ir::ops as ir;
 
-/// Enums that are saved as one of some words.
+/// Declares enums whose variants are saved as their names in lower case.
 macro_rules! words {
-    ($($type:ident { $($word:literal => [$($value:tt)+]),+ $(,)? })+) => {$(
-        impl Wire for $type {
-            fn write(&self, _: &mut Writer<'_>) -> Json {
-                match self { $($type::$($value)+ => $word.into(),)+ }
+    ($($type:ident { $($word:ident = [$($variant:tt)+]),+ $(,)? })+) => {$(
+        #[derive(Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        pub(super) enum $type {
+            $($word,)+
+        }
+
+        impl Saved for ir::$type {
+            type Schema = $type;
+
+            fn save(&self, _: &mut Writer<'_>) -> $type {
+                match self { $(Self::$($variant)+ => $type::$word,)+ }
             }
 
-            fn read(json: &Json, _: &Reader<'_>) -> Result<Self> {
-                match json.as_str() {
-                    $(Some($word) => Ok($type::$($value)+),)+
-                    _ => Err(unexpected(concat!("one of", $(" ", $word),+), json)),
-                }
+            fn load(saved: &$type, _: &Reader<'_>) -> Result<Self> {
+                Ok(match saved { $($type::$word => Self::$($variant)+,)+ })
             }
         }
     )+};
 }
 
 words! {
-    Reduction { "sum" => [Sum], "max" => [Max] }
-    Pooling { "sum" => [Sum], "max" => [Max], "first" => [First], "last" => [Last] }
-    Distribution { "keys" => [Keys], "uniform" => [Uniform], "normal" => [Normal] }
-    Measure { "sequences" => [Sequences], "unique" => [Unique], "count" => [Count] }
-    Factor { "input" => [Input], "weight" => [Weight], "output" => [Output] }
-    Role { "step" => [Step], "static" => [Static], "carry" => [Carry], "invariant" => [Invariant] }
+    Reduction { Sum = [Sum], Max = [Max] }
+    Pooling { Sum = [Sum], Max = [Max], First = [First], Last = [Last] }
+    Distribution { Keys = [Keys], Uniform = [Uniform], Normal = [Normal] }
+    Measure { Sequences = [Sequences], Unique = [Unique], Count = [Count] }
+    Factor { Input = [Input], Weight = [Weight], Output = [Output] }
+    Role { Step = [Step], Static = [Static], Carry = [Carry], Invariant = [Invariant] }
     Control {
-        "while" => [While],
-        "when" => [When],
-        "forward" => [Counted { reverse: false }],
-        "reverse" => [Counted { reverse: true }],
+        While = [While],
+        When = [When],
+        Forward = [Counted { reverse: false }],
+        Reverse = [Counted { reverse: true }],
     }
 }
 
-/// Structs that are saved as objects, with a key for each field. A field after a semicolon is set only by passes.
+/// Declares structs from fields of the form `key: SchemaType = ir_field`. An IR field after a semicolon is not saved,
+/// since only passes set it.
 macro_rules! records {
-    ($($type:ident { $($key:literal => $field:tt),* $(; $unsaved:ident)? })+) => {$(
-        impl Wire for $type {
-            fn write(&self, _cx: &mut Writer<'_>) -> Json {
-                json!({ $($key: self.$field.write(_cx)),* })
+    ($($type:ident { $($key:ident: $schema:ty = $field:tt),* $(; $unsaved:ident)? })+) => {$(
+        #[derive(Serialize, Deserialize)]
+        pub(super) struct $type {
+            $($key: $schema,)*
+        }
+
+        impl Saved for ir::$type {
+            type Schema = $type;
+
+            fn save(&self, _cx: &mut Writer<'_>) -> $type {
+                $type { $($key: self.$field.save(_cx),)* }
             }
 
-            fn read(_json: &Json, _cx: &Reader<'_>) -> Result<Self> {
-                Ok(Self { $($field: field(_json, $key, _cx)?,)* $($unsaved: Default::default())? })
+            fn load(_saved: &$type, _cx: &Reader<'_>) -> Result<Self> {
+                Ok(Self {
+                    $($field: load_field(stringify!($key), &_saved.$key, _cx)?,)*
+                    $($unsaved: Default::default())?
+                })
             }
         }
     )+};
 }
 
 records! {
-    WindowAxis { "size" => size, "stride" => stride, "dilation" => dilation, "padding" => padding }
-    Span { "level" => level, "reverse" => reverse, "step_levels" => step_levels }
-    Rounds { "control" => control, "count" => count, "locals" => locals }
+    WindowAxis { size: usize = size, stride: usize = stride, dilation: usize = dilation, padding: [usize; 2] = padding }
+    Span { level: Dim = level, reverse: bool = reverse, step_levels: Vec<String> = step_levels }
+    Rounds { control: Control = control, count: Dim = count, locals: Vec<String> = locals }
 }
 
-/// The ops that are records. Those of the elementwise tables go by the names that the IR's text has.
+/// Declares [`Op`] from rows of a saved name and a record. The match on the IR's ops has no wildcard, so an op that is
+/// neither in a row nor listed as internal fails to compile. The row then serves for both writing and reading.
 macro_rules! ops {
-    ($($name:literal $op:ident $fields:tt)+) => {
+    (internal: $($internal:ident),+; $($name:literal $op:ident $fields:tt)+) => {
         records! { $($op $fields)+ }
 
-        impl Wire for Op {
-            fn write(&self, cx: &mut Writer<'_>) -> Json {
-                let (name, mut json) = match self {
-                    $(Op::$op(op) => ($name, op.write(cx)),)+
-                    Op::Unary(_) | Op::Binary(_) | Op::Compare(_) => (self.name(), json!({})),
-                    Op::Fused(_) | Op::Pack(_) | Op::Im2col(_) | Op::Col2im(_) | Op::Convolve(_) | Op::Depthwise(_) | Op::NanCheck(_) | Op::Collective(_) => {
-                        unreachable!("only the compiler makes {}", self.name())
-                    }
-                };
-                json["op"] = name.into();
-                json
+        /// An op with its attributes. It serializes as the attributes alone.
+        #[derive(Serialize)]
+        #[serde(untagged)]
+        pub(super) enum Op {
+            $($op($op),)+
+            /// An op without attributes from the IR's elementwise tables, under the name that the IR's text has.
+            Elementwise {
+                #[serde(skip)]
+                name: String,
+            },
+        }
+
+        impl Op {
+            pub(super) fn name(&self) -> &str {
+                match self {
+                    $(Op::$op(_) => $name,)+
+                    Op::Elementwise { name } => name,
+                }
             }
 
-            fn read(json: &Json, cx: &Reader<'_>) -> Result<Self> {
-                match json["op"].as_str().unwrap_or_default() {
-                    $($name => $op::read(json, cx).map(Op::from),)+
-                    name => elementwise(name).ok_or_else(|| unexpected("a known op", &json["op"])),
+            /// Reads the op called `name` from the object that has its attributes.
+            pub(super) fn from_attributes(name: String, attributes: &Json) -> Result<Self, SchemaError> {
+                match name.as_str() {
+                    $($name => Ok(Op::$op(typed(attributes)?)),)+
+                    _ => Ok(Op::Elementwise { name }),
+                }
+            }
+        }
+
+        impl Saved for ir::Op {
+            type Schema = Op;
+
+            fn save(&self, cx: &mut Writer<'_>) -> Op {
+                match self {
+                    $(Self::$op(op) => Op::$op(ir::$op::save(op, cx)),)+
+                    Self::Unary(_) | Self::Binary(_) | Self::Compare(_) => {
+                        Op::Elementwise { name: self.name().to_owned() }
+                    }
+                    $(Self::$internal(_))|+ => unreachable!("only the compiler makes {}", self.name()),
+                }
+            }
+
+            fn load(saved: &Op, cx: &Reader<'_>) -> Result<Self> {
+                match saved {
+                    $(Op::$op(op) => Ok(ir::$op::load(op, cx)?.into()),)+
+                    Op::Elementwise { name } => elementwise(name),
                 }
             }
         }
@@ -90,82 +142,93 @@ macro_rules! ops {
 }
 
 ops! {
-    "constant" Constant { "tensor" => 0 }
-    "fill" Fill { "type" => ty, "value" => value }
-    "size" Size { "size" => dim, "dtype" => dtype }
-    "lengths" Lengths { "level" => level, "dtype" => dtype }
-    "iota" Iota { "size" => size, "restarts" => restarts }
+    internal: Fused, Pack, Im2col, Col2im, Convolve, Depthwise, NanCheck, Collective;
+
+    "constant" Constant { tensor: TensorName = 0 }
+    "fill" Fill { r#type: Type = ty, value: Scalar = value }
+    "size" Size { size: Dim = dim, dtype: DType = dtype }
+    "lengths" Lengths { level: Dim = level, dtype: DType = dtype }
+    "iota" Iota { size: Dim = size, restarts: bool = restarts }
     "training" Training {}
-    "random" Random { "distribution" => distribution, "each" => each }
-    "sizing" Sizing { "measure" => measure, "size" => size }
+    "random" Random { distribution: Distribution = distribution, each: Type = each }
+    "sizing" Sizing { measure: Measure = measure, size: Dim = size }
     "select" Select {}
-    "cast" Cast { "dtype" => 0 }
+    "cast" Cast { dtype: DType = 0 }
     "stop_gradient" StopGradient {}
-    "reshape" Reshape { "shape" => shape }
-    "conform" Conform { "shape" => shape, "reason" => reason }
-    "broadcast" Broadcast { "shape" => shape }
-    "sum_to" SumTo { "shape" => shape }
-    "transpose" Transpose { "order" => order }
-    "slice" Slice { "axis" => axis, "bounds" => bounds }
-    "concat" Concat { "axis" => axis }
+    "reshape" Reshape { shape: Vec<Dim> = shape }
+    "conform" Conform { shape: Vec<Dim> = shape, reason: String = reason }
+    "broadcast" Broadcast { shape: Vec<Dim> = shape }
+    "sum_to" SumTo { shape: Vec<Dim> = shape }
+    "transpose" Transpose { order: Vec<usize> = order }
+    "slice" Slice { axis: usize = axis, bounds: [Dim; 2] = bounds }
+    "concat" Concat { axis: usize = axis }
     "gather" Gather {}
-    "scatter_add" ScatterAdd { "rows" => rows }
+    "scatter_add" ScatterAdd { rows: Dim = rows }
     "scatter" Scatter {}
-    "one_hot" OneHot { "classes" => classes }
-    "take" Take { "depths" => depths, "checked" => is_checked }
-    "spread" Spread { "depths" => depths, "shape" => shape }
+    "one_hot" OneHot { classes: Dim = classes }
+    "take" Take { depths: [usize; 2] = depths, checked: bool = is_checked }
+    "spread" Spread { depths: [usize; 2] = depths, shape: Vec<Dim> = shape }
     "argsort" ArgSort {}
-    "reduce" Reduce { "reduction" => reduction, "axes" => axes, "keep" => keep }
-    "argmax" ArgMax { "axis" => axis }
-    "cumulative" Cumulative { "axis" => axis, "product" => multiplies, "reverse" => reverse }
-    "softmax" Softmax { "axis" => axis, "log" => log }
-    "normalize" Normalize { "axis" => axis, "epsilon" => epsilon }
+    "reduce" Reduce { reduction: Reduction = reduction, axes: Vec<usize> = axes, keep: bool = keep }
+    "argmax" ArgMax { axis: usize = axis }
+    "cumulative" Cumulative { axis: usize = axis, product: bool = multiplies, reverse: bool = reverse }
+    "softmax" Softmax { axis: usize = axis, log: bool = log }
+    "normalize" Normalize { axis: usize = axis, epsilon: Scalar = epsilon }
     "orthonormalize" Orthonormalize {}
-    "matmul" MatMul { "transpose_left" => transpose_left, "transpose_right" => right }
-    "attention" Attention { "scale" => scale, "causal" => is_causal; is_strict }
-    "attention_gradient" AttentionGrad { "of" => 0 }
-    "conv" Conv { "gives" => gives, "slides" => window_axes, "groups" => groups, "spatial" => spatial }
-    "window_pool" WindowPool { "reduction" => reduction, "slides" => window_axes, "axis" => axis }
-    "unpool" Unpool { "of" => 0 }
-    "sequence_pool" SegmentReduce { "pooling" => 0 }
-    "sequence_choice" SegmentMask { "pooling" => 0 }
-    "sequence_expand" SegmentExpand { "level" => level }
-    "scan" Scan { "span" => span, "body" => body, "roles" => roles, "yields" => yields }
-    "while" While { "rounds" => span, "body" => body, "roles" => roles, "yields" => yields }
+    "matmul" MatMul { transpose_left: bool = transpose_left, transpose_right: bool = right }
+    "attention" Attention { scale: Scalar = scale, causal: bool = is_causal; is_strict }
+    "attention_gradient" AttentionGrad { of: Attention = 0 }
+    "conv" Conv {
+        gives: Factor = gives, slides: Vec<WindowAxis> = window_axes, groups: usize = groups, spatial: Vec<Dim> = spatial
+    }
+    "window_pool" WindowPool {
+        reduction: Reduction = reduction, slides: Vec<WindowAxis> = window_axes, axis: usize = axis
+    }
+    "unpool" Unpool { of: WindowPool = 0 }
+    "sequence_pool" SegmentReduce { pooling: Pooling = 0 }
+    "sequence_choice" SegmentMask { pooling: Pooling = 0 }
+    "sequence_expand" SegmentExpand { level: Dim = level }
+    "scan" Scan { span: Span = span, body: Block = body, roles: Vec<Role> = roles, yields: Vec<Yield> = yields }
+    "while" While { rounds: Rounds = span, body: Block = body, roles: Vec<Role> = roles, yields: Vec<Yield> = yields }
 }
 
-fn elementwise(name: &str) -> Option<Op> {
-    let unary = Unary::ALL.iter().map(|&op| Op::from(op));
-    let binary = Binary::ALL.iter().map(|&op| op.into()).chain(Compare::ALL.iter().map(|&op| op.into()));
-    unary.chain(binary).find(|op| op.name() == name)
+fn elementwise(name: &str) -> Result<ir::Op> {
+    let unary = ir::Unary::ALL.iter().map(|&op| ir::Op::from(op));
+    let binary = ir::Binary::ALL.iter().map(|&op| op.into());
+    let comparisons = ir::Compare::ALL.iter().map(|&op| op.into());
+    let found = unary.chain(binary).chain(comparisons).find(|op| op.name() == name);
+    found.ok_or_else(|| error!(Format, "`op`: expected a known op, not {name:?}"))
 }
 
-/// Whether it is transposed. Only the compiler packs.
-impl Wire for RightLayout {
-    fn write(&self, _: &mut Writer<'_>) -> Json {
-        (*self == RightLayout::Transposed).into()
+/// Saved as whether the operand is transposed. Only the compiler prepacks one.
+impl Saved for ir::RightLayout {
+    type Schema = bool;
+
+    fn save(&self, _: &mut Writer<'_>) -> bool {
+        *self == Self::Transposed
     }
 
-    fn read(json: &Json, cx: &Reader<'_>) -> Result<Self> {
-        Ok(MatMul::new(false, bool::read(json, cx)?).right)
+    fn load(&is_transposed: &bool, _: &Reader<'_>) -> Result<Self> {
+        Ok(if is_transposed { Self::Transposed } else { Self::Plain })
     }
 }
 
-/// A word, or the number of a carry's operand.
-impl Wire for Yield {
-    fn write(&self, _: &mut Writer<'_>) -> Json {
+impl Saved for ir::Yield {
+    type Schema = Yield;
+
+    fn save(&self, _: &mut Writer<'_>) -> Yield {
         match *self {
-            Yield::Carry(operand) => operand.into(),
-            Yield::Stack => "stack".into(),
-            Yield::Sum => "sum".into(),
+            Self::Carry(operand) => Yield::Carry(operand),
+            Self::Stack => Yield::Stack,
+            Self::Sum => Yield::Sum,
         }
     }
 
-    fn read(json: &Json, cx: &Reader<'_>) -> Result<Self> {
-        match json.as_str() {
-            Some("stack") => Ok(Yield::Stack),
-            Some("sum") => Ok(Yield::Sum),
-            _ => usize::read(json, cx).map(Yield::Carry),
-        }
+    fn load(saved: &Yield, _: &Reader<'_>) -> Result<Self> {
+        Ok(match *saved {
+            Yield::Carry(operand) => Self::Carry(operand),
+            Yield::Stack => Self::Stack,
+            Yield::Sum => Self::Sum,
+        })
     }
 }

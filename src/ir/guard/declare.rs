@@ -6,7 +6,9 @@ use super::Guard;
 use super::builder::{FrameId, Slot};
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::{Constant, Fill, Iota};
-use crate::ir::{Declaration, Dim, Handle, Init, IntoType, Key, Kind, ReaderBinding, Type, Var};
+use crate::ir::{
+    Declaration, Dim, Handle, Init, IntoType, Key, Kind, ReaderBinding, StateRole, Type, Var, implied_gradient,
+};
 use crate::tensor::{Source, Tensor};
 use crate::unique::unique;
 
@@ -27,9 +29,20 @@ impl Guard {
     }
 
     /// Declares state that lasts from run to run but is not trained, such as a counter.
+    ///
+    /// A name with an `@`, such as `W@velocity`, marks the state of an optimizer, which
+    /// [`without_optimizer`](crate::Program::without_optimizer) removes.
     #[track_caller]
     pub fn state(&self, name: &str, ty: impl IntoType, init: Init) -> Var<'_> {
-        self.declare(self.scoped(name), ty.into_type(), Kind::State(init))
+        let name = self.scoped(name);
+        let role = StateRole::implied_by(&name);
+        self.declare(name, ty.into_type(), Kind::State(init, role))
+    }
+
+    /// Declares state of an optimizer, which starts at zero.
+    #[track_caller]
+    pub(crate) fn optimizer_state(&self, name: &str, ty: Type) -> Var<'_> {
+        self.declare(self.scoped(name), ty.into_type(), Kind::State(Init::Zeros, StateRole::Optimizer))
     }
 
     /// Like [`parameter`](Self::parameter), but gives the one of that name and type if there is one. With it,
@@ -42,20 +55,23 @@ impl Guard {
         }
     }
 
-    /// Likewise for [`state`](Self::state). Gives it as the run begins, and as it is by now.
+    /// Declares model state, unless there is some of that name and type. Returns its value at the start of the run,
+    /// and its value after any assignments so far.
     #[track_caller]
     pub(crate) fn shared_state(&self, name: &str, ty: Type, init: Init) -> [Var<'_>; 2] {
         let name = self.scoped(name);
-        [self.shared(name.clone(), ty, Kind::State(init)), self.var(&name)]
+        [self.shared(name.clone(), ty, Kind::State(init, StateRole::Model)), self.var(&name)]
     }
 
+    /// The declaration with this full name, which must have the type. It is made if it does not exist.
     #[track_caller]
     pub(super) fn shared(&self, name: String, ty: Type, kind: Kind) -> Var<'_> {
         let known = self.builder.borrow().interface.declarations.get(&name).cloned();
         match known.filter(|known| known.kind.noun() == kind.noun()).map(|known| self.top(known.value)) {
             Some(known) if known.ty() == ty => known,
             Some(known) => {
-                let (noun, found) = (kind.noun(), known.ty());
+                let noun = kind.noun();
+                let found = known.ty();
                 self.fail(error!(Type, "the {noun} `{name}` is {found}, but {ty} is needed here"))
             }
             None => self.declare(name, ty.into_type(), kind),
@@ -97,15 +113,15 @@ impl Guard {
         inputs: impl Iterator<Item = (&'a str, &'a Type)>,
     ) -> Vec<Var<'_>> {
         let mut vars = Vec::new();
-        let mut supply = ReaderBinding { source, inputs: Vec::new() };
+        let mut binding = ReaderBinding { source, inputs: Vec::new() };
         for (name, ty) in inputs {
             vars.push(self.shared(name.to_owned(), ty.clone(), Kind::Input));
-            supply.inputs.extend(self.builder.borrow().interface.declarations.get_index_of(name));
+            binding.inputs.extend(self.builder.borrow().interface.declarations.get_index_of(name));
         }
         self.attempt(|builder, _| {
             let readers = &mut builder.interface.readers;
-            readers.retain(|known| !known.inputs.iter().any(|input| supply.inputs.contains(input)));
-            readers.push(supply);
+            readers.retain(|known| !known.inputs.iter().any(|input| binding.inputs.contains(input)));
+            readers.push(binding);
             Ok(())
         });
         vars
@@ -183,14 +199,26 @@ impl Guard {
         self.here(|| self.name_scope(&name, build))
     }
 
-    /// Gives `var` a name, in the current scope.
+    /// Gives `var` a name of the user's, in the current scope. A name such as `W@GRAD` marks it as a gradient.
     #[track_caller]
     pub(crate) fn label(&self, name: &str, var: Var<'_>) {
-        let (name, Some(value)) = (self.scoped(name), self.top_value(var)) else { return };
-        self.attempt(|builder, _| {
-            builder.interface.require_free(&name)?;
-            Ok(builder.interface.labels.insert(name, value))
-        });
+        let name = self.scoped(name);
+        self.add_label(&name, var, implied_gradient(&name));
+    }
+
+    /// Gives `var` a name from an imported model, which means nothing whatever it contains.
+    #[cfg(feature = "formats")]
+    #[track_caller]
+    pub(crate) fn label_imported<'g>(&'g self, name: &str, var: Var<'g>) -> Var<'g> {
+        self.add_label(&self.scoped(name), var, None);
+        var
+    }
+
+    /// Gives `var` a full name. `gradient_of` is the name of the value that it is the gradient of, if any.
+    #[track_caller]
+    pub(crate) fn add_label(&self, name: &str, var: Var<'_>, gradient_of: Option<&str>) {
+        let Some(value) = self.top_value(var) else { return };
+        self.attempt(|builder, _| builder.interface.add_label(name, value, gradient_of));
     }
 
     #[track_caller]

@@ -9,10 +9,10 @@ use super::body::Body;
 use super::builder::{FrameId, Nature, Slot};
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::{Distribution, Fill, Iota, Random, Role, SegmentExpand, Training};
-use crate::ir::{Atom, Dim, Init, IntoType, Kind, Type, Var};
+use crate::ir::{Atom, Dim, Init, IntoType, Kind, StateRole, Type, Var};
 use crate::tensor::{DType, Scalar};
 
-/// The name of the state that counts the runs of programs that draw.
+/// The name of the state that counts the runs of a program with random draws, so that each run draws other numbers.
 pub(crate) const RUN_COUNTER: &str = "@random";
 
 /// A new key from a key and a number.
@@ -81,7 +81,8 @@ impl Guard {
     /// The key of a new draw, in this run and in this round.
     fn stream(&self) -> Var<'_> {
         let runs = self.outside(|| {
-            let runs = self.shared(RUN_COUNTER.to_owned(), Type::scalar(DType::U64), Kind::State(Init::Zeros));
+            let kind = Kind::State(Init::Zeros, StateRole::RunCounter);
+            let runs = self.shared(RUN_COUNTER.to_owned(), Type::scalar(DType::U64), kind);
             if self.latest(runs).is(runs) {
                 self.assign(runs, runs + 1.0);
             }
@@ -132,9 +133,10 @@ impl Guard {
 }
 
 impl Body<'_> {
-    /// Gives each draw of a user's scan its keys, for the steps of a level of `home`.
+    /// Binds the step inputs that the draws in this scan are waiting for. Each gets a key for every item of `level`,
+    /// computed outside the scan, in the frame `home`.
     pub(super) fn bind_keys(&self, level: &Dim, home: FrameId) {
-        let (g, frame) = (self.guard, self.frame);
+        let Body { guard: g, frame } = *self;
         let Nature::Step(waiting) = g.builder.borrow().frame(frame).nature.clone() else { return };
         waiting.into_iter().for_each(|value| self.rebind(g.wrap(Some(Slot { frame, value })), g.row_keys(level, home)));
     }

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 
 use self::pullback::pull_back;
 use crate::error::{Result, ensure, error};
-use crate::ir::{Graph, Key, Kind, Program, Value, matches_pattern, require_match};
+use crate::ir::{GRADIENT_SUFFIX, Graph, Key, Kind, Program, Value, matches_pattern, require_match};
 
 /// What to differentiate. A name or handle converts into one, as the loss.
 #[derive(Clone, Debug)]
@@ -107,13 +107,14 @@ impl Gradients {
 /// ```
 #[track_caller]
 pub fn append_backward<'a>(program: &mut Program, backward: impl Into<Backward<'a>>) -> Result<Gradients> {
-    let (backward, origin) = (backward.into(), crate::origin::Origin::caller());
+    let origin = crate::origin::Origin::caller();
+    let backward = backward.into();
     let forward = program.graph.clone();
     let Graph { block, interface } = &*forward;
-    let (output, seed, targets) =
+    let Resolved { output, seed, targets } =
         resolve(&forward, &backward).map_err(|error| error.context("append_backward").at(origin))?;
     let suffix = (1..)
-        .map(|pass| if pass == 1 { "@GRAD".to_owned() } else { format!("@GRAD{pass}") })
+        .map(|pass| if pass == 1 { GRADIENT_SUFFIX.to_owned() } else { format!("{GRADIENT_SUFFIX}{pass}") })
         .find(|suffix| targets.keys().all(|name| !interface.contains(&format!("{name}{suffix}"))))
         .expect("only finitely many names are taken");
 
@@ -129,7 +130,7 @@ pub fn append_backward<'a>(program: &mut Program, backward: impl Into<Backward<'
             for ((&name, &value), total) in targets.iter().zip(totals) {
                 gradients.unreached.extend(total.is_none().then(|| name.to_owned()));
                 let label = format!("{name}{suffix}");
-                g.label(&label, total.unwrap_or_else(|| g.top(value).fill_like(0.0)));
+                g.add_label(&label, total.unwrap_or_else(|| g.top(value).fill_like(0.0)), Some(name));
                 gradients.names.insert(name.to_owned(), label);
             }
             gradients
@@ -137,10 +138,16 @@ pub fn append_backward<'a>(program: &mut Program, backward: impl Into<Backward<'
     })
 }
 
-type Targets<'a> = IndexMap<&'a str, Value>;
+/// The values that a [`Backward`] names.
+struct Resolved<'a> {
+    output: Value,
+    /// The gradient of the output, unless that is one.
+    seed: Option<Value>,
+    /// The values whose gradients are wanted, by name.
+    targets: IndexMap<&'a str, Value>,
+}
 
-/// The output, its seed, and the values whose gradients are wanted.
-fn resolve<'a>(graph: &'a Graph, backward: &Backward<'a>) -> Result<(Value, Option<Value>, Targets<'a>)> {
+fn resolve<'a>(graph: &'a Graph, backward: &Backward<'a>) -> Result<Resolved<'a>> {
     let Graph { block, interface } = graph;
     let output = interface.value(backward.output)?;
     let seed = backward.seed.map(|seed| interface.value(seed)).transpose()?;
@@ -157,7 +164,7 @@ fn resolve<'a>(graph: &'a Graph, backward: &Backward<'a>) -> Result<(Value, Opti
         }
     }
     let parameters = interface.declarations.iter().filter(|(_, it)| matches!(it.kind, Kind::Parameter(_)));
-    let mut targets: Targets<'a> = parameters.map(|(name, it)| (name.as_str(), it.value)).collect();
+    let mut targets: IndexMap<_, _> = parameters.map(|(name, it)| (name.as_str(), it.value)).collect();
     for pattern in backward.frozen.iter().chain(&backward.sparse) {
         require_match(pattern, targets.keys().copied())?;
     }
@@ -169,5 +176,5 @@ fn resolve<'a>(graph: &'a Graph, backward: &Backward<'a>) -> Result<(Value, Opti
         ensure!(ty.dtype().is_float(), Gradient, "`{name}` is {ty}, and only floats have gradients");
         targets.insert(name, value);
     }
-    Ok((output, seed, targets))
+    Ok(Resolved { output, seed, targets })
 }

@@ -73,7 +73,7 @@ impl<'a, 'g> Importer<'a, 'g> {
                 );
                 for (name, item) in node.outputs.iter().zip(items).filter(|(name, _)| !name.is_empty()) {
                     if let (Item::Tensor(var), true) = (&item, are_named) {
-                        var.named(name);
+                        self.g.label_imported(name, *var);
                     }
                     frame.define(name, item);
                 }

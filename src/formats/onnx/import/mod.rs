@@ -150,7 +150,7 @@ impl Import {
             let var = match constants.get(name) {
                 Some(value) => {
                     ensure!(fits(&value), Feed, "the input `{name}` is {ty}, but is bound to {}", value.describe());
-                    g.constant(value).named(name)
+                    g.label_imported(name, g.constant(value))
                 }
                 None => g.declare(name.clone(), Ok(ty.clone()), Kind::Input),
             };
@@ -164,7 +164,7 @@ impl Import {
         for (name, stored) in initializers {
             let var = match constants.get(name) {
                 None if stored.dtype().is_float() => parameter(g, name, stored),
-                value => g.constant(value.unwrap_or(stored)).named(name),
+                value => g.label_imported(name, g.constant(value.unwrap_or(stored))),
             };
             if var.producer().is_none() {
                 importer.known.offer(

@@ -6,8 +6,9 @@ use serde_json::Value as Json;
 use zip::read::{ArchiveOffset, Config};
 use zip::result::ZipError;
 
-use super::meta::Meta;
+use super::schema::{ExportedProgram, PayloadConfig, TensorMeta, Versioned};
 use crate::error::{Error, Result, ensure, error};
+use crate::formats::json::{SchemaError, typed};
 use crate::limits::require_backed;
 use crate::tensor::Tensor;
 
@@ -18,24 +19,29 @@ pub(super) struct Archive<'a> {
     zip: zip::ZipArchive<Cursor<&'a [u8]>>,
     /// The folder that all entries are in.
     top: String,
+    /// The size of the file.
     len: u64,
-    /// The bytes of the tensors so far.
+    /// The bytes of all tensors that have been read, which the size of the file must justify.
     taken: u64,
-    /// That of its program.
+    /// The name of its program, which is part of the names of the entries.
     name: String,
     /// What each of the `FOLDERS` holds.
-    configs: [Json; 2],
+    configs: [PayloadConfig; 2],
 }
 
-/// Where a tensor lies. Tied weights have the same.
+/// Where a tensor is stored. Tied weights have equal places.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Place {
     pub(super) entry: String,
-    meta: Json,
+    meta: TensorMeta,
 }
 
 fn export_again(error: Error) -> Error {
     error.hint("with PyTorch 2.9 or later, call `torch.export.save(torch.export.export(module, inputs), path)`")
+}
+
+fn not_valid(entry: &str, why: &SchemaError) -> Error {
+    error!(Format, "its entry {entry:?} is not valid: {why}")
 }
 
 impl<'a> Archive<'a> {
@@ -60,62 +66,71 @@ impl<'a> Archive<'a> {
         let order = archive.entry("byteorder")?;
         ensure!(order.is_none_or(|order| order == b"little"), Unsupported, "its tensors are big-endian");
         for (index, folder) in FOLDERS.iter().enumerate() {
-            archive.configs[index] = archive.json(&format!("data/{folder}/{}_{folder}_config.json", archive.name))?;
+            let name = format!("data/{folder}/{}_{folder}_config.json", archive.name);
+            if let Some(json) = archive.json(&name)? {
+                archive.configs[index] = typed(&json).map_err(|why| not_valid(&name, &why))?;
+            }
         }
         Ok(archive)
     }
 
     fn entry(&mut self, name: &str) -> Result<Option<Vec<u8>>> {
         let damaged = |why: &dyn std::fmt::Display| error!(Format, "its entry {name:?} is damaged: {why}");
-        let (entry, mut bytes) = match self.zip.by_name(&format!("{}{name}", self.top)) {
+        let entry = match self.zip.by_name(&format!("{}{name}", self.top)) {
             Err(ZipError::FileNotFound) => return Ok(None),
-            entry => (entry.map_err(|why| damaged(&why))?, Vec::new()),
+            entry => entry.map_err(|why| damaged(&why))?,
         };
         let len = entry.size();
         require_backed(len, self.len).map_err(|error| error.context(format_args!("its entry {name:?}")))?;
+        let mut bytes = Vec::new();
         // Reading on to the end checks the checksum.
         let found = entry.take(len + 1).read_to_end(&mut bytes).map_err(|why| damaged(&why))?;
         ensure!(found as u64 == len, Format, "its entry {name:?} does not have the {len} bytes that it claims");
         Ok(Some(bytes))
     }
 
-    /// Null if there is no such entry.
-    fn json(&mut self, name: &str) -> Result<Json> {
-        let parse =
-            |bytes: Vec<u8>| serde_json::from_slice(&bytes).map_err(|why| error!(Format, "{name:?} is no JSON: {why}"));
-        self.entry(name)?.map_or(Ok(Json::Null), parse)
+    fn json(&mut self, name: &str) -> Result<Option<Json>> {
+        let Some(bytes) = self.entry(name)? else { return Ok(None) };
+        serde_json::from_slice(&bytes).map(Some).map_err(|why| error!(Format, "{name:?} is no JSON: {why}"))
     }
 
-    pub(super) fn program(&mut self) -> Result<Json> {
-        let json = self.json(&format!("models/{}.json", self.name))?;
-        match json["schema_version"]["major"].as_u64() {
-            Some(SCHEMA) => Ok(json),
-            Some(newer @ SCHEMA..) => {
+    pub(super) fn program(&mut self) -> Result<ExportedProgram> {
+        let name = format!("models/{}.json", self.name);
+        let no_program = || export_again(error!(Format, "it has no program of schema {SCHEMA}"));
+        let json = self.json(&name)?.ok_or_else(no_program)?;
+        let Versioned { schema_version } = typed(&json).map_err(|why| export_again(not_valid(&name, &why)))?;
+        match schema_version.major {
+            SCHEMA => typed(&json).map_err(|why| not_valid(&name, &why)),
+            newer @ SCHEMA.. => {
                 Err(error!(Unsupported, "it has schema {newer}, not {SCHEMA}").hint("upgrade rillgraph"))
             }
-            _ => Err(export_again(error!(Format, "it has no program of schema {SCHEMA}"))),
+            _ => Err(no_program()),
         }
     }
 
+    /// Finds a weight or constant by its name in the module.
     pub(super) fn place(&self, name: &str) -> Result<Place> {
-        let found = FOLDERS.iter().zip(&self.configs).find_map(|(folder, it)| Some((folder, it["config"].get(name)?)));
-        let (folder, entry) = found.ok_or_else(|| error!(Format, "it is not in the archive"))?;
-        if entry["use_pickle"] == true {
+        let found = FOLDERS.iter().zip(&self.configs).find_map(|(folder, it)| Some((folder, it.config.get(name)?)));
+        let (folder, payload) = found.ok_or_else(|| error!(Format, "it is not in the archive"))?;
+        if payload.use_pickle {
             let error = error!(Unsupported, "it is pickled, as a subclass of `Tensor` is");
             return Err(error.hint("make it a plain tensor, and call `torch.export.export` again"));
         }
-        let path = entry["path_name"].as_str().unwrap_or_default();
-        Ok(Place { entry: format!("data/{folder}/{path}"), meta: entry["tensor_meta"].clone() })
+        let meta = payload.tensor_meta.clone().ok_or_else(|| error!(Format, "`tensor_meta` is missing"))?;
+        Ok(Place { entry: format!("data/{folder}/{}", payload.path_name), meta })
     }
 
+    /// Copies a tensor out of its storage, into row-major order.
     pub(super) fn tensor(&mut self, place: &Place) -> Result<Tensor> {
-        let (meta, storage) = (Meta(&place.meta), self.entry(&place.entry)?);
+        let storage = self.entry(&place.entry)?;
         let storage = storage.ok_or_else(|| error!(Format, "its entry {:?} is missing", place.entry))?;
-        let (dtype, layout) = (meta.dtype()?, meta.layout().ok_or_else(|| error!(Format, "its layout is not valid"))?);
+        let dtype = place.meta.dtype()?;
+        let layout = place.meta.storage_layout().ok_or_else(|| error!(Format, "its layout is not valid"))?;
         if layout.sizes.contains(&0) {
             return Tensor::zeros(dtype, layout.sizes);
         }
-        let (size, axes) = (dtype.size(), layout.sizes.iter().zip(&layout.strides));
+        let size = dtype.size();
+        let axes = layout.sizes.iter().zip(&layout.strides);
         let last =
             axes.clone().fold(layout.offset, |at, (len, &stride)| at.saturating_add((len - 1).saturating_mul(stride)));
         ensure!(last < storage.len() / size, Format, "its entry {:?} is cut short", place.entry);
@@ -128,8 +143,12 @@ impl<'a> Archive<'a> {
         }
         let mut tensor = Tensor::zeros(dtype, &layout.sizes)?;
         for (index, element) in tensor.bytes_mut().chunks_mut(size).enumerate() {
-            let step = |(rest, at), (len, stride)| (rest / len, at + rest % len * stride);
-            let (_, at): (usize, usize) = axes.clone().rev().fold((index, layout.offset), step);
+            let mut rest = index;
+            let mut at = layout.offset;
+            for (len, stride) in axes.clone().rev() {
+                at += rest % len * stride;
+                rest /= len;
+            }
             element.copy_from_slice(&storage[at * size..][..size]);
         }
         Ok(tensor)

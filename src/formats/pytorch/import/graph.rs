@@ -3,13 +3,12 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
+use num_complex::Complex64;
 use rustc_hash::FxHashMap;
-use serde_json::Value as Json;
 
-use super::meta::{Meta, items, variant};
 use super::node::{Arg, Call};
 use super::ops::{self, Effect};
-use super::signature::name_of;
+use super::schema::{Argument, ComplexValue, Float, Graph, Node, TensorMeta};
 use super::values::{Slot, Values, View};
 use crate::error::{Result, ensure, error};
 use crate::formats::build::{self, Known};
@@ -21,16 +20,16 @@ pub(super) struct Importer<'a, 'g> {
     pub(super) known: Known<'g>,
     pub(super) values: Values<'a, 'g>,
     /// The node at which building has failed.
-    pub(super) place: RefCell<Option<String>>,
+    pub(super) failed_node: RefCell<Option<String>>,
     /// False in a `no_grad` region.
     pub(super) has_gradients: Cell<bool>,
 }
 
 /// The values of one graph.
 pub(super) struct Frame<'a, 'g> {
-    graph: &'a Json,
+    graph: &'a Graph,
     tensors: FxHashMap<&'a str, Slot>,
-    /// Python's own numbers, such as sizes, as scalars.
+    /// Python numbers, such as sizes, as scalars.
     numbers: FxHashMap<&'a str, Var<'g>>,
 }
 
@@ -39,12 +38,13 @@ fn undefined(name: &str) -> crate::Error {
 }
 
 impl<'a, 'g> Frame<'a, 'g> {
-    pub(super) fn new(graph: &'a Json) -> Self {
+    pub(super) fn new(graph: &'a Graph) -> Self {
         Self { graph, tensors: FxHashMap::default(), numbers: FxHashMap::default() }
     }
 
-    pub(super) fn meta(&self, name: &str) -> Meta<'a> {
-        Meta(&self.graph["tensor_values"][name])
+    /// What PyTorch has recorded about a value, if that is a tensor.
+    pub(super) fn meta(&self, name: &str) -> Option<&'a TensorMeta> {
+        self.graph.tensor_values.get(name)
     }
 
     pub(super) fn slot(&self, name: &str) -> Result<Slot> {
@@ -73,98 +73,104 @@ impl<'a, 'g> Importer<'a, 'g> {
             g,
             known: Known::default(),
             values: Values::default(),
-            place: RefCell::default(),
+            failed_node: RefCell::default(),
             has_gradients: true.into(),
         }
     }
 
-    pub(super) fn argument(&self, frame: &Frame<'a, 'g>, json: &'a Json) -> Result<Arg<'a, 'g>> {
-        let (form, value) = variant(json);
-        self.argument_as(frame, form, value)
-    }
-
-    fn argument_as(&self, frame: &Frame<'a, 'g>, form: &str, value: &'a Json) -> Result<Arg<'a, 'g>> {
-        let real = |json: &Json| json.as_f64().or_else(|| json.as_str()?.parse().ok());
-        let argument = match form {
-            "as_none" => Some(Arg::None),
-            "as_tensor" => {
-                let name = value["name"].as_str().unwrap_or_default();
-                let slot = frame.slot(name)?;
-                Some(Arg::Tensor(self.values.read(self, slot)?, slot, frame.meta(name)))
-            }
-            "as_name" => {
-                let name = value.as_str().unwrap_or_default();
-                Some(Arg::Number(*frame.numbers.get(name).ok_or_else(|| undefined(name))?))
-            }
-            "as_int" => value.as_i64().map(|number| Arg::Literal(Scalar::Int(number.into()), DType::I64)),
-            "as_float" => real(value).map(|number| Arg::Literal(Scalar::Real(number), DType::F64)),
-            "as_bool" => value.as_bool().map(|truth| Arg::Literal(truth.into(), DType::Bool)),
-            "as_complex" => real(&value["real"])
-                .zip(real(&value["imag"]))
-                .map(|(re, im)| Arg::Literal(Scalar::Complex(num_complex::Complex64::new(re, im)), DType::Complex64)),
-            "as_string" => value.as_str().map(Arg::Text),
-            "as_graph" => Some(Arg::Graph(&value["graph"])),
-            "as_sym_int" | "as_sym_float" | "as_sym_bool" | "as_optional_tensor" => Some(self.argument(frame, value)?),
-            // What these choose shows in the types of the results.
-            "as_scalar_type" | "as_device" | "as_layout" | "as_memory_format" => Some(Arg::Other),
-            _ => {
-                let item = form.strip_suffix('s').filter(|_| value.is_array());
-                let item =
-                    item.ok_or_else(|| error!(Unsupported, "an argument of the form `{form}` is not supported"))?;
-                Some(Arg::List(items(value).iter().map(|it| self.argument_as(frame, item, it)).collect::<Result<_>>()?))
-            }
+    /// Looks up the values that an argument names.
+    pub(super) fn argument(&self, frame: &Frame<'a, 'g>, argument: &'a Argument) -> Result<Arg<'a, 'g>> {
+        let tensor = |name: &str| {
+            let slot = frame.slot(name)?;
+            Ok(Arg::Tensor(self.values.read(self, slot)?, slot, frame.meta(name)))
         };
-        argument.ok_or_else(|| error!(Format, "{value} is no value for `{form}`"))
+        let int = |number: i64| Ok(Arg::Literal(Scalar::Int(number.into()), DType::I64));
+        let float = |Float(number)| Ok(Arg::Literal(Scalar::Real(number), DType::F64));
+        let flag = |truth: bool| Ok(Arg::Literal(truth.into(), DType::Bool));
+        match argument {
+            Argument::None(_) => Ok(Arg::None),
+            Argument::Tensor(own) => tensor(&own.name),
+            Argument::Tensors(all) => list(all.len(), &|at| tensor(&all[at].name)),
+            Argument::Int(number) => int(*number),
+            Argument::Ints(all) => list(all.len(), &|at| int(all[at])),
+            Argument::Float(number) => float(*number),
+            Argument::Floats(all) => list(all.len(), &|at| float(all[at])),
+            Argument::Bool(truth) => flag(*truth),
+            Argument::Bools(all) => list(all.len(), &|at| flag(all[at])),
+            Argument::String(text) => Ok(Arg::Text(text)),
+            Argument::Strings(all) => list(all.len(), &|at| Ok(Arg::Text(&all[at]))),
+            &Argument::Complex(ComplexValue { real: Float(re), imag: Float(im) }) => {
+                Ok(Arg::Literal(Scalar::Complex(Complex64::new(re, im)), DType::Complex64))
+            }
+            Argument::Graph(inner) => Ok(Arg::Graph(&inner.graph)),
+            Argument::Name(name) => Ok(Arg::Number(*frame.numbers.get(name.as_str()).ok_or_else(|| undefined(name))?)),
+            Argument::SymInt(inner) | Argument::SymFloat(inner) | Argument::OptionalTensor(inner) => {
+                self.argument(frame, inner)
+            }
+            Argument::List(all) => list(all.len(), &|at| self.argument(frame, &all[at])),
+            Argument::TensorOption(_) => Ok(Arg::Other),
+            Argument::Unknown(form) => Err(error!(Unsupported, "an argument of the form `{form}` is not supported")),
+        }
     }
 
-    /// Builds the nodes of a graph, and gives each tensor that they have made, as it was then.
+    /// Builds the nodes of a graph. Returns each tensor that they have made, as it was before any later write.
     pub(super) fn nodes(&self, frame: &mut Frame<'a, 'g>) -> Vec<(&'a str, Var<'g>)> {
         let mut made = Vec::new();
-        for node in items(&frame.graph["nodes"]).iter().take_while(|_| !self.g.has_failed()) {
-            let target = node["target"].as_str().unwrap_or_default();
-            self.node(frame, target, node).map_or_else(|error| _ = self.g.fail(error), |own| made.extend(own));
+        for node in frame.graph.nodes.iter().take_while(|_| !self.g.has_failed()) {
+            match self.node(frame, node) {
+                Ok(own) => made.extend(own),
+                Err(error) => _ = self.g.fail(error),
+            }
             if self.g.has_failed() {
-                let name = items(&node["outputs"]).first().and_then(name_of).unwrap_or_default();
-                self.place
-                    .borrow_mut()
-                    .get_or_insert_with(|| format!("{} `{name}`", target.trim_start_matches("torch.ops.")));
+                let title = node.target.trim_start_matches("torch.ops.");
+                let name = node.outputs.first().and_then(Argument::name).unwrap_or("");
+                self.failed_node.borrow_mut().get_or_insert_with(|| format!("{title} `{name}`"));
             }
         }
         made
     }
 
-    fn node(&self, frame: &mut Frame<'a, 'g>, target: &'a str, node: &'a Json) -> Result<Vec<(&'a str, Var<'g>)>> {
+    fn node(&self, frame: &mut Frame<'a, 'g>, node: &'a Node) -> Result<Vec<(&'a str, Var<'g>)>> {
+        let target = node.target.as_str();
         let (row, effect) = ops::find(target).expect("the survey has found all operators");
-        let argument =
-            |input: &'a Json| Ok((input["name"].as_str().unwrap_or_default(), self.argument(frame, &input["arg"])?));
-        let arguments = items(&node["inputs"]).iter().map(argument).collect::<Result<_>>()?;
-        let names = |output: &'a Json| match variant(output) {
-            ("as_tensors", list) => items(list).iter().map(|it| it["name"].as_str()).collect(),
-            _ => vec![name_of(output)],
-        };
-        let names: Vec<_> = items(&node["outputs"]).iter().flat_map(names).collect();
-        let metas = names.iter().map(|name| frame.meta(name.unwrap_or_default())).collect();
+        let mut arguments = Vec::new();
+        for input in &node.inputs {
+            arguments.push((input.name.as_str(), self.argument(frame, &input.arg)?));
+        }
+        // A name for each result. One that is `None` or a constant has no name.
+        let mut names = Vec::new();
+        for output in &node.outputs {
+            match output {
+                Argument::Tensors(all) => all.iter().for_each(|tensor| names.push(Some(tensor.name.as_str()))),
+                single => names.push(single.name()),
+            }
+        }
+        let metas = names.iter().map(|&name| frame.meta(name?)).collect();
         let call = Rc::new(Call { row, target, arguments, metas });
 
         if effect == Effect::Region {
-            let results = names.into_iter().zip(self.region(&call)?).filter_map(|(name, it)| Some((name?, it)));
-            let define = |(name, result): (_, Arg<'a, 'g>)| {
+            let mut made = Vec::new();
+            for (name, result) in names.into_iter().zip(self.region(&call)?) {
+                let Some(name) = name else { continue };
                 frame.define(name, &result, self.g);
-                if let Arg::Tensor(var, ..) = result { Some((name, var)) } else { None }
-            };
-            return Ok(results.filter_map(define).collect());
+                if let Arg::Tensor(var, ..) = result {
+                    made.push((name, var));
+                }
+            }
+            return Ok(made);
         }
-        let (results, mut made) = (call.build(self)?, Vec::new());
+        let results = call.build(self)?;
+        let mut made = Vec::new();
         for (result, (name, &meta)) in names.into_iter().zip(&call.metas).enumerate() {
             let (Some(name), Some(&value)) = (name, results.get(result)) else { continue };
-            if meta.0.is_null() {
+            let Some(meta) = meta else {
                 frame.define_number(name, value);
                 continue;
-            }
+            };
             let value = as_recorded(value, meta)?;
-            let is_view = |own: Meta<'_>| {
+            let is_view = |own: Option<&TensorMeta>| {
                 effect == Effect::View
-                    || (effect == Effect::ViewIfAble && own.is_viewed_by(meta) && !call.copies())
+                    || (effect == Effect::ViewIfAble && own.is_some_and(|own| own.is_viewed_by(meta)) && !call.copies())
                     || call.only_rearranges()
             };
             let (value, slot) = match call.viewed(result) {
@@ -186,6 +192,7 @@ impl<'a, 'g> Importer<'a, 'g> {
         Ok(made)
     }
 
+    /// Stops the gradient of a value that is made in a `no_grad` region.
     fn tracked(&self, value: Var<'g>) -> Var<'g> {
         if self.has_gradients.get() || !value.dtype().is_float() { value } else { value.stop_gradient() }
     }
@@ -202,30 +209,44 @@ impl<'a, 'g> Importer<'a, 'g> {
     }
 
     /// Builds a graph that is an argument, and gives its outputs.
-    pub(super) fn subgraph(&self, graph: &'a Json, inputs: &[Arg<'a, 'g>]) -> Result<Vec<Arg<'a, 'g>>> {
-        let (mut frame, names) = (Frame::new(graph), items(&graph["inputs"]));
-        ensure!(names.len() == inputs.len(), Format, "its graph takes {} inputs, not {}", names.len(), inputs.len());
-        names
-            .iter()
-            .zip(inputs)
-            .for_each(|(name, input)| frame.define(name_of(name).unwrap_or_default(), input, self.g));
+    pub(super) fn subgraph(&self, graph: &'a Graph, inputs: &[Arg<'a, 'g>]) -> Result<Vec<Arg<'a, 'g>>> {
+        let expected = graph.inputs.len();
+        ensure!(expected == inputs.len(), Format, "its graph takes {expected} inputs, not {}", inputs.len());
+        let mut frame = Frame::new(graph);
+        for (parameter, input) in graph.inputs.iter().zip(inputs) {
+            if let Some(name) = parameter.name() {
+                frame.define(name, input, self.g);
+            }
+        }
         self.nodes(&mut frame);
-        items(&graph["outputs"]).iter().map(|json| self.argument(&frame, json)).collect()
+        resolved(graph.outputs.len(), &|at| self.argument(&frame, &graph.outputs[at]))
     }
 }
 
-/// In the dtype that PyTorch's promotion gave it, and with the sizes that PyTorch knew to be fixed.
-fn as_recorded<'g>(value: Var<'g>, meta: Meta<'_>) -> Result<Var<'g>> {
-    let (own, recorded) = (build::shape(value), items(&meta.0["sizes"]));
-    ensure!(
-        own.len() == recorded.len(),
-        Type,
-        "gives {}, but PyTorch has recorded {} axes",
-        value.ty(),
-        recorded.len()
-    );
-    let size = |(own, recorded): (Dim, &Json)| recorded["as_int"].as_i64().map_or(own, Dim::integer);
-    Ok(value
-        .conform(&own.into_iter().zip(recorded).map(size).collect::<Vec<_>>(), "the recorded shape")
-        .cast(meta.dtype()?))
+/// Resolves the argument at an index of a list. It is a trait object, so that the loop is compiled only once.
+type Resolver<'r, 'a, 'g> = &'r dyn Fn(usize) -> Result<Arg<'a, 'g>>;
+
+fn resolved<'a, 'g>(len: usize, item: Resolver<'_, 'a, 'g>) -> Result<Vec<Arg<'a, 'g>>> {
+    let mut items = Vec::with_capacity(len);
+    for at in 0..len {
+        items.push(item(at)?);
+    }
+    Ok(items)
+}
+
+fn list<'a, 'g>(len: usize, item: Resolver<'_, 'a, 'g>) -> Result<Arg<'a, 'g>> {
+    resolved(len, item).map(Arg::List)
+}
+
+/// Casts a result to the dtype that PyTorch's promotion gave it, and fixes the sizes that PyTorch knew to be fixed.
+fn as_recorded<'g>(value: Var<'g>, meta: &TensorMeta) -> Result<Var<'g>> {
+    let mut shape = build::shape(value);
+    let rank = meta.sizes.len();
+    ensure!(shape.len() == rank, Type, "gives {}, but PyTorch has recorded {rank} axes", value.ty());
+    for (size, recorded) in shape.iter_mut().zip(&meta.sizes) {
+        if let Some(fixed) = recorded.fixed() {
+            *size = Dim::integer(fixed);
+        }
+    }
+    Ok(value.conform(&shape, "the recorded shape").cast(meta.dtype()?))
 }

@@ -1,22 +1,8 @@
 //! What an archive records about each tensor.
 
-use serde_json::Value as Json;
-
+use super::schema::{SymInt, TensorMeta};
 use crate::error::{Result, error};
 use crate::tensor::DType;
-
-/// Empty for what is no list.
-pub(super) fn items(list: &Json) -> &[Json] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}
-
-/// The only key of a union, and its value.
-pub(super) fn variant(union: &Json) -> (&str, &Json) {
-    union.as_object().and_then(|fields| fields.iter().next()).map_or(("", union), |(key, value)| (key, value))
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Meta<'a>(pub(super) &'a Json);
 
 /// Where the elements of a tensor lie in its storage. A symbolic size counts as what it was at export.
 pub(super) struct Layout {
@@ -25,10 +11,23 @@ pub(super) struct Layout {
     pub(super) offset: usize,
 }
 
-impl Meta<'_> {
-    pub(super) fn dtype(self) -> Result<DType> {
+impl SymInt {
+    /// The number, unless it is symbolic.
+    pub(super) fn fixed(&self) -> Option<i64> {
+        if let SymInt::Int(number) = self { Some(*number) } else { None }
+    }
+
+    /// The number for the example inputs of the export, if it is known and is a valid size.
+    fn at_export(&self) -> Option<usize> {
+        let number = if let SymInt::Expr(expression) = self { expression.hint.as_deref()? } else { self };
+        number.fixed()?.try_into().ok()
+    }
+}
+
+impl TensorMeta {
+    pub(super) fn dtype(&self) -> Result<DType> {
         let lacking = |name: &str| Err(error!(Unsupported, "the dtype {name}"));
-        Ok(match self.0["dtype"].as_u64().ok_or_else(|| error!(Format, "a tensor has no dtype"))? {
+        Ok(match self.dtype {
             1 => DType::U8,
             2 => DType::I8,
             3 => DType::I16,
@@ -50,34 +49,38 @@ impl Meta<'_> {
         })
     }
 
-    pub(super) fn layout(self) -> Option<Layout> {
-        let number = |size: &Json| {
-            usize::try_from(size.get("as_int").unwrap_or(&size["as_expr"]["hint"]["as_int"]).as_u64()?).ok()
-        };
-        let [sizes, strides] =
-            ["sizes", "strides"].map(|key| items(&self.0[key]).iter().map(number).collect::<Option<Vec<_>>>());
-        let layout = Layout { sizes: sizes?, strides: strides?, offset: number(&self.0["storage_offset"])? };
-        (layout.sizes.len() == layout.strides.len()).then_some(layout)
+    pub(super) fn is_strided(&self) -> bool {
+        const STRIDED: u64 = 7;
+
+        self.layout == STRIDED
     }
 
-    /// Whether an op that copies only if it must has made `result` without a copy.
-    pub(super) fn is_viewed_by(self, result: Meta<'_>) -> bool {
-        let keeps_places = |(own, new): (Layout, Layout)| match own.sizes == new.sizes {
-            true => own.steps().eq(new.steps()),
-            false => own.is_contiguous() == new.is_contiguous(),
-        };
-        self.0["dtype"] == result.0["dtype"] && self.layout().zip(result.layout()).is_none_or(keeps_places)
+    /// None if a number is negative or depends on data, or if the sizes and strides differ in number.
+    pub(super) fn storage_layout(&self) -> Option<Layout> {
+        let numbers = |list: &[SymInt]| list.iter().map(SymInt::at_export).collect::<Option<Vec<_>>>();
+        let sizes = numbers(&self.sizes)?;
+        let strides = numbers(&self.strides)?;
+        (sizes.len() == strides.len()).then_some(Layout { sizes, strides, offset: self.storage_offset.at_export()? })
+    }
+
+    /// Whether `result` is a view of this tensor, for an op such as `reshape` or `to` that copies only if it must.
+    pub(super) fn is_viewed_by(&self, result: &TensorMeta) -> bool {
+        if self.dtype != result.dtype {
+            return false;
+        }
+        let Some((own, new)) = self.storage_layout().zip(result.storage_layout()) else { return true };
+        if own.sizes == new.sizes { own.axes().eq(new.axes()) } else { own.is_contiguous() == new.is_contiguous() }
     }
 }
 
 impl Layout {
-    /// The size and stride of each axis along which there is a step to take.
-    pub(super) fn steps(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> {
+    /// The size and stride of each axis, except those of size 1, whose strides mean nothing.
+    fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> {
         self.sizes.iter().copied().zip(self.strides.iter().copied()).filter(|&(size, _)| size != 1)
     }
 
     pub(super) fn is_contiguous(&self) -> bool {
-        self.steps()
+        self.axes()
             .rev()
             .try_fold(1, |inner, (size, stride)| (stride == inner).then(|| size.saturating_mul(inner)))
             .is_some()

@@ -5,6 +5,7 @@ mod graph;
 mod meta;
 mod node;
 mod ops;
+mod schema;
 mod signature;
 mod survey;
 mod values;
@@ -39,24 +40,29 @@ pub fn from_bytes(bytes: &[u8]) -> Result<Model> {
 
 fn read(bytes: &[u8], origin: Origin) -> Result<Model> {
     let mut archive = Archive::open(bytes)?;
-    let json = archive.program()?;
-    survey::survey(&json["graph_module"]["graph"])?;
+    let exported = archive.program()?;
+    survey::survey(&exported.graph_module.graph)?;
 
-    let (mut program, mut place) = (Program::new(), None);
-    let ends = program.guard(|g| {
+    let mut program = Program::new();
+    let mut failed_node = None;
+    let names = program.guard(|g| {
         let importer = Importer::new(g);
-        let ends = g.at(origin, || signature::build(&importer, &json, &mut archive).map_err(|error| g.fail(error)));
-        place = importer.place.take();
-        ends.unwrap_or_default()
+        let names =
+            g.at(origin, || signature::build(&importer, &exported, &mut archive).map_err(|error| g.fail(error)));
+        failed_node = importer.failed_node.take();
+        // After a failure the guard returns the error, and drops this.
+        names.unwrap_or_default()
     });
-    let ends = ends.map_err(|error| place.into_iter().fold(error.unlocated(), Error::context))?;
+    let names = names.map_err(|error| failed_node.into_iter().fold(error.unlocated(), Error::context))?;
     let mut graph = Graph::clone(&program.graph);
     let interface = &mut graph.interface;
-    (interface.outputs, interface.frozen) = (ends.outputs, ends.frozen);
-    // Exporters keep an input that nothing reads, but not one that only dead code reads.
-    let is_end = |name: &String| interface.outputs.contains(name) || name.ends_with(".after");
-    let ends = interface.labels.iter().filter(|(name, _)| is_end(name)).map(|(_, &value)| value);
+    interface.outputs = names.outputs;
+    interface.frozen = names.frozen;
+    // Dead code is removed here, since our exporters keep an input that nothing reads, but would drop one that only
+    // dead code reads.
+    let is_result = |name: &String| interface.outputs.contains(name) || name.ends_with(".after");
+    let results = interface.labels.iter().filter(|(name, _)| is_result(name)).map(|(_, &value)| value);
     let roots =
-        interface.declarations.values().flat_map(|it| it.update.into_iter().chain([it.value])).chain(ends).collect();
+        interface.declarations.values().flat_map(|it| it.update.into_iter().chain([it.value])).chain(results).collect();
     Ok(Model::with_initial_values(Program { graph: trimmed(graph, roots)?.into() }))
 }

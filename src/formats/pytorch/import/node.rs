@@ -1,26 +1,25 @@
 //! A call of an operator as its builder function sees it.
 
-use serde_json::Value as Json;
-
 use super::graph::Importer;
-use super::meta::Meta;
 use super::ops::Row;
+use super::schema::{Graph, TensorMeta};
 use super::values::Slot;
 use crate::error::{Result, error};
 use crate::formats::build::{self, Known, axis_of};
 use crate::ir::{Dim, Guard, Var};
 use crate::tensor::{DType, Scalar};
 
+/// An argument of a call, with its names resolved to values.
 #[derive(Clone)]
 pub(super) enum Arg<'a, 'g> {
     None,
-    Tensor(Var<'g>, Slot, Meta<'a>),
-    /// A number of Python's that the graph computes.
+    Tensor(Var<'g>, Slot, Option<&'a TensorMeta>),
+    /// A Python number that the graph computes, such as a size.
     Number(Var<'g>),
     Literal(Scalar, DType),
     Text(&'a str),
     List(Vec<Arg<'a, 'g>>),
-    Graph(&'a Json),
+    Graph(&'a Graph),
     /// A dtype, device or the like.
     Other,
 }
@@ -45,8 +44,8 @@ pub(super) struct Call<'a, 'g> {
     pub(super) row: &'static Row,
     pub(super) target: &'a str,
     pub(super) arguments: Vec<(&'a str, Arg<'a, 'g>)>,
-    /// For each result; null for what is no tensor.
-    pub(super) metas: Vec<Meta<'a>>,
+    /// What PyTorch has recorded about each result. A result that is no tensor has nothing.
+    pub(super) metas: Vec<Option<&'a TensorMeta>>,
 }
 
 impl<'a, 'g> Call<'a, 'g> {
@@ -59,13 +58,15 @@ impl<'a, 'g> Call<'a, 'g> {
         self.arguments.iter().map(|(_, argument)| argument.clone()).collect()
     }
 
-    /// Which argument a result would be a view of: the first tensor, or its own one of the first list.
-    fn place_viewed(&self) -> Option<usize> {
+    /// The position of the argument that the results would be views of, which is the first tensor or list.
+    fn viewed_position(&self) -> Option<usize> {
         self.arguments.iter().position(|(_, argument)| matches!(argument, Arg::Tensor(..) | Arg::List(_)))
     }
 
-    pub(super) fn viewed(&self, result: usize) -> Option<(Slot, Meta<'a>)> {
-        let tensors = self.arguments[self.place_viewed()?].1.items();
+    /// The tensor that a result would be a view of. If the argument is a list, each result has its own item.
+    pub(super) fn viewed(&self, result: usize) -> Option<(Slot, Option<&'a TensorMeta>)> {
+        let (_, argument) = &self.arguments[self.viewed_position()?];
+        let tensors = argument.items();
         if let Arg::Tensor(_, slot, meta) = tensors.get(result).or(tensors.first())? {
             Some((*slot, *meta))
         } else {
@@ -73,10 +74,10 @@ impl<'a, 'g> Call<'a, 'g> {
         }
     }
 
-    /// The same call with another tensor for a result to view.
+    /// The same call, but with `viewed` in place of the tensor that `result` is a view of.
     pub(super) fn on(&self, result: usize, viewed: Var<'g>) -> Self {
         let mut call = self.clone();
-        let tensor = self.place_viewed().and_then(|place| match &mut call.arguments[place].1 {
+        let tensor = self.viewed_position().and_then(|place| match &mut call.arguments[place].1 {
             Arg::List(items) => items.get_mut(result),
             only => Some(only),
         });
@@ -89,25 +90,28 @@ impl<'a, 'g> Call<'a, 'g> {
     /// Whether it is an `einsum` that only moves the axes of one tensor, or takes diagonals.
     pub(super) fn only_rearranges(&self) -> bool {
         let [Arg::Text(equation), Arg::List(tensors), ..] = &self.values()[..] else { return false };
-        let ([Arg::Tensor(x, ..)], [result]) = (&tensors[..], &self.metas[..]) else { return false };
+        let ([Arg::Tensor(x, ..)], [Some(result)]) = (&tensors[..], &self.metas[..]) else { return false };
         let letters = Vec::from_iter(equation.chars().take_while(|&c| c != '-').filter(char::is_ascii_alphabetic));
         let repeats = (0..letters.len()).filter(|&at| letters[..at].contains(&letters[at])).count();
-        x.ty().rank() == repeats + super::meta::items(&result.0["sizes"]).len()
+        x.ty().rank() == repeats + result.sizes.len()
     }
 
-    /// Whether its arguments ask for a new tensor where it could do without.
+    /// Whether its arguments force a copy where the op could otherwise return a view.
     pub(super) fn copies(&self) -> bool {
         self.arguments.iter().any(|it| matches!(it, ("copy" | "train", Arg::Literal(truth, _)) if truth.is_true()))
     }
 
     pub(super) fn build(&self, importer: &Importer<'a, 'g>) -> Result<Vec<Var<'g>>> {
-        let (g, name) = (importer.g, self.row.names.split(' ').next().unwrap_or_default());
+        let g = importer.g;
+        let name = self.row.names.split(' ').next().unwrap_or_default();
         g.at(g.origin().part_of(name), || (self.row.build)(&Node { importer, call: self }))
     }
 }
 
-/// An accessor that meets the wrong kind of argument fails the guard, and gives none. An argument that is `None`
-/// counts as left out.
+/// The accessors through which a builder function reads its call.
+///
+/// One that meets the wrong kind of argument fails the guard, and returns nothing. An argument that is `None` counts
+/// as left out.
 pub(super) struct Node<'n, 'a, 'g> {
     pub(super) importer: &'n Importer<'a, 'g>,
     pub(super) call: &'n Call<'a, 'g>,
@@ -133,7 +137,8 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
     }
 
     pub(super) fn get(&self, name: &str) -> Option<&Arg<'a, 'g>> {
-        self.call.arguments.iter().find(|it| it.0 == name && !matches!(it.1, Arg::None)).map(|it| &it.1)
+        let mut given = self.call.arguments.iter().filter(|(_, argument)| !matches!(argument, Arg::None));
+        given.find(|(own, _)| *own == name).map(|(_, argument)| argument)
     }
 
     pub(super) fn has(&self, name: &str) -> bool {
@@ -176,9 +181,9 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
             .collect()
     }
 
-    /// That of the first result. For a number of Python's it is the widest among the arguments.
+    /// The dtype of the first result. A Python number has none recorded, and gets the promoted dtype of the arguments.
     pub(super) fn dtype(&self) -> Result<DType> {
-        self.call.metas.first().filter(|meta| !meta.0.is_null()).map_or_else(|| self.promoted(), |meta| meta.dtype())
+        self.call.metas.first().copied().flatten().map_or_else(|| self.promoted(), TensorMeta::dtype)
     }
 
     /// The dtype that PyTorch compares the arguments in. Tensors with axes count before scalar ones, and those before
@@ -198,7 +203,7 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
             own == rank && other != dtype && (kind(other), other.size()) == (kind(dtype), dtype.size())
         });
         Ok(match dtype {
-            DType::F64 if rank == 0 && all.iter().any(|it| it.0 > 0) => DType::F32,
+            DType::F64 if rank == 0 && all.iter().any(|&(rank, _)| rank > 0) => DType::F32,
             _ if has_rival => {
                 if dtype.is_float() {
                     DType::F32
@@ -215,7 +220,7 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
         self.converted(self.get(name), name, self.dtype()?.widened())
     }
 
-    /// Likewise for the first argument.
+    /// The first argument, in the dtype that the result is computed in.
     pub(super) fn y(&self) -> Result<Var<'g>> {
         self.converted(self.call.subject(), "self", self.dtype()?.widened())
     }
@@ -227,7 +232,7 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
         })
     }
 
-    /// Those of a list that must be known now.
+    /// The numbers of a list, which must be constants.
     pub(super) fn numbers(&self, name: &str) -> Vec<Scalar> {
         let number = |item: &Arg<'a, 'g>| match item {
             Arg::Literal(value, _) => Some(*value),
@@ -261,7 +266,7 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
         build::count(self.int(name).unwrap_or(default))
     }
 
-    /// Empty if there is none.
+    /// A string argument, or the empty string if it is left out.
     pub(super) fn text(&self, name: &str) -> &'a str {
         if let Some(Arg::Text(text)) = self.get(name) { text } else { "" }
     }

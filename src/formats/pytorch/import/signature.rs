@@ -1,23 +1,25 @@
-//! The edges of a program: its inputs, weights and outputs, and what it changes in place.
+//! The signature of a program: its inputs, weights and outputs, and what it changes in place.
 
 use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
-use serde_json::Value as Json;
+use serde_json::Number;
 
 use super::archive::{Archive, Place};
 use super::graph::{Frame, Importer};
-use super::meta::{Meta, items, variant};
 use super::node::Arg;
+use super::schema::{Argument, ExportedProgram, InputSpec, OutputSpec, RangeConstraints, SymInt, TensorMeta};
 use super::values::Slot;
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::Conform;
-use crate::ir::{Atom, Dim, Function, Guard, Init, IntoType, Kind, Type, Var};
+use crate::ir::{Atom, Dim, Function, Guard, Init, IntoType, Kind, StateRole, Type, Var};
 use crate::tensor::DType;
 
+/// The names that the caller records in the interface of the program.
 #[derive(Default)]
-pub(super) struct Ends {
+pub(super) struct InterfaceNames {
     pub(super) outputs: Vec<String>,
+    /// The parameters that do not require a gradient.
     pub(super) frozen: BTreeSet<String>,
 }
 
@@ -26,6 +28,7 @@ struct Given<'g> {
     name: String,
     role: Role,
     slot: Slot,
+    /// Its value before any write.
     first: Var<'g>,
     /// The entry of the archive that it lies in.
     storage: Option<String>,
@@ -43,60 +46,68 @@ struct Signature<'s, 'a, 'g> {
     importer: &'s Importer<'a, 'g>,
     frame: Frame<'a, 'g>,
     given: Vec<Given<'g>>,
-    /// What a graph without in-place ops says that it would have left in them.
+    /// The slots of the weights by their places, to find those that are tied.
+    places: FxHashMap<Place, Slot>,
+    /// The final values of given tensors, which a decomposed graph lists as outputs instead of changing them in place.
     changes: Vec<(Slot, Var<'g>)>,
-    ends: Ends,
-}
-
-fn text(json: &Json) -> &str {
-    json.as_str().unwrap_or_default()
-}
-
-/// The name of a value, as an argument has it.
-pub(super) fn name_of(argument: &Json) -> Option<&str> {
-    let (_, value) = variant(argument);
-    value.get("name").or(value.get("as_name"))?.as_str()
+    names: InterfaceNames,
 }
 
 /// A parameter keeps its name, so an input or output of the same gets underscores.
 fn free_name(g: &Guard, name: &str) -> String {
-    std::iter::successors(Some(name.to_owned()), |name| Some(format!("{name}_")))
-        .find(|name| !g.has_name(name))
-        .unwrap_or_default()
+    let mut name = name.to_owned();
+    while g.has_name(&name) {
+        name.push('_');
+    }
+    name
 }
 
-pub(super) fn build<'a>(importer: &Importer<'a, '_>, json: &'a Json, archive: &mut Archive<'_>) -> Result<Ends> {
-    let module = &json["graph_module"];
-    let (graph, specs) = (&module["graph"], &module["signature"]);
-    let mut signature =
-        Signature { importer, frame: Frame::new(graph), given: Vec::new(), changes: Vec::new(), ends: Ends::default() };
-    let mut places = FxHashMap::default();
-    for (kind, spec) in items(&specs["input_specs"]).iter().map(variant) {
-        match kind {
-            "parameter" | "buffer" | "tensor_constant" => {
-                let name = text(&spec[format!("{kind}_name")]);
-                signature
-                    .weight(kind, name, spec, archive, &mut places)
-                    .map_err(|e| e.context(format_args!("`{name}`")))?;
+/// Declares the inputs and weights, builds the nodes, and names the results.
+pub(super) fn build<'a>(
+    importer: &Importer<'a, '_>,
+    exported: &'a ExportedProgram,
+    archive: &mut Archive<'_>,
+) -> Result<InterfaceNames> {
+    let module = &exported.graph_module;
+    let mut signature = Signature {
+        importer,
+        frame: Frame::new(&module.graph),
+        given: Vec::new(),
+        places: FxHashMap::default(),
+        changes: Vec::new(),
+        names: InterfaceNames::default(),
+    };
+    for spec in &module.signature.input_specs {
+        let (role, name, tensor) = match spec {
+            InputSpec::Parameter(spec) => (Role::Parameter, &spec.parameter_name, &spec.arg),
+            InputSpec::Buffer(spec) if spec.persistent => (Role::State, &spec.buffer_name, &spec.arg),
+            InputSpec::Buffer(spec) => (Role::Constant, &spec.buffer_name, &spec.arg),
+            InputSpec::TensorConstant(spec) => (Role::Constant, &spec.tensor_constant_name, &spec.arg),
+            InputSpec::UserInput(spec) => {
+                signature.input(&spec.arg, &exported.range_constraints)?;
+                continue;
             }
-            "user_input" => signature.input(&spec["arg"], &json["range_constraints"])?,
             // The graph has its value wherever it is used.
-            "constant_input" => {}
-            _ => return Err(error!(Unsupported, "an input of the kind `{kind}` is not supported")),
-        }
+            InputSpec::ConstantInput(_) => continue,
+            InputSpec::Unknown(kind) => {
+                return Err(error!(Unsupported, "an input of the kind `{kind}` is not supported"));
+            }
+        };
+        signature.weight(role, name, &tensor.name, archive).map_err(|error| error.context(format_args!("`{name}`")))?;
     }
     let named = importer.nodes(&mut signature.frame);
     if importer.g.has_failed() {
-        return Ok(signature.ends);
+        return Ok(signature.names);
     }
-    signature.outputs(items(&specs["output_specs"]))?;
+    signature.outputs(&module.signature.output_specs)?;
     signature.mutations()?;
-    // Another name for a weight would be a tied weight.
-    named
-        .into_iter()
-        .filter(|(name, var)| !importer.g.has_name(name) && var.producer().is_some())
-        .for_each(|(name, var)| _ = var.named(name));
-    Ok(signature.ends)
+    for (name, var) in named {
+        // A label on a weight itself would make it look like a tied weight.
+        if !importer.g.has_name(name) && var.producer().is_some() {
+            importer.g.label_imported(name, var);
+        }
+    }
+    Ok(signature.names)
 }
 
 impl<'a, 'g> Signature<'_, 'a, 'g> {
@@ -106,94 +117,109 @@ impl<'a, 'g> Signature<'_, 'a, 'g> {
         slot
     }
 
-    fn weight(
-        &mut self,
-        kind: &str,
-        name: &str,
-        spec: &'a Json,
-        archive: &mut Archive<'_>,
-        places: &mut FxHashMap<Place, Slot>,
-    ) -> Result<()> {
-        let (g, place, own) = (self.importer.g, archive.place(name)?, text(&spec["arg"]["name"]));
-        let is_state = kind == "parameter" || spec["persistent"] == true;
-        if let Some(&slot) = places.get(&place).filter(|_| is_state) {
-            self.importer.values.read(self.importer, slot)?.named(name);
+    /// Declares a parameter, buffer or constant. `name` is its name in the module, and `own` that in the graph.
+    fn weight(&mut self, role: Role, name: &str, own: &'a str, archive: &mut Archive<'_>) -> Result<()> {
+        let g = self.importer.g;
+        let place = archive.place(name)?;
+        let is_state = role != Role::Constant;
+        if let Some(&slot) = self.places.get(&place).filter(|_| is_state) {
+            g.label_imported(name, self.importer.values.read(self.importer, slot)?);
             self.frame.define_tensor(own, slot);
             return Ok(());
         }
         let value = archive.tensor(&place)?;
-        let (ty, init) = (Type::of(&value), Init::Value(value.clone()));
-        let first = match kind {
-            "parameter" if value.dtype().is_float() => {
-                self.ends.frozen.extend((self.frame.meta(own).0["requires_grad"] == false).then(|| name.to_owned()));
+        let ty = Type::of(&value);
+        let init = Init::Value(value.clone());
+        let first = match role {
+            Role::Parameter if value.dtype().is_float() => {
+                if self.frame.meta(own).is_some_and(|meta| !meta.requires_grad) {
+                    self.names.frozen.insert(name.to_owned());
+                }
                 g.declare(name.to_owned(), Ok(ty), Kind::Parameter(init))
             }
-            _ if is_state => g.declare(name.to_owned(), Ok(ty), Kind::State(init)),
-            _ => g.constant(&value).named(name),
+            _ if is_state => g.declare(name.to_owned(), Ok(ty), Kind::State(init, StateRole::Model)),
+            _ => g.label_imported(name, g.constant(&value)),
         };
         let has_elements = value.scalars().len() > 0;
-        let role = match kind {
-            "parameter" => Role::Parameter,
-            _ if is_state => Role::State,
-            _ => Role::Constant,
-        };
         let slot = self.give(name.to_owned(), role, first, has_elements.then(|| place.entry.clone()));
-        places.extend((is_state && has_elements).then_some((place, slot)));
+        if is_state && has_elements {
+            self.places.insert(place, slot);
+        }
         self.frame.define_tensor(own, slot);
         Ok(())
     }
 
-    fn input(&mut self, argument: &'a Json, ranges: &Json) -> Result<()> {
-        let (g, Some(own)) = (self.importer.g, name_of(argument)) else { return Ok(()) };
+    fn input(&mut self, argument: &'a Argument, ranges: &RangeConstraints) -> Result<()> {
+        let g = self.importer.g;
+        let Some(own) = argument.name() else { return Ok(()) };
         let name = free_name(g, own);
-        if argument.get("as_tensor").is_none() {
-            let dtype = if argument.get("as_sym_float").is_some() { DType::F64 } else { DType::I64 };
+        if !matches!(argument, Argument::Tensor(_)) {
+            let dtype = if matches!(argument, Argument::SymFloat(_)) { DType::F64 } else { DType::I64 };
             self.frame.define_number(own, g.input(&name, Type::scalar(dtype)));
             return Ok(());
         }
-        let first = g.declare(name.clone(), input_type(own, self.frame.meta(own)), Kind::Input);
+        let meta = self.frame.meta(own).ok_or_else(|| error!(Format, "`tensor_values` lacks the input `{own}`"))?;
+        let first = g.declare(name.clone(), input_type(own, meta), Kind::Input);
         let slot = self.give(name, Role::Input, within(first, ranges), None);
         self.frame.define_tensor(own, slot);
         Ok(())
     }
 
-    fn outputs(&mut self, specs: &'a [Json]) -> Result<()> {
-        let (importer, g, mut named) = (self.importer, self.importer.g, Vec::<(&str, String)>::new());
-        for (kind, spec) in specs.iter().map(variant) {
-            if let Some(what) = kind.strip_suffix("_mutation") {
-                let target = text(&spec[format!("{what}_name")]);
-                let given = self.given.iter().find(|given| given.name == target);
-                let slot = given.ok_or_else(|| error!(Format, "there is no `{target}` to change"))?.slot;
-                let value = importer.values.read(importer, self.frame.slot(text(&spec["arg"]["name"]))?)?;
-                self.changes.push((slot, value));
-                continue;
-            }
-            ensure!(kind == "user_output", Unsupported, "an output of the kind `{kind}` is not supported");
-            let (argument, own) = (importer.argument(&self.frame, &spec["arg"])?, name_of(&spec["arg"]));
-            if matches!(argument, Arg::None) {
-                continue;
-            }
-            let value =
-                argument.as_var(g).ok_or_else(|| error!(Unsupported, "an output is neither a tensor nor a number"))?;
-            let is_input = |given: &&Given<'g>| given.role == Role::Input && given.first.is(value);
-            let known = named.iter().find(|known| Some(known.0) == own).map(|known| &known.1);
-            let name = known
-                .or(self.given.iter().find(is_input).map(|given| &given.name).filter(|&name| Some(&**name) == own))
-                .cloned();
-            let name = name.unwrap_or_else(|| {
-                let name = free_name(g, own.unwrap_or(&format!("output_{}", self.ends.outputs.len())));
-                value.named(&name);
-                name
-            });
-            named.extend(own.map(|own| (own, name.clone())));
-            self.ends.outputs.push(name);
+    /// Records that the graph's tensor `result` is the final value of the given tensor `target`.
+    fn change(&mut self, target: &str, result: &str) -> Result<()> {
+        let given = self.given.iter().find(|given| given.name == target);
+        let slot = given.ok_or_else(|| error!(Format, "there is no `{target}` to change"))?.slot;
+        let value = self.importer.values.read(self.importer, self.frame.slot(result)?)?;
+        self.changes.push((slot, value));
+        Ok(())
+    }
+
+    fn outputs(&mut self, specs: &'a [OutputSpec]) -> Result<()> {
+        // Our name for each value of the graph that is an output, since one value may be returned twice.
+        let mut named = Vec::new();
+        for spec in specs {
+            match spec {
+                OutputSpec::UserOutput(spec) => self.output(&spec.arg, &mut named),
+                OutputSpec::BufferMutation(spec) => self.change(&spec.buffer_name, &spec.arg.name),
+                OutputSpec::ParameterMutation(spec) => self.change(&spec.parameter_name, &spec.arg.name),
+                OutputSpec::UserInputMutation(spec) => self.change(&spec.user_input_name, &spec.arg.name),
+                OutputSpec::Unknown(kind) => {
+                    Err(error!(Unsupported, "an output of the kind `{kind}` is not supported"))
+                }
+            }?;
         }
         Ok(())
     }
 
+    fn output(&mut self, output: &'a Argument, named: &mut Vec<(&'a str, String)>) -> Result<()> {
+        let g = self.importer.g;
+        let own = output.name();
+        let argument = self.importer.argument(&self.frame, output)?;
+        if matches!(argument, Arg::None) {
+            return Ok(());
+        }
+        let value =
+            argument.as_var(g).ok_or_else(|| error!(Unsupported, "an output is neither a tensor nor a number"))?;
+        let earlier = named.iter().find(|(known, _)| Some(*known) == own).map(|(_, name)| name);
+        // An input that is returned unchanged keeps its name.
+        let input = self.given.iter().find(|given| given.role == Role::Input && given.first.is(value));
+        let input = input.map(|given| &given.name).filter(|name| Some(name.as_str()) == own);
+        let name = earlier.or(input).cloned().unwrap_or_else(|| {
+            let name = free_name(g, own.unwrap_or(&format!("output_{}", self.names.outputs.len())));
+            g.label_imported(&name, value);
+            name
+        });
+        if let Some(own) = own {
+            named.push((own, name.clone()));
+        }
+        self.names.outputs.push(name);
+        Ok(())
+    }
+
+    /// Makes each change in place an update of state, or for an input `x` the value `x.after`.
     fn mutations(&self) -> Result<()> {
         for given @ Given { name, first, .. } in &self.given {
-            let listed = self.changes.iter().find(|change| change.0 == given.slot).map(|change| change.1);
+            let listed = self.changes.iter().find(|(slot, _)| *slot == given.slot).map(|&(_, value)| value);
             let last = listed.map_or_else(|| self.importer.values.read(self.importer, given.slot), Ok)?;
             if last.is(*first) {
                 continue;
@@ -205,7 +231,7 @@ impl<'a, 'g> Signature<'_, 'a, 'g> {
                 "`{name}` is changed in place, and shares its storage with another tensor"
             );
             match given.role {
-                Role::Input => _ = last.named(&format!("{name}.after")),
+                Role::Input => _ = self.importer.g.label_imported(&format!("{name}.after"), last),
                 Role::Parameter | Role::State => self.importer.g.assign(*first, last.stop_gradient()),
                 Role::Constant => {
                     let error = error!(Unsupported, "`{name}` is changed in place, but is not in the `state_dict`");
@@ -217,34 +243,42 @@ impl<'a, 'g> Signature<'_, 'a, 'g> {
     }
 }
 
-/// Has each run check the bounds that the exporter has assumed, on which it may have chosen a branch. It assumes
-/// of any size that it is at least 2, and models work with less, so that is left out.
-fn within<'g>(input: Var<'g>, ranges: &Json) -> Var<'g> {
+/// Makes each run check the bounds that the exporter has assumed for the sizes of an input, since it may have chosen a
+/// branch by them. It assumes that every size is at least 2, but models work with less, so that bound is left out.
+fn within<'g>(mut input: Var<'g>, ranges: &RangeConstraints) -> Var<'g> {
     let ty = input.ty();
-    let check = |input: Var<'g>, (axis, size): (usize, &Dim)| {
-        let [least, most] = ["min_val", "max_val"].map(|key| ranges[size.to_string()][key].as_i64());
-        let lowered = |most: i64| Function::Min.of(vec![size.clone(), Dim::integer(most)]);
-        let raised = |least: i64| size.clone() + &Dim::integer(least) - &lowered(least);
-        let bounds = [
-            least.filter(|&least| least > 2).map(|least| (raised(least), format!("at least {least}"))),
-            most.map(|most| (lowered(most), format!("at most {most}"))),
-        ];
-        bounds.into_iter().flatten().fold(input, |input, (bounded, how)| {
-            let reason = format!("the model was exported for {size} of {how}").into();
-            input
-                .apply(Conform { shape: ty.with_dim(axis, &bounded).shape().to_vec(), reason })
-                .conform(ty.shape(), "input")
-        })
-    };
-    ty.shape().iter().enumerate().filter(|(_, size)| size.fixed().is_none()).fold(input, check)
+    for (axis, size) in ty.shape().iter().enumerate().filter(|(_, size)| size.fixed().is_none()) {
+        let Some(range) = ranges.get(&size.to_string()) else { continue };
+        // A size is within a bound if clamping it to the bound leaves it the same.
+        let mut require_equal = |clamped: Dim, bound: String| {
+            let shape = ty.with_dim(axis, &clamped).shape().to_vec();
+            let reason = format!("the model was exported for {size} of {bound}").into();
+            input = input.apply(Conform { shape, reason }).conform(ty.shape(), "input");
+        };
+        let min = |bound: i64| Function::Min.of(vec![size.clone(), Dim::integer(bound)]);
+        if let Some(least) = range.min_val.as_ref().and_then(Number::as_i64).filter(|&least| least > 2) {
+            require_equal(size.clone() + &Dim::integer(least) - &min(least), format!("at least {least}"));
+        }
+        if let Some(most) = range.max_val.as_ref().and_then(Number::as_i64) {
+            require_equal(min(most), format!("at most {most}"));
+        }
+    }
+    input
 }
 
 /// A size that is no plain symbol is named after its input and axis. Ops check how it relates to others.
-fn input_type(name: &str, meta: Meta<'_>) -> Result<Type> {
-    let size = |(axis, size): (usize, &Json)| {
-        let symbol = text(&size["as_expr"]["expr_str"]).strip_prefix("Symbol('").and_then(|rest| rest.split_once('\''));
-        let symbol = symbol.map_or_else(|| format!("{name}_{axis}"), |(symbol, _)| symbol.to_owned());
-        size["as_int"].as_i64().map_or_else(|| Atom::Symbol(symbol.into()).into(), Dim::integer)
-    };
-    Type::new(meta.dtype()?, items(&meta.0["sizes"]).iter().enumerate().map(size)).into_type()
+fn input_type(name: &str, meta: &TensorMeta) -> Result<Type> {
+    let mut shape = Vec::new();
+    for (axis, size) in meta.sizes.iter().enumerate() {
+        shape.push(match size {
+            SymInt::Int(fixed) => Dim::integer(*fixed),
+            SymInt::Expr(expression) => {
+                let symbol = expression.expr_str.strip_prefix("Symbol('").and_then(|rest| rest.split_once('\''));
+                let symbol = symbol.map_or_else(|| format!("{name}_{axis}"), |(symbol, _)| symbol.to_owned());
+                Atom::Symbol(symbol.into()).into()
+            }
+            SymInt::Unknown(form) => return Err(error!(Unsupported, "a size of the form `{form}` is not supported")),
+        });
+    }
+    Type::new(meta.dtype()?, shape).into_type()
 }

@@ -20,7 +20,7 @@ struct Entry<'a, 'g> {
     value: Var<'g>,
     /// The tensor that owns the elements.
     base: Slot,
-    /// How often that had been written to when `value` was made.
+    /// How often the base had been written to when `value` was made. If it has been since, `value` is stale.
     writes: usize,
     /// Whether a gradient may flow back from it.
     has_history: bool,
@@ -50,13 +50,14 @@ impl<'a, 'g> Values<'a, 'g> {
     }
 
     pub(super) fn add_view(&self, value: Var<'g>, view: View<'a, 'g>) -> Slot {
-        let (base, slot) = (self.entry(view.parent).base, self.add(value, true));
+        let base = self.entry(view.parent).base;
+        let slot = self.add(value, true);
         let writes = self.entry(base).writes;
         self.0.borrow_mut()[slot.0] = Entry { value, base, writes, has_history: true, view: Some(view) };
         slot
     }
 
-    /// The steps from a tensor back to its base.
+    /// The chain of views from a tensor back to its base.
     fn views(&self, slot: Slot) -> Vec<View<'a, 'g>> {
         std::iter::successors(self.entry(slot).view, |view| self.entry(view.parent).view).collect()
     }
@@ -74,7 +75,8 @@ impl<'a, 'g> Values<'a, 'g> {
         if entry.writes == base.writes { Ok(entry.value) } else { self.derive(importer, slot, base.value) }
     }
 
-    /// Without gradients, or through `detach`, the elements change but their history stays.
+    /// Writes `value` into a tensor, and so into its base. In a `no_grad` region, or through `detach`, the elements
+    /// change but gradients still flow to the old ones, as in PyTorch.
     pub(super) fn write(&self, importer: &Importer<'a, 'g>, slot: Slot, value: Var<'g>) -> Result<()> {
         let Entry { base, view, .. } = self.entry(slot);
         let Entry { value: old, writes, has_history, .. } = self.entry(base);
@@ -94,10 +96,12 @@ impl<'a, 'g> Values<'a, 'g> {
             }
         };
         for (slot, value) in
-            [(base, whole)].into_iter().chain(is_tracked.then_some((slot, value)).filter(|it| it.0 != base))
+            [(base, whole)].into_iter().chain(is_tracked.then_some((slot, value)).filter(|_| slot != base))
         {
             let entry = &mut self.0.borrow_mut()[slot.0];
-            (entry.value, entry.writes, entry.has_history) = (value, writes + 1, has_history || is_tracked);
+            entry.value = value;
+            entry.writes = writes + 1;
+            entry.has_history = has_history || is_tracked;
         }
         Ok(())
     }

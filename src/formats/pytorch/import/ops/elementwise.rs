@@ -167,7 +167,8 @@ fn are_sizes(n: &Node<'_, '_, '_>) -> bool {
 }
 
 fn divide<'g>(n: &Node<'_, '_, 'g>, rounding: &str) -> Result<Var<'g>> {
-    let (a, b) = (n.y()?, second(n)?);
+    let a = n.y()?;
+    let b = second(n)?;
     Ok(match (rounding, a.dtype().is_float()) {
         ("", _) | ("trunc", false) => a / b,
         ("trunc", true) => truncated(a / b),
@@ -179,10 +180,9 @@ fn divide<'g>(n: &Node<'_, '_, 'g>, rounding: &str) -> Result<Var<'g>> {
 }
 
 fn power<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (base, exponent) = (
-        n.y()?,
-        n.call.arguments.get(1).and_then(|it| if let Arg::Literal(it, _) = it.1 { Some(it.real()) } else { None }),
-    );
+    let base = n.y()?;
+    let exponent =
+        n.call.arguments.get(1).and_then(|it| if let Arg::Literal(it, _) = it.1 { Some(it.real()) } else { None });
     Ok(match exponent {
         Some(0.5) => base.sqrt(),
         Some(2.0) => base * base,
@@ -217,7 +217,8 @@ fn elu<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 }
 
 fn softplus<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (x, beta) = (n.y()?, n.real("beta").unwrap_or(1.0));
+    let x = n.y()?;
+    let beta = n.real("beta").unwrap_or(1.0);
     Ok((x * beta).greater(n.real("threshold").unwrap_or(20.0)).select(x, (x * beta).softplus() / beta))
 }
 

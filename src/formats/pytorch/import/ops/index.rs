@@ -27,7 +27,8 @@ table! { n;
 /// The row of the padding gets no gradient.
 fn embedding<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     ensure!(!n.flag("scale_grad_by_freq", false), Unsupported, "`scale_grad_by_freq` is not supported");
-    let (rows, indices) = (n.x()?.gather(n.tensor("indices")?), n.tensor("indices")?.cast(DType::I64));
+    let rows = n.x()?.gather(n.tensor("indices")?);
+    let indices = n.tensor("indices")?.cast(DType::I64);
     Ok(match n.int("padding_idx") {
         Some(padding @ 0..) => {
             indices.equal(size(n.g(), &Dim::integer(padding))).unsqueeze(-1).select(rows.stop_gradient(), rows)
@@ -62,15 +63,15 @@ fn look_up<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
         x.permuted(axes.iter().copied().chain((0..rank).filter(|axis| !axes.contains(axis))).collect()),
         &coordinates,
     )?;
-    let (own, before) = (
-        coordinates.iter().map(|it| it.ty().rank()).max().unwrap_or(0),
-        if last - first < axes.len() { first } else { 0 },
-    );
+    let own = coordinates.iter().map(|it| it.ty().rank()).max().unwrap_or(0);
+    let before = if last - first < axes.len() { first } else { 0 };
     Ok(found.permuted((own..own + before).chain(0..own).chain(own + before..own + rank - axes.len()).collect()))
 }
 
 fn put<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (x, values, adds) = (n.y()?, n.value("values")?, n.flag("accumulate", false));
+    let x = n.y()?;
+    let values = n.value("values")?;
+    let adds = n.flag("accumulate", false);
     match *n.list("indices") {
         [Arg::Tensor(mask, ..)] if mask.dtype() == DType::Bool && values.ty().rank() == 0 && !adds => {
             Ok(mask.aligned_first(x.ty().rank()).select(values, x))

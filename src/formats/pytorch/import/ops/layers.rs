@@ -52,14 +52,13 @@ fn added<'g>(
 }
 
 fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (rank, rate, is_causal) =
-        (shape_from(n.x()?, 2)?.len(), n.real("dropout_p").unwrap_or(0.0), n.flag("is_causal", false));
+    let rank = shape_from(n.x()?, 2)?.len();
+    let rate = n.real("dropout_p").unwrap_or(0.0);
+    let is_causal = n.flag("is_causal", false);
     let [q, k, v] = ["query", "key", "value"].map(|name| layout::expand(n.value(name)?, &[Dim::ONE; 4]));
     let (q, k, v) = (q?, k?, v?);
-    let (mask, scale) = (
-        n.optional("attn_mask").map(|mask| additive(mask, q.dtype())),
-        n.real("scale").map_or_else(|| usual_scale(q), Ok)?,
-    );
+    let mask = n.optional("attn_mask").map(|mask| additive(mask, q.dtype()));
+    let scale = n.real("scale").map_or_else(|| usual_scale(q), Ok)?;
     let y = if rank <= 4 && rate == 0.0 {
         attend([q, k, v], mask, scale, is_causal)?
     } else {
@@ -123,13 +122,16 @@ fn batch_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
 }
 
 fn weight_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (v, kept) = (n.y()?, n.int("dim").unwrap_or(0));
+    let v = n.y()?;
+    let kept = n.int("dim").unwrap_or(0);
     let norms = (v * v).sum_axes((0..v.ty().rank()).filter(|&axis| axis as i64 != kept).collect(), true).sqrt();
     Ok(v * (n.value("g")? / norms))
 }
 
 fn cosine_similarity<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (a, b, axis) = (n.y()?, n.value("x2")?, n.int("dim").unwrap_or(1) as isize);
+    let a = n.y()?;
+    let b = n.value("x2")?;
+    let axis = n.int("dim").unwrap_or(1) as isize;
     let least = n.real("eps").unwrap_or(1e-8).powi(2);
     let unit = |x: Var<'g>| x / (x * x).sum_keepdims(axis).maximum(least).sqrt();
     Ok((unit(layout::expand(a, b.ty().shape())?) * unit(layout::expand(b, a.ty().shape())?)).sum_axis(axis))
@@ -144,7 +146,8 @@ fn likelihood<'g>(n: &Node<'_, '_, 'g>, logs: Var<'g>) -> Result<Var<'g>> {
     let labels = n.tensor("target")?;
     let is_plain = labels.dtype().is_integer() && n.real("label_smoothing").is_none_or(|share| share == 0.0);
     ensure!(is_plain, Unsupported, "smoothed labels and probabilities as targets are not supported");
-    let (weights, ignored) = (n.optional("weight"), Some(n.int("ignore_index").unwrap_or(-100)));
+    let weights = n.optional("weight");
+    let ignored = Some(n.int("ignore_index").unwrap_or(-100));
     if logs.ty().rank() == 1 {
         return Ok(
             likelihood_loss(logs.unsqueeze(0), labels.reshaped(&[Dim::ONE]), weights, ignored, summary(n)?)?.sum()

@@ -67,7 +67,8 @@ fn flatten<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 
 /// Takes away those of the axes that have size 1.
 fn squeeze<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (x, shape) = (n.x()?, shape(n.x()?));
+    let x = n.x()?;
+    let shape = shape(n.x()?);
     let mut axes = if n.has("dim") && !shape.is_empty() {
         axes_of(shape.len(), &n.ints("dim"))?
     } else {
@@ -85,7 +86,8 @@ fn swap<'g>(n: &Node<'_, '_, 'g>, [a, b]: [usize; 2]) -> Result<Var<'g>> {
 
 fn move_axes<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let rank = n.x()?.ty().rank();
-    let (from, to) = (axes_of(rank, &n.ints("source"))?, axes_of(rank, &n.ints("destination"))?);
+    let from = axes_of(rank, &n.ints("source"))?;
+    let to = axes_of(rank, &n.ints("destination"))?;
     let mut others = (0..rank).filter(|axis| !from.contains(axis));
     let source =
         |axis| to.iter().zip(&from).find(|(to, _)| **to == axis).map(|(_, &from)| from).or_else(|| others.next());
@@ -93,7 +95,8 @@ fn move_axes<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 }
 
 fn expand<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (x, mut sizes) = (n.x()?, n.sizes("size"));
+    let x = n.x()?;
+    let mut sizes = n.sizes("size");
     for (size, own) in
         sizes.iter_mut().rev().zip(shape(x).into_iter().rev()).filter(|(size, _)| size.number() == Some(-1))
     {
@@ -102,18 +105,23 @@ fn expand<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     Ok(x.stretch(&sizes, x, "expand"))
 }
 
-/// Its storage is known only as far as it fills that without gaps.
+/// `as_strided`. It indexes the storage of `x`, which is known only if `x` fills it without gaps or overlaps.
 fn strided<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
     let lacking = || error!(Unsupported, "it is supported only on a tensor without gaps or overlaps");
-    let Some(Arg::Tensor(_, _, meta)) = n.call.subject() else { return Err(lacking()) };
-    let mut own = meta.layout().filter(|own| own.sizes.len() == x.ty().rank()).ok_or_else(lacking)?;
-    let (sizes, strides, mut order) = (n.sizes("size"), n.sizes("stride"), Vec::from_iter(0..own.sizes.len()));
+    let Some(Arg::Tensor(_, _, Some(meta))) = n.call.subject() else { return Err(lacking()) };
+    let mut own = meta.storage_layout().filter(|own| own.sizes.len() == x.ty().rank()).ok_or_else(lacking)?;
+    let sizes = n.sizes("size");
+    let strides = n.sizes("stride");
     let offset = n.sizes("storage_offset").pop().map_or(0.into(), |offset| offset - own.offset);
     let keeps = |((size, new), &old): ((&Dim, &Dim), &usize)| size.is_one() || *new == old.into();
     if sizes == shape(x) && offset.fixed() == Some(0) && sizes.iter().zip(&strides).zip(&own.strides).all(keeps) {
         return Ok(x);
     }
-    order.sort_by_key(|&axis| std::cmp::Reverse(own.strides[axis]));
+    // The axes by falling stride. There are few, so inserting each in its place saves compiling a sort.
+    let mut order = Vec::new();
+    for (axis, stride) in own.strides.iter().enumerate() {
+        order.insert(order.partition_point(|&earlier: &usize| own.strides[earlier] >= *stride), axis);
+    }
     [own.sizes, own.strides] = [&own.sizes, &own.strides].map(|list| order.iter().map(|&axis| list[axis]).collect());
     if !own.is_contiguous() {
         return Err(lacking());
@@ -127,7 +135,8 @@ fn strided<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
 }
 
 fn slice<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
-    let (axis, step) = (n.axis("dim", 0)?, n.int("step").unwrap_or(1));
+    let axis = n.axis("dim", 0)?;
+    let step = n.int("step").unwrap_or(1);
     let bounds = [("start", 0.into()), ("end", x.dim(axis as isize))]
         .map(|(name, usual)| n.optional(name).unwrap_or_else(|| size(n.g(), &usual)));
     layout::slice(n.known(), x, axis, bounds, step)
@@ -138,7 +147,9 @@ fn select<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
 }
 
 fn diagonal<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
-    let (axes, offset, rank) = ([n.axis("dim1", 0)?, n.axis("dim2", 1)?], n.int("offset").unwrap_or(0), x.ty().rank());
+    let axes = [n.axis("dim1", 0)?, n.axis("dim2", 1)?];
+    let offset = n.int("offset").unwrap_or(0);
+    let rank = x.ty().rank();
     let starts = [offset.saturating_neg(), offset].map(|start| Dim::integer(start.max(0)));
     let len = crate::ir::Function::Min
         .of([0, 1].map(|side| layout::steps(&starts[side], &x.dim(axes[side] as isize), 1)).to_vec());
@@ -147,19 +158,26 @@ fn diagonal<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
 }
 
 fn narrow<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (x, axis, start) = (n.x()?, n.axis("dim", 0)?, n.size("start")?);
+    let x = n.x()?;
+    let axis = n.axis("dim", 0)?;
+    let start = n.size("start")?;
     let start = if start.number().is_some_and(|start| start < 0) { start + x.dim(axis as isize) } else { start };
     Ok(layout::narrow(x, axis, &start, &n.size("length")?))
 }
 
 fn unfold<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (x, axis, len, step) = (n.x()?, n.axis("dimension", 0)?, n.size("size")?, n.count("step", 1)?.max(1));
+    let x = n.x()?;
+    let axis = n.axis("dimension", 0)?;
+    let len = n.size("size")?;
+    let step = n.count("step", 1)?.max(1);
     let starts = iota(n.g(), &((x.dim(axis as isize) - &len).quotient(step) + 1)) * step as f64;
     Ok(x.gather_along(axis, starts.unsqueeze(1) + iota(n.g(), &len)).moved(axis + 1, x.ty().rank()))
 }
 
 fn split<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
-    let (x, axis, count) = (n.x()?, n.axis("dim", 0)?, n.call.metas.len());
+    let x = n.x()?;
+    let axis = n.axis("dim", 0)?;
+    let count = n.call.metas.len();
     let total = x.dim(axis as isize);
     let sizes = match (n.get("split_size"), n.has("chunks")) {
         (_, true) => layout::chunks(&total, &layout::steps(&0.into(), &total, n.count("chunks", 1)?.max(1)), count),
@@ -172,7 +190,8 @@ fn split<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
 
 /// In the dtype of the result. An empty vector can be joined to anything.
 fn parts<'g>(n: &Node<'_, '_, 'g>, skips_empty: bool) -> Result<Vec<Var<'g>>> {
-    let (mut parts, dtype) = (n.tensors("tensors"), n.dtype()?);
+    let mut parts = n.tensors("tensors");
+    let dtype = n.dtype()?;
     let is_void = |part: &Var<'g>| part.ty().shape() == [0.into()];
     if skips_empty && !parts.iter().all(is_void) {
         parts.retain(|part| !is_void(part));
@@ -191,7 +210,8 @@ fn mesh<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
 }
 
 fn tile<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (x, times) = (n.x()?, [n.sizes("repeats"), n.sizes("dims")].concat());
+    let x = n.x()?;
+    let times = [n.sizes("repeats"), n.sizes("dims")].concat();
     let rank = times.len().max(x.ty().rank());
     layout::tile(layout::expand(x, &vec![Dim::ONE; rank])?, &[vec![Dim::ONE; rank - times.len()], times].concat())
 }
@@ -207,7 +227,8 @@ fn repeat_each<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 }
 
 fn roll<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (x, given) = (n.x()?, n.ints("dims"));
+    let x = n.x()?;
+    let given = n.ints("dims");
     let (whole, axes) = if given.is_empty() { (x.reshaped(&[x.ty().count()]), vec![0]) } else { (x, given) };
     let rolled = axes.into_iter().zip(n.tensors("shifts")).try_fold(whole, |x, (axis, shift)| {
         let axis = axis_of(x.ty().rank(), axis)?;
@@ -219,7 +240,8 @@ fn roll<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 }
 
 fn differences<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (axis, parts) = (n.axis("dim", -1)?, ["prepend", "self", "append"].into_iter().filter(|name| n.has(name)));
+    let axis = n.axis("dim", -1)?;
+    let parts = ["prepend", "self", "append"].into_iter().filter(|name| n.has(name));
     let whole = n.g().concat(axis as isize, parts.map(|name| n.value(name)).collect::<Result<Vec<_>>>()?);
     Ok((0..n.count("n", 1)?).fold(whole, |x, _| {
         let [before, after] = [0, 1].map(|start| layout::narrow(x, axis, &start.into(), &(x.dim(axis as isize) - 1)));
@@ -229,7 +251,8 @@ fn differences<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 
 /// The amounts come in pairs, from the last axis on.
 fn pad<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (x, amounts) = (n.x()?, [n.sizes("pad"), n.sizes("padding")].concat());
+    let x = n.x()?;
+    let amounts = [n.sizes("pad"), n.sizes("padding")].concat();
     ensure!(
         amounts.len() % 2 == 0 && amounts.len() / 2 <= x.ty().rank(),
         Type,

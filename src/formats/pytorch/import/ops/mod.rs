@@ -35,7 +35,7 @@ pub(super) enum Effect {
     None,
     /// They share its elements.
     View,
-    /// Likewise, unless its dtype or layout makes a copy necessary.
+    /// They share its elements, unless its dtype or layout makes a copy necessary.
     ViewIfAble,
     /// It becomes the result.
     Write,
@@ -44,7 +44,7 @@ pub(super) enum Effect {
 }
 
 pub(super) struct Row {
-    /// Between spaces.
+    /// The names of the operators, separated by spaces.
     pub(super) names: &'static str,
     arguments: &'static str,
     effect: Effect,

@@ -23,22 +23,20 @@ fn cell<'g>(n: &Node<'_, '_, 'g>, weights: [Var<'g>; 2], biases: [Option<Var<'g>
 }
 
 fn step<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
-    let (cell, memories) = (
-        cell(n, [n.tensor("w_ih")?, n.tensor("w_hh")?], ["b_ih", "b_hh"].map(|name| n.optional(name))),
-        n.tensors("hx"),
-    );
+    let cell = cell(n, [n.tensor("w_ih")?, n.tensor("w_hh")?], ["b_ih", "b_hh"].map(|name| n.optional(name)));
+    let memories = n.tensors("hx");
     cell.require_memories(&memories)?;
     Ok(cell.step(n.x()?, &memories))
 }
 
 fn layers<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
-    let (g, starts, params, time_axis) =
-        (n.g(), n.tensors("hx"), n.tensors("params"), usize::from(n.flag("batch_first", false)));
-    let (depth, directions, each) = (
-        n.count("num_layers", 1)?,
-        1 + usize::from(n.flag("bidirectional", false)),
-        if n.flag("has_biases", true) { 4 } else { 2 },
-    );
+    let g = n.g();
+    let starts = n.tensors("hx");
+    let params = n.tensors("params");
+    let time_axis = usize::from(n.flag("batch_first", false));
+    let depth = n.count("num_layers", 1)?;
+    let directions = 1 + usize::from(n.flag("bidirectional", false));
+    let each = if n.flag("has_biases", true) { 4 } else { 2 };
     ensure!(params.len() == depth * directions * each, Unsupported, "projections are not supported");
     exact_shape::<3>(n.x()?)?;
     let x = n.x()?.moved(time_axis, 1);

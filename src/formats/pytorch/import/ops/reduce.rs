@@ -42,7 +42,8 @@ table! { n;
 
 /// No axes mean all, and a scalar has none to reduce.
 fn over(n: &Node<'_, '_, '_>) -> Result<Over> {
-    let (x, axes) = (n.x()?, n.ints("dim"));
+    let x = n.x()?;
+    let axes = n.ints("dim");
     Over::new(x, Some(&axes[..]).filter(|axes| !axes.is_empty() && x.ty().rank() > 0), n.flag("keepdim", false))
 }
 
@@ -65,7 +66,8 @@ fn vector_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 }
 
 fn sorted<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
-    let (x, axis) = (n.x()?, n.axis("dim", -1)?);
+    let x = n.x()?;
+    let axis = n.axis("dim", -1)?;
     index::sorted(x, axis, &x.dim(axis as isize), n.flag("descending", false))
 }
 
@@ -76,7 +78,8 @@ fn kept_if_asked<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>, axes: Vec<usize>) -> Var<
 }
 
 fn search<'g>(n: &Node<'_, '_, 'g>, among_all: fn(Var<'g>) -> Var<'g>, along: Along<'g>) -> Result<Var<'g>> {
-    let (x, rank) = (n.x()?, n.x()?.ty().rank());
+    let x = n.x()?;
+    let rank = n.x()?.ty().rank();
     if !n.has("dim") || rank == 0 {
         return Ok(kept_if_asked(n, among_all(x).reshaped(&vec![Dim::ONE; rank]), (0..rank).collect()));
     }
@@ -94,7 +97,8 @@ fn extreme<'g>(
     if !n.has("dim") {
         return Ok(vec![if n.has("other") { of_two(n.y()?, n.value("other")?) } else { of_all(n.x()?) }]);
     }
-    let (x, axis) = (n.x()?, n.axis("dim", 0)?);
+    let x = n.x()?;
+    let axis = n.axis("dim", 0)?;
     let indices = along(x, axis as isize);
     let values = index::gather(x, &index::coordinates_along(x, axis, indices)?)?;
     Ok([values, indices].map(|result| kept_if_asked(n, result, vec![axis])).to_vec())

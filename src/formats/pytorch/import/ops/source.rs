@@ -43,7 +43,8 @@ fn ty(n: &Node<'_, '_, '_>) -> Result<Type> {
 }
 
 fn filled<'g>(n: &Node<'_, '_, 'g>, name: &str) -> Result<Var<'g>> {
-    let (ty, value) = (ty(n)?, n.converted(n.get(name), name, n.dtype()?)?);
+    let ty = ty(n)?;
+    let value = n.converted(n.get(name), name, n.dtype()?)?;
     Ok(build::fit(value, ty.shape()))
 }
 

@@ -30,11 +30,9 @@ fn batched<'g>(
 }
 
 fn conv<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Vec<Var<'g>>> {
-    let (w, groups, padding) = (
-        n.value("weight")?,
-        n.count("groups", 1)?,
-        if n.text("padding").is_empty() { n.counts("padding")? } else { Vec::new() },
-    );
+    let w = n.value("weight")?;
+    let groups = n.count("groups", 1)?;
+    let padding = if n.text("padding").is_empty() { n.counts("padding")? } else { Vec::new() };
     let mut window_axes = window::window_axes(
         &window::window_of(w)?,
         [&n.counts("stride")?, &n.counts("dilation")?, &padding, &padding],
@@ -57,7 +55,9 @@ fn conv<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Vec<Var<'g>>> {
 }
 
 fn pool(n: &Node<'_, '_, '_>) -> Result<Pool> {
-    let (sizes, strides, padding) = (n.counts("kernel_size")?, n.counts("stride")?, n.counts("padding")?);
+    let sizes = n.counts("kernel_size")?;
+    let strides = n.counts("stride")?;
+    let padding = n.counts("padding")?;
     let sizes = if sizes.len() == 1 { sizes.repeat(n.spatial_axes().unwrap_or(1)) } else { sizes };
     let window_axes = window::window_axes(
         &sizes,
@@ -68,7 +68,8 @@ fn pool(n: &Node<'_, '_, '_>) -> Result<Pool> {
 
 /// With the position of each maximum in its channel.
 fn max_pool<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Vec<Var<'g>>> {
-    let (pool, spatial) = (pool(n)?, &shape_from(x, 2)?[2..]);
+    let pool = pool(n)?;
+    let spatial = &shape_from(x, 2)?[2..];
     let indices = n.is("indices").then(|| pool.label_of_max(x, iota(n.g(), &Dim::product(spatial)).reshaped(spatial)));
     Ok([pool.max(x)].into_iter().chain(indices).collect())
 }
@@ -82,7 +83,8 @@ fn average_pool<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Vec<Var<'g>>> {
 
 /// Gives no indices of maxima.
 fn adaptive<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (x, sizes) = (n.y()?, n.sizes("output_size"));
+    let x = n.y()?;
+    let sizes = n.sizes("output_size");
     let sizes = if let [only] = &sizes[..] { vec![only.clone(); n.spatial_axes().unwrap_or(1)] } else { sizes };
     let first = shape_from(x, sizes.len())?.len() - sizes.len();
     if !n.is("max") && sizes.iter().all(Dim::is_one) {
@@ -92,7 +94,9 @@ fn adaptive<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 }
 
 fn resize<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let (x, aligns, antialiases) = (n.x()?, n.flag("align_corners", false), n.is("_aa"));
+    let x = n.x()?;
+    let aligns = n.flag("align_corners", false);
+    let antialiases = n.is("_aa");
     let scales =
         ["scale_factors", "scales", "scales_d", "scales_h", "scales_w"].into_iter().flat_map(|name| n.numbers(name));
     let (scales, sizes, axes): (Vec<_>, _, _) =
