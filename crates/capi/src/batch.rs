@@ -5,19 +5,23 @@ use rillgraph::{DType, Tensor, Type};
 
 pub(crate) struct Batch<'a> {
     pub(crate) size: usize,
-    /// The inputs and the labels.
-    pub(crate) buffers: [&'a [f32]; 2],
+    pub(crate) inputs: &'a [f32],
+    pub(crate) labels: &'a [f32],
 }
 
 impl Batch<'_> {
     pub(crate) fn feeds<'i>(&self, inputs: &'i [(String, Type)]) -> Result<Vec<(&'i str, Tensor)>> {
         ensure!(self.size > 0, "the batch is empty");
         ensure!(inputs.len() <= 2, "the loss needs {} inputs; feed them with rg_network_run", inputs.len());
-        ensure!(inputs.len() == 2 || self.buffers[1].is_empty(), "the loss takes no labels");
-        inputs.iter().zip(self.buffers).map(|((name, ty), data)| Ok((&**name, self.tensor(name, ty, data)?))).collect()
+        ensure!(inputs.len() == 2 || self.labels.is_empty(), "the loss takes no labels");
+        inputs
+            .iter()
+            .zip([self.inputs, self.labels])
+            .map(|((name, ty), data)| Ok((&**name, self.tensor(name, ty, data)?)))
+            .collect()
     }
 
-    /// One axis besides the batch's may have any size.
+    /// The feed for one input. Besides the batch axis, one axis may be symbolic, and its size follows from the length.
     fn tensor(&self, name: &str, ty: &Type, data: &[f32]) -> Result<Tensor> {
         let inner = ty.shape().iter().skip(1).map(|size| size.fixed());
         let fixed = inner.clone().flatten().fold(self.size, usize::saturating_mul);
@@ -26,7 +30,8 @@ impl Batch<'_> {
             1 => data.len() / fixed.max(1),
             _ => bail!("the sizes of `{name}`, {ty}, do not follow from its length; feed it with rg_network_run"),
         };
-        let (len, size) = (data.len(), self.size);
+        let len = data.len();
+        let size = self.size;
         ensure!(
             fixed.checked_mul(open) == Some(len),
             "{len} floats are no batch of {size} for `{name}`, which is {ty}"

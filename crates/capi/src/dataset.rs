@@ -16,6 +16,14 @@ pub struct RgDataset {
     labels: Vec<u8>,
 }
 
+/// The caller's buffers for a batch. The lengths count floats.
+struct Destination {
+    images: *mut f32,
+    images_len: usize,
+    labels: *mut f32,
+    labels_len: usize,
+}
+
 impl RgDataset {
     fn load(images: &Path, labels: &Path) -> Result<Self> {
         let reader = open_files([images], &Feeder::new([("images", "u8[n, rows, columns]")])?)?;
@@ -33,31 +41,29 @@ impl RgDataset {
         self.pixels.len() / self.labels.len().max(1)
     }
 
-    /// The first parts are one larger than the others.
+    /// The images of one of `total` parts. If they do not divide evenly, the first parts have one more.
     fn partition(&self, part: usize, total: usize) -> Result<Range<usize>> {
-        let (part, total, count) = (if total == 0 { 0 } else { part }, total.max(1), self.labels.len());
+        let (part, total) = if total == 0 { (0, 1) } else { (part, total) };
+        let count = self.labels.len();
         ensure!(part < total, "there is no part {part} of {total}");
         let start = |part: usize| part * (count / total) + part.min(count % total);
         ensure!(start(part) < start(part + 1), "part {part} of {total} has none of the {count} images");
         Ok(start(part)..start(part + 1))
     }
 
-    /// The pointers must be valid for their lengths.
-    unsafe fn copy(
-        &self,
-        batch: usize,
-        [images, labels]: [(*mut f32, usize); 2],
-        pick: impl FnMut(usize) -> usize,
-    ) -> Result<()> {
+    /// Copies a batch, whose item `i` is image `index_of(i)`. The pointers must be valid for their lengths.
+    unsafe fn copy(&self, batch: usize, to: Destination, index_of: impl FnMut(usize) -> usize) -> Result<()> {
+        let Destination { images, images_len, labels, labels_len } = to;
         let width = self.width();
-        ensure!(batch.checked_mul(width) == Some(images.1), "{} floats are not {batch} images of {width}", images.1);
-        ensure!(labels.1 == batch, "{} floats are not {batch} labels", labels.1);
+        ensure!(batch.checked_mul(width) == Some(images_len), "{images_len} floats are not {batch} images of {width}");
+        ensure!(labels_len == batch, "{labels_len} floats are not {batch} labels");
         // SAFETY: the caller vouches for them.
-        let buffers = unsafe { [Buffer::new("images", images.0, images.1)?, Buffer::new("labels", labels.0, batch)?] };
-        let picked = Vec::from_iter((0..batch).map(pick));
-        let pixels = picked.iter().flat_map(|index| &self.pixels[index * width..][..width]);
-        buffers[0].fill(pixels.map(|&pixel| f32::from(pixel) / 255.0));
-        buffers[1].fill(picked.iter().map(|&index| self.labels[index].into()));
+        let [images, labels] =
+            unsafe { [Buffer::new("images", images, images_len)?, Buffer::new("labels", labels, batch)?] };
+        let indices = Vec::from_iter((0..batch).map(index_of));
+        let pixels = indices.iter().flat_map(|index| &self.pixels[index * width..][..width]);
+        images.fill(pixels.map(|&pixel| f32::from(pixel) / 255.0));
+        labels.fill(indices.iter().map(|&index| self.labels[index].into()));
         Ok(())
     }
 }
@@ -110,10 +116,10 @@ pub unsafe extern "C" fn rg_dataset_read(
 ) -> RgStatus {
     // SAFETY: the header's contract.
     guarded(|| unsafe {
-        let (dataset, buffers) = (item("dataset", dataset)?, [(images, images_len), (labels, labels_len)]);
+        let dataset = item("dataset", dataset)?;
         let count = dataset.labels.len();
         ensure!(first.saturating_add(batch) <= count, "there are {count} images, and not {batch} from {first} on");
-        dataset.copy(batch, buffers, |index| first + index)
+        dataset.copy(batch, Destination { images, images_len, labels, labels_len }, |index| first + index)
     })
 }
 
@@ -135,9 +141,10 @@ pub unsafe extern "C" fn rg_dataset_sample(
 ) -> RgStatus {
     // SAFETY: the header's contract.
     guarded(|| unsafe {
-        let (dataset, mut draws) = (item("dataset", dataset)?, fastrand::Rng::with_seed(*item("random", random)?));
+        let dataset = item("dataset", dataset)?;
+        let mut draws = fastrand::Rng::with_seed(*item("random", random)?);
         let range = dataset.partition(part, total)?;
-        dataset.copy(batch, [(images, images_len), (labels, labels_len)], |_| draws.usize(range.clone()))?;
+        dataset.copy(batch, Destination { images, images_len, labels, labels_len }, |_| draws.usize(range.clone()))?;
         Buffer::new("random", random, 1).map(|state| state.fill([draws.get_seed()]))
     })
 }

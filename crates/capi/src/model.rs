@@ -5,19 +5,19 @@ use rillgraph::formats::Model;
 use rillgraph::nn::Fc;
 use rillgraph::optim::Optimizer;
 use rillgraph::{DType, Executor, Key, NO_FEEDS, NO_FETCHES, Program, Scope, Tensor, append_backward};
-use rillgraph_recipe::{Loss, Objective, first_state, optimizer, with_program};
+use rillgraph_recipe::{Loss, Metric, Objective, first_state, optimizer, with_program};
 
 use crate::batch::Batch;
 
 /// How a model is trained.
 pub(crate) struct Training<'a> {
     pub(crate) loss: Loss<'a>,
-    /// With its learning rate.
+    /// The name of the optimizer, and its learning rate.
     pub(crate) optimizer: Option<(&'a str, f64)>,
 }
 
 pub(crate) struct Network {
-    /// Without a loss or an optimizer of ours. Its scope is empty.
+    /// The model as it was given, without any loss or optimizer. Its scope is empty, since the executor has the state.
     model: Model,
     objective: Option<Objective>,
     training: Option<Program>,
@@ -47,18 +47,20 @@ impl Network {
         let mut weights = Vec::from_iter(floats.map(|(name, _)| name.to_owned()));
         weights.sort();
 
-        let (mut program, mut objective, mut training) = (forward, None, None);
+        let mut program = forward;
+        let mut objective = None;
+        let mut training = None;
         if let Some(Training { loss, optimizer: method }) = how {
             let metrics = &mut objective.insert(loss.attach(&mut program)?).metrics;
             if metrics.len() == 1 && program.type_of("accuracy").is_ok_and(|ty| ty.dtype().is_float()) {
-                metrics.push(("accuracy", program.guard(|g| g.var("accuracy").mean().handle())?));
+                metrics.push(Metric { name: "accuracy", value: program.guard(|g| g.var("accuracy").mean().handle())? });
             }
             match method {
-                Some((name, rate)) => optimizer(name, rate, None)?.minimize(&mut program, metrics[0].1)?,
-                None => append_backward(&mut program, metrics[0].1)?,
+                Some((name, rate)) => optimizer(name, rate, None)?.minimize(&mut program, metrics[0].value)?,
+                None => append_backward(&mut program, metrics[0].value)?,
             };
             if program.type_of("loss").is_err() {
-                program.guard(|g| _ = g.var(metrics[0].1).named("loss"))?;
+                program.guard(|g| _ = g.var(metrics[0].value).named("loss"))?;
             }
             training = method.map(|_| program.clone());
         }
@@ -83,7 +85,7 @@ impl Network {
     /// The loss, and the accuracy or NaN.
     pub(crate) fn measure(&mut self, trains: bool, batch: &Batch<'_>) -> Result<[f32; 2]> {
         let Objective { metrics, inputs, .. } = self.objective.clone().context("the network has no loss")?;
-        let fetches = metrics.iter().take(if trains { 1 } else { 2 }).map(|metric| metric.1.into()).collect();
+        let fetches = metrics.iter().take(if trains { 1 } else { 2 }).map(|metric| metric.value.into()).collect();
         let mut numbers = [f32::NAN; 2];
         for (number, result) in numbers.iter_mut().zip(self.run(trains, &batch.feeds(&inputs)?, fetches)?) {
             *number = result.cast(DType::F32)?.item()?;
@@ -91,7 +93,7 @@ impl Network {
         Ok(numbers)
     }
 
-    /// By name, as f32.
+    /// The weights by name, converted to f32.
     pub(crate) fn weights(&self) -> Result<Scope> {
         self.weights.iter().map(|name| Ok((name, self.executor.scope().get(name)?.cast(DType::F32)?))).collect()
     }
@@ -101,7 +103,7 @@ impl Network {
         self.weights.iter().filter_map(|name| Some((&**name, self.executor.scope().get(name).ok()?.shape()))).collect()
     }
 
-    /// `weights` have its layout.
+    /// Replaces the weights. The new ones must have the names and shapes of [`layout`](Self::layout).
     pub(crate) fn set_weights(&mut self, weights: &Scope) -> Result<()> {
         let scope = self.executor.scope_mut();
         let cast = weights.iter().map(|(name, tensor)| Ok((name, tensor.cast(scope.get(name)?.dtype())?)));
@@ -110,12 +112,12 @@ impl Network {
         Ok(())
     }
 
-    /// With its present weights.
+    /// The model with its present weights.
     pub(crate) fn model(&self) -> Model {
         with_program(&self.model, &self.model.program, self.executor.scope())
     }
 
-    /// With its loss and optimizer.
+    /// The program with its loss and optimizer.
     pub(crate) fn program(&self) -> &Program {
         self.training.as_ref().unwrap_or(&self.evaluation)
     }

@@ -142,11 +142,10 @@ pub unsafe extern "C" fn rg_network_train(
 ) -> RgStatus {
     // SAFETY: the header's contract.
     guarded(|| unsafe {
-        let (loss, buffers) = (
-            Buffer::optional("loss", loss)?,
-            [items("inputs", inputs, inputs_len)?, items("labels", labels, labels_len)?],
-        );
-        locked(network)?.measure(true, &Batch { size: batch, buffers }).map(|metrics| loss.fill(metrics))
+        let loss = Buffer::optional("loss", loss)?;
+        let inputs = items("inputs", inputs, inputs_len)?;
+        let labels = items("labels", labels, labels_len)?;
+        locked(network)?.measure(true, &Batch { size: batch, inputs, labels }).map(|metrics| loss.fill(metrics))
     })
 }
 
@@ -166,8 +165,9 @@ pub unsafe extern "C" fn rg_network_evaluate(
     // SAFETY: the header's contract.
     guarded(|| unsafe {
         let places = [Buffer::optional("loss", loss)?, Buffer::optional("accuracy", accuracy)?];
-        let buffers = [items("inputs", inputs, inputs_len)?, items("labels", labels, labels_len)?];
-        let metrics = locked(network)?.measure(false, &Batch { size: batch, buffers })?;
+        let inputs = items("inputs", inputs, inputs_len)?;
+        let labels = items("labels", labels, labels_len)?;
+        let metrics = locked(network)?.measure(false, &Batch { size: batch, inputs, labels })?;
         places.iter().zip(metrics).for_each(|(place, metric)| place.fill([metric]));
         Ok(())
     })

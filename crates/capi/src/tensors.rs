@@ -81,7 +81,8 @@ impl RgTensor {
         let dtype = *DTYPES.get(self.dtype as usize).with_context(|| format!("{} is no RgDtype", self.dtype))?;
         // SAFETY: the caller vouches for them.
         unsafe {
-            let (shape, data) = (items("shape", self.shape, self.rank)?, items("data", self.data.cast(), self.bytes)?);
+            let shape = items("shape", self.shape, self.rank)?;
+            let data = items("data", self.data.cast(), self.bytes)?;
             let mut tensor = Tensor::from_bytes(dtype, shape, data)?;
             for level in items("levels", self.levels, self.depth)?.iter().rev() {
                 tensor = tensor.with_lengths(items("lengths", level.lengths, level.count)?)?;

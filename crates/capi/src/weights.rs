@@ -50,9 +50,11 @@ impl List<'_> {
     unsafe fn new(name: &str, list: *const RgWeights) -> Result<Self> {
         // SAFETY: the caller vouches for them.
         unsafe {
-            let (list, mut checked) = (item(name, list)?, Self { layout: Vec::new(), data: Vec::new() });
+            let list = item(name, list)?;
+            let mut checked = Self { layout: Vec::new(), data: Vec::new() };
             for weight in items("weights", list.weights, list.count)? {
-                let (name, shape) = (text("name", weight.name)?, items("shape", weight.shape, weight.rank)?);
+                let name = text("name", weight.name)?;
+                let shape = items("shape", weight.shape, weight.rank)?;
                 let len = shape.iter().copied().fold(1, usize::saturating_mul);
                 Buffer::new("data", weight.data, len).with_context(|| format!("the weight `{name}`"))?;
                 checked.layout.push((name, shape));
@@ -66,14 +68,8 @@ impl List<'_> {
         let (own, wanted) = (self.layout.len(), layout.len());
         ensure!(own == wanted, "the list has {own} weights, but {whose} has {wanted}");
         for (index, (own, wanted)) in self.layout.iter().zip(layout).enumerate() {
-            ensure!(
-                own == wanted,
-                "weight {index} is `{}` {:?}, but {whose} has `{}` {:?}",
-                own.0,
-                own.1,
-                wanted.0,
-                wanted.1
-            );
+            let describe = |(name, shape): &(&str, &[usize])| format!("`{name}` {shape:?}");
+            ensure!(own == wanted, "weight {index} is {}, but {whose} has {}", describe(own), describe(wanted));
         }
         Ok(())
     }
@@ -88,7 +84,7 @@ impl List<'_> {
         Ok(scope)
     }
 
-    /// `scope` has its layout, in f32.
+    /// Copies `scope` into the list. It must have the names and shapes of the list, and be of f32.
     fn write(&self, scope: &Scope) -> Result<()> {
         for (&(data, len), (_, tensor)) in self.data.iter().zip(scope.iter()) {
             // SAFETY: the caller of `new` has vouched for the data, and `read` keeps no reference to it.
@@ -157,7 +153,8 @@ pub unsafe extern "C" fn rg_weights_average(
 ) -> RgStatus {
     // SAFETY: the header's contract.
     guarded(|| unsafe {
-        let (target, sources) = (List::new("target", target)?, items("sources", sources, count)?);
+        let target = List::new("target", target)?;
+        let sources = items("sources", sources, count)?;
         let shares = if shares.is_null() { vec![1.0; count] } else { items("shares", shares, count)?.to_vec() };
         let read = |&source: &*mut RgWeights| {
             let list = List::new("it", source)?;

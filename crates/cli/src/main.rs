@@ -53,7 +53,7 @@ fn report(outcome: Result<()>) -> ExitCode {
     ExitCode::FAILURE
 }
 
-/// Writes to standard output, whose reader may have had enough.
+/// Writes to standard output. A closed pipe, as after `| head`, is no error.
 fn print(text: impl std::fmt::Display) -> Result<()> {
     match write!(std::io::stdout().lock(), "{text}") {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),

@@ -28,7 +28,7 @@ pub(crate) fn tensors(paths: &[PathBuf]) -> Result<Scope> {
 }
 
 impl Import {
-    /// Those of `feeds` that set a shape in an ONNX model become constants.
+    /// Loads a model of any format. In an ONNX model, those of `feeds` that set a shape become constants.
     pub(crate) fn load(&self, path: &Path, feeds: &Scope) -> Result<Model> {
         Ok(match extension(path).as_str() {
             "onnx" => {
@@ -49,7 +49,8 @@ pub(crate) fn warn_if_untrained(model: &Model) {
 }
 
 pub(crate) fn convert(from: &Path, to: &Path, outputs: &[String], import: &Import) -> Result<()> {
-    let (write, mut model) = (writer(to)?, import.load(from, &Scope::new())?);
+    let write = writer(to)?;
+    let mut model = import.load(from, &Scope::new())?;
     if !outputs.is_empty() {
         model = with_program(&model, &model.program.pruned(outputs)?, &model.scope);
     }

@@ -56,11 +56,10 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let mut program = model.program.for_evaluation();
     if let Some(loss) = &arguments.backward {
         program = model.program.without_optimizer()?.for_evaluation();
-        differentiate(
-            &mut program,
-            loss,
-            &fetches.iter().filter_map(|name| name.strip_suffix("@GRAD")).collect::<Vec<_>>(),
-        )?;
+        // A fetch `X@GRAD` asks for the gradient of `X`, unless the model has a value of that very name.
+        let missing = fetches.iter().filter(|&&name| program.type_of(name).is_err());
+        let wanted: Vec<_> = missing.filter_map(|name| name.strip_suffix("@GRAD")).collect();
+        differentiate(&mut program, loss, &wanted)?;
     }
     let feeds = feeds(&program, &model.scope, &given)?;
 
@@ -71,7 +70,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let run = |executor: &mut Executor| executor.run(&program, feeds.iter(), &fetches);
     let results = run(&mut executor)?;
     if arguments.profile {
-        eprint!("{}", executor.profile(run)?.1);
+        let (_, profile) = executor.profile(run)?;
+        eprint!("{profile}");
     }
     match &arguments.out {
         Some(path) => Ok(save_tensors(path, &flattened(fetches.into_iter().zip(&results))?)?),
@@ -94,7 +94,8 @@ fn lengths_name(name: &str, depth: usize) -> String {
 
 /// Gives each ragged input its lengths, or those of another with the same level.
 fn feeds(program: &Program, state: &Scope, given: &Scope) -> Result<Scope> {
-    let (mut feeds, mut rest) = (Scope::new(), given.clone());
+    let mut feeds = Scope::new();
+    let mut rest = given.clone();
     for (name, ty) in program.inputs() {
         let Some(mut tensor) = rest.remove(name) else { continue };
         for (depth, level) in levels(ty).iter().enumerate() {
@@ -130,6 +131,7 @@ fn feeds(program: &Program, state: &Scope, given: &Scope) -> Result<Scope> {
     Ok(feeds)
 }
 
+/// Stores each ragged result as its rows and its lengths, since the files have no sequence levels.
 fn flattened<'a>(results: impl Iterator<Item = (&'a str, &'a Tensor)>) -> Result<Scope> {
     let mut flat = Scope::new();
     for (name, tensor) in results {
@@ -146,7 +148,8 @@ fn flattened<'a>(results: impl Iterator<Item = (&'a str, &'a Tensor)>) -> Result
 
 /// The type and first elements, and for many their range and mean.
 fn summary(tensor: &Tensor) -> Result<String> {
-    let (shown, numbers) = (format!("{tensor:?}"), tensor.cast(DType::F64)?);
+    let shown = format!("{tensor:?}");
+    let numbers = tensor.cast(DType::F64)?;
     if !shown.ends_with("...]") || tensor.dtype() == DType::Complex64 {
         return Ok(shown);
     }

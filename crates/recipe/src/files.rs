@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use rillgraph::formats::{Model, onnx, pytorch};
 
-/// In lower case.
+/// The extension of a path, in lower case.
 pub fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
@@ -29,7 +29,7 @@ pub fn from_bytes(bytes: &[u8]) -> Result<Model> {
     }
 }
 
-/// What writes a model to a file of this name.
+/// The function that saves a model in the format of this path's extension.
 pub fn writer(path: &Path) -> Result<fn(&Path, &Model) -> rillgraph::Result<()>> {
     Ok(match extension(path).as_str() {
         "rill" => |path, model| model.save(path),

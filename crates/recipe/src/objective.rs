@@ -23,24 +23,41 @@ pub struct Loss<'a> {
 #[derive(Clone, Debug)]
 pub struct Objective {
     /// What is measured, the loss first.
-    pub metrics: Vec<(&'static str, Handle)>,
+    pub metrics: Vec<Metric>,
     /// The number of items that those are means over.
     pub count: Handle,
     /// The inputs that the loss needs.
     pub inputs: Vec<(String, Type)>,
-    /// The one of them that is new.
+    /// The input that a standard loss has added.
     pub target: Option<String>,
 }
 
+/// A scalar that is measured on each batch, as a mean over its items.
+#[derive(Clone, Copy, Debug)]
+pub struct Metric {
+    /// What it is reported as.
+    pub name: &'static str,
+    /// Its value in the program.
+    pub value: Handle,
+}
+
+impl Objective {
+    /// The value to minimize.
+    pub fn loss(&self) -> Handle {
+        self.metrics[0].value
+    }
+}
+
 impl Loss<'_> {
-    /// Adds it to a program.
+    /// Adds the loss and its metrics to a program.
     pub fn attach(&self, program: &mut Program) -> Result<Objective> {
-        let (loss, is_taken) = (self.name, program.type_of(self.target).is_ok());
+        let loss = self.name;
+        let is_taken = program.type_of(self.target).is_ok();
         let (metrics, standard) = if program.type_of(loss).is_ok() || !STANDARD_LOSSES.contains(&loss) {
             let choices = STANDARD_LOSSES.join(", ");
             program.type_of(loss).with_context(|| format!("the loss must be a value or one of {choices}"))?;
             ensure!(self.output.is_none(), "the loss `{loss}` is a value of the model, so it takes no output");
-            (vec![("loss", program.guard(|g| g.var(loss).mean().handle())?)], None)
+            (vec![Metric { name: "loss", value: program.guard(|g| g.var(loss).mean().handle())? }], None)
         } else {
             let output = match (self.output, &program.outputs()[..]) {
                 (Some(output), _) | (None, &[output]) => output.to_owned(),
@@ -51,8 +68,10 @@ impl Loss<'_> {
                 program.guard(|g| attach(g, loss, classes_last(g.var(&output), self.class_axis), &target))?;
             (metrics, Some((count, target)))
         };
-        let inputs = Vec::from_iter(program.pruned([metrics[0].1])?.inputs().map(|it| (it.0.to_owned(), it.1.clone())));
-        let ((_, first), (count, target)) = (inputs.first().context("the loss has no inputs")?, standard.unzip());
+        let needed = program.pruned([metrics[0].value])?;
+        let inputs = Vec::from_iter(needed.inputs().map(|(name, ty)| (name.to_owned(), ty.clone())));
+        let (_, first) = inputs.first().context("the loss has no inputs")?;
+        let (count, target) = standard.unzip();
         let count = count.map_or_else(|| program.guard(|g| rows(g, first, 1)), Ok)?;
         Ok(Objective { metrics, count, inputs, target })
     }
@@ -68,10 +87,12 @@ fn classes_last(scores: Var<'_>, axis: Option<usize>) -> Var<'_> {
     axis.map_or(scores, |axis| scores.transpose(order(axis)))
 }
 
-fn attach<'g>(g: &'g Guard, loss: &str, output: Var<'g>, target: &str) -> (Vec<(&'static str, Handle)>, Handle) {
-    let (ty, classes) = (output.ty(), loss == "cross-entropy");
-    let leading = ty.rank().saturating_sub(classes.into());
-    let target = g.input(target, Type::new(if classes { DType::I64 } else { ty.dtype() }, &ty.shape()[..leading]));
+/// Adds a standard loss. Returns its metrics, and the number of items that they are means over.
+fn attach<'g>(g: &'g Guard, loss: &str, output: Var<'g>, target: &str) -> (Vec<Metric>, Handle) {
+    let ty = output.ty();
+    let has_classes = loss == "cross-entropy";
+    let leading = ty.rank().saturating_sub(has_classes.into());
+    let target = g.input(target, Type::new(if has_classes { DType::I64 } else { ty.dtype() }, &ty.shape()[..leading]));
     let metrics = match loss {
         "cross-entropy" => {
             vec![("loss", softmax_cross_entropy(output, target)), ("accuracy", accuracy(output, target))]
@@ -83,5 +104,5 @@ fn attach<'g>(g: &'g Guard, loss: &str, output: Var<'g>, target: &str) -> (Vec<(
         "mse" => vec![("loss", mean_squared_error(output, target))],
         _ => vec![("loss", huber(output, target, 1.0))],
     };
-    (metrics.into_iter().map(|(name, var)| (name, var.handle())).collect(), rows(g, &ty, leading))
+    (metrics.into_iter().map(|(name, var)| Metric { name, value: var.handle() }).collect(), rows(g, &ty, leading))
 }

@@ -91,7 +91,7 @@ pub(crate) struct Arguments {
 
 impl Arguments {
     /// The options that all ranks, and a resumed run, must share.
-    pub(super) fn lasting(&self) -> serde_json::Value {
+    pub(super) fn shared_options(&self) -> serde_json::Value {
         let Self { batch_size, shuffle, seed, optimizer, loss, .. } = self;
         let batch_size = batch_size.unwrap_or(32);
         serde_json::json!({"loss": loss, "batch-size": batch_size, "shuffle": shuffle, "seed": seed, "optimizer": optimizer})

@@ -2,8 +2,8 @@
 
 mod arguments;
 mod checkpoint;
+mod ranks;
 mod setup;
-mod team;
 mod totals;
 mod trainer;
 
@@ -21,13 +21,13 @@ pub(crate) use self::arguments::Arguments;
 use self::setup::Setup;
 use self::trainer::Trainer;
 
-/// Whichever rank fails, the first one tells why.
+/// Trains, alone or as one rank of a job. Whichever rank fails, only rank 0 prints the error.
 pub(crate) fn train(arguments: &Arguments) -> ExitCode {
     let world = match World::join() {
         Ok(world) => world,
         Err(error) => return crate::report(Err(error.into())),
     };
-    let mut outcome = take_part(arguments, &world);
+    let mut outcome = train_on_this_rank(arguments, &world);
     if world.size() > 1 {
         let is_own = |error: &&anyhow::Error| error.downcast_ref().map(rillgraph::Error::kind) != Some(ErrorKind::Rank);
         let failure = outcome.as_ref().err().filter(is_own).map(message);
@@ -36,7 +36,7 @@ pub(crate) fn train(arguments: &Arguments) -> ExitCode {
     if world.rank() > 0 && outcome.is_err() { ExitCode::FAILURE } else { crate::report(outcome) }
 }
 
-fn take_part(arguments: &Arguments, world: &World) -> Result<()> {
+fn train_on_this_rank(arguments: &Arguments, world: &World) -> Result<()> {
     let is_first = world.rank() == 0;
     let out = arguments.out.as_ref().filter(|_| is_first);
     let write = out.map(|path| writer(path).map(|write| (write, path))).transpose()?;

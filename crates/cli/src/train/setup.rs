@@ -20,7 +20,8 @@ pub(super) struct Setup {
 
 impl Setup {
     pub(super) fn new(arguments: &Arguments, model: &Program) -> Result<Self> {
-        let (mut training, Arguments { loss, prediction, class_axis, target, .. }) = (model.clone(), arguments);
+        let Arguments { loss, prediction, class_axis, target, .. } = arguments;
+        let mut training = model.clone();
         arguments.freeze.iter().try_for_each(|pattern| training.set_trainable(pattern, false))?;
         let loss = Loss { name: loss, output: prediction.as_deref(), class_axis: *class_axis, target };
         let objective = loss.attach(&mut training)?;
@@ -31,7 +32,7 @@ impl Setup {
         for (input, columns) in &arguments.columns {
             feeder = feeder.columns(input, columns)?;
         }
-        optimizer(arguments)?.minimize(&mut training, objective.metrics[0].1)?;
+        optimizer(arguments)?.minimize(&mut training, objective.loss())?;
         Ok(Self { training, objective, feeder })
     }
 
@@ -46,7 +47,8 @@ impl Setup {
         let files = arguments.header.into_iter().fold(Files::from(paths), Files::header);
         let records = open_files(files, &self.feeder)?
             .shuffle(if shuffles { arguments.shuffle as usize } else { 1 }, arguments.seed);
-        let fixed_batch = self.objective.inputs[0].1.shape().first().and_then(|rows| rows.fixed());
+        let (_, first_input) = &self.objective.inputs[0];
+        let fixed_batch = first_input.shape().first().and_then(|rows| rows.fixed());
         let batches = match (fixed_batch, arguments.batch_size.map(|size| size as usize)) {
             (Some(fixed), Some(size)) if fixed != size => bail!("the model fixes the size of a batch at {fixed}"),
             (Some(fixed), _) if world.size() > 1 && arguments.average_every.is_none() => bail!(

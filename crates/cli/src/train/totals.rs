@@ -1,19 +1,47 @@
 //! Metrics over many steps.
 
 use anyhow::{Result, ensure};
+use rillgraph::distributed::World;
 use rillgraph::{DType, ErrorKind, NO_FEEDS, ParallelExecutor, Program};
 use rillgraph_recipe::Objective;
 use serde_json::{Value as Json, json};
 
-/// The number of items so far, and then each metric's sum over them.
-pub(super) struct Totals(pub(super) Vec<f64>);
+pub(super) struct Totals {
+    /// The number of items so far, such as records or words.
+    pub(super) items: f64,
+    /// The sum of each metric over those items. The first is the loss.
+    sums: Vec<f64>,
+}
 
 impl Totals {
     pub(super) fn new(objective: &Objective) -> Self {
-        Self(vec![0.0; 1 + objective.metrics.len()])
+        Self { items: 0.0, sums: vec![0.0; objective.metrics.len()] }
     }
 
-    /// Takes a step and counts it, unless the pass has ended.
+    /// The number of items and then the sums, which is how checkpoints store them and ranks exchange them.
+    pub(super) fn to_numbers(&self) -> Vec<f64> {
+        [&[self.items], &self.sums[..]].concat()
+    }
+
+    /// The reverse of [`to_numbers`](Self::to_numbers). `numbers` must be as many as that gives.
+    pub(super) fn set_numbers(&mut self, numbers: &[f64]) {
+        self.items = numbers[0];
+        self.sums.copy_from_slice(&numbers[1..]);
+    }
+
+    /// Replaces the totals with their sums over all ranks.
+    pub(super) fn sum_over(&mut self, world: &World) -> Result<()> {
+        let mut numbers = self.to_numbers();
+        world.sum(&mut numbers)?;
+        self.set_numbers(&numbers);
+        Ok(())
+    }
+
+    pub(super) fn mean_loss(&self) -> f64 {
+        self.sums[0] / self.items
+    }
+
+    /// Runs the program on the next batch, and adds its metrics. Returns false at the end of the pass.
     pub(super) fn step(
         &mut self,
         executor: &mut ParallelExecutor,
@@ -21,35 +49,31 @@ impl Totals {
         objective: &Objective,
     ) -> Result<bool> {
         let fetches: Vec<_> =
-            [objective.count].into_iter().chain(objective.metrics.iter().map(|metric| metric.1)).collect();
+            [objective.count].into_iter().chain(objective.metrics.iter().map(|metric| metric.value)).collect();
         let results = match executor.run(program, NO_FEEDS, fetches) {
             Err(error) if error.kind() == ErrorKind::EndOfData => return Ok(false),
             results => results?,
         };
         let numbers =
             results.iter().map(|result| result.cast(DType::F64)?.item()).collect::<rillgraph::Result<Vec<f64>>>()?;
-        if numbers[0] > 0.0 {
-            ensure!(
-                numbers[1].is_finite(),
-                "the loss is {}; the data may need scaling, or --lr may be too high",
-                numbers[1]
-            );
-            self.0[0] += numbers[0];
-            self.0.iter_mut().zip(&numbers).skip(1).for_each(|(total, mean)| *total += mean * numbers[0]);
+        let (&items, means) = numbers.split_first().expect("the count is fetched first");
+        if items > 0.0 {
+            let loss = means[0];
+            ensure!(loss.is_finite(), "the loss is {loss}; the data may need scaling, or --lr may be too high");
+            self.items += items;
+            self.sums.iter_mut().zip(means).for_each(|(sum, mean)| *sum += mean * items);
         }
         Ok(true)
     }
 
     pub(super) fn add(&mut self, other: &Self) {
-        self.0.iter_mut().zip(&other.0).for_each(|(total, more)| *total += more);
+        self.items += other.items;
+        self.sums.iter_mut().zip(&other.sums).for_each(|(sum, more)| *sum += more);
     }
 
+    /// The mean of each metric, under its name with `prefix` before it.
     pub(super) fn means(&self, objective: &Objective, prefix: &str) -> Vec<(String, Json)> {
-        objective
-            .metrics
-            .iter()
-            .zip(&self.0[1..])
-            .map(|((name, _), total)| (format!("{prefix}{name}"), json!(total / self.0[0])))
-            .collect()
+        let metrics = objective.metrics.iter().zip(&self.sums);
+        metrics.map(|(metric, sum)| (format!("{prefix}{}", metric.name), json!(sum / self.items))).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! The epochs.
+//! The training loop.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -15,13 +15,13 @@ use rillgraph_recipe::Objective;
 use serde_json::{Map, Value as Json, json};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use super::team::Team;
+use super::ranks::Ranks;
 use super::totals::Totals;
 use super::{Arguments, Setup};
 
 pub(super) struct Trainer<'a> {
     pub(super) arguments: &'a Arguments,
-    pub(super) team: Team<'a>,
+    pub(super) ranks: Ranks<'a>,
     pub(super) model: &'a Model,
     objective: &'a Objective,
     pub(super) reader: Reader,
@@ -29,8 +29,9 @@ pub(super) struct Trainer<'a> {
     validation: Option<(Program, Reader)>,
     pub(super) executor: ParallelExecutor,
     frozen: BTreeSet<&'a str>,
-    /// Of this epoch so far, on all ranks.
+    /// The metrics of this epoch so far, over all ranks.
     pub(super) totals: Totals,
+    /// How many batches of this epoch all ranks together have read.
     pub(super) batches: u64,
     /// How many steps the last epoch had.
     steps: Option<u64>,
@@ -40,7 +41,8 @@ pub(super) struct Trainer<'a> {
 impl<'a> Trainer<'a> {
     pub(super) fn new(arguments: &'a Arguments, world: &'a World, model: &'a Model, setup: &'a Setup) -> Result<Self> {
         let Setup { training, objective, .. } = setup;
-        let (team, reader) = (Team::new(arguments, world)?, setup.reader(arguments, world, &arguments.data, true)?);
+        let ranks = Ranks::new(arguments, world)?;
+        let reader = setup.reader(arguments, world, &arguments.data, true)?;
         let validating = |paths| {
             let reader = setup.reader(arguments, world, paths, false)?;
             anyhow::Ok((training.for_evaluation().reading(&reader)?, reader))
@@ -49,19 +51,19 @@ impl<'a> Trainer<'a> {
             Some(&arguments.validation[..]).filter(|paths| !paths.is_empty()).map(validating).transpose()?;
         let is_stopped = Arc::<AtomicBool>::default();
         for signal in [SIGINT, SIGTERM].into_iter().filter(|_| arguments.checkpoint.is_some()) {
-            // A second one ends the process at once.
+            // A second signal ends the process at once.
             signal_hook::flag::register_conditional_default(signal, Arc::clone(&is_stopped))?;
             signal_hook::flag::register(signal, Arc::clone(&is_stopped))?;
         }
         Ok(Self {
             program: training.reading(&reader)?,
-            executor: team.executor(arguments.threads, training, &model.scope)?,
-            frozen: &BTreeSet::from_iter(training.parameters().map(|it| it.0)) - &training.trainable().collect(),
+            executor: ranks.executor(arguments.threads, training, &model.scope)?,
+            frozen: &BTreeSet::from_iter(training.parameters().map(|(name, _)| name)) - &training.trainable().collect(),
             totals: Totals::new(objective),
             batches: 0,
             steps: None,
             arguments,
-            team,
+            ranks,
             model,
             objective,
             reader,
@@ -70,16 +72,18 @@ impl<'a> Trainer<'a> {
         })
     }
 
-    /// Ends an epoch, and gives its metrics.
+    /// Trains to the end of the current epoch, and returns its metrics.
     pub(super) fn epoch(&mut self) -> Result<Map<String, Json>> {
-        let (started, epoch) = (Instant::now(), self.reader.tell().pass + 1);
-        let (bar, mut before) = (self.progress_bar(epoch)?, self.team.steps(self.batches));
+        let started = Instant::now();
+        let epoch = self.reader.tell().pass + 1;
+        let bar = self.progress_bar(epoch)?;
+        let mut before = self.ranks.steps(self.batches);
         while let Some(is_stopped) = self.round()? {
-            let step = self.team.steps(self.batches);
+            let step = self.ranks.steps(self.batches);
             bar.set_position(step);
-            bar.set_message(format!("loss {:.4}", self.totals.0[1] / self.totals.0[0]));
+            bar.set_message(format!("loss {:.4}", self.totals.mean_loss()));
             if is_stopped || self.arguments.checkpoint_every.is_some_and(|every| step / every > before / every) {
-                self.average_moments()?;
+                self.average_training_state()?;
                 self.save()?;
             }
             if is_stopped {
@@ -88,20 +92,19 @@ impl<'a> Trainer<'a> {
             before = step;
         }
         bar.finish_and_clear();
-        ensure!(self.totals.0[0] > 0.0, "the data has no batch to train on");
-        let (own, due) = (self.reader.tell().batches, self.team.own(self.batches));
-        if own < due {
-            eprintln!("warning: the data of rank {} is shorter than that of others", self.team.world.rank());
+        ensure!(self.totals.items > 0.0, "the data has no batch to train on");
+        if self.reader.tell().batches < self.ranks.own_batches(self.batches) {
+            eprintln!("warning: the data of rank {} is shorter than that of others", self.ranks.world.rank());
         }
-        self.average_moments()?;
-        let steps = *self.steps.insert(self.team.steps(std::mem::take(&mut self.batches)));
+        self.average_training_state()?;
+        let steps = *self.steps.insert(self.ranks.steps(std::mem::take(&mut self.batches)));
         let mut line = Map::from_iter([("epoch".to_owned(), epoch.into()), ("steps".to_owned(), steps.into())]);
         line.extend(std::mem::replace(&mut self.totals, Totals::new(self.objective)).means(self.objective, ""));
         if let Some((program, reader)) = &self.validation {
             let mut totals = Totals::new(self.objective);
             while totals.step(&mut self.executor, program, self.objective)? {}
-            self.team.join(&mut totals)?;
-            ensure!(totals.0[0] > 0.0, "the data has no batch to validate on");
+            self.ranks.merge(&mut totals)?;
+            ensure!(totals.items > 0.0, "the data has no batch to validate on");
             line.extend(totals.means(self.objective, "validation_"));
             reader.reset();
         }
@@ -110,34 +113,40 @@ impl<'a> Trainer<'a> {
         Ok(line)
     }
 
-    /// Trains until all ranks have the same weights again, and gives whether any has been told to stop. There is
-    /// no round at the end of the pass.
+    /// Trains until the ranks next synchronise, which is one step unless they average their weights. Returns whether
+    /// any rank has been told to stop, or nothing if the pass has ended.
     fn round(&mut self) -> Result<Option<bool>> {
-        let (mut own, mut left) = (Totals::new(self.objective), 0..self.team.local_steps.unwrap_or(1));
-        while left.next().is_some() && own.step(&mut self.executor, &self.program, self.objective)? {}
-        let mut news = [self.reader.tell().batches as f64, self.is_stopped.load(Ordering::Relaxed).into()];
-        self.team.world.sum(&mut news)?;
-        if std::mem::replace(&mut self.batches, news[0] as u64) == self.batches {
+        let mut own = Totals::new(self.objective);
+        for _ in 0..self.ranks.local_steps.unwrap_or(1) {
+            if !own.step(&mut self.executor, &self.program, self.objective)? {
+                break;
+            }
+        }
+        let mut progress = [self.reader.tell().batches as f64, self.is_stopped.load(Ordering::Relaxed).into()];
+        self.ranks.world.sum(&mut progress)?;
+        let [batches, stopped_ranks] = progress;
+        if batches as u64 == self.batches {
             return Ok(None);
         }
-        let items = own.0[0];
-        self.team.join(&mut own)?;
-        if own.0[0] > 0.0 {
-            let is_weight = |name: &str| !name.contains('@') && !self.frozen.contains(name);
-            self.team.average(self.executor.scope_mut(), items, is_weight)?;
+        self.batches = batches as u64;
+        let items = own.items;
+        self.ranks.merge(&mut own)?;
+        if own.items > 0.0 {
+            let is_weight = |name: &str| !self.program.is_training_state(name) && !self.frozen.contains(name);
+            self.ranks.average(self.executor.scope_mut(), items, is_weight)?;
         }
         self.totals.add(&own);
-        Ok(Some(news[1] > 0.0))
+        Ok(Some(stopped_ranks > 0.0))
     }
 
-    /// Makes the optimizer's state the same on all ranks too, so that one checkpoint serves them all.
-    fn average_moments(&mut self) -> Result<()> {
-        self.team.average(self.executor.scope_mut(), 1.0, |name| name.contains('@'))
+    /// Makes the optimizer's state and the run counter the same on all ranks too, so that one checkpoint serves them all.
+    fn average_training_state(&mut self) -> Result<()> {
+        self.ranks.average(self.executor.scope_mut(), 1.0, |name| self.program.is_training_state(name))
     }
 
     fn progress_bar(&self, epoch: u64) -> Result<ProgressBar> {
         let template = match self.steps {
-            _ if self.team.world.rank() > 0 => return Ok(ProgressBar::hidden()),
+            _ if self.ranks.world.rank() > 0 => return Ok(ProgressBar::hidden()),
             Some(_) => "{prefix} {bar:30} step {pos}/{len}  {msg}",
             None => "{prefix} {spinner} step {pos}  {msg}",
         };

@@ -1,4 +1,4 @@
-//! How ranks train together: in step, or each by itself between averages.
+//! How ranks train together: either all share each step, or each takes steps alone and their weights are averaged.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
@@ -10,25 +10,26 @@ use rillgraph_recipe::first_state;
 use super::Arguments;
 use super::totals::Totals;
 
-pub(super) struct Team<'a> {
+/// The processes of a training job, and how they synchronise.
+pub(super) struct Ranks<'a> {
     pub(super) world: &'a World,
-    /// How many steps each rank takes by itself, unless all take each together.
+    /// How many steps each rank takes alone between two averages. None if all ranks share each step.
     pub(super) local_steps: Option<u64>,
 }
 
-impl<'a> Team<'a> {
+impl<'a> Ranks<'a> {
+    /// Checks that this rank has the same options as rank 0.
     pub(super) fn new(arguments: &Arguments, world: &'a World) -> Result<Self> {
-        let (own, mut first) = (arguments.lasting().to_string(), [0.0]);
+        let own = arguments.shared_options().to_string();
         let digest = f64::from(BuildHasherDefault::<DefaultHasher>::new().hash_one(&own) as u32);
-        if world.rank() == 0 {
-            first = [digest];
-        }
+        // Only rank 0 adds to the sum, which so broadcasts its digest.
+        let mut first = [if world.rank() == 0 { digest } else { 0.0 }];
         world.sum(&mut first)?;
         ensure!(first == [digest], "it has the options {own}, but rank 0 has others");
         Ok(Self { world, local_steps: arguments.average_every.filter(|_| world.size() > 1) })
     }
 
-    /// It starts from the weights of the first rank.
+    /// The executor of this rank, which starts from the weights of rank 0.
     pub(super) fn executor(
         &self,
         threads: Option<u16>,
@@ -46,15 +47,17 @@ impl<'a> Team<'a> {
         Ok(ParallelExecutor::new(build, execution)?.with_scope(state))
     }
 
-    /// Makes totals those of all ranks.
-    pub(super) fn join(&self, totals: &mut Totals) -> Result<()> {
-        Ok(self.local_steps.map_or(Ok(()), |_| self.world.sum(&mut totals.0))?)
+    /// Replaces this rank's totals with those of all ranks. If they share each step, the totals already are those.
+    pub(super) fn merge(&self, totals: &mut Totals) -> Result<()> {
+        self.local_steps.map_or(Ok(()), |_| totals.sum_over(self.world))
     }
 
-    /// Makes the chosen state the same on all ranks, unless it is anyway.
+    /// Averages the chosen state over the ranks, with this weight for ours. If they share each step, it is already
+    /// the same on all.
     pub(super) fn average(&self, scope: &mut Scope, weight: f64, is_chosen: impl Fn(&str) -> bool) -> Result<()> {
         if self.local_steps.is_some() {
-            let mut chosen = scope.iter().filter(|it| is_chosen(it.0)).map(|(name, it)| (name, it.clone())).collect();
+            let mut chosen =
+                scope.iter().filter(|(name, _)| is_chosen(name)).map(|(name, it)| (name, it.clone())).collect();
             self.world.average(&mut chosen, weight)?;
             scope.set_all(&chosen);
         }
@@ -62,11 +65,11 @@ impl<'a> Team<'a> {
     }
 
     /// How many of the first `batches` of a pass are this rank's.
-    pub(super) fn own(&self, batches: u64) -> u64 {
+    pub(super) fn own_batches(&self, batches: u64) -> u64 {
         batches.saturating_sub(self.world.rank() as u64).div_ceil(self.world.size() as u64)
     }
 
-    /// How many steps they take.
+    /// How many steps the ranks take for so many batches in all.
     pub(super) fn steps(&self, batches: u64) -> u64 {
         batches.div_ceil(self.world.size() as u64)
     }
