@@ -113,7 +113,7 @@ impl Block {
     }
 
     pub(crate) fn types_of(&self, values: &[Value]) -> SmallVec<[&Type; 4]> {
-        values.iter().map(|&value| &self.types[value]).collect_dyn()
+        values.iter().map(|&value| &self.types[value]).collect()
     }
 
     /// The node that defines each value; none for parameters.

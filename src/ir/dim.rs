@@ -45,7 +45,7 @@ pub(crate) enum Atom {
     Apply(Function, Vec<Dim>),
 }
 
-/// The order in which canonical forms list their atoms. `Dim` is not `Ord`, since users would expect it to compare sizes.
+/// The order of atoms in canonical forms. `Dim` is not `Ord`, since users would expect that to compare sizes.
 impl Ord for Atom {
     fn cmp(&self, other: &Self) -> Ordering {
         let kind = |atom: &Atom| match atom {
@@ -200,7 +200,7 @@ impl Dim {
     /// The levels of a ragged axis, outermost first and ending with itself.
     pub(crate) fn levels(&self) -> Vec<&Dim> {
         let chain = std::iter::successors(Some(self), |dim| dim.parent());
-        let mut levels: Vec<_> = chain.filter(|dim| dim.is_ragged()).collect_dyn();
+        let mut levels: Vec<_> = chain.filter(|dim| dim.is_ragged()).collect();
         levels.reverse();
         levels
     }

@@ -54,7 +54,7 @@ impl Type {
 
     /// The shape, if it is the same in every run.
     pub fn fixed_shape(&self) -> Option<Vec<usize>> {
-        self.shape.iter().map(Dim::fixed).collect_dyn()
+        self.shape.iter().map(Dim::fixed).collect()
     }
 
     pub(crate) fn count(&self) -> Dim {
