@@ -31,6 +31,7 @@ pub(super) struct Slot {
     /// The columns of a file that it is made of, if they were given.
     pub(super) columns: Vec<String>,
     /// The columns of the first file that no other input took. All later files must have the same ones.
+    #[cfg_attr(not(feature = "formats"), expect(dead_code, reason = "only files have columns"))]
     pub(super) inferred_columns: Arc<OnceLock<Vec<String>>>,
     /// How many sequence levels it has.
     pub(super) levels: usize,

@@ -73,6 +73,7 @@ pub(crate) enum Function {
     /// The first size divided by the second, rounded down.
     Quotient,
     /// The least of sizes that are sorted and distinct.
+    #[cfg_attr(not(feature = "formats"), expect(dead_code, reason = "only importers make it"))]
     Min,
 }
 
