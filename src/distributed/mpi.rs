@@ -13,7 +13,7 @@ use crate::tensor::DType;
 /// So many bytes of a message travel with its length, so that most need one collective.
 const HEAD: usize = 504;
 /// MPI counts in 32 bits.
-const MOST_BYTES: usize = 1 << 30;
+const MAX_BYTES: usize = 1 << 30;
 
 pub(super) struct Mpi {
     /// Locked for each call, since only one thread at a time may be in MPI.
@@ -33,7 +33,8 @@ impl Mpi {
         let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized)
             .ok_or_else(|| error!(Config, "this process has started MPI before; clone its `World` instead"))?;
         ensure!(threading >= Threading::Serialized, Config, "this MPI cannot be used in a process with threads");
-        let (rank, size) = (universe.world().rank() as usize, universe.world().size() as usize);
+        let rank = universe.world().rank() as usize;
+        let size = universe.world().size() as usize;
         ensure!(size > 1, Config, "several processes were started, but not by a launcher of the MPI that this uses");
         Ok(Self { universe: Mutex::new(universe), rank, size })
     }
@@ -45,7 +46,8 @@ impl Mpi {
 
     /// The same number of bytes from each rank, end to end.
     fn gather_evenly(&self, own: &[u8], len: usize) -> Vec<u8> {
-        let (mut padded, mut all) = (own.to_vec(), vec![0; len * self.size]);
+        let mut padded = own.to_vec();
+        let mut all = vec![0; len * self.size];
         padded.resize(len, 0);
         self.call(|world| world.all_gather_into(&padded[..], &mut all[..]));
         all
@@ -67,9 +69,10 @@ impl Transport for Mpi {
         let split = heads.chunks(8 + HEAD).filter_map(|head| head.split_first_chunk());
         let (lens, mut each): (Vec<_>, Vec<_>) =
             split.map(|(len, head)| (u64::from_ne_bytes(*len) as usize, head.to_vec())).unzip();
-        let (longest, most) = (lens.iter().copied().max().unwrap_or(0), MOST_BYTES / self.size);
-        for start in (HEAD..longest).step_by(most) {
-            let len = most.min(longest - start);
+        let longest = lens.iter().copied().max().unwrap_or(0);
+        let max_len = MAX_BYTES / self.size;
+        for start in (HEAD..longest).step_by(max_len) {
+            let len = max_len.min(longest - start);
             let all = self.gather_evenly(&own[start.min(own.len())..(start + len).min(own.len())], len);
             each.iter_mut().zip(all.chunks(len)).for_each(|(message, more)| message.extend(more));
         }
@@ -88,6 +91,6 @@ impl Transport for Mpi {
     }
 
     fn broadcast(&self, bytes: &mut [u8]) {
-        self.call(|world| bytes.chunks_mut(MOST_BYTES).for_each(|part| world.process_at_rank(0).broadcast_into(part)));
+        self.call(|world| bytes.chunks_mut(MAX_BYTES).for_each(|part| world.process_at_rank(0).broadcast_into(part)));
     }
 }

@@ -108,7 +108,8 @@ fn uneven_ranks_train_as_one_process_does() {
             single.run(program, NO_FEEDS, ["loss"])
         });
         let scopes = job(size, |world| {
-            let (mut executor, rank) = (executor(world, replicas), world.rank());
+            let mut executor = executor(world, replicas);
+            let rank = world.rank();
             let reader = sentences(move |n| n / (2 * replicas) % size == rank).batch(2);
             train(&reader, sparse, |program| executor.run(program, NO_FEEDS, ["loss"]));
             executor.scope().clone()
@@ -148,7 +149,8 @@ fn a_failure_reaches_all_ranks_and_changes_nothing() {
     let mut program = build(|g| _ = Embedding::new(3, 2).apply(g.input("ids", "i64[n]")).sum().named("loss"));
     Sgd::new(1.0).minimize(&mut program, "loss").unwrap();
     let errors = job(3, |world| {
-        let (mut executor, is_odd) = (executor(world, 1), world.rank() == 1);
+        let mut executor = executor(world, 1);
+        let is_odd = world.rank() == 1;
         let [good, bad] = [0i64, 9].map(|id| Tensor::new([1], [id]).unwrap());
         executor.run(&program, [("ids", &good)], ["loss"]).unwrap();
         let before = executor.scope().clone();
@@ -167,7 +169,8 @@ fn a_failure_reaches_all_ranks_and_changes_nothing() {
 fn ranks_that_do_different_things_are_told() {
     let program = build(|g| _ = (g.input("x", "f32[n, m]").named("y").sum() * g.input("k", "f32[]")).named("total"));
     let messages = job(2, |world| {
-        let (mut executor, rank) = (executor(world, 1), world.rank());
+        let mut executor = executor(world, 1);
+        let rank = world.rank();
         let mut run = |width: usize, k: usize, fetch: &str| {
             let feeds = [("x", &Tensor::zeros(DType::F32, [1, 1 + width]).unwrap()), ("k", &Tensor::scalar(k as f32))];
             executor.run(&program, feeds, [fetch]).map(drop)
@@ -226,7 +229,8 @@ fn rows_that_no_rank_has_used_are_not_sent() {
         build(|g| _ = Embedding::new(1000, 128).name("table").apply(g.input("ids", "i64[n]")).sum().named("loss"));
     crate::append_backward(&mut program, "loss").unwrap();
     job(2, |world| {
-        let (mut executor, ids) = (executor(world, 1), Tensor::new([2], [500, 999 * world.rank() as i64]).unwrap());
+        let mut executor = executor(world, 1);
+        let ids = Tensor::new([2], [500, 999 * world.rank() as i64]).unwrap();
         executor.run(&program, [("ids", &ids)], ["loss"]).unwrap();
         let before = world.bytes_sent();
         let [gradient] = executor.run(&program, [("ids", &ids)], ["table.w@GRAD"]).unwrap();

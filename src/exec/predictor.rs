@@ -10,7 +10,7 @@ use super::scope::Scope;
 use super::session::{LinkedProgram, RunContext, SegmentCaches};
 use super::settings::Settings;
 use crate::error::{Result, error};
-use crate::ir::{Key, Program, RUN_COUNTER};
+use crate::ir::{Key, Program, StateRole};
 use crate::tensor::Tensor;
 
 /// A program [pruned](Program::pruned) to some outputs and compiled with fixed weights, which any
@@ -95,7 +95,7 @@ impl Predictor {
             let Declared { name, ty, is_input, .. } = Declared::at(graph, position);
             if is_input {
                 request.fed.push(position);
-            } else if name == RUN_COUNTER {
+            } else if graph.interface.declarations[position].kind.role() == Some(StateRole::RunCounter) {
                 request.fed.push(position);
                 run_counter = Some(RunCounter { position, next: scope.get(name).map_or(Ok(0), Tensor::item)?.into() });
             } else {

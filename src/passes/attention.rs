@@ -72,7 +72,8 @@ impl<'g> Scores<'g> {
 /// A mask before it was broadcast along any axis but the last.
 fn before_broadcast(mask: Var<'_>) -> Var<'_> {
     let Some((Op::Broadcast(broadcast), small)) = mask.producer() else { return mask };
-    let (own, full) = (small[0].ty(), &broadcast.shape);
+    let own = small[0].ty();
+    let full = &broadcast.shape;
     if !broadcast.requirements(&[&own]).is_empty() || own.shape().last() != full.last() {
         return mask;
     }

@@ -33,10 +33,11 @@ pub(super) fn convolve(block: &Block) -> Result<Block> {
 fn winograd<'g>(im2col: &Im2col, matmul: MatMul, x: Var<'g>, b: Var<'g>) -> Option<Var<'g>> {
     let [_, height, width, channels] = &x.ty().shape().to_vec()[..] else { return None };
     let b = if matmul.right == RightLayout::Transposed { b.t() } else { b };
-    let (channels, cols) = (channels.fixed()?, b.dim(1).fixed()?);
+    let channels = channels.fixed()?;
+    let cols = b.dim(1).fixed()?;
     let fits = im2col.window_axes.iter().zip([height, width]).all(|(window_axis, size)| {
         (window_axis.size, window_axis.stride, window_axis.dilation) == (3, 1, 1)
-            && window_axis.places(size).fixed().is_none_or(|positions| positions >= MIN_POSITIONS)
+            && window_axis.positions(size).fixed().is_none_or(|positions| positions >= MIN_POSITIONS)
     });
     (fits && channels.min(cols) >= MIN_CHANNELS).then_some(())?;
 

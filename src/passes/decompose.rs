@@ -34,7 +34,8 @@ pub(super) fn widen_halves(block: &Block) -> Result<Block> {
 
 /// Keeps a loop's sums in f32 until it ends, since a half stops growing after some hundred terms.
 fn widen_sums<'g>(site: &Site<'_, 'g>, scan: &Scan) -> Vars<'g> {
-    let (mut widened, producers) = (scan.clone(), scan.body.producers());
+    let mut widened = scan.clone();
+    let producers = scan.body.producers();
     let body = &mut widened.body;
     for (result, (term, how)) in scan.results().enumerate() {
         let ty = &scan.body.types[term];
@@ -69,7 +70,8 @@ pub(super) fn decompose(block: &Block) -> Result<Block> {
             Some([centred * scale, scale].into_iter().collect())
         }
         Op::Reduce(ref reduce) => {
-            let (x, reduction) = (site.operands[0], reduce.reduction);
+            let x = site.operands[0];
+            let reduction = reduce.reduction;
             let order = order_of_axes(&reduce.axes, x.ty().rank());
             let reduced = order.iter().enumerate().fold(x, |x, (done, &axis)| {
                 let gone = order[..done].iter().filter(|&&earlier| earlier < axis).count();

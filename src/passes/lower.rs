@@ -58,7 +58,8 @@ struct Layout {
 impl Layout {
     /// Moves the groups out of axis `channels` to the front, and the axes of `order` after them.
     fn new(plain: &[Dim], channels: usize, groups: usize, order: impl Iterator<Item = usize>) -> Self {
-        let (mut cut, mut order) = (plain.to_vec(), order.collect::<Vec<_>>());
+        let mut cut = plain.to_vec();
+        let mut order = order.collect::<Vec<_>>();
         if groups > 1 {
             cut[channels] = cut[channels].quotient(groups);
             cut.insert(channels, groups.into());
@@ -98,14 +99,17 @@ fn convolve<'g>(conv: &Conv, operands: &[Var<'g>]) -> Var<'g> {
     if let Some(forward) = as_forward(conv, operands, weight) {
         return forward;
     }
-    let (groups, rank, stacked) = (conv.groups, input.len(), usize::from(conv.groups > 1));
+    let groups = conv.groups;
+    let rank = input.len();
+    let stacked = usize::from(conv.groups > 1);
     let batch = |shape| Layout::new(shape, 1, groups, [0].into_iter().chain(2..rank).chain([1]));
     let input = batch(input).joining(rank - 1, 0);
     let weight = Layout::new(weight, 0, groups, (2..rank).chain([1, 0])).joining(1, stacked);
     let output = batch(output).joining(1, stacked);
 
     let im2col = Im2col { window_axes: conv.window_axes.clone() };
-    let (rows, depth) = (&output.joined[..=stacked], &weight.joined[stacked]);
+    let rows = &output.joined[..=stacked];
+    let depth = &weight.joined[stacked];
     // A window of one pixel that meets each once needs no im2col.
     let moves =
         conv.window_axes.iter().any(|window_axis| WindowAxis { dilation: 1, ..*window_axis } != WindowAxis::UNIT);
@@ -113,7 +117,8 @@ fn convolve<'g>(conv: &Conv, operands: &[Var<'g>]) -> Var<'g> {
         let x = input.apply(x);
         if moves { x.apply(im2col.clone()) } else { x }.reshaped(&[rows, std::slice::from_ref(depth)].concat())
     };
-    let (a, b) = (operands[0], operands[1]);
+    let a = operands[0];
+    let b = operands[1];
     match conv.gives {
         Factor::Output => output.undo(im2col_matrix(a).apply_with(MatMul::PLAIN, weight.apply(b))),
         Factor::Weight => weight.undo(im2col_matrix(a).apply_with(MatMul::new(true, false), output.apply(b))),
@@ -147,8 +152,8 @@ fn as_forward<'g>(conv: &Conv, operands: &[Var<'g>], weight: &[Dim]) -> Option<V
         let [before, after] = window_axis.padding.map(|padding| (window_axis.extent() - 1).checked_sub(padding));
         (window_axis.stride == 1).then_some(WindowAxis { padding: [before?, after?], ..*window_axis })
     };
-    let (window_axes, [w, y]) =
-        (conv.window_axes.iter().map(flipped).collect::<Option<_>>()?, [operands[0], operands[1]]);
+    let window_axes = conv.window_axes.iter().map(flipped).collect::<Option<_>>()?;
+    let [w, y] = [operands[0], operands[1]];
     let backward = w.guard().constant(&Tensor::new([taps], Vec::from_iter((0..taps as i64).rev())).ok()?);
     let by_tap = w.reshaped(&[weight[0].clone(), weight[1].clone(), taps.into()]).transpose([2, 0, 1]);
     let matrix = by_tap.gather(backward).reshaped(&[weight[0].clone() * taps, weight[1].clone()]);

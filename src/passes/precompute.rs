@@ -46,7 +46,8 @@ pub(super) fn prepack_weights(block: &Block, constancy: &[Constancy]) -> Result<
         let (Op::MatMul(matmul) | Op::Convolve(Convolve { matmul, is_winograd: false, .. })) = *site.op else {
             return None;
         };
-        let (a, b) = (site.operands[0], site.operands[1]);
+        let a = site.operands[0];
+        let b = site.operands[1];
         let shape = b.ty().fixed_shape().filter(|shape| shape.len() == 2)?;
         (reused[site.node.operands[1]] && has_fast_kernels(b.dtype())).then(|| {
             let packed = b.apply(Pack { transposed: matmul.right == RightLayout::Transposed });
@@ -69,7 +70,8 @@ pub(crate) fn split_precomputed(block: &Block, params: &[Constancy], least: Cons
     for node in block.nodes.iter().filter(|node| !constant[node.results[0]]) {
         node.operands.iter().for_each(|&operand| read[operand] = true);
     }
-    let (mut precomputed, mut rest) = (Block { results: Vec::new(), ..block.clone() }, block.clone());
+    let mut precomputed = Block { results: Vec::new(), ..block.clone() };
+    let mut rest = block.clone();
     rest.nodes.retain(|node| {
         let moves =
             !matches!(node.op, Op::Constant(_)) && node.results.iter().any(|&result| constant[result] && read[result]);

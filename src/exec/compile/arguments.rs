@@ -124,7 +124,7 @@ pub(crate) struct GenericArgs {
     pub(crate) output: TensorLayout,
     /// The op's [own sizes](Op::dims).
     pub(crate) sizes: SmallVec<[SizeId; 4]>,
-    /// The op's [sequence levels](crate::ir::ops::OpDef::groupings).
+    /// The op's [sequence levels](crate::ir::ops::OpDef::sequence_levels).
     pub(crate) levels: Vec<Vec<LevelId>>,
 }
 

@@ -91,8 +91,8 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
             }
             table
         }
-        Op::Take(own) => take::take(env, *own, &op.def().groupings(types), x[0], x[1], ty)?,
-        Op::Spread(own) => take::spread(env, own.adjoint(), &op.def().groupings(types), x[0], x[1], ty)?,
+        Op::Take(own) => take::take(env, *own, &op.def().sequence_levels(types), x[0], x[1], ty)?,
+        Op::Spread(own) => take::spread(env, own.adjoint(), &op.def().sequence_levels(types), x[0], x[1], ty)?,
         Op::ArgSort(_) => {
             let orders =
                 x[0].lanes(Axis(shape.len() - 1)).into_iter().flat_map(|lane| ArgSort::of(lane.len(), &|at| lane[at]));

@@ -144,7 +144,8 @@ impl Pool {
             let window_axis = op.window_axes[axis];
             let len = &sizes[axis];
             let [before, after] = if counts_padding { self.window_axes[axis].padding } else { [0; 2] };
-            let starts = iota(g, &window_axis.places(len)) * window_axis.stride as f64 - window_axis.padding[0] as f64;
+            let starts =
+                iota(g, &window_axis.positions(len)) * window_axis.stride as f64 - window_axis.padding[0] as f64;
             let taps = starts.unsqueeze(1) + iota(g, &window_axis.size.into()) * window_axis.dilation as f64;
             let counts = taps.greater_equal(-(before as f64)) & taps.less(size(g, len) + after as f64);
             along(counts.cast(x.dtype()).sum_axis(1), axis, sizes.len())

@@ -42,7 +42,8 @@ impl Attention {
         let [q, k, v] = [0, 1, 2].map(|operand| padded(operands[operand]));
         let scores = q.apply_with(MatMul::new(false, true), k) * self.scale.real();
         let mut scores = operands.get(3).map_or(scores, |&mask| scores + mask);
-        let (query, key) = (scores.indices_along(2).unsqueeze(1), scores.indices_along(3));
+        let query = scores.indices_along(2).unsqueeze(1);
+        let key = scores.indices_along(3);
         if self.is_causal {
             scores = key.less_equal(query).select(scores, f64::NEG_INFINITY);
         }
@@ -92,8 +93,8 @@ impl OpDef for Attention {
             return Err(error!(Type, "takes 3 or 4 operands, not {}", operands.len()));
         };
         operands.iter().try_for_each(|operand| require_same_dtype(q, operand))?;
-        let ([count, queries, heads, width], [key_count, keys, key_heads, key_width]) =
-            (Self::sizes(q)?, Self::sizes(k)?);
+        let [count, queries, heads, width] = Self::sizes(q)?;
+        let [key_count, keys, key_heads, key_width] = Self::sizes(k)?;
         ensure!(count == key_count, Type, "there are {count} sequences of queries, but {key_count} of keys");
         ensure!((&heads, width) == (&key_heads, key_width), Type, "queries and keys differ in their heads or width");
         let [.., value_width] = Self::sizes(v)?;
@@ -107,7 +108,7 @@ impl OpDef for Attention {
         Ok([q.with_dim(q.rank() - 1, value_width)].into())
     }
 
-    fn groupings(&self, operands: &[&Type]) -> Vec<Vec<Dim>> {
+    fn sequence_levels(&self, operands: &[&Type]) -> Vec<Vec<Dim>> {
         operands[..2].iter().map(|side| innermost_levels(&side.shape()[0], 4 - side.rank())).collect()
     }
 
@@ -150,13 +151,14 @@ impl OpDef for AttentionGrad {
         Ok(forward[..3].iter().copied().cloned().collect())
     }
 
-    fn groupings(&self, operands: &[&Type]) -> Vec<Vec<Dim>> {
-        self.0.groupings(operands)
+    fn sequence_levels(&self, operands: &[&Type]) -> Vec<Vec<Dim>> {
+        self.0.sequence_levels(operands)
     }
 
     fn definition<'g>(&self, operands: &[Var<'g>]) -> Option<Vars<'g>> {
         let (&dy, forward) = operands.split_last()?;
-        let ((weights, [q, k, v]), dy) = (self.0.weights_and_operands(forward), padded(dy));
+        let (weights, [q, k, v]) = self.0.weights_and_operands(forward);
+        let dy = padded(dy);
         let dw = dy.apply_with(MatMul::new(false, true), v);
         let ds = weights * (dw - (dw * weights).sum_keepdims(3)) * self.0.scale.real();
         let from_queries = |a: Var<'g>, b| a.apply_with(MatMul::new(true, false), b);

@@ -282,7 +282,9 @@ impl OpDef for Binary {
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, operand: usize) -> Grad<'g> {
         let (a, y, dy) = cx.parts();
-        let (b, this, other) = (cx.operands[1], cx.operands[operand], cx.operands[1 - operand]);
+        let b = cx.operands[1];
+        let this = cx.operands[operand];
+        let other = cx.operands[1 - operand];
         let share_ties = || a.equal(b).select(dy * 0.5, dy);
         Grad::Whole(match (self, operand) {
             (Binary::Add, _) | (Binary::Sub | Binary::Rem, 0) => dy,

@@ -110,7 +110,9 @@ impl OpDef for Scatter {
     }
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, operand: usize) -> Grad<'g> {
-        let ((table, _, dy), indices, rows) = (cx.parts(), cx.operands[1], cx.operands[2]);
+        let (table, _, dy) = cx.parts();
+        let indices = cx.operands[1];
+        let rows = cx.operands[2];
         let scatter = |table: Var<'g>, rows| table.guard().emit(Scatter, &[table, indices, rows])[0];
         if operand == 0 {
             return scatter(dy, rows.fill_like(0.0)).into();

@@ -80,7 +80,7 @@ pub(crate) trait OpDef {
 
     /// The sequence levels whose offsets its kernel is given. Each inner list has the levels of one ragged axis,
     /// outermost first.
-    fn groupings(&self, _operands: &[&Type]) -> Vec<Vec<Dim>> {
+    fn sequence_levels(&self, _operands: &[&Type]) -> Vec<Vec<Dim>> {
         Vec::new()
     }
 

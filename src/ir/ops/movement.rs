@@ -30,13 +30,15 @@ impl OpDef for Reshape {
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [x] = exactly(operands)?;
-        let (from, shape) = (x.count(), &self.shape);
+        let from = x.count();
+        let shape = &self.shape;
         ensure!(from.may_equal(&Dim::product(shape)), Type, "{from} elements do not fill {shape:?}");
         Ok([x.with_shape(shape)].into())
     }
 
     fn requirements(&self, operands: &[&Type]) -> Vec<Requirement> {
-        let (from, to) = (operands[0].count(), Dim::product(&self.shape));
+        let from = operands[0].count();
+        let to = Dim::product(&self.shape);
         Requirement::unless_evident(Relation::Equal, &from, &to).into_iter().collect()
     }
 
@@ -142,7 +144,8 @@ impl OpDef for Broadcast {
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, _: usize) -> Grad<'g> {
         let (x, _, dy) = cx.parts();
-        let (ty, new_axes) = (x.ty(), self.shape.len() - x.ty().rank());
+        let ty = x.ty();
+        let new_axes = self.shape.len() - x.ty().rank();
         if !self.requirements(&[&ty]).is_empty() {
             return dy.apply(SumTo { shape: ty.shape().to_vec() }).into();
         }
@@ -230,7 +233,8 @@ impl OpDef for Transpose {
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [x] = exactly(operands)?;
-        let (order, rank) = (&self.order, x.rank());
+        let order = &self.order;
+        let rank = x.rank();
         let complete = order.len() == rank && (0..rank).all(|axis| order.contains(&axis));
         ensure!(complete, Type, "{order:?} is not an order of {rank} axes");
         Ok([x.with_shape(order.iter().map(|&axis| &x.shape()[axis]))].into())
@@ -270,7 +274,8 @@ impl OpDef for Slice {
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [x] = exactly(operands)?;
-        let ([start, end], size) = (&self.bounds, x.dim(self.axis)?);
+        let [start, end] = &self.bounds;
+        let size = x.dim(self.axis)?;
         let gaps = [start.clone(), end.clone() - start, size.clone() - end];
         let fits = gaps.iter().all(|gap| gap.number().is_none_or(|gap| gap >= 0));
         ensure!(fits, Type, "{start}..{end} is not a range of an axis of size {size}");
@@ -278,7 +283,8 @@ impl OpDef for Slice {
     }
 
     fn requirements(&self, operands: &[&Type]) -> Vec<Requirement> {
-        let ([start, end], size) = (&self.bounds, &operands[0].shape()[self.axis]);
+        let [start, end] = &self.bounds;
+        let size = &operands[0].shape()[self.axis];
         // Sizes saturate at zero, so a start that may be negative is checked by the length.
         let rest = size.clone() - start;
         let pairs = [(start, end), (end, size), (&rest, size)].into_iter();
@@ -317,7 +323,8 @@ impl OpDef for Concat {
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let first = operands.first().ok_or_else(|| error!(Type, "there is nothing to join"))?;
-        let (axis, mut total) = (self.axis, Dim::from(0));
+        let axis = self.axis;
+        let mut total = Dim::from(0);
         for part in operands {
             require_same_dtype(first, part)?;
             total = total + part.dim(axis)?;

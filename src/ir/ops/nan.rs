@@ -47,7 +47,7 @@ impl OpDef for NanCheck {
     }
 
     /// In a loop, the running sequence that each row belongs to.
-    fn groupings(&self, operands: &[&Type]) -> Vec<Vec<Dim>> {
+    fn sequence_levels(&self, operands: &[&Type]) -> Vec<Vec<Dim>> {
         let rows = operands[0].shape().first().filter(|rows| *rows.root() == Dim::active());
         rows.map(|rows| rows.levels().into_iter().cloned().collect()).into_iter().collect()
     }

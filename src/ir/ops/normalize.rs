@@ -40,7 +40,8 @@ impl OpDef for Softmax {
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, _: usize) -> Grad<'g> {
         // Reads only the result, so the logits can be freed after the forward pass.
-        let ((_, y, dy), axis) = (cx.parts(), self.axis as isize);
+        let (_, y, dy) = cx.parts();
+        let axis = self.axis as isize;
         Grad::Whole(match self.log {
             true => dy - y.exp() * dy.sum_keepdims(axis),
             false => y * (dy - (dy * y).sum_keepdims(axis)),
@@ -83,7 +84,9 @@ impl OpDef for Normalize {
     }
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, _: usize) -> Grad<'g> {
-        let (y, scale, axis) = (cx.results[0], cx.results[1], self.axis as isize);
+        let y = cx.results[0];
+        let scale = cx.results[1];
+        let axis = self.axis as isize;
         let through_y = cx.grads[0].map(|dy| (dy - dy.mean_keepdims(axis) - y * (dy * y).mean_keepdims(axis)) * scale);
         let through_scale = cx.grads[1].map(|ds| y * (-ds * scale * scale / y.size_of(&[self.axis])));
         through_y.into_iter().chain(through_scale).reduce(|a, b| a + b).map_or(Grad::Zero, Grad::Whole)

@@ -85,7 +85,8 @@ impl OpDef for Random {
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
-        let ([keys], each) = (exactly(operands)?, &self.each);
+        let [keys] = exactly(operands)?;
+        let each = &self.each;
         ensure!(keys.dtype() == DType::U64, Type, "expected keys of u64");
         if self.distribution != Distribution::Keys || each.dtype() != DType::U64 {
             each.require_float()?;

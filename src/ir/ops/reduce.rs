@@ -174,7 +174,8 @@ impl OpDef for Cumulative {
     }
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, _: usize) -> Grad<'g> {
-        let ((x, y, dy), sum) = (cx.parts(), Cumulative { multiplies: false, ..*self });
+        let (x, y, dy) = cx.parts();
+        let sum = Cumulative { multiplies: false, ..*self };
         let onward = Cumulative { reverse: !self.reverse, ..sum };
         if !self.multiplies {
             return dy.apply(onward).into();

@@ -46,7 +46,8 @@ impl Requirement {
             dim if dim.fixed().is_some() => size.to_string(),
             dim => format!("{dim} = {size}"),
         };
-        let (left, right) = (|| show(0, a), || show(1, b));
+        let left = || show(0, a);
+        let right = || show(1, b);
         let failure: Error = match self.relation {
             Relation::Equal if a != b => error!(Run, "sizes {} and {} differ", left(), right()),
             Relation::SameLengths if offsets(0) != offsets(1) => {

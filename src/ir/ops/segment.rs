@@ -55,7 +55,7 @@ impl OpDef for SegmentReduce {
         Ok([x.with_dim(0, x.require_ragged()?.1)].into())
     }
 
-    fn groupings(&self, operands: &[&Type]) -> Vec<Vec<Dim>> {
+    fn sequence_levels(&self, operands: &[&Type]) -> Vec<Vec<Dim>> {
         vec![operands[0].shape()[..1].to_vec()]
     }
 
@@ -98,8 +98,8 @@ impl OpDef for SegmentMask {
         Ok([operands[0].with_dtype(DType::Bool)].into())
     }
 
-    fn groupings(&self, operands: &[&Type]) -> Vec<Vec<Dim>> {
-        SegmentReduce(self.0).groupings(operands)
+    fn sequence_levels(&self, operands: &[&Type]) -> Vec<Vec<Dim>> {
+        SegmentReduce(self.0).sequence_levels(operands)
     }
 }
 
@@ -125,12 +125,13 @@ impl OpDef for SegmentExpand {
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
-        let ([x], level) = (exactly(operands)?, &self.level);
+        let [x] = exactly(operands)?;
+        let level = &self.level;
         ensure!(level.parent() == Some(x.dim(0)?), Type, "needs a row for each sequence of {level}");
         Ok([x.with_dim(0, level)].into())
     }
 
-    fn groupings(&self, _: &[&Type]) -> Vec<Vec<Dim>> {
+    fn sequence_levels(&self, _: &[&Type]) -> Vec<Vec<Dim>> {
         vec![vec![self.level.clone()]]
     }
 

@@ -45,8 +45,8 @@ impl Sizing {
         let vector = |elements: Vec<i64>| Tensor::new([elements.len()], elements);
         if self.measure == Measure::Unique {
             let mut distinct = IndexSet::<i64, rustc_hash::FxBuildHasher>::default();
-            let places = x.iter().map(|&element| distinct.insert_full(element).0 as i64).collect();
-            return Ok(vec![vector(distinct.into_iter().collect())?, vector(places)?]);
+            let indices = x.iter().map(|&element| distinct.insert_full(element).0 as i64).collect();
+            return Ok(vec![vector(distinct.into_iter().collect())?, vector(indices)?]);
         }
         if self.measure == Measure::Count {
             let size = usize::try_from(x[0]).map_err(|_| error!(Run, "a size would be {}", x[0]))?;
@@ -98,7 +98,7 @@ impl OpDef for Sizing {
             ensure!(x.count().is_one(), Type, "expected one number");
             return Ok([x.with_shape([self.size.clone(), 0.into()])].into());
         }
-        let places = (self.measure == Measure::Unique).then(|| x.clone());
-        Ok([x.with_dim(0, &self.size)].into_iter().chain(places).collect())
+        let indices = (self.measure == Measure::Unique).then(|| x.clone());
+        Ok([x.with_dim(0, &self.size)].into_iter().chain(indices).collect())
     }
 }

@@ -61,7 +61,8 @@ pub(crate) struct Fill {
 impl Fill {
     /// With a user's number, which is rounded for floats but must be exact for other dtypes.
     pub(crate) fn exactly(ty: Type, number: f64) -> Result<Self> {
-        let (dtype, value) = (ty.dtype(), Scalar::of(ty.dtype(), number));
+        let dtype = ty.dtype();
+        let value = Scalar::of(ty.dtype(), number);
         let is_exact = value.real() == number || !(dtype.is_integer() || dtype == DType::Bool);
         ensure!(is_exact, Type, "{number} is not a value of {dtype}");
         Ok(Self { ty, value })
@@ -157,7 +158,7 @@ impl OpDef for Lengths {
         Ok([Type::new(self.dtype, [count])].into())
     }
 
-    fn groupings(&self, _: &[&Type]) -> Vec<Vec<Dim>> {
+    fn sequence_levels(&self, _: &[&Type]) -> Vec<Vec<Dim>> {
         vec![vec![self.level.clone()]]
     }
 }
@@ -191,7 +192,7 @@ impl OpDef for Iota {
         Ok([Type::new(DType::I64, [&self.size])].into())
     }
 
-    fn groupings(&self, _: &[&Type]) -> Vec<Vec<Dim>> {
+    fn sequence_levels(&self, _: &[&Type]) -> Vec<Vec<Dim>> {
         self.restarts.then(|| vec![self.size.clone()]).into_iter().collect()
     }
 }

@@ -29,7 +29,8 @@ impl Take {
         ensure!(positions.dtype() == DType::I64, Type, "expected positions of i64");
         source.dim(self.leading_axes() - 1)?;
         let batch = |rows, depth| std::iter::successors(Some(rows), |dim: &&Dim| dim.parent()).nth(depth);
-        let (own, other) = (batch(source.dim(0)?, self.depths[0]), batch(positions.dim(0)?, self.depths[1]));
+        let own = batch(source.dim(0)?, self.depths[0]);
+        let other = batch(positions.dim(0)?, self.depths[1]);
         ensure!(own.is_some() && own == other, Type, "the positions are of another batch");
         Ok(source.with_shape(positions.shape().iter().chain(&source.shape()[self.leading_axes()..])))
     }
@@ -64,7 +65,7 @@ impl OpDef for Take {
         Ok([self.result(source, positions)?].into())
     }
 
-    fn groupings(&self, operands: &[&Type]) -> Vec<Vec<Dim>> {
+    fn sequence_levels(&self, operands: &[&Type]) -> Vec<Vec<Dim>> {
         self.levels(operands[0].shape(), operands[1])
     }
 
@@ -74,7 +75,7 @@ impl OpDef for Take {
     }
 }
 
-/// Adds the items that a [`Take`] would give onto their places in zeros of `shape`, in order.
+/// Adds the items that a [`Take`] would give onto the items that they came from, in zeros of `shape`, in order.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Spread {
     pub(crate) depths: [usize; 2],
@@ -114,7 +115,7 @@ impl OpDef for Spread {
         fits.then(|| [result].into()).ok_or_else(|| error!(Type, "needs one position for each item"))
     }
 
-    fn groupings(&self, operands: &[&Type]) -> Vec<Vec<Dim>> {
+    fn sequence_levels(&self, operands: &[&Type]) -> Vec<Vec<Dim>> {
         self.adjoint().levels(&self.shape, operands[1])
     }
 

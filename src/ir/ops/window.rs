@@ -28,11 +28,11 @@ impl WindowAxis {
     }
 
     /// How many positions the window takes along an axis of this size.
-    pub(crate) fn places(self, size: &Dim) -> Dim {
+    pub(crate) fn positions(self, size: &Dim) -> Dim {
         (size.clone() + self.padding[0] + self.padding[1] + self.stride - self.extent()).quotient(self.stride)
     }
 
-    /// Like [`places`](Self::places), for a known size.
+    /// Like [`positions`](Self::positions), for a known size.
     pub(crate) fn count(self, size: usize) -> usize {
         (size + self.padding[0] + self.padding[1] + self.stride).saturating_sub(self.extent()) / self.stride
     }
@@ -78,13 +78,14 @@ pub(super) fn windowed_shape(window_axes: &[WindowAxis], shape: &[Dim], first: u
     ensure!(fits, Type, "expected a batch, channels and {axes} spatial axes, not {shape:?}");
     let mut shape = shape.to_vec();
     for (size, window_axis) in shape[first..].iter_mut().zip(window_axes) {
-        let (padded, extent) = (size.clone() + window_axis.padding[0] + window_axis.padding[1], window_axis.extent());
+        let padded = size.clone() + window_axis.padding[0] + window_axis.padding[1];
+        let extent = window_axis.extent();
         ensure!(
             padded.fixed().is_none_or(|padded| padded >= extent),
             Type,
             "a window of {extent} does not fit in {padded}"
         );
-        *size = window_axis.places(size);
+        *size = window_axis.positions(size);
     }
     Ok(shape)
 }
@@ -136,10 +137,10 @@ impl Conv {
 impl Conv {
     /// How much longer each axis of its input is than an output of type `ty` needs, if that is fixed.
     pub(crate) fn output_padding(&self, ty: &Type) -> Option<Vec<usize>> {
-        let spare = |((size, window_axis), places): ((&Dim, &WindowAxis), &Dim)| {
+        let spare = |((size, window_axis), positions): ((&Dim, &WindowAxis), &Dim)| {
             (size.clone() + window_axis.padding[0] + window_axis.padding[1]
                 - window_axis.extent()
-                - (places.clone() - 1) * window_axis.stride)
+                - (positions.clone() - 1) * window_axis.stride)
                 .fixed()
         };
         self.spatial.iter().zip(&self.window_axes).zip(&ty.shape()[2..]).map(spare).collect()
@@ -177,11 +178,13 @@ impl OpDef for Conv {
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
-        let ([a, b], groups) = (exactly(operands)?, self.groups);
+        let [a, b] = exactly(operands)?;
+        let groups = self.groups;
         require_same_dtype(a.require_float()?, b)?;
         let rank = self.window_axes.len() + 2;
         ensure!(a.rank() == rank && b.rank() == rank, Type, "a window of {} axes needs values of {rank}", rank - 2);
-        let (a, b) = (a.shape(), b.shape());
+        let a = a.shape();
+        let b = b.shape();
         let (batch, inputs, outputs) = match self.gives {
             Factor::Input => (&b[0], a[1].clone() * groups, &a[0]),
             Factor::Weight => (&a[0], a[1].clone(), &b[1]),
@@ -198,7 +201,8 @@ impl OpDef for Conv {
         let weight: Vec<Dim> = [outputs.clone(), share(&inputs)?].into_iter().chain(sizes).collect();
         let mut output = windowed_shape(&self.window_axes, &input, 2)?;
         output[1] = outputs.clone();
-        let (expected, own) = ([&input[..], &weight, &output], self.gives as usize);
+        let expected = [&input[..], &weight, &output];
+        let own = self.gives as usize;
         for (factor, (found, expected)) in
             Factor::ALL.iter().zip(self.factors(&[a, b], expected[own]).into_iter().zip(expected))
         {

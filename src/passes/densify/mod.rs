@@ -86,7 +86,7 @@ impl<'g> Densifier<'_, 'g> {
             Op::Iota(op) if op.restarts => sizes.levels[&op.size].positions,
             Op::SegmentExpand(op) => x[0].gather(sizes.levels[&op.level].owners),
             Op::SegmentReduce(op) => sizes.levels[&types[0].shape()[0]].pool(x[0], op.0),
-            Op::Take(take) => sizes.take(*take, &node.op.def().groupings(&types), x[0], x[1]),
+            Op::Take(take) => sizes.take(*take, &node.op.def().sequence_levels(&types), x[0], x[1]),
             Op::Random(Random { distribution: Distribution::Keys, .. }) => {
                 g.source(Fill { ty: result_type(), value: Scalar::Int(0) })
             }

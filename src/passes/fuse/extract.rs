@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 
-use super::group::{Fate, Grouping};
+use super::group::{Grouping, Placement};
 use crate::ir::ops::{Fused, Reading, has_fast_kernels};
 use crate::ir::{Block, Dim, Node, Op, PerValue, Value, Values};
 
@@ -11,8 +11,8 @@ use crate::ir::{Block, Dim, Node, Op, PerValue, Value, Values};
 #[derive(Clone, Copy, PartialEq)]
 enum Readers {
     None,
-    /// Only this unit, and row by row.
-    Unit(usize),
+    /// Only the group with this number, and row by row.
+    Group(usize),
     Several,
 }
 
@@ -20,26 +20,26 @@ enum Readers {
 pub(super) fn nodes(grouping: &Grouping<'_>) -> Vec<Node> {
     let block = grouping.block;
     let mut readers = block.table(Readers::None);
-    let mut units = IndexMap::<usize, Vec<usize>>::new();
-    for index in (0..block.nodes.len()).filter(|&index| grouping.fates[index] != Fate::Copied) {
-        let unit = grouping.units[index];
-        units.entry(unit).or_default().push(index);
+    let mut groups = IndexMap::<usize, Vec<usize>>::new();
+    for index in (0..block.nodes.len()).filter(|&index| grouping.placements[index] != Placement::Copied) {
+        let number = grouping.group_of[index];
+        groups.entry(number).or_default().push(index);
         for edge in &grouping.edges[index] {
-            let alone = [Readers::None, Readers::Unit(unit)].contains(&readers[edge.value]);
+            let alone = [Readers::None, Readers::Group(number)].contains(&readers[edge.value]);
             let by_row = edge.reading == Reading::ByRow;
-            readers[edge.value] = if alone && by_row { Readers::Unit(unit) } else { Readers::Several };
+            readers[edge.value] = if alone && by_row { Readers::Group(number) } else { Readers::Several };
         }
     }
     block.results.iter().for_each(|&result| readers[result] = Readers::Several);
-    units.sort_by_cached_key(|_, members| grouping.levels[members[0]]);
+    groups.sort_by_cached_key(|_, members| grouping.levels[members[0]]);
 
     // An epilogue takes its matmul from an earlier level, so regions are made last to first.
     let mut absorbed = vec![false; block.nodes.len()];
     let mut nodes = Vec::new();
-    for (&unit, members) in units.iter().rev() {
-        match (&grouping.forms[members[0]], grouping.fates[members[0]]) {
-            (Some(form), Fate::Member) => {
-                let group = Group { grouping, readers: &readers, unit, members, rows: &form.rows };
+    for (&number, members) in groups.iter().rev() {
+        match (&grouping.forms[members[0]], grouping.placements[members[0]]) {
+            (Some(form), Placement::Member) => {
+                let group = Group { grouping, readers: &readers, number, members, rows: &form.rows };
                 let mut region = group.extract(None);
                 if let Some(matmul) = group.matmul_for(&region) {
                     region = group.extract(Some(matmul));
@@ -58,7 +58,7 @@ pub(super) fn nodes(grouping: &Grouping<'_>) -> Vec<Node> {
 struct Group<'a> {
     grouping: &'a Grouping<'a>,
     readers: &'a PerValue<Readers>,
-    unit: usize,
+    number: usize,
     members: &'a [usize],
     rows: &'a Dim,
 }
@@ -72,9 +72,10 @@ impl Group<'_> {
             return None;
         }
         let fits = |&value: &Value| {
-            let (index, ty) = (self.grouping.producers[value]?, &block.types[value]);
+            let index = self.grouping.producers[value]?;
+            let ty = &block.types[value];
             let fits = block.nodes[index].op.is_matmul()
-                && self.readers[value] == Readers::Unit(self.unit)
+                && self.readers[value] == Readers::Group(self.number)
                 && has_fast_kernels(ty.dtype())
                 && ty.rank() == 2
                 && ty.shape()[0] == *self.rows
@@ -98,7 +99,7 @@ impl Group<'_> {
                 node.operands.iter().for_each(|&operand| self.copy_views(&mut region, operand));
             }
             let inner = region.copy(node, reading);
-            if self.readers[node.results[0]] != Readers::Unit(self.unit) {
+            if self.readers[node.results[0]] != Readers::Group(self.number) {
                 region.body.results.push(inner);
                 results.push(node.results[0]);
             }

@@ -23,7 +23,7 @@ pub(super) struct Edge {
 
 /// Where fusion puts a node.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Fate {
+pub(super) enum Placement {
     /// A view that exists only as copies inside regions.
     Copied,
     /// It stays a node of its own, outside any region.
@@ -38,11 +38,11 @@ pub(super) struct Grouping<'a> {
     pub(super) producers: PerValue<Option<usize>>,
     // The rest have an entry for each node.
     pub(super) forms: Vec<Option<Rowwise>>,
-    pub(super) fates: Vec<Fate>,
+    pub(super) placements: Vec<Placement>,
     pub(super) edges: Vec<SmallVec<[Edge; 3]>>,
     pub(super) levels: Vec<usize>,
     /// A number that nodes share if they run together.
-    pub(super) units: Vec<usize>,
+    pub(super) group_of: Vec<usize>,
 }
 
 impl<'a> Grouping<'a> {
@@ -58,15 +58,15 @@ impl<'a> Grouping<'a> {
             block,
             producers,
             forms: block.nodes.iter().map(|node| Rowwise::of(block, node)).collect_dyn(),
-            fates: vec![Fate::Copied; count],
+            placements: vec![Placement::Copied; count],
             edges: vec![SmallVec::new(); count],
             levels: vec![0; count],
-            units: Vec::new(),
+            group_of: Vec::new(),
         };
         grouping.find_cheap();
         grouping.find_edges();
         grouping.assign_levels();
-        grouping.units = grouping.connect();
+        grouping.group_of = grouping.connect();
         grouping
     }
 
@@ -134,13 +134,13 @@ impl<'a> Grouping<'a> {
         }
         for (index, node) in self.block.nodes.iter().enumerate().rev() {
             let whole = |&value: &Value| Edge { value, reading: Reading::ByRow, fusable: false };
-            (self.fates[index], self.edges[index]) = match &self.forms[index] {
+            (self.placements[index], self.edges[index]) = match &self.forms[index] {
                 Some(form) if form.is_view && !demanded[node.results[0]] => continue,
                 // Outside a region a reshape is free, since it shares its operand's memory.
                 Some(form) if !matches!(node.op, Op::Reshape(_)) => {
-                    (Fate::Member, node.operands.iter().filter_map(|&value| self.trace(value, form)).collect_dyn())
+                    (Placement::Member, node.operands.iter().filter_map(|&value| self.trace(value, form)).collect_dyn())
                 }
-                _ => (Fate::Plain, node.operands.iter().map(whole).collect_dyn()),
+                _ => (Placement::Plain, node.operands.iter().map(whole).collect_dyn()),
             };
             for edge in self.edges[index].iter() {
                 demanded[edge.value] = true;
@@ -175,7 +175,7 @@ impl<'a> Grouping<'a> {
         let mut groups = UnionFind::new(self.levels.len());
         let mut first_reader = FxHashMap::default();
         for (index, form) in self.forms.iter().enumerate() {
-            let (Some(form), Fate::Member) = (form, self.fates[index]) else { continue };
+            let (Some(form), Placement::Member) = (form, self.placements[index]) else { continue };
             let level = self.levels[index];
             for edge in self.edges[index].iter().filter(|edge| edge.reading == Reading::ByRow) {
                 let partner = self.producers[edge.value]

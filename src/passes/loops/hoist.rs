@@ -14,7 +14,8 @@ use crate::passes::rewrite::{Replay, rewrite};
 pub(crate) fn hoist(block: &Block) -> Result<Block> {
     rewrite(block, |site| {
         let Op::Scan(scan) = site.op else { return None };
-        let (mut hoisted, mut operands) = (Scan::clone(scan), site.operands.to_vec());
+        let mut hoisted = Scan::clone(scan);
+        let mut operands = site.operands.to_vec();
         let mut outer = scan.body.table(None);
         scan.body.params.iter().zip(site.operands).for_each(|(&param, &var)| outer[param] = Some(var));
         let mut taken = scan.body.table(false);
@@ -57,7 +58,8 @@ fn choose(scan: &Scan, role: Role) -> Vec<Value> {
             continue;
         }
         // Work on static inputs would be repeated at every step, so even light work leaves.
-        let (has_input, repeated) = (any(&varies), role == Role::Static && any(&varies) && !is_view(node));
+        let has_input = any(&varies);
+        let repeated = role == Role::Static && any(&varies) && !is_view(node);
         let worthwhile = is_heavy(body, node) || repeated || any(&pending);
         // A result such as `[8*active, d]` cannot be passed in, so a later value has to be.
         let passable = node.results.iter().all(|&value| scan.span.outer_type(&body.types[value], role).is_some());

@@ -90,7 +90,8 @@ impl<'a> Sharder<'a> {
     }
 
     fn node(&mut self, block: &Block, node: &Node, operands: &[Value]) -> Result<Values> {
-        let (sharding, origin) = (self.sharding, node.origin);
+        let sharding = self.sharding;
+        let origin = node.origin;
         let axes =
             node.results.iter().map(|&result| sharding.axis(&block.types[result])).collect::<Result<Vec<_>>>()?;
         let Flow::Local(reduction) = flow(sharding, block, node)? else {

@@ -11,7 +11,9 @@ use crate::ir::{Block, Node, Op};
 /// one plan unless the one needs a sum over the other.
 pub(super) fn merge_collectives(block: &mut Block) {
     // How many collectives must follow each value, and each node, one after another.
-    let (mut heights, mut greatest, mut nodes) = (block.table(0), 0, Vec::new());
+    let mut heights = block.table(0);
+    let mut greatest = 0;
+    let mut nodes = Vec::new();
     for node in std::mem::take(&mut block.nodes).into_iter().rev() {
         let is_collective = matches!(node.op, Op::Collective(_));
         // Any later node may use a size that another host op defines.

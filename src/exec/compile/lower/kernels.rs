@@ -115,7 +115,7 @@ fn generic(builder: &mut PlanBuilder<'_>, node: &Node) -> Kernel {
     let output = layout(&node.results[0]);
     let sizes = builder.sizes(node.op.dims());
     let mut levels = Vec::new();
-    for of_axis in node.op.def().groupings(&block.types_of(&node.operands)) {
+    for of_axis in node.op.def().sequence_levels(&block.types_of(&node.operands)) {
         levels.push(of_axis.iter().map(|level| builder.level(level)).collect());
     }
     Kernel::Generic(Box::new(GenericArgs { op: node.op.clone(), inputs, output, sizes, levels }))

@@ -50,7 +50,7 @@ impl<'a> Operands<'a> {
         self.invocation.frame[self.args.sizes[index]]
     }
 
-    /// The offsets for one entry of the op's [sequence levels](crate::ir::ops::OpDef::groupings), if it has that.
+    /// The offsets for one entry of the op's [sequence levels](crate::ir::ops::OpDef::sequence_levels), if it has that.
     pub(super) fn levels(&self, index: usize) -> Option<LevelOffsets<'a>> {
         let frame = self.invocation.frame;
         Some(self.args.levels.get(index)?.iter().map(|&level| &frame[level]).collect())

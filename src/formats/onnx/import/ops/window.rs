@@ -161,7 +161,7 @@ fn fold<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         padded.push(len.clone() + window_axis.padding[0] + window_axis.padding[1]);
         positions = positions * size(g, &padded[axis])
             + taps
-            + along(iota(g, &window_axis.places(len)) * window_axis.stride as f64, axes + axis, 2 * axes);
+            + along(iota(g, &window_axis.positions(len)) * window_axis.stride as f64, axes + axis, 2 * axes);
     }
     let taps = window_axes.iter().map(|window_axis| window_axis.size).product();
     let channels = rows.quotient(taps);
