@@ -3,6 +3,7 @@
 use indexmap::{IndexMap, IndexSet};
 
 use super::Model;
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::exec::{Executor, NO_FEEDS, NO_FETCHES, evaluate, require_state};
 use crate::ir::ops::Fill;
@@ -55,27 +56,28 @@ impl Dense {
                 .for_each(|(level, own)| _ = fed.entry(level).or_insert((name, own)));
         }
         let outputs =
-            names.iter().map(|&name| Ok((name, interface.value(name.into())?))).collect::<Result<Vec<_>>>()?;
+            names.iter().map(|&name| Ok((name, interface.value(name.into())?))).collect_dyn::<Result<Vec<_>>>()?;
         let fetched: Vec<Vec<_>> =
-            outputs.iter().map(|&(name, value)| lengths_of(name, &block.types[value]).collect()).collect();
-        let updates: Vec<_> = declarations.values().filter_map(|declared| declared.update).collect();
+            outputs.iter().map(|&(name, value)| lengths_of(name, &block.types[value]).collect_dyn()).collect_dyn();
+        let updates: Vec<_> = declarations.values().filter_map(|declared| declared.update).collect_dyn();
         let results = outputs
             .iter()
             .map(|&(_, value)| value)
             .chain(updates.iter().copied())
             .chain(interface.labels.values().copied());
-        let fed_levels: Vec<_> = fed.keys().cloned().collect();
-        let fetched_levels: Vec<_> = fetched.iter().flatten().map(|(level, _)| level.clone()).collect();
+        let fed_levels: Vec<_> = fed.keys().cloned().collect_dyn();
+        let fetched_levels: Vec<_> = fetched.iter().flatten().map(|(level, _)| level.clone()).collect_dyn();
         let mut dense = densify(
-            &Block { results: results.collect(), ..block.clone() },
-            [&fed_levels, &fetched_levels],
+            &Block { results: results.collect_dyn(), ..block.clone() },
+            &fed_levels,
+            &fetched_levels,
             keeps,
             &evaluate,
         )?;
 
         let mut results = std::mem::take(&mut dense.results).into_iter();
         let [values, updates, labelled] = [outputs.len(), updates.len(), interface.labels.len()]
-            .map(|count| results.by_ref().take(count).collect::<Vec<_>>());
+            .map(|count| results.by_ref().take(count).collect_dyn::<Vec<_>>());
         let mut exported = Self {
             names: dense.table(None),
             block: Block::default(),
@@ -111,7 +113,7 @@ impl Dense {
                 let aliases = aliases.filter(|alias| !names.contains(&alias.as_str()));
                 let is_trained = matches!(declared.kind, Kind::Parameter(_)).then(|| !interface.frozen.contains(name));
                 exported.weights.push(Weight {
-                    names: [name].into_iter().chain(aliases).cloned().collect(),
+                    names: [name].into_iter().chain(aliases).cloned().collect_dyn(),
                     value,
                     tensor,
                     is_trained,
@@ -130,7 +132,7 @@ impl Dense {
             .iter()
             .map(|&(_, value)| value)
             .chain(exported.weights.iter().filter_map(|weight| weight.update))
-            .collect();
+            .collect_dyn();
         Ok(Self { block: prune(&dense), ..exported })
     }
 }
@@ -145,7 +147,7 @@ fn needed(program: &Program, outputs: &[&str], is_trained: bool) -> Result<Graph
     let program = if is_trained { program.without_optimizer()? } else { program.for_evaluation() };
     let graph = Graph::clone(&program.graph);
     let used = graph.block.used();
-    let mut roots = outputs.iter().map(|&name| graph.interface.value(name.into())).collect::<Result<Vec<_>>>()?;
+    let mut roots = outputs.iter().map(|&name| graph.interface.value(name.into())).collect_dyn::<Result<Vec<_>>>()?;
     for declared in graph.interface.declarations.values() {
         let is_root = match declared.kind {
             Kind::Input => !used[declared.value],
@@ -161,26 +163,30 @@ fn needed(program: &Program, outputs: &[&str], is_trained: bool) -> Result<Graph
 
 /// An operand of an elementwise op, for a framework that broadcasts by itself.
 #[derive(Clone, Copy)]
-pub(super) enum Loose<'a> {
+pub(super) enum BroadcastOperand<'a> {
     Value(Value),
     Number(&'a Fill),
 }
 
 /// The operands of an elementwise node, with each broadcast replaced by its source and each fill by its number. If
 /// implicit broadcasting would then not give the shape of the result, the first operand stays as it is.
-pub(super) fn loosened<'a>(block: &Block, producers: &PerValue<Option<&'a Node>>, node: &Node) -> Vec<Loose<'a>> {
-    let loosen = |&value: &Value| match producers[value].map(|source| (&source.op, &source.operands[..])) {
-        Some((Op::Fill(fill), _)) => Loose::Number(fill),
-        Some((Op::Broadcast(_), &[source])) => Loose::Value(source),
-        _ => Loose::Value(value),
+pub(super) fn broadcast_operands<'a>(
+    block: &Block,
+    producers: &PerValue<Option<&'a Node>>,
+    node: &Node,
+) -> Vec<BroadcastOperand<'a>> {
+    let unbroadcast = |&value: &Value| match producers[value].map(|source| (&source.op, &source.operands[..])) {
+        Some((Op::Fill(fill), _)) => BroadcastOperand::Number(fill),
+        Some((Op::Broadcast(_), &[source])) => BroadcastOperand::Value(source),
+        _ => BroadcastOperand::Value(value),
     };
-    let mut operands: Vec<_> = node.operands.iter().map(loosen).collect();
-    let shapes = operands
-        .iter()
-        .filter_map(|operand| if let Loose::Value(value) = operand { Some(block.types[*value].shape()) } else { None });
+    let mut operands: Vec<_> = node.operands.iter().map(unbroadcast).collect_dyn();
+    let shapes = operands.iter().filter_map(|operand| {
+        if let BroadcastOperand::Value(value) = operand { Some(block.types[*value].shape()) } else { None }
+    });
     let implied = shapes.map(|shape| Some(shape.to_vec())).reduce(|a, b| unify_shapes(&a?, &b?).ok()).flatten();
     if implied.as_deref() != Some(block.types[node.results[0]].shape()) {
-        operands[0] = Loose::Value(node.operands[0]);
+        operands[0] = BroadcastOperand::Value(node.operands[0]);
     }
     operands
 }

@@ -5,6 +5,7 @@
 //! struct written as a list, so that all the code which serde derives is compiled. This one calls a single visitor
 //! method for each type, which keeps the build short.
 
+use crate::erased::IteratorExt;
 use std::fmt::{self, Display};
 
 use serde::de::value::StrDeserializer;
@@ -29,7 +30,7 @@ struct Mismatch {
 
 impl SchemaError {
     fn unexpected(json: &Json, expected: &dyn Expected) -> Self {
-        let start: String = json.to_string().chars().take(60).collect();
+        let start: String = json.to_string().chars().take(60).collect_dyn();
         de::Error::custom(format_args!("expected {expected}, not {start}"))
     }
 

@@ -8,6 +8,7 @@ use super::rill::{self, VERSION};
 use crate::data::files::safetensors::{self, Layout};
 use crate::data::files::whole;
 use crate::data::{Position, Reader};
+use crate::erased::IteratorExt;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::exec::{Scope, require_state};
 use crate::ir::{Declaration, Graph, Init, Kind, Program, ReaderBinding, Type};
@@ -61,7 +62,7 @@ impl Model {
         let is_state =
             |name: &str| program.graph.interface.declarations.get(name).is_some_and(|it| it.kind.init().is_some());
         let scope: Scope =
-            scope.iter().filter(|(name, _)| is_state(name)).map(|(name, tensor)| (name, tensor.clone())).collect();
+            scope.iter().filter(|(name, _)| is_state(name)).map(|(name, tensor)| (name, tensor.clone())).collect_dyn();
         let interface = &program.graph.interface;
         let first_input =
             |reader: &ReaderBinding| interface.declarations.get_index(reader.inputs[0]).map(|(name, _)| name.clone());
@@ -80,7 +81,7 @@ impl Model {
             program: Program { graph: graph.into() },
             scope,
             metadata: BTreeMap::new(),
-            positions: positions.collect(),
+            positions: positions.collect_dyn(),
         }
     }
 
@@ -91,7 +92,7 @@ impl Model {
             if let Init::Value(tensor) = declared.kind.init()? { Some((name, tensor.clone())) } else { None }
         };
         Self {
-            scope: declarations.filter_map(value).collect(),
+            scope: declarations.filter_map(value).collect_dyn(),
             program,
             metadata: BTreeMap::new(),
             positions: BTreeMap::new(),
@@ -160,7 +161,8 @@ impl Model {
         let program = rill::write(&self.program.graph, &mut tensors)?;
         let version = VERSION.to_string();
         let mut metadata = vec![(checksum::KEY, "00000000"), (VERSION_KEY, &*version), (PROGRAM_KEY, &*program)];
-        let positions: BTreeMap<_, _> = self.positions.iter().map(|(key, it)| (key, [it.pass, it.batches])).collect();
+        let positions: BTreeMap<_, _> =
+            self.positions.iter().map(|(key, it)| (key, [it.pass, it.batches])).collect_dyn();
         let positions = serde_json::json!(positions).to_string();
         metadata.extend((!self.positions.is_empty()).then_some((READERS_KEY, &*positions)));
         metadata.extend(self.metadata.iter().map(|(key, value)| (key.as_str(), value.as_str())));
@@ -192,7 +194,8 @@ impl Model {
         let positions: BTreeMap<String, [u64; 2]> =
             serde_json::from_str(metadata.get(READERS_KEY).map_or("{}", String::as_str))
                 .map_err(|why| error!(Format, "the positions of the readers are not valid: {why}"))?;
-        let positions = positions.into_iter().map(|(key, [pass, batches])| (key, Position { pass, batches })).collect();
+        let positions =
+            positions.into_iter().map(|(key, [pass, batches])| (key, Position { pass, batches })).collect_dyn();
         metadata.retain(|key, _| !key.starts_with(RESERVED));
         let model = graph.map(|graph| Self { program: Program { graph: graph.into() }, scope, metadata, positions });
         let model = model.and_then(|model| model.check_state().map(|()| model));

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::checksum;
 use crate::data::files::{npz, safetensors, whole};
+use crate::erased::IteratorExt;
 use crate::error::{Error, Result};
 use crate::exec::{Scope, require_state};
 use crate::ir::{Kind, Program};
@@ -39,7 +40,7 @@ fn read(bytes: &[u8], wanted: &dyn Fn(&str) -> bool) -> Result<Scope> {
             .map(|(index, name)| {
                 archive.array(index).map_err(|e| e.context(format_args!("`{name}`"))).map(|it| (name, it))
             })
-            .collect();
+            .collect_dyn();
     }
     let tensors = safetensors::read(bytes, wanted)?;
     let (metadata, _) = safetensors::header(bytes)?;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use indexmap::{IndexMap, IndexSet};
 
 use super::{Atom, Block, Dim, GRADIENT_SUFFIX, Init, PerValue, StateRole, Type, Value};
+use crate::erased::IteratorExt;
 use crate::error::{Error, Result, ensure, error};
 use crate::origin::Origin;
 use crate::tensor::Source;
@@ -152,7 +153,7 @@ pub(crate) fn require_match<'a>(pattern: &str, names: impl Iterator<Item = &'a s
     let scopes = names.clone().flat_map(|name| name.match_indices('.').map(|(end, _)| &name[..end]).chain([name]));
     match names.clone().any(|name| matches_pattern(pattern, name)) {
         true => Ok(()),
-        false => Err(Error::unknown_name("parameter or scope", pattern, scopes.collect::<IndexSet<_>>())),
+        false => Err(Error::unknown_name("parameter or scope", pattern, scopes.collect_dyn::<IndexSet<_>>())),
     }
 }
 
@@ -175,12 +176,12 @@ impl Interface {
     pub(crate) fn reindex(&mut self, block: &Block) -> Result<()> {
         self.sizes.clear();
         let inputs = self.declarations.values().filter(|declared| declared.kind == Kind::Input);
-        let types: Vec<_> = inputs.map(|declared| &block.types[declared.value]).collect();
+        let types: Vec<_> = inputs.map(|declared| &block.types[declared.value]).collect_dyn();
         types.into_iter().try_for_each(|ty| self.bind_sizes(ty))?;
         let defined = block.nodes.iter().filter_map(|node| node.op.defines());
         self.sizes.extend(defined.filter_map(|size| Some((size.atom()?.name()?.clone(), size.clone()))));
         let updates = self.declarations.values().enumerate();
-        self.assigned = updates.filter_map(|(position, declared)| Some((declared.update?, position))).collect();
+        self.assigned = updates.filter_map(|(position, declared)| Some((declared.update?, position))).collect_dyn();
         Ok(())
     }
 

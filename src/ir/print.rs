@@ -1,6 +1,7 @@
 //! The text form of the IR. Users snapshot it, so it depends on nothing but the program: unnamed
 //! values are numbered in print order, and no location or address shows.
 
+use crate::erased::IteratorExt;
 use std::fmt::Display;
 
 use super::ops::{Role, Yield};
@@ -8,7 +9,7 @@ use super::{Block, Graph, Node, Op, PerValue, Value};
 
 /// The items with commas between them.
 pub(crate) fn list(items: impl IntoIterator<Item = impl Display>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+    items.into_iter().map(|item| item.to_string()).collect_dyn::<Vec<_>>().join(", ")
 }
 
 /// The name as it is if it is plain, and otherwise quoted and escaped.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::interface::Interface;
 use super::ops::Random;
 use super::{Atom, Block, Declaration, Guard, Key, Kind, Type, matches_pattern, require_match};
+use crate::erased::IteratorExt;
 use crate::error::Result;
 
 /// The contents of a program. The block's parameters are the declarations, and it has no results:
@@ -106,7 +107,7 @@ impl Program {
     /// Sets whether optimizers that are added later update the parameters that match a
     /// [pattern](crate::Backward::freeze). Their gradients can be fetched either way.
     pub fn set_trainable(&mut self, pattern: &str, is_trainable: bool) -> Result<()> {
-        let names: Vec<_> = self.parameters().map(|(name, _)| name).collect();
+        let names: Vec<_> = self.parameters().map(|(name, _)| name).collect_dyn();
         require_match(pattern, names.iter().copied())?;
         let mut graph = Graph::clone(&self.graph);
         for name in names.into_iter().filter(|name| matches_pattern(pattern, name)) {
@@ -125,7 +126,7 @@ impl Program {
     pub fn outputs(&self) -> Vec<&str> {
         let Graph { block, interface } = &*self.graph;
         if !interface.outputs.is_empty() {
-            return interface.outputs.iter().map(String::as_str).collect();
+            return interface.outputs.iter().map(String::as_str).collect_dyn();
         }
         let used = block.used();
         interface
@@ -133,7 +134,7 @@ impl Program {
             .iter()
             .filter(|&(name, &value)| !used[value] && !interface.is_gradient(name))
             .map(|(name, _)| name.as_str())
-            .collect()
+            .collect_dyn()
     }
 
     /// The type of a value.

@@ -1,6 +1,7 @@
 //! Gradient accumulation.
 
 use super::{Optimizer, Trainable};
+use crate::erased::IteratorExt;
 use crate::error::{ensure, error};
 use crate::ir::Guard;
 use crate::tensor::DType;
@@ -44,7 +45,7 @@ impl<O: Optimizer> Optimizer for Accumulate<O> {
             store(so_far, sum);
             (sum / total.equal(0.0).select(1.0, total).cast(sum.dtype())).cast(parameter.value.dtype())
         };
-        let means: Vec<_> = parameters.iter().map(|it| Trainable { gradient: mean(it), ..*it }).collect();
+        let means: Vec<_> = parameters.iter().map(|it| Trainable { gradient: mean(it), ..*it }).collect_dyn();
         g.only_if(is_last, || self.inner.update(g, &means));
     }
 }

@@ -34,6 +34,7 @@ pub use self::schedule::Schedule;
 pub use self::sgd::Sgd;
 pub use self::trainable::Trainable;
 pub use self::wrappers::{ClipByGlobalNorm, Group, L2Penalty};
+use crate::erased::IteratorExt;
 use crate::error::{Result, error};
 use crate::ir::{Guard, Program, matches_pattern};
 use crate::origin::Origin;
@@ -58,9 +59,9 @@ pub trait Optimizer {
         let backward = loss.into();
         let mut trained = program.clone();
         let gradients = append_backward(&mut trained, backward.clone())?;
-        let unreached: BTreeSet<&str> = gradients.unreached().iter().map(String::as_str).collect();
+        let unreached: BTreeSet<&str> = gradients.unreached().iter().map(String::as_str).collect_dyn();
         let reached = program.trainable().filter(|name| !unreached.contains(name));
-        let names: Vec<_> = reached.filter_map(|name| Some((name, gradients.of(name)?))).collect();
+        let names: Vec<_> = reached.filter_map(|name| Some((name, gradients.of(name)?))).collect_dyn();
         if names.is_empty() {
             return Err(error!(Gradient, "minimize: the loss depends on no parameter that is trained").at(origin));
         }
@@ -74,7 +75,7 @@ pub trait Optimizer {
                 }
             };
             g.at(origin.part_of("the optimizer"), || {
-                self.update(g, &names.into_iter().map(trainable).collect::<Vec<_>>())
+                self.update(g, &names.into_iter().map(trainable).collect_dyn::<Vec<_>>())
             });
         })?;
         *program = trained;

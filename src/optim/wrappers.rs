@@ -1,6 +1,7 @@
 //! Optimizers that change the gradients or divide the parameters into groups, and leave the step to another optimizer.
 
 use super::{NOT_NEGATIVE, Optimizer, Trainable, require_option};
+use crate::erased::IteratorExt;
 use crate::ir::{Guard, matches_pattern, require_match};
 use crate::tensor::DType;
 
@@ -22,7 +23,7 @@ impl<O: Optimizer> Optimizer for ClipByGlobalNorm<O> {
         let clipped = parameters
             .iter()
             .map(|&it| Trainable { gradient: (it.gradient.cast(dtype) * scale).cast(it.gradient.dtype()), ..it });
-        self.inner.update(g, &clipped.collect::<Vec<_>>());
+        self.inner.update(g, &clipped.collect_dyn::<Vec<_>>());
     }
 }
 
@@ -37,7 +38,7 @@ impl<O: Optimizer> Optimizer for L2Penalty<O> {
     fn update<'g>(&self, g: &'g Guard, parameters: &[Trainable<'_, 'g>]) {
         require_option(g, "the weight decay", self.decay, NOT_NEGATIVE);
         let penalised = parameters.iter().map(|&it| Trainable { gradient: it.gradient + it.value * self.decay, ..it });
-        self.inner.update(g, &penalised.collect::<Vec<_>>());
+        self.inner.update(g, &penalised.collect_dyn::<Vec<_>>());
     }
 }
 

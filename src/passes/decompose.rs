@@ -1,6 +1,7 @@
 //! Rewriting the ops that have no kernel in terms of those that do.
 
 use super::rewrite::{Site, one, rewrite};
+use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::ir::ops::{Cast, Halves, Normalize, Reduce, Scan, Softmax, Yield};
 use crate::ir::{Block, Op, Var, Vars};
@@ -27,8 +28,8 @@ pub(super) fn widen_halves(block: &Block) -> Result<Block> {
         let is_widened = |dtype: &DType| is_half(*dtype) && site.op.describe().halves == Halves::Widened;
         let half = site.operands.first().map(|x| x.dtype()).filter(is_widened)?;
         let widened = site.operands.iter().map(|&x| if x.dtype() == half { x.cast(DType::F32) } else { x });
-        let results = site.g.emit(site.op.clone(), &widened.collect::<Vars<'_>>());
-        Some(results.into_iter().map(|result| result.cast(half)).collect())
+        let results = site.g.emit(site.op.clone(), &widened.collect_dyn::<Vars<'_>>());
+        Some(results.into_iter().map(|result| result.cast(half)).collect_dyn())
     })
 }
 
@@ -48,7 +49,7 @@ fn widen_sums<'g>(site: &Site<'_, 'g>, scan: &Scan) -> Vars<'g> {
         }
     }
     let results = site.g.emit(widened, site.operands).into_iter().zip(scan.body.types_of(&scan.body.results));
-    results.map(|(result, ty)| result.cast(ty.dtype())).collect()
+    results.map(|(result, ty)| result.cast(ty.dtype())).collect_dyn()
 }
 
 /// Decomposes softmax and normalisation, so that they fuse with their neighbours, and makes each
@@ -67,7 +68,7 @@ pub(super) fn decompose(block: &Block) -> Result<Block> {
             let centred = x - along(x, axis, |x, axis| x.mean_axis(axis));
             let variance = along(centred * centred, axis, |x, axis| x.mean_axis(axis));
             let scale = 1.0 / (variance + epsilon.real()).sqrt();
-            Some([centred * scale, scale].into_iter().collect())
+            Some([centred * scale, scale].into_iter().collect_dyn())
         }
         Op::Reduce(ref reduce) => {
             let x = site.operands[0];
@@ -86,7 +87,7 @@ pub(super) fn decompose(block: &Block) -> Result<Block> {
 /// The last axis goes first, where it fuses. But if the channels of images are kept it goes last, since `simplify`
 /// can take only the other axes past the transpose from a convolution's layout.
 fn order_of_axes(axes: &[usize], rank: usize) -> Vec<usize> {
-    let mut order: Vec<_> = axes.iter().rev().copied().collect();
+    let mut order: Vec<_> = axes.iter().rev().copied().collect_dyn();
     if axes.last().is_some_and(|&axis| axis + 1 == rank) && !axes.contains(&1) {
         order.rotate_left(1);
     }

@@ -1,6 +1,7 @@
 //! Rewriting convolution, pooling and attention into the forms that have kernels.
 
 use super::rewrite::{one, rewrite};
+use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::ir::ops::{
     Col2im, Conv, Depthwise, Factor, Im2col, MatMul, OpDef, Transpose, Unpool, WindowAxis, WindowPool, has_fast_kernels,
@@ -21,7 +22,7 @@ pub(super) fn lower(block: &Block) -> Result<Block> {
     }
     rewrite(block, |site| {
         let pooled = |op: Op| {
-            let operands: Vars<'_> = site.operands.iter().map(|&x| channels_last(x)).collect();
+            let operands: Vars<'_> = site.operands.iter().map(|&x| channels_last(x)).collect_dyn();
             Some(one(channels_first(site.g.emit(op, &operands)[0])))
         };
         match site.op {
@@ -38,12 +39,12 @@ pub(super) fn lower(block: &Block) -> Result<Block> {
 }
 
 fn channels_last(x: Var<'_>) -> Var<'_> {
-    x.transpose([0].into_iter().chain(2..x.ty().rank()).chain([1]).collect::<Vec<_>>())
+    x.transpose([0].into_iter().chain(2..x.ty().rank()).chain([1]).collect_dyn::<Vec<_>>())
 }
 
 fn channels_first(x: Var<'_>) -> Var<'_> {
     let last = x.ty().rank().max(1) - 1;
-    x.transpose([0, last].into_iter().chain(1..last).collect::<Vec<_>>())
+    x.transpose([0, last].into_iter().chain(1..last).collect_dyn::<Vec<_>>())
 }
 
 /// How a factor of a convolution is cut, reordered and joined again for a stack of matmuls with one
@@ -59,14 +60,16 @@ impl Layout {
     /// Moves the groups out of axis `channels` to the front, and the axes of `order` after them.
     fn new(plain: &[Dim], channels: usize, groups: usize, order: impl Iterator<Item = usize>) -> Self {
         let mut cut = plain.to_vec();
-        let mut order = order.collect::<Vec<_>>();
+        let mut order = order.collect_dyn::<Vec<_>>();
         if groups > 1 {
             cut[channels] = cut[channels].quotient(groups);
             cut.insert(channels, groups.into());
-            order =
-                [channels].into_iter().chain(order.iter().map(|&axis| axis + usize::from(axis >= channels))).collect();
+            order = [channels]
+                .into_iter()
+                .chain(order.iter().map(|&axis| axis + usize::from(axis >= channels)))
+                .collect_dyn();
         }
-        let joined = order.iter().map(|&axis| cut[axis].clone()).collect();
+        let joined = order.iter().map(|&axis| cut[axis].clone()).collect_dyn();
         Self { plain: plain.to_vec(), cut, order, joined }
     }
 
@@ -83,7 +86,7 @@ impl Layout {
     }
 
     fn undo<'g>(&self, x: Var<'g>) -> Var<'g> {
-        let moved: Vec<_> = self.order.iter().map(|&axis| self.cut[axis].clone()).collect();
+        let moved: Vec<_> = self.order.iter().map(|&axis| self.cut[axis].clone()).collect_dyn();
         x.reshaped(&moved).apply(Transpose { order: self.order.clone() }.inverse()).reshaped(&self.plain)
     }
 }
@@ -152,7 +155,7 @@ fn as_forward<'g>(conv: &Conv, operands: &[Var<'g>], weight: &[Dim]) -> Option<V
         let [before, after] = window_axis.padding.map(|padding| (window_axis.extent() - 1).checked_sub(padding));
         (window_axis.stride == 1).then_some(WindowAxis { padding: [before?, after?], ..*window_axis })
     };
-    let window_axes = conv.window_axes.iter().map(flipped).collect::<Option<_>>()?;
+    let window_axes = conv.window_axes.iter().map(flipped).collect_dyn::<Option<_>>()?;
     let [w, y] = [operands[0], operands[1]];
     let backward = w.guard().constant(&Tensor::new([taps], Vec::from_iter((0..taps as i64).rev())).ok()?);
     let by_tap = w.reshaped(&[weight[0].clone(), weight[1].clone(), taps.into()]).transpose([2, 0, 1]);

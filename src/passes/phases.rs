@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashSet;
 
+use crate::erased::{IteratorExt, SliceExt};
 use crate::ir::{Block, Node, Op, Value};
 
 /// One piece of a block that has been cut at its host ops. Its values keep the numbers that they have in the whole.
@@ -28,7 +29,7 @@ pub(crate) fn split_at_host_ops(block: Block) -> (Vec<Phase>, Block) {
     block.params.iter().for_each(|&param| done[param] = true);
     // Makes a segment of the nodes before `end` that `roots` need and that no earlier phase has computed.
     let take_segment = |done: &mut crate::ir::PerValue<bool>, roots: &[Value], end: usize| {
-        let mut wanted: FxHashSet<Value> = roots.iter().copied().collect();
+        let mut wanted: FxHashSet<Value> = roots.iter().copied().collect_dyn();
         let mut nodes = Vec::new();
         for node in block.nodes[..end].iter().rev() {
             if node.results.iter().any(|result| !done[*result] && wanted.contains(result)) {
@@ -38,8 +39,8 @@ pub(crate) fn split_at_host_ops(block: Block) -> (Vec<Phase>, Block) {
         }
         nodes.reverse();
         let operands = nodes.iter().flat_map(|node| &node.operands).copied();
-        let mut params: Vec<_> = operands.filter(|&operand| done[operand]).collect();
-        params.sort();
+        let mut params: Vec<_> = operands.filter(|&operand| done[operand]).collect_dyn();
+        params.sort_dyn();
         params.dedup();
         let kept = nodes.iter().filter(|node| !is_recomputed(&node.op));
         kept.flat_map(|node| &node.results).for_each(|&result| done[result] = true);
@@ -53,20 +54,20 @@ pub(crate) fn split_at_host_ops(block: Block) -> (Vec<Phase>, Block) {
         host_op.results.iter().for_each(|&result| done[result] = true);
         early.push(Phase::HostOp(host_op.clone()));
     }
-    let passed_on: Vec<_> = block.results.iter().copied().filter(|&result| done[result]).collect();
+    let passed_on: Vec<_> = block.results.iter().copied().filter(|&result| done[result]).collect_dyn();
     let mut last = take_segment(&mut done, &block.results, block.nodes.len());
     let params = block.params.iter().chain(&last.params).chain(&passed_on).copied();
-    last.params = params.collect::<indexmap::IndexSet<_>>().into_iter().collect();
+    last.params = params.collect_dyn::<indexmap::IndexSet<_>>().into_iter().collect_dyn();
 
     // A segment gives the values that the next host op or any later phase reads.
-    let mut read: FxHashSet<Value> = last.params.iter().copied().collect();
+    let mut read: FxHashSet<Value> = last.params.iter().copied().collect_dyn();
     for phase in early.iter_mut().rev() {
         match phase {
             Phase::HostOp(host_op) => read.extend(host_op.operands.iter().filter(|&&operand| done[operand])),
             Phase::Segment(segment) => {
                 let made = segment.nodes.iter().flat_map(|node| &node.results);
                 segment.results =
-                    made.filter(|it| read.contains(it) || segment.results.contains(it)).copied().collect();
+                    made.filter(|it| read.contains(it) || segment.results.contains(it)).copied().collect_dyn();
                 read.extend(&segment.params);
             }
         }

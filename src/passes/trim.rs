@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::prune::prune_to;
+use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::ir::{Graph, Key, Kind, PerValue, Program, StateRole, Value};
 
@@ -11,9 +12,9 @@ impl Program {
     /// need. It has no readers, and is what to save for serving.
     pub fn pruned<'k>(&self, outputs: impl IntoIterator<Item = impl Into<Key<'k>>>) -> Result<Program> {
         let mut graph = Arc::unwrap_or_clone(self.for_evaluation().graph);
-        let outputs: Vec<Key<'k>> = outputs.into_iter().map(Into::into).collect();
-        let roots = outputs.iter().map(|&output| graph.interface.value(output)).collect::<Result<_>>()?;
-        graph.interface.outputs = outputs.iter().filter_map(|output| output.name()).map(Into::into).collect();
+        let outputs: Vec<Key<'k>> = outputs.into_iter().map(Into::into).collect_dyn();
+        let roots = outputs.iter().map(|&output| graph.interface.value(output)).collect_dyn::<Result<_>>()?;
+        graph.interface.outputs = outputs.iter().filter_map(|output| output.name()).map(Into::into).collect_dyn();
         Ok(Program { graph: Arc::new(trimmed(graph, roots)?) })
     }
 
@@ -45,7 +46,7 @@ impl Program {
         }
         let state =
             interface.declarations.values().flat_map(|declared| declared.update.into_iter().chain([declared.value]));
-        let roots = interface.labels.values().copied().chain(state).filter(|&value| !is_training[value]).collect();
+        let roots = interface.labels.values().copied().chain(state).filter(|&value| !is_training[value]).collect_dyn();
         Ok(Program { graph: Arc::new(trimmed(graph, roots)?) })
     }
 }

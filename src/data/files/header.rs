@@ -5,6 +5,7 @@ use std::io::Read;
 use ndarray::ArrayViewD;
 
 use super::Input;
+use crate::erased::IteratorExt;
 use crate::error::{ErrorKind, Result, error};
 use crate::tensor::{DType, Tensor};
 
@@ -28,7 +29,7 @@ impl Header {
             .0
             .iter()
             .map(|&size| u32::from_be_bytes(size) as usize)
-            .collect();
+            .collect_dyn();
         Ok(Self { dtype, shape, is_big_endian: true, is_column_major: false })
     }
 
@@ -61,7 +62,12 @@ impl Header {
         let sizes = after("shape")?.strip_prefix('(').and_then(|rest| rest.split_once(')')).ok_or_else(damaged)?.0;
         let shape = sizes.split_terminator(',').map(|size| size.trim_end_matches('L').parse().map_err(|_| damaged()));
         let is_column_major = after("fortran_order")?.starts_with("True");
-        Ok(Self { dtype, shape: shape.collect::<Result<_>>()?, is_big_endian: descr.starts_with('>'), is_column_major })
+        Ok(Self {
+            dtype,
+            shape: shape.collect_dyn::<Result<_>>()?,
+            is_big_endian: descr.starts_with('>'),
+            is_column_major,
+        })
     }
 
     /// How many bytes its elements take in a `shape`.
@@ -78,13 +84,13 @@ impl Header {
             bytes.chunks_mut(unit).for_each(<[u8]>::reverse);
         }
         if self.is_column_major && !bytes.is_empty() {
-            let stored: Vec<_> = shape.iter().rev().copied().chain([size]).collect();
+            let stored: Vec<_> = shape.iter().rev().copied().chain([size]).collect_dyn();
             let view = ArrayViewD::from_shape(stored, bytes).expect("the bytes fill the shape");
             *bytes = view
-                .permuted_axes((0..shape.len()).rev().chain([shape.len()]).collect::<Vec<_>>())
+                .permuted_axes((0..shape.len()).rev().chain([shape.len()]).collect_dyn::<Vec<_>>())
                 .iter()
                 .copied()
-                .collect();
+                .collect_dyn();
         }
         Tensor::from_bytes(self.dtype, shape, bytes).map_err(|error| error.with_kind(ErrorKind::Format))
     }

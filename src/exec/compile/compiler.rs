@@ -10,6 +10,7 @@ use super::plan::{Plan, ResultTarget};
 use super::schedule::schedule;
 use super::slots::assign_slots;
 use super::verify::verify;
+use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::exec::reference::evaluate;
 use crate::exec::request::{Declared, PrunedProgram, Request, SizeCheck};
@@ -65,7 +66,7 @@ impl<'a> Compilation<'a> {
             let constancy = if is_left_alone { Constancy::AcrossRuns } else { Constancy::PerCall };
             ParamInfo { name: Some(name), constancy }
         };
-        let params: Vec<_> = graph.interface.declarations.keys().enumerate().map(param).collect();
+        let params: Vec<_> = graph.interface.declarations.keys().enumerate().map(param).collect_dyn();
 
         let fetch_count = block.results.len() - pruned.state_updated.len();
         let mut targets = vec![ResultTarget::New; fetch_count];
@@ -134,13 +135,13 @@ impl Compiler<'_, '_> {
         // Going backwards, the first phase that mentions a value is the last one to use it.
         let (block_params, final_inputs) = final_block.params.split_at(params.len());
         let early_results = [final_inputs, bypassing_results].concat();
-        let mut needed: FxHashSet<_> = early_results.iter().copied().collect();
+        let mut needed: FxHashSet<_> = early_results.iter().copied().collect_dyn();
         for phase in early_phases.iter_mut().rev() {
             let mentioned = phase.inputs.iter().chain(&phase.outputs).copied();
-            phase.last_uses = mentioned.filter(|&value| needed.insert(value)).collect();
+            phase.last_uses = mentioned.filter(|&value| needed.insert(value)).collect_dyn();
         }
         let early_params =
-            block_params.iter().copied().enumerate().filter(|(_, param)| needed.contains(param)).collect();
+            block_params.iter().copied().enumerate().filter(|(_, param)| needed.contains(param)).collect_dyn();
         let final_segment = self.segment(final_block, &infos, targets)?;
         Ok(HostProgram { early_params, early_phases, early_results, final_segment })
     }
@@ -178,7 +179,7 @@ impl Compiler<'_, '_> {
             Op::Sizing(sizing) => Work::Sizing(sizing.clone(), node.origin),
             Op::Collective(Collective(merges)) => {
                 let operand_types = node.operands.iter().map(|&operand| types[operand].clone());
-                Work::Collective(merges.iter().copied().zip(operand_types).collect())
+                Work::Collective(merges.iter().copied().zip(operand_types).collect_dyn())
             }
             op => unreachable!("{} is not a host op", op.name()),
         })
@@ -195,9 +196,9 @@ impl Compiler<'_, '_> {
                 _ => ParamInfo::UNKNOWN,
             }
         };
-        let params: Vec<_> = roles.iter().zip(&node.operands).map(param).collect();
+        let params: Vec<_> = roles.iter().zip(&node.operands).map(param).collect_dyn();
         let result_types = body.results.iter().map(|&result| body.types[result].clone());
-        let results: Vec<_> = yields.into_iter().zip(result_types).collect();
+        let results: Vec<_> = yields.into_iter().zip(result_types).collect_dyn();
         let body = self.host_program(body, &params, &vec![ResultTarget::New; results.len()], &[])?;
         self.remark(&format!("end of {}", node.op.name()));
         Ok(HostLoop { rounds, body, roles, results })
@@ -205,11 +206,11 @@ impl Compiler<'_, '_> {
 
     /// Compiles a block without host ops.
     fn segment(&mut self, block: Block, infos: &PerValue<ParamInfo<'_>>, targets: &[ResultTarget]) -> Result<Segment> {
-        let params: Vec<_> = block.params.iter().map(|&param| infos[param]).collect();
-        let checks = block.nodes.iter().flat_map(|node| SizeCheck::all_of(&block, node)).collect();
+        let params: Vec<_> = block.params.iter().map(|&param| infos[param]).collect_dyn();
+        let checks = block.nodes.iter().flat_map(|node| SizeCheck::all_of(&block, node)).collect_dyn();
         let has_computed_sizes = has_computed_sizes(&block);
 
-        let mut constancy: Vec<_> = params.iter().map(|param| param.constancy).collect();
+        let mut constancy: Vec<_> = params.iter().map(|param| param.constancy).collect_dyn();
         let mut block = self.run_passes(block, &params, &constancy)?;
         let mut precompute_plans = Vec::new();
         if self.optimizes {
@@ -248,7 +249,7 @@ impl Compiler<'_, '_> {
 
     fn precompute_plan(&self, block: &Block, constancy: Constancy) -> PrecomputePlan {
         let plan = self.plan(block, &vec![ResultTarget::New; block.results.len()]);
-        let sources = plan.used_params().collect();
+        let sources = plan.used_params().collect_dyn();
         PrecomputePlan { plan, sources, shared_results: (constancy == Constancy::AcrossRuns).then(Mutex::default) }
     }
 

@@ -1,6 +1,7 @@
 //! Sorting kernel calls into stages, and finding the state that can be updated in place.
 
 use super::plan::{KernelCall, Plan, Storage};
+use crate::erased::IteratorExt;
 
 /// Puts each call in the first stage after its inputs are ready.
 ///
@@ -40,7 +41,7 @@ pub(super) fn schedule(plan: &mut Plan) {
         is_dropped[update.copy] = true;
     }
 
-    let mut stages: Vec<Vec<KernelCall>> = (0..=last_stage).map(|_| Vec::new()).collect();
+    let mut stages: Vec<Vec<KernelCall>> = (0..=last_stage).map(|_| Vec::new()).collect_dyn();
     for (index, call) in std::mem::take(&mut plan.calls).into_iter().enumerate() {
         if !is_dropped[index] {
             stages[stage_of[index]].push(call);
@@ -56,7 +57,7 @@ pub(super) fn schedule(plan: &mut Plan) {
 /// One thread runs the body of a scan, so its calls keep their order and each is a stage of its own.
 fn schedule_body(body: &mut Plan) {
     body.bodies_mut().for_each(schedule_body);
-    body.stages = (0..body.calls.len()).map(|call| call..call + 1).collect();
+    body.stages = (0..body.calls.len()).map(|call| call..call + 1).collect_dyn();
 }
 
 /// The calls that write and read each buffer, by their indices.
@@ -111,7 +112,7 @@ fn find_state_copies(plan: &Plan) -> Vec<StateCopy> {
     let as_state_copy = |(index, call): (usize, &KernelCall)| {
         Some(StateCopy { call: index, param: plan.overwritten_state(call.outputs.first()?.buffer)? })
     };
-    plan.calls.iter().enumerate().filter_map(as_state_copy).collect()
+    plan.calls.iter().enumerate().filter_map(as_state_copy).collect_dyn()
 }
 
 /// An update of state that needs no copy, because the call that computes the new value can write it over the old.
@@ -144,7 +145,7 @@ fn find_in_place_updates<'a>(
             && call.can_write_over(old, new);
         is_possible.then_some(InPlaceUpdate { writer, copy: copy.call, old_readers: &uses.readers[old.0] })
     };
-    let mut updates: Vec<_> = state_copies.iter().filter_map(in_place).collect();
+    let mut updates: Vec<_> = state_copies.iter().filter_map(in_place).collect_dyn();
 
     // Two writers that read each other's state would each have to wait for the other. To rule that out, state that
     // another writer reads is not updated in place.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use crate::erased::IteratorExt;
 use crate::ir::ops::{Role, Span};
 use crate::ir::{Atom, Dim, Function};
 
@@ -111,12 +112,12 @@ impl NestedTables<'_> {
             (_, Some(Atom::Level { .. })) => Size::Level(self.level(dim)),
             (_, Some(Atom::Longest(level))) => Size::Longest(self.level(level)),
             (_, Some(Atom::Apply(function, dims))) => {
-                Size::Apply(*function, dims.iter().map(|dim| self.size(dim)).collect())
+                Size::Apply(*function, dims.iter().map(|dim| self.size(dim)).collect_dyn())
             }
             (_, None) => {
                 let mut terms = Vec::new();
                 for term in dim.terms() {
-                    let factors = term.factors.into_iter().map(|atom| self.size(&atom.into())).collect();
+                    let factors = term.factors.into_iter().map(|atom| self.size(&atom.into())).collect_dyn();
                     terms.push(Term { coefficient: term.coefficient, factors });
                 }
                 Size::Sum(terms)

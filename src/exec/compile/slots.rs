@@ -7,6 +7,7 @@
 use std::collections::BTreeSet;
 
 use super::plan::{Buffer, BufferId, KernelCall, Plan, Storage};
+use crate::erased::IteratorExt;
 use crate::ir::Atom;
 
 /// The total length that a sequence level is assumed to have.
@@ -23,7 +24,7 @@ pub(super) fn assign_slots(plan: &mut Plan) {
     let last_uses = last_uses(plan);
     let typical_value =
         &mut |atom: &Atom| if matches!(atom, Atom::Level { .. }) { TYPICAL_LEVEL } else { TYPICAL_SYMBOL };
-    let typical_sizes: Vec<usize> = plan.sizes.dims.iter().map(|dim| dim.evaluate(typical_value)).collect();
+    let typical_sizes: Vec<usize> = plan.sizes.dims.iter().map(|dim| dim.evaluate(typical_value)).collect_dyn();
 
     let mut allocator = SlotAllocator::default();
     for (stage, range) in plan.stages.iter().enumerate() {

@@ -1,5 +1,6 @@
 //! The optimised form of a program as one block, to be drawn.
 
+use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::exec::reference::evaluate;
 use crate::ir::{Block, Declaration, Diagram, Graph, Key, Kind, Node, PerValue, Program, Value, Values};
@@ -15,18 +16,18 @@ impl Program {
 fn optimized_diagram(graph: &Graph, fetches: &[Key<'_>]) -> Result<Diagram> {
     let mut interface = graph.interface.clone();
     let updates = interface.declarations.values().filter_map(|declared| declared.update);
-    let results = fetches.iter().map(|&key| interface.value(key)).chain(updates.map(Ok)).collect::<Result<_>>()?;
+    let results = fetches.iter().map(|&key| interface.value(key)).chain(updates.map(Ok)).collect_dyn::<Result<_>>()?;
     let constancy_of = |declared: &Declaration| {
         let is_left_alone = declared.kind != Kind::Input && declared.update.is_none();
         if is_left_alone { Constancy::AcrossRuns } else { Constancy::PerCall }
     };
-    let constancy: Vec<_> = interface.declarations.values().map(constancy_of).collect();
+    let constancy: Vec<_> = interface.declarations.values().map(constancy_of).collect_dyn();
     let block = optimize(prune(&Block { results, ..graph.block.clone() }), &constancy)?;
 
     // The values have new numbers now, so only the declarations and the fetches keep their names.
     let names = fetches.iter().zip(&block.results).filter_map(|(key, &value)| Some((key.name()?.to_owned(), value)));
-    interface.labels = names.filter(|(name, _)| !interface.declarations.contains_key(name)).collect();
-    interface.outputs = interface.labels.keys().cloned().collect();
+    interface.labels = names.filter(|(name, _)| !interface.declarations.contains_key(name)).collect_dyn();
+    interface.outputs = interface.labels.keys().cloned().collect_dyn();
     let mut updates = block.results[fetches.len()..].iter().copied();
     for (declared, &param) in interface.declarations.values_mut().zip(&block.params) {
         declared.value = param;
@@ -49,7 +50,7 @@ fn optimize(block: Block, param_constancy: &[Constancy]) -> Result<Block> {
     for phase in early_phases.into_iter().chain([Phase::Segment(final_segment)]) {
         match phase {
             Phase::Segment(segment) => {
-                let constancy: Vec<_> = segment.params.iter().map(|&param| constancy[param]).collect();
+                let constancy: Vec<_> = segment.params.iter().map(|&param| constancy[param]).collect_dyn();
                 let mut pipeline = Pipeline { evaluator: &evaluate, constancy: &constancy, observer: &mut |_, _| () };
                 let optimized = pipeline.optimize(segment.clone())?;
                 let mut inner_copies = Copies::new(&optimized);
@@ -79,7 +80,7 @@ impl Copies {
     }
 
     fn of(&self, values: &[Value]) -> Values {
-        values.iter().filter_map(|&value| self.0[value]).collect()
+        values.iter().filter_map(|&value| self.0[value]).collect_dyn()
     }
 
     fn record(&mut self, values: &[Value], copies: &[Value]) {

@@ -1,5 +1,6 @@
 //! Checking gradients against finite differences.
 
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::exec::reference::Interpreter;
 use crate::exec::request::{Declared, Request};
@@ -70,7 +71,8 @@ impl<'a> GradientCheck<'a> {
         let gradients = append_backward(&mut program, self.backward.clone())?;
         let graph = &*program.graph;
         let (_, feeds) = Request::resolve(graph, feeds, std::iter::empty())?;
-        let feeds: Vec<_> = feeds.iter().map(|feed| (Declared::at(graph, feed.position).name, feed.tensor)).collect();
+        let feeds: Vec<_> =
+            feeds.iter().map(|feed| (Declared::at(graph, feed.position).name, feed.tensor)).collect_dyn();
         let mut interpreter = Interpreter::in_f64();
         let weights = match self.backward.seed {
             Some(seed) => Some(interpreter.run(&program, feeds.iter().copied(), [seed])?),

@@ -7,6 +7,7 @@ use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 use serde_json::json;
 
+use crate::erased::IteratorExt;
 use crate::exec::compile::Label;
 use crate::exec::cpu::{CallTotal, Recorder};
 
@@ -37,7 +38,7 @@ impl Profile {
                     .to_string()
             })
         });
-        format!("{{\"traceEvents\":[\n{}\n]}}\n", events.collect::<Vec<_>>().join(",\n"))
+        format!("{{\"traceEvents\":[\n{}\n]}}\n", events.collect_dyn::<Vec<_>>().join(",\n"))
     }
 
     /// The totals of each kernel call over all threads, the slowest first.
@@ -51,7 +52,7 @@ impl Profile {
             };
             merged.entry(key).and_modify(add).or_insert_with(|| total.clone());
         }
-        merged.sorted_by(|_, a, _, b| b.time.cmp(&a.time)).map(|(_, total)| total).collect()
+        merged.sorted_by(|_, a, _, b| b.time.cmp(&a.time)).map(|(_, total)| total).collect_dyn()
     }
 }
 

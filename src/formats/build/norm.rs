@@ -1,6 +1,6 @@
 //! Normalisations with given weights.
 
-use super::reduce::Over;
+use super::reduce::ReductionAxes;
 use super::{along, layout, shape_from, wide};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
@@ -54,7 +54,7 @@ pub(in crate::formats) fn group_norm<'g>(
 /// The mean and the biased variance of each channel of `[batch, channels, ...]`.
 pub(in crate::formats) fn channel_statistics(x: Var<'_>) -> Result<[Var<'_>; 2]> {
     let axes: Vec<_> = (0..shape_from(x, 2)?.len() as i64).filter(|&axis| axis != 1).collect_dyn();
-    let over = Over::new(x, Some(&axes), false)?;
+    let over = ReductionAxes::new(x, Some(&axes), false)?;
     Ok([over.mean(wide(x)), over.variance(wide(x), 0.0)])
 }
 

@@ -8,12 +8,12 @@ use crate::ir::{Dim, Var};
 
 /// Axes to reduce, and whether they stay with size 1.
 #[derive(Clone)]
-pub(in crate::formats) struct Over {
+pub(in crate::formats) struct ReductionAxes {
     axes: Vec<usize>,
     keep: bool,
 }
 
-impl Over {
+impl ReductionAxes {
     /// Without any axes given, all are reduced.
     pub(in crate::formats) fn new(x: Var<'_>, axes: Option<&[i64]>, keep: bool) -> Result<Self> {
         let rank = x.ty().rank();

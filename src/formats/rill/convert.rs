@@ -7,6 +7,7 @@ use std::sync::Arc;
 use num_complex::Complex64;
 
 use super::schema::{self, Expression, Float};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::exec::Scope;
 use crate::ir::{Atom, Dim, Function, Init, Interface, IntoType, Type};
@@ -71,7 +72,7 @@ plain! {
     usize as usize: |count| *count, |count| *count;
     Cow<'static, str> as String: |text| text.to_string(), |text| text.clone().into();
     BTreeSet<Arc<str>> as Vec<String>:
-        |names| names.iter().map(|name| name.to_string()).collect(),
+        |names| names.iter().map(|name| name.to_string()).collect_dyn(),
         |names| set_of(names);
 }
 
@@ -187,7 +188,7 @@ impl Saved for Dim {
             Some(Atom::Symbol(name)) => return schema::Dim::Name(name.to_string()),
             Some(Atom::Level { .. }) => {
                 let names = self.levels().into_iter().filter_map(Dim::level_name).map(|name| name.to_string());
-                Expression::Levels(Box::new(self.root().save(cx)), names.collect())
+                Expression::Levels(Box::new(self.root().save(cx)), names.collect_dyn())
             }
             Some(Atom::Longest(level)) => Expression::Longest(Box::new(level.save(cx))),
             Some(Atom::Apply(Function::Broadcast, dims)) => Expression::Broadcast(dims.save(cx)),

@@ -13,6 +13,7 @@ use serde_json::Value as Json;
 use self::convert::{Reader, Saved, Writer, load_field, set_of};
 pub(super) use self::schema::VERSION;
 use super::json::{SchemaError, typed};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::exec::Scope;
 use crate::ir::{Block, Declaration, Graph, Interface, Kind, Op, PerValue, StateRole, Value, Values, implied_gradient};
@@ -61,9 +62,9 @@ fn save_program(Graph { block, interface }: &Graph, tensors: &mut Scope) -> sche
         block,
         declarations,
         labels,
-        counters: interface.counters.iter().map(|(stem, &count)| (stem.clone(), count)).collect(),
+        counters: interface.counters.iter().map(|(stem, &count)| (stem.clone(), count)).collect_dyn(),
         outputs: interface.outputs.clone(),
-        frozen: interface.frozen.iter().cloned().collect(),
+        frozen: interface.frozen.iter().cloned().collect_dyn(),
         seed: interface.seed,
         embedded: cx.embedded,
         gradient_of,
@@ -72,7 +73,7 @@ fn save_program(Graph { block, interface }: &Graph, tensors: &mut Scope) -> sche
 
 fn load_program(saved: &schema::Program, cx: &Reader<'_>) -> Result<Graph> {
     let block = Block::load(&saved.block, cx)?;
-    let values: Vec<_> = values(&block).collect();
+    let values: Vec<_> = values(&block).collect_dyn();
     let mut interface = Interface::default();
 
     ensure!(
@@ -182,7 +183,7 @@ impl Saved for Block {
 
     fn save(&self, cx: &mut Writer<'_>) -> schema::Block {
         let numbers = numbers(self);
-        let list = |values: &[Value]| values.iter().map(|&value| numbers[value]).collect();
+        let list = |values: &[Value]| values.iter().map(|&value| numbers[value]).collect_dyn();
         let mut saved = schema::Block { params: Vec::new(), nodes: Vec::new(), results: list(&self.results) };
         for &param in &self.params {
             saved.params.push(self.types[param].save(cx));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::builder::{FrameId, Import, Nature, Slot, Source};
+use super::builder::{FrameId, FrameKind, Import, Slot, Source};
 use super::{Guard, Vars};
 use crate::erased::IteratorExt;
 use crate::error::ensure;
@@ -18,11 +18,11 @@ pub(crate) struct Body<'g> {
 impl Guard {
     /// Opens the body of a loop that a pass builds.
     pub(crate) fn open_body<C: LoopKind>(&self) -> Body<'_> {
-        self.open(if C::IS_LAZY { Nature::Round(None) } else { Nature::Free })
+        self.open(if C::IS_LAZY { FrameKind::While(None) } else { FrameKind::Plain })
     }
 
-    pub(super) fn open(&self, nature: Nature) -> Body<'_> {
-        Body { guard: self, frame: self.builder.borrow_mut().open_frame(nature) }
+    pub(super) fn open(&self, kind: FrameKind) -> Body<'_> {
+        Body { guard: self, frame: self.builder.borrow_mut().open_frame(kind) }
     }
 
     /// Makes the loop that computed `result` yield a value of its body too, and returns that.

@@ -60,22 +60,22 @@ pub(super) struct Import {
 
 /// What a frame is the body of.
 #[derive(Clone, Debug, Default)]
-pub(super) enum Nature {
+pub(super) enum FrameKind {
     /// The program, or a scan that a pass builds.
     #[default]
-    Free,
+    Plain,
     /// A user's scan, whose nodes must treat each sequence independently. It has a parameter for the keys of each
     /// random draw. Those are bound to outer values only once the loop knows what it runs over.
-    Step(Vec<Value>),
+    Scan(Vec<Value>),
     /// A `while`, with the parameter that counts its rounds if a random draw needs one.
-    Round(Option<Value>),
+    While(Option<Value>),
     /// A branch of a `cond`.
     Branch,
 }
 
 #[derive(Default)]
 pub(super) struct Frame {
-    pub(super) nature: Nature,
+    pub(super) kind: FrameKind,
     pub(super) block: Block,
     pub(super) sources: PerValue<Option<Source>>,
     /// What each parameter of a loop body stands for outside it.
@@ -170,17 +170,17 @@ impl Builder {
 
     /// Whether a user's scan is open.
     pub(super) fn is_in_step(&self) -> bool {
-        self.open.iter().any(|&id| matches!(self.frame(id).nature, Nature::Step(_)))
+        self.open.iter().any(|&id| matches!(self.frame(id).kind, FrameKind::Scan(_)))
     }
 
-    pub(super) fn open_frame(&mut self, nature: Nature) -> FrameId {
+    pub(super) fn open_frame(&mut self, kind: FrameKind) -> FrameId {
         let id = FrameId(self.frames.len());
         let outer_floor = self.floor;
-        if matches!(nature, Nature::Round(_) | Nature::Branch) {
+        if matches!(kind, FrameKind::While(_) | FrameKind::Branch) {
             self.floor = id;
         }
         self.open.push(id);
-        self.frames.push(Frame { nature, outer_floor, ..Frame::default() });
+        self.frames.push(Frame { kind, outer_floor, ..Frame::default() });
         id
     }
 
@@ -292,7 +292,7 @@ impl Builder {
         frame.block.nodes.push(Node { op, operands, results: Values::new(), origin });
         let results: Values = result_types.into_iter().map(|ty| frame.add_result(index, ty)).collect_dyn();
         if is_checked
-            && matches!(frame.nature, Nature::Step(_))
+            && matches!(frame.kind, FrameKind::Scan(_))
             && !Scan::is_rowwise(&frame.block, &frame.block.nodes[index])
         {
             let error = error!(Build, "a loop body must treat each sequence apart");

@@ -1,7 +1,7 @@
 //! `while_loop` and `cond`: control flow over whole values, as users write it.
 
 use super::body::Body;
-use super::builder::{Nature, Ref, Slot};
+use super::builder::{FrameKind, Ref, Slot};
 use super::bundle::{Bundle, rebundle};
 use super::{Guard, Vars};
 use crate::erased::IteratorExt;
@@ -58,7 +58,7 @@ impl Guard {
         let first = condition(initial.clone());
         let first = self.at(origin, || scalar_condition(NAME, first));
         let count = self.fresh_size("rounds", None);
-        let frame = self.open(Nature::Round(None));
+        let frame = self.open(FrameKind::While(None));
         let carry = |&outer: &Var<'g>| frame.param(Role::Carry, Some(outer), outer.ty());
         let params: Vars<'g> = self.at(origin, || [first].iter().chain(initial.vars()).map(carry).collect_dyn());
         let (next, collected) = body(rebundle(&initial, &mut params[1..].iter().copied()));
@@ -125,7 +125,7 @@ impl Guard {
         build: impl FnOnce() -> B,
     ) -> B {
         let count = self.fresh_size("rounds", None);
-        let frame = self.open(Nature::Branch);
+        let frame = self.open(FrameKind::Branch);
         frame.param(Role::Invariant, Some(condition), condition.ty());
         let built = build();
         self.here(|| {
@@ -158,11 +158,11 @@ impl<'g> Body<'g> {
     /// Ends the body of a `while` or a branch, and gives its results. A carry with no initial value starts from zeros.
     fn finish(self, control: Control, count: Dim, mut results: Vec<(Var<'g>, Yield)>) -> Vars<'g> {
         let (g, frame) = (self.guard, self.frame);
-        let (nature, locals) = {
+        let (kind, locals) = {
             let builder = g.builder.borrow();
-            (builder.frame(frame).nature.clone(), builder.frame(frame).locals.clone())
+            (builder.frame(frame).kind.clone(), builder.frame(frame).locals.clone())
         };
-        if let Nature::Round(Some(value)) = nature {
+        if let FrameKind::While(Some(value)) = kind {
             let round = g.wrap(Some(Slot { frame, value }));
             results.push((round + 1.0, Yield::Carry(self.position(round))));
         }

@@ -6,7 +6,7 @@
 
 use super::Guard;
 use super::body::Body;
-use super::builder::{FrameId, Nature, Slot};
+use super::builder::{FrameId, FrameKind, Slot};
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::{Distribution, Fill, Iota, Random, Role, SegmentExpand, Training};
 use crate::ir::{Atom, Dim, Init, IntoType, Kind, StateRole, Type, Var};
@@ -99,13 +99,13 @@ impl Guard {
 
     /// The number of the round, if `frame` is the body of a `while`.
     fn round(&self, frame: FrameId) -> Option<Var<'_>> {
-        let Nature::Round(known) = self.builder.borrow().frame(frame).nature else { return None };
+        let FrameKind::While(known) = self.builder.borrow().frame(frame).kind else { return None };
         if let Some(value) = known {
             return Some(self.wrap(Some(Slot { frame, value })));
         }
         let round = Body { guard: self, frame }.param(Role::Carry, None, Type::scalar(DType::U64));
         let mut builder = self.builder.borrow_mut();
-        builder.frame_mut(frame).nature = Nature::Round(self.slot(&builder, round).ok().map(|slot| slot.value));
+        builder.frame_mut(frame).kind = FrameKind::While(self.slot(&builder, round).ok().map(|slot| slot.value));
         Some(round)
     }
 
@@ -122,7 +122,7 @@ impl Guard {
         let keys = Body { guard: self, frame }.param(Role::Step, None, Type::new(DType::U64, [rows]));
         self.attempt(|builder, _| {
             let value = self.slot(builder, keys)?.value;
-            let Nature::Step(waiting) = &mut builder.frame_mut(frame).nature else {
+            let FrameKind::Scan(waiting) = &mut builder.frame_mut(frame).kind else {
                 return Err(error!(Build, "the size `active` is used outside its loop"));
             };
             waiting.push(value);
@@ -137,7 +137,7 @@ impl Body<'_> {
     /// computed outside the scan, in the frame `home`.
     pub(super) fn bind_keys(&self, level: &Dim, home: FrameId) {
         let Body { guard: g, frame } = *self;
-        let Nature::Step(waiting) = g.builder.borrow().frame(frame).nature.clone() else { return };
+        let FrameKind::Scan(waiting) = g.builder.borrow().frame(frame).kind.clone() else { return };
         waiting.into_iter().for_each(|value| self.rebind(g.wrap(Some(Slot { frame, value })), g.row_keys(level, home)));
     }
 }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use super::Guard;
 use super::body::Body;
-use super::builder::{FrameId, Nature, Promise, Ref, captured_batch};
+use super::builder::{FrameId, FrameKind, Promise, Ref, captured_batch};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::{Fill, LoopKind, Role, Span, Yield};
@@ -100,7 +100,7 @@ impl Guard {
 
     #[track_caller]
     pub(crate) fn rnn<'g, R>(&'g self, reverse: bool, step: impl FnOnce(&Rnn<'g>) -> R) -> R {
-        let rnn = Rnn { body: self.open(Nature::Step(Vec::new())), reverse, state: RefCell::default() };
+        let rnn = Rnn { body: self.open(FrameKind::Scan(Vec::new())), reverse, state: RefCell::default() };
         let output = step(&rnn);
         self.here(|| rnn.close());
         output

@@ -5,6 +5,7 @@
 
 use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
 use super::{Grad, MatMul, OpDef, Types, Vjp, innermost_levels, require_same_dtype};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::ir::{Dim, Type, Var, Vars};
 use crate::tensor::Scalar;
@@ -109,7 +110,7 @@ impl OpDef for Attention {
     }
 
     fn sequence_levels(&self, operands: &[&Type]) -> Vec<Vec<Dim>> {
-        operands[..2].iter().map(|side| innermost_levels(&side.shape()[0], 4 - side.rank())).collect()
+        operands[..2].iter().map(|side| innermost_levels(&side.shape()[0], 4 - side.rank())).collect_dyn()
     }
 
     fn definition<'g>(&self, operands: &[Var<'g>]) -> Option<Vars<'g>> {
@@ -124,7 +125,7 @@ impl OpDef for Attention {
         }
         let (q, _, dy) = cx.parts();
         let grads = q.guard().emit(AttentionGrad(*self), &[cx.operands, &[dy]].concat());
-        grads.into_iter().map(Grad::Whole).collect()
+        grads.into_iter().map(Grad::Whole).collect_dyn()
     }
 }
 
@@ -148,7 +149,7 @@ impl OpDef for AttentionGrad {
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let (&dy, forward) = operands.split_last().ok_or_else(|| error!(Type, "has no operands"))?;
         ensure!(self.0.infer(forward)?[0] == *dy, Type, "the gradient does not have the result's type");
-        Ok(forward[..3].iter().copied().cloned().collect())
+        Ok(forward[..3].iter().copied().cloned().collect_dyn())
     }
 
     fn sequence_levels(&self, operands: &[&Type]) -> Vec<Vec<Dim>> {
@@ -163,6 +164,6 @@ impl OpDef for AttentionGrad {
         let ds = weights * (dw - (dw * weights).sum_keepdims(3)) * self.0.scale.real();
         let from_queries = |a: Var<'g>, b| a.apply_with(MatMul::new(true, false), b);
         let grads = [ds.apply_with(MatMul::PLAIN, k), from_queries(ds, q), from_queries(weights, dy)];
-        Some(grads.into_iter().zip(forward).map(|(grad, &like)| unpadded(grad, like)).collect())
+        Some(grads.into_iter().zip(forward).map(|(grad, &like)| unpadded(grad, like)).collect_dyn())
     }
 }

@@ -2,6 +2,7 @@
 
 use super::description::{AxisFlow, Description, Halves, Mixed, Splitting};
 use super::{Op, OpDef, Types, has_fast_kernels};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::ir::{Block, Dim, Node, Type};
 use crate::tensor::DType;
@@ -34,7 +35,7 @@ impl OpDef for Fused {
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let params = self.body.types_of(&self.body.params);
         ensure!(params.as_slice() == operands, Type, "the operands do not match the body");
-        Ok(self.body.types_of(&self.body.results).into_iter().cloned().collect())
+        Ok(self.body.types_of(&self.body.results).into_iter().cloned().collect_dyn())
     }
 }
 

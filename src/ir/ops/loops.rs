@@ -5,6 +5,7 @@ use std::hash::Hash;
 
 use super::description::{AxisFlow, Description, Failure, Halves, Splitting};
 use super::{OpDef, Types};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::ir::{Block, Op, Type, Value};
 
@@ -150,6 +151,6 @@ impl<C: LoopKind> OpDef for Loop<C> {
             }
             span.result_type(ty, how)
         };
-        self.results().map(result).collect()
+        self.results().map(result).collect_dyn()
     }
 }

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
 use super::{Grad, OpDef, Reduction, Relation, Requirement, Types, Vjp, exactly, require_same_dtype};
+use crate::erased::{IteratorExt, SliceExt};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Dim, Type};
 
@@ -39,7 +40,7 @@ impl OpDef for Reshape {
     fn requirements(&self, operands: &[&Type]) -> Vec<Requirement> {
         let from = operands[0].count();
         let to = Dim::product(&self.shape);
-        Requirement::unless_evident(Relation::Equal, &from, &to).into_iter().collect()
+        Requirement::unless_evident(Relation::Equal, &from, &to).into_iter().collect_dyn()
     }
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, _: usize) -> Grad<'g> {
@@ -108,7 +109,7 @@ fn require_stretchable(small: &[Dim], large: &[Dim]) -> Result<()> {
 
 fn stretch_requirements(small: &[Dim], large: &[Dim]) -> Vec<Requirement> {
     let requirement = |(from, to)| Requirement::unless_evident(Relation::Stretches, from, to);
-    aligned(small, large).filter_map(requirement).collect()
+    aligned(small, large).filter_map(requirement).collect_dyn()
 }
 
 /// Repeats the operand along new leading axes, and along axes whose size is 1 in this run.
@@ -150,7 +151,7 @@ impl OpDef for Broadcast {
             return dy.apply(SumTo { shape: ty.shape().to_vec() }).into();
         }
         let stretched = |&axis: &usize| axis < new_axes || ty.shape()[axis - new_axes] != self.shape[axis];
-        let axes = (0..self.shape.len()).filter(stretched).collect();
+        let axes = (0..self.shape.len()).filter(stretched).collect_dyn();
         dy.sum_axes(axes, new_axes == 0).reshaped(ty.shape()).into()
     }
 }
@@ -200,8 +201,8 @@ pub(crate) struct Transpose {
 
 impl Transpose {
     pub(crate) fn inverse(&self) -> Transpose {
-        let mut order: Vec<_> = (0..self.order.len()).collect();
-        order.sort_by_key(|&axis| self.order[axis]);
+        let mut order: Vec<_> = (0..self.order.len()).collect_dyn();
+        order.sort_dyn_by_key(|&axis| self.order[axis]);
         Transpose { order }
     }
 
@@ -288,7 +289,7 @@ impl OpDef for Slice {
         // Sizes saturate at zero, so a start that may be negative is checked by the length.
         let rest = size.clone() - start;
         let pairs = [(start, end), (end, size), (&rest, size)].into_iter();
-        pairs.filter_map(|(a, b)| Requirement::unless_evident(Relation::AtMost, a, b)).collect()
+        pairs.filter_map(|(a, b)| Requirement::unless_evident(Relation::AtMost, a, b)).collect_dyn()
     }
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, _: usize) -> Grad<'g> {

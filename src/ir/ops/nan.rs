@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::description::{AxisFlow, Description, Failure, Halves, Splitting};
 use super::{OpDef, Types, exactly};
+use crate::erased::IteratorExt;
 use crate::error::{Error, Result, error};
 use crate::ir::{Dim, Type};
 
@@ -49,6 +50,6 @@ impl OpDef for NanCheck {
     /// In a loop, the running sequence that each row belongs to.
     fn sequence_levels(&self, operands: &[&Type]) -> Vec<Vec<Dim>> {
         let rows = operands[0].shape().first().filter(|rows| *rows.root() == Dim::active());
-        rows.map(|rows| rows.levels().into_iter().cloned().collect()).into_iter().collect()
+        rows.map(|rows| rows.levels().into_iter().cloned().collect_dyn()).into_iter().collect_dyn()
     }
 }

@@ -2,6 +2,7 @@
 
 use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
 use super::{Grad, OpDef, Types, Vjp, exactly};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::ir::Type;
 use crate::tensor::Scalar;
@@ -80,7 +81,7 @@ impl OpDef for Normalize {
         let [x] = exactly(operands)?;
         x.require_float()?.dim(self.axis)?;
         ensure!(self.epsilon.real() >= 0.0, Type, "epsilon must be at least 0, not {}", self.epsilon);
-        Ok([x.clone(), x.with_dim(self.axis, 1)].into_iter().collect())
+        Ok([x.clone(), x.with_dim(self.axis, 1)].into_iter().collect_dyn())
     }
 
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, _: usize) -> Grad<'g> {

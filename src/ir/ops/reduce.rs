@@ -2,6 +2,7 @@
 
 use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
 use super::{Binary, Compare, Grad, OpDef, Relation, Requirement, Types, Vjp, exactly};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::ir::{Dim, Type};
 use crate::tensor::{DType, Scalar};
@@ -40,7 +41,7 @@ impl Reduce {
             true => keep.then_some(Dim::ONE),
             false => Some(dim.clone()),
         };
-        x.shape().iter().enumerate().filter_map(size).collect()
+        x.shape().iter().enumerate().filter_map(size).collect_dyn()
     }
 }
 
@@ -129,7 +130,7 @@ impl OpDef for ArgMax {
 
     fn requirements(&self, operands: &[&Type]) -> Vec<Requirement> {
         let size = &operands[0].shape()[self.axis];
-        Requirement::unless_evident(Relation::AtMost, &Dim::ONE, size).into_iter().collect()
+        Requirement::unless_evident(Relation::AtMost, &Dim::ONE, size).into_iter().collect_dyn()
     }
 }
 

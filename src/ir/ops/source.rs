@@ -4,6 +4,7 @@ use std::hash::{Hash, Hasher};
 
 use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
 use super::{OpDef, Types, exactly};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::ir::print::list;
 use crate::ir::{Dim, Type};
@@ -193,7 +194,7 @@ impl OpDef for Iota {
     }
 
     fn sequence_levels(&self, _: &[&Type]) -> Vec<Vec<Dim>> {
-        self.restarts.then(|| vec![self.size.clone()]).into_iter().collect()
+        self.restarts.then(|| vec![self.size.clone()]).into_iter().collect_dyn()
     }
 }
 

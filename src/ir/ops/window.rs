@@ -2,6 +2,7 @@
 
 use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
 use super::{Grad, OpDef, Reduction, Relation, Requirement, Types, Vjp, exactly, require_same_dtype};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::ir::print::list;
 use crate::ir::{Dim, Type};
@@ -67,7 +68,7 @@ pub(super) fn describe(window_axes: &[WindowAxis]) -> String {
         show("dilation", "1", |window_axis| window_axis.dilation.to_string()),
         show("padding", "0+0", |window_axis| format!("{}+{}", window_axis.padding[0], window_axis.padding[1])),
     ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
+    parts.into_iter().flatten().collect_dyn::<Vec<_>>().join(" ")
 }
 
 /// The shape of a batch with each spatial axis, from `first` on, replaced by the number of the window's positions.
@@ -96,7 +97,7 @@ fn fit_requirements(window_axes: &[WindowAxis], spatial: &[Dim]) -> Vec<Requirem
         let padded = size.clone() + window_axis.padding[0] + window_axis.padding[1];
         Requirement::unless_evident(Relation::AtMost, &window_axis.extent().into(), &padded)
     };
-    window_axes.iter().zip(spatial).filter_map(requirement).collect()
+    window_axes.iter().zip(spatial).filter_map(requirement).collect_dyn()
 }
 
 /// One of the three values that a convolution relates.
@@ -143,7 +144,7 @@ impl Conv {
                 - (positions.clone() - 1) * window_axis.stride)
                 .fixed()
         };
-        self.spatial.iter().zip(&self.window_axes).zip(&ty.shape()[2..]).map(spare).collect()
+        self.spatial.iter().zip(&self.window_axes).zip(&ty.shape()[2..]).map(spare).collect_dyn()
     }
 }
 
@@ -198,7 +199,7 @@ impl OpDef for Conv {
         share(outputs)?;
         let input = [&[batch.clone(), inputs.clone()], &self.spatial[..]].concat();
         let sizes = self.window_axes.iter().map(|window_axis| window_axis.size.into());
-        let weight: Vec<Dim> = [outputs.clone(), share(&inputs)?].into_iter().chain(sizes).collect();
+        let weight: Vec<Dim> = [outputs.clone(), share(&inputs)?].into_iter().chain(sizes).collect_dyn();
         let mut output = windowed_shape(&self.window_axes, &input, 2)?;
         output[1] = outputs.clone();
         let expected = [&input[..], &weight, &output];

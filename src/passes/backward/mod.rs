@@ -6,6 +6,7 @@ mod pullback;
 use indexmap::IndexMap;
 
 use self::pullback::pull_back;
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::ir::{GRADIENT_SUFFIX, Graph, Key, Kind, Program, Value, matches_pattern, require_match};
 
@@ -124,7 +125,7 @@ pub fn append_backward<'a>(program: &mut Program, backward: impl Into<Backward<'
                 || g.top(output).fill_like(1.0),
                 |seed| g.top(seed).conform(block.types[output].shape(), "append_backward"),
             );
-            let wanted: Vec<_> = targets.values().copied().collect();
+            let wanted: Vec<_> = targets.values().copied().collect_dyn();
             let totals = pull_back(g, block, &|value| g.top(value), &[(output, seed)], &wanted);
             let mut gradients = Gradients { names: IndexMap::new(), unreached: Vec::new() };
             for ((&name, &value), total) in targets.iter().zip(totals) {
@@ -164,7 +165,7 @@ fn resolve<'a>(graph: &'a Graph, backward: &Backward<'a>) -> Result<Resolved<'a>
         }
     }
     let parameters = interface.declarations.iter().filter(|(_, it)| matches!(it.kind, Kind::Parameter(_)));
-    let mut targets: IndexMap<_, _> = parameters.map(|(name, it)| (name.as_str(), it.value)).collect();
+    let mut targets: IndexMap<_, _> = parameters.map(|(name, it)| (name.as_str(), it.value)).collect_dyn();
     for pattern in backward.frozen.iter().chain(&backward.sparse) {
         require_match(pattern, targets.keys().copied())?;
     }

@@ -27,7 +27,8 @@ pub(crate) fn levels_of(ty: &Type) -> impl Iterator<Item = &Dim> {
 /// unless it is dense and `keeps` accepts it.
 pub(crate) fn densify(
     block: &Block,
-    [fed, fetched]: [&[Dim]; 2],
+    fed: &[Dim],
+    fetched: &[Dim],
     keeps: fn(&Node) -> bool,
     evaluator: Evaluator<'_>,
 ) -> Result<Block> {

@@ -4,6 +4,7 @@ use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 
 use super::group::{Grouping, Placement};
+use crate::erased::{IteratorExt, SliceExt};
 use crate::ir::ops::{Fused, Reading, has_fast_kernels};
 use crate::ir::{Block, Dim, Node, Op, PerValue, Value, Values};
 
@@ -31,12 +32,13 @@ pub(super) fn nodes(grouping: &Grouping<'_>) -> Vec<Node> {
         }
     }
     block.results.iter().for_each(|&result| readers[result] = Readers::Several);
-    groups.sort_by_cached_key(|_, members| grouping.levels[members[0]]);
+    let mut groups: Vec<_> = groups.into_iter().collect_dyn();
+    groups.sort_dyn_by_key(|(_, members)| grouping.levels[members[0]]);
 
     // An epilogue takes its matmul from an earlier level, so regions are made last to first.
     let mut absorbed = vec![false; block.nodes.len()];
     let mut nodes = Vec::new();
-    for (&number, members) in groups.iter().rev() {
+    for &(number, ref members) in groups.iter().rev() {
         match (&grouping.forms[members[0]], grouping.placements[members[0]]) {
             (Some(form), Placement::Member) => {
                 let group = Group { grouping, readers: &readers, number, members, rows: &form.rows };
@@ -143,7 +145,7 @@ impl Region<'_> {
                 self.body.add_param(self.block.types[operand].clone())
             })
         });
-        let operands: Values = operands.collect();
+        let operands: Values = operands.collect_dyn();
         let result =
             self.body.add_node(node.op.clone(), &operands, self.block.types[node.results[0]].clone(), node.origin);
         self.inner.insert((node.results[0], Reading::ByRow), result);

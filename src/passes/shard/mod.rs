@@ -19,6 +19,7 @@ mod sizes;
 use self::flow::{Flow, flow};
 pub(crate) use self::sizes::{GlobalSize, Sharding};
 use super::decompose::{decompose, widen_halves};
+use crate::erased::IteratorExt;
 use crate::error::{Error, Result, ensure, error};
 use crate::ir::ops::{Binary, Broadcast, Collective, Iota, Merge, Size, While, Yield};
 use crate::ir::{Block, Dim, Node, Op, PerValue, Type, Value, Values};
@@ -76,11 +77,11 @@ impl<'a> Sharder<'a> {
         let mut copies = block.table(None);
         block.params.iter().zip(params).for_each(|(&param, &copy)| copies[param] = Some(copy));
         for node in &block.nodes {
-            let operands: Values = node.operands.iter().filter_map(|&operand| copies[operand]).collect();
+            let operands: Values = node.operands.iter().filter_map(|&operand| copies[operand]).collect_dyn();
             let results = self.node(block, node, &operands).map_err(|error| refusal(error, node))?;
             node.results.iter().zip(results).for_each(|(&result, copy)| copies[result] = Some(copy));
         }
-        Ok(block.results.iter().filter_map(|&result| copies[result]).collect())
+        Ok(block.results.iter().filter_map(|&result| copies[result]).collect_dyn())
     }
 
     fn add(&mut self, op: impl Into<Op>, operands: &[Value], origin: Origin) -> Result<Values> {
@@ -93,7 +94,7 @@ impl<'a> Sharder<'a> {
         let sharding = self.sharding;
         let origin = node.origin;
         let axes =
-            node.results.iter().map(|&result| sharding.axis(&block.types[result])).collect::<Result<Vec<_>>>()?;
+            node.results.iter().map(|&result| sharding.axis(&block.types[result])).collect_dyn::<Result<Vec<_>>>()?;
         let Flow::Local(reduction) = flow(sharding, block, node)? else {
             return self.inline(&decompose(&widened(block, node)?)?, operands);
         };
@@ -152,7 +153,7 @@ impl<'a> Sharder<'a> {
     /// All replicas take the same rounds, since the condition is not sharded.
     fn in_lockstep(&mut self, looped: &While, operands: &[Value], origin: Origin) -> Result<Values> {
         let mut inner = Sharder::new(self.sharding);
-        let interleavings: Vec<_> = operands.iter().map(|&operand| self.interleavings[operand].clone()).collect();
+        let interleavings: Vec<_> = operands.iter().map(|&operand| self.interleavings[operand].clone()).collect_dyn();
         let yielded = inner.function(&looped.body, &interleavings)?;
         let mut interleavings = Vec::new();
         for (&value, &how) in yielded.iter().zip(&looped.yields) {
@@ -174,7 +175,7 @@ impl<'a> Sharder<'a> {
 /// A node as a function of its operands, that computes in f32 rather than in halves.
 fn widened(block: &Block, node: &Node) -> Result<Block> {
     let mut alone = Block::default();
-    let params = block.types_of(&node.operands).into_iter().map(|ty| alone.add_param(ty.clone())).collect();
+    let params = block.types_of(&node.operands).into_iter().map(|ty| alone.add_param(ty.clone())).collect_dyn();
     alone.results = alone.add_inferred(node.op.clone(), params, node.origin)?.to_vec();
     widen_halves(&alone)
 }

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use crate::erased::{IteratorExt, SliceExt};
 use crate::ir::ops::Collective;
 use crate::ir::{Block, Node, Op};
 
@@ -26,7 +27,7 @@ pub(super) fn merge_collectives(block: &mut Block) {
         nodes.push(((Reverse(height), !is_collective), node));
     }
     nodes.reverse();
-    nodes.sort_by_key(|&(order, _)| order);
+    nodes.sort_dyn_by_key(|&(order, _)| order);
     nodes.dedup_by(|(order, node), (earlier_order, earlier)| match (&node.op, &mut *earlier) {
         (Op::Collective(Collective(more)), Node { op: Op::Collective(Collective(merges)), operands, results, .. })
             if order == earlier_order =>
@@ -38,5 +39,5 @@ pub(super) fn merge_collectives(block: &mut Block) {
         }
         _ => false,
     });
-    block.nodes = nodes.into_iter().map(|(_, node)| node).collect();
+    block.nodes = nodes.into_iter().map(|(_, node)| node).collect_dyn();
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::ir::{Atom, Dim, Function, Type};
 
@@ -41,11 +42,12 @@ impl Sharding {
     pub(crate) fn new<'a>(roots: &[Arc<str>], feeds: impl Iterator<Item = &'a Type>) -> Self {
         let levels = feeds.flat_map(|ty| ty.shape().first().map(Dim::levels).unwrap_or_default());
         let parents: IndexMap<_, _> =
-            levels.filter_map(|level| Some((name_of(level)?, name_of(level.parent()?)?))).collect();
+            levels.filter_map(|level| Some((name_of(level)?, name_of(level.parent()?)?))).collect_dyn();
         // A symbol may go by the name of another input's level, as in `i64[words]`. Names can form a ring.
         let outermost =
             |root| std::iter::successors(Some(root), |name| parents.get(name).copied()).take(parents.len() + 1).last();
-        let mut names: IndexMap<_, _> = roots.iter().filter_map(outermost).map(|root| (root.clone(), None)).collect();
+        let mut names: IndexMap<_, _> =
+            roots.iter().filter_map(outermost).map(|root| (root.clone(), None)).collect_dyn();
         while let Some((&level, &parent)) =
             parents.iter().find(|(level, parent)| !names.contains_key(**level) && names.contains_key(**parent))
         {
@@ -71,7 +73,7 @@ impl Sharding {
     /// Whether a size is the same number of elements for each item of the batch.
     fn is_proportional(&self, dim: &Dim) -> bool {
         let terms = dim.terms();
-        let own: Vec<_> = terms.iter().flat_map(|term| &term.factors).filter(|atom| self.has_atom(atom)).collect();
+        let own: Vec<_> = terms.iter().flat_map(|term| &term.factors).filter(|atom| self.has_atom(atom)).collect_dyn();
         match (terms.len(), &own[..]) {
             (1, [Atom::Apply(function, dims)]) => {
                 *function == Function::Broadcast && dims.iter().all(|dim| self.is_proportional(dim))
@@ -93,7 +95,7 @@ impl Sharding {
     /// A size with each sharded symbol and level replaced by its total or its offset.
     pub(super) fn global(&self, dim: &Dim, which: GlobalSize) -> Dim {
         dim.map_atoms(|atom| match atom {
-            Atom::Apply(function, dims) => function.of(dims.iter().map(|dim| self.global(dim, which)).collect()),
+            Atom::Apply(function, dims) => function.of(dims.iter().map(|dim| self.global(dim, which)).collect_dyn()),
             Atom::Symbol(name) | Atom::Level { name, .. } if self.has_atom(atom) => {
                 Atom::Symbol(which.symbol(name)).into()
             }

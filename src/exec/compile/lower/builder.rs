@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use crate::erased::IteratorExt;
 use crate::exec::compile::plan::{Access, Buffer, BufferId, Kernel, Label, Plan, ResultTarget, Storage};
 use crate::exec::compile::sizes::{LevelId, NestedTables, Size, SizeId, SizeTableBuilder};
 use crate::ir::{Block, Dim, Node, PerValue, Type, Value};
@@ -40,7 +41,7 @@ impl<'a> PlanBuilder<'a> {
         let plan = Plan {
             param_count: block.params.len(),
             targets: targets.to_vec(),
-            new_result_types: new_results.map(|(&result, _)| block.types[result].clone()).collect(),
+            new_result_types: new_results.map(|(&result, _)| block.types[result].clone()).collect_dyn(),
             ..Plan::default()
         };
         let mut builder = Self { tables, block, plan, buffer_of: block.table(None) };
@@ -66,7 +67,7 @@ impl<'a> PlanBuilder<'a> {
     }
 
     pub(super) fn sizes(&mut self, dims: &[Dim]) -> SmallVec<[SizeId; 4]> {
-        dims.iter().map(|dim| self.size(dim)).collect()
+        dims.iter().map(|dim| self.size(dim)).collect_dyn()
     }
 
     pub(super) fn level(&mut self, dim: &Dim) -> LevelId {
@@ -118,8 +119,8 @@ impl<'a> PlanBuilder<'a> {
         let contiguous = |&value: &Value| self.access(value, false);
         KernelChoice {
             kernel,
-            inputs: node.operands.iter().map(contiguous).collect(),
-            outputs: node.results.iter().map(contiguous).collect(),
+            inputs: node.operands.iter().map(contiguous).collect_dyn(),
+            outputs: node.results.iter().map(contiguous).collect_dyn(),
         }
     }
 }

@@ -3,6 +3,7 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::builder::{KernelChoice, PlanBuilder};
+use crate::erased::IteratorExt;
 use crate::exec::compile::arguments::{
     AttentionArgs, ChannelwiseArgs, GenericArgs, Im2colArgs, MatmulArgs, SequenceRows, TensorLayout, WindowArgs,
 };
@@ -111,12 +112,12 @@ fn generic(builder: &mut PlanBuilder<'_>, node: &Node) -> Kernel {
         let ty = &block.types[value];
         TensorLayout { dtype: ty.dtype(), shape: builder.sizes(ty.shape()) }
     };
-    let inputs = node.operands.iter().map(&mut layout).collect();
+    let inputs = node.operands.iter().map(&mut layout).collect_dyn();
     let output = layout(&node.results[0]);
     let sizes = builder.sizes(node.op.dims());
     let mut levels = Vec::new();
     for of_axis in node.op.def().sequence_levels(&block.types_of(&node.operands)) {
-        levels.push(of_axis.iter().map(|level| builder.level(level)).collect());
+        levels.push(of_axis.iter().map(|level| builder.level(level)).collect_dyn());
     }
     Kernel::Generic(Box::new(GenericArgs { op: node.op.clone(), inputs, output, sizes, levels }))
 }

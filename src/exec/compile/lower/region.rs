@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::builder::{KernelChoice, PlanBuilder};
 use super::kernels::matmul_args;
+use crate::erased::IteratorExt;
 use crate::exec::compile::arguments::{BroadcastKind, MatmulArgs, RegionArgs, RegionOperand, reduce_op};
 use crate::exec::compile::plan::Kernel;
 use crate::ir::ops::{Binary, Compare, Fused, Reading, Rowwise, Unary};
@@ -37,8 +38,8 @@ pub(super) fn lower_region(builder: &mut PlanBuilder<'_>, node: &Node, fused: &F
     // A matmul's product is the region's first input, but it has no buffer.
     let buffered_inputs = &operands[usize::from(matmul.is_some())..operands.len() - body.results.len()];
     let access = |input: &Operand| builder.access(outside(input.value), rows_are_active && input.broadcast.has_rows());
-    let mut inputs: SmallVec<_> = buffered_inputs.iter().map(access).collect();
-    let outputs = node.results.iter().map(|&result| builder.access(result, rows_are_active)).collect();
+    let mut inputs: SmallVec<_> = buffered_inputs.iter().map(access).collect_dyn();
+    let outputs = node.results.iter().map(|&result| builder.access(result, rows_are_active)).collect_dyn();
 
     let is_full_or_scalar =
         |operand: &Operand| matches!(operand.broadcast, BroadcastKind::Full | BroadcastKind::Scalar);
@@ -48,8 +49,8 @@ pub(super) fn lower_region(builder: &mut PlanBuilder<'_>, node: &Node, fused: &F
         width: builder.size(&operand.width),
         broadcast: operand.broadcast,
     };
-    let operands = operands.iter().map(planned).collect();
-    let dynamic_widths = dynamic_widths.iter().map(|width| builder.size(width)).collect();
+    let operands = operands.iter().map(planned).collect_dyn();
+    let dynamic_widths = dynamic_widths.iter().map(|width| builder.size(width)).collect_dyn();
     let region = RegionArgs { program: program.finish(), rows, dynamic_widths, operands, is_flat };
 
     let Some(matmul) = matmul else { return KernelChoice { kernel: Kernel::Region(region), inputs, outputs } };
@@ -104,7 +105,7 @@ impl<'a> Translator<'a> {
             registers: body.table(None),
             widths,
             operands: Vec::new(),
-            dynamic_widths: pointwise_width.iter().cloned().collect(),
+            dynamic_widths: pointwise_width.iter().cloned().collect_dyn(),
             pointwise_width,
         }
     }
@@ -146,7 +147,8 @@ impl<'a> Translator<'a> {
     fn add_node(&mut self, node: &Node) {
         let form = Rowwise::of(self.body, node).expect("a region holds only row-wise nodes");
         debug_assert!(form.rows == *self.rows || matches!(node.op, Op::Reshape(_)));
-        let x: Vec<ValueId> = node.operands.iter().map(|&operand| self.register_of(operand, form.reading)).collect();
+        let x: Vec<ValueId> =
+            node.operands.iter().map(|&operand| self.register_of(operand, form.reading)).collect_dyn();
         let fixed = |dim: &Dim| dim.fixed().expect("slices and concatenations have fixed widths");
         let register = match &node.op {
             Op::Fill(fill) => self.program.constant(fill.value.real() as f32),
@@ -160,7 +162,7 @@ impl<'a> Translator<'a> {
             Op::Slice(slice) => self.program.slice(x[0], fixed(&slice.bounds[0]), fixed(&form.width)),
             Op::Concat(_) => {
                 let widths = node.operands.iter().map(|&operand| fixed(&self.widths[operand]));
-                self.program.concat(&x.iter().copied().zip(widths).collect::<Vec<_>>())
+                self.program.concat(&x.iter().copied().zip(widths).collect_dyn::<Vec<_>>())
             }
             Op::Reduce(reduce) => {
                 let width = self.width(&form.width);

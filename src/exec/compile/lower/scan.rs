@@ -1,6 +1,7 @@
 //! Lowering a scan: how values cross the boundary of its body, and which of them can be written in place.
 
 use super::builder::PlanBuilder;
+use crate::erased::IteratorExt;
 use crate::exec::compile::plan::{
     BufferId, Carry, InPlaceStack, Kernel, KernelCall, Plan, Port, PrefetchedStack, ResultTarget, ScanArgs, ScanParam,
     ScanResult, Storage,
@@ -34,8 +35,8 @@ impl<'a> BodyInterface<'a> {
         };
         Self {
             scan,
-            indexed_params: scan.params().map(|(param, role)| role == Role::Step && is_dense(param)).collect(),
-            targets: scan.results().map(target).collect(),
+            indexed_params: scan.params().map(|(param, role)| role == Role::Step && is_dense(param)).collect_dyn(),
+            targets: scan.results().map(target).collect_dyn(),
         }
     }
 
@@ -113,7 +114,7 @@ impl<'a> ParamReuse<'a> {
             Storage::Result(result) if reader.can_write_over(old, output.buffer) => Some(result),
             _ => None,
         });
-        results.collect()
+        results.collect_dyn()
     }
 
     fn carries(&self, scan: &Scan) -> Vec<Carry> {
@@ -128,7 +129,7 @@ impl<'a> ParamReuse<'a> {
                 is_in_place: self.possible_overwriters(param).contains(&result),
             })
         };
-        scan.yields.iter().enumerate().filter_map(carry).collect()
+        scan.yields.iter().enumerate().filter_map(carry).collect_dyn()
     }
 
     fn in_place_stacks(&self) -> Vec<InPlaceStack> {

@@ -3,6 +3,7 @@
 use super::collectives::TRANSPORT_DTYPES;
 use super::rendezvous::{Purpose, Ranks};
 use super::wire::{decode, digest, encode, numbers, text};
+use crate::erased::{IteratorExt, SliceExt};
 use crate::error::{Result, ensure};
 use crate::exec::parallel::average::normalized;
 use crate::exec::scope::Scope;
@@ -22,15 +23,16 @@ impl Ranks {
         } else {
             let named = decode(&bytes)?.tensors;
             let pairs = named.as_chunks().0.iter();
-            *scope = pairs.map(|[name, tensor]| (String::from_utf8_lossy(name.as_bytes()), tensor.clone())).collect();
+            *scope =
+                pairs.map(|[name, tensor]| (String::from_utf8_lossy(name.as_bytes()), tensor.clone())).collect_dyn();
         }
         Ok(())
     }
 
     /// Like [`Scope::average`], with a scope and a weight from each rank.
     pub(crate) fn average(&self, scope: &mut Scope, weight: f64) -> Result<()> {
-        let mut named: Vec<_> = scope.iter().collect();
-        named.sort_unstable_by_key(|&(name, _)| name);
+        let mut named: Vec<_> = scope.iter().collect_dyn();
+        named.sort_dyn_by_key(|&(name, _)| name);
         let types = digest(Vec::from_iter(named.iter().map(|(name, it)| (name, it.dtype(), it.shape()))));
         let (floats, others): (Vec<_>, Vec<_>) = named.into_iter().partition(|(_, it)| it.dtype().is_float());
         // Values that are not floats are not averaged. All ranks take those of rank 0.
@@ -39,13 +41,13 @@ impl Ranks {
         let each = self.rendezvous(Purpose::Average, &own)?;
         let odd = each.iter().position(|own| own[1] != each[0][1]);
         ensure!(odd.is_none(), State, "rank {} has other names or types to average than rank 0", odd.unwrap_or(0));
-        let share = normalized(each.iter().map(|own| own[0].item()).collect::<Result<_>>()?)?[self.rank()];
+        let share = normalized(each.iter().map(|own| own[0].item()).collect_dyn::<Result<_>>()?)?[self.rank()];
 
-        let mut terms = floats.iter().map(|(_, tensor)| scaled(tensor, share)).collect::<Result<Vec<_>>>()?;
-        self.sum_in_buckets(terms.iter_mut().collect(), &|_| true);
+        let mut terms = floats.iter().map(|(_, tensor)| scaled(tensor, share)).collect_dyn::<Result<Vec<_>>>()?;
+        self.sum_in_buckets(terms.iter_mut().collect_dyn(), &|_| true);
         let means = floats.iter().zip(terms).map(|(&(name, own), mean)| Ok((name, mean.cast(own.dtype())?)));
         let others = others.iter().zip(&each[0][2..]).map(|(&(name, _), first)| Ok((name, first.clone())));
-        let averaged = means.chain(others).collect::<Result<Scope>>()?;
+        let averaged = means.chain(others).collect_dyn::<Result<Scope>>()?;
         scope.set_all(&averaged);
         Ok(())
     }

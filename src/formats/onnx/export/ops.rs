@@ -4,7 +4,7 @@ use super::graph::{Builder, float, int, ints, text};
 use super::proto::Attribute;
 use crate::erased::IteratorExt;
 use crate::error::{Result, error};
-use crate::formats::dense::{Loose, loosened};
+use crate::formats::dense::{BroadcastOperand, broadcast_operands};
 use crate::ir::ops::{
     Binary, Compare, Conv, Distribution, Factor, Normalize, Reduction, RightLayout, Unary, WindowAxis,
 };
@@ -85,12 +85,12 @@ impl Builder<'_> {
         let block = values.block;
         let refusal = || error!(Unsupported, "{} has no ONNX form", node.origin.title(node.op.name()));
         let operands = match node.op {
-            Op::Binary(_) | Op::Compare(_) | Op::Select(_) => loosened(block, &values.producers, node),
-            _ => node.operands.iter().copied().map(Loose::Value).collect_dyn(),
+            Op::Binary(_) | Op::Compare(_) | Op::Select(_) => broadcast_operands(block, &values.producers, node),
+            _ => node.operands.iter().copied().map(BroadcastOperand::Value).collect_dyn(),
         };
         let name = |operand| match operand {
-            Loose::Value(value) => self.whole(values, value),
-            Loose::Number(fill) => self.scalar(fill.ty.dtype(), fill.value),
+            BroadcastOperand::Value(value) => self.whole(values, value),
+            BroadcastOperand::Number(fill) => self.scalar(fill.ty.dtype(), fill.value),
         };
         let owned: Vec<String> = operands.into_iter().map(name).collect_dyn();
         if let Op::While(looped) = &node.op {

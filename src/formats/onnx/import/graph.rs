@@ -100,8 +100,10 @@ impl<'a, 'g> Importer<'a, 'g> {
         let Some(function) = function_of(self.model, node) else {
             let row = ops::find(&node.op).expect("the survey has found all ops");
             // What a function's caller has chosen is known only now.
-            if let Some(lacking) = attributes.iter().flat_map(|(name, attribute)| row.lacks(name, attribute)).next() {
-                return Err(error!(Unsupported, "{lacking} is not supported"));
+            if let Some(unsupported) =
+                attributes.iter().flat_map(|(name, attribute)| row.unsupported_attribute(name, attribute)).next()
+            {
+                return Err(error!(Unsupported, "{unsupported} is not supported"));
             }
             let node = Node { importer: self, frame, inputs, attributes, outputs: &node.outputs };
             return self.g.at(self.g.origin().part_of(row.name), || (row.build)(&node));

@@ -2,7 +2,7 @@
 
 use super::{ops, proto, tensor};
 use crate::error::Result;
-use crate::formats::build::Lacking;
+use crate::formats::build::UnsupportedFeatures;
 
 /// The newest version of the default operator set whose ops are known.
 const NEWEST: i64 = 27;
@@ -21,32 +21,32 @@ pub(super) fn function_of<'a>(model: &'a proto::Model, node: &proto::Node) -> Op
 
 struct Survey<'a> {
     model: &'a proto::Model,
-    lacking: Lacking,
+    unsupported: UnsupportedFeatures,
     /// The functions that are called.
     called: Vec<&'a proto::Function>,
 }
 
 pub(super) fn survey(model: &proto::Model, graph: &proto::Graph) -> Result<()> {
-    let mut survey = Survey { model, lacking: Lacking::default(), called: Vec::new() };
+    let mut survey = Survey { model, unsupported: UnsupportedFeatures::default(), called: Vec::new() };
     let opset = standard_version(&model.opsets);
     survey.graph(graph, opset);
     for index in 0.. {
         let Some(function) = survey.called.get(index) else { break };
         survey.nodes(&function.nodes, standard_version(&function.opsets).or(opset));
     }
-    survey.lacking.into_result()
+    survey.unsupported.into_result()
 }
 
 impl<'a> Survey<'a> {
     fn dtype(&mut self, code: i64, of: &str) {
         if let Err(error) = tensor::dtype(code) {
-            self.lacking.add(format!("{} in {of}", error.to_string().trim_end_matches(" is not supported")));
+            self.unsupported.add(format!("{} in {of}", error.to_string().trim_end_matches(" is not supported")));
         }
     }
 
     fn graph(&mut self, graph: &'a proto::Graph, opset: Option<i64>) {
         for _ in graph.sparse_initializers.iter() {
-            self.lacking.add("a sparse initializer".to_owned());
+            self.unsupported.add("a sparse initializer".to_owned());
         }
         for stored in graph.initializers.iter() {
             self.dtype(stored.dtype.into(), "an initializer");
@@ -70,7 +70,7 @@ impl<'a> Survey<'a> {
                         function.attributes.contains(name) || function.defaults.iter().any(|it| it.name == *name)
                     };
                     for attribute in node.attributes.iter().filter(|attribute| !is_known(&attribute.name)) {
-                        self.lacking.add(format!("the attribute `{}` of {op}", attribute.name));
+                        self.unsupported.add(format!("the attribute `{}` of {op}", attribute.name));
                     }
                     self.called
                         .extend((!self.called.iter().any(|&known| std::ptr::eq(known, function))).then_some(function));
@@ -80,9 +80,9 @@ impl<'a> Survey<'a> {
                         self.attribute(row, attribute);
                     }
                 }
-                (_, Some(_), opset) => self.lacking.add(format!("the op {op} of opset {}", opset.unwrap_or(0))),
-                (_, None, _) if node.domain.is_empty() => self.lacking.add(format!("the op {op}")),
-                (_, None, _) => self.lacking.add(format!("the op {op} of {}", node.domain)),
+                (_, Some(_), opset) => self.unsupported.add(format!("the op {op} of opset {}", opset.unwrap_or(0))),
+                (_, None, _) if node.domain.is_empty() => self.unsupported.add(format!("the op {op}")),
+                (_, None, _) => self.unsupported.add(format!("the op {op} of {}", node.domain)),
             }
         }
     }
@@ -90,7 +90,9 @@ impl<'a> Survey<'a> {
     fn attribute(&mut self, row: &ops::Row, attribute: &proto::Attribute) {
         let op = row.name;
         let name = attribute.name.as_str();
-        row.lacks(name, attribute).into_iter().for_each(|lacking| self.lacking.add(lacking));
+        row.unsupported_attribute(name, attribute)
+            .into_iter()
+            .for_each(|unsupported| self.unsupported.add(unsupported));
         for stored in attribute.tensor.iter() {
             self.dtype(stored.dtype.into(), op);
         }

@@ -7,6 +7,7 @@ use zip::read::{ArchiveOffset, Config};
 use zip::result::ZipError;
 
 use super::schema::{ExportedProgram, PayloadConfig, TensorMeta, Versioned};
+use crate::erased::IteratorExt;
 use crate::error::{Error, Result, ensure, error};
 use crate::formats::json::{SchemaError, typed};
 use crate::limits::require_backed;
@@ -50,11 +51,11 @@ impl<'a> Archive<'a> {
         let config = Config { archive_offset: ArchiveOffset::Known(0) };
         let zip = zip::ZipArchive::with_config(config, Cursor::new(bytes))
             .map_err(|why| export_again(error!(Format, "this is no `.pt2` archive, or it is damaged: {why}")))?;
-        let names: Vec<_> = zip.file_names().filter_map(Result::ok).collect();
+        let names: Vec<_> = zip.file_names().filter_map(Result::ok).collect_dyn();
         let top_of = |entry: &str| names.iter().find_map(|name| name.strip_suffix(entry).map(str::to_owned));
         let programs =
             names.iter().filter_map(|name| name.strip_suffix("_weights_config.json")?.rsplit_once("data/weights/"));
-        let programs: Vec<_> = programs.map(|(top, name)| (top.to_owned(), name.to_owned())).collect();
+        let programs: Vec<_> = programs.map(|(top, name)| (top.to_owned(), name.to_owned())).collect_dyn();
         ensure!(programs.len() < 2, Unsupported, "it has {} programs, and only one can be imported", programs.len());
         let Some((top, name)) = programs.into_iter().next() else {
             return Err(export_again(match (top_of("data.pkl"), top_of(".json")) {

@@ -10,6 +10,7 @@ use super::node::{Arg, Call};
 use super::ops::{self, Effect};
 use super::schema::{Argument, ComplexValue, Float, Graph, Node, TensorMeta};
 use super::values::{Slot, Values, View};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::formats::build::{self, Known};
 use crate::ir::{Dim, Guard, Var};
@@ -145,7 +146,7 @@ impl<'a, 'g> Importer<'a, 'g> {
                 single => names.push(single.name()),
             }
         }
-        let metas = names.iter().map(|&name| frame.meta(name?)).collect();
+        let metas = names.iter().map(|&name| frame.meta(name?)).collect_dyn();
         let call = Rc::new(Call { row, target, arguments, metas });
 
         if effect == Effect::Region {

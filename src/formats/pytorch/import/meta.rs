@@ -1,6 +1,7 @@
 //! What an archive records about each tensor.
 
 use super::schema::{SymInt, TensorMeta};
+use crate::erased::IteratorExt;
 use crate::error::{Result, error};
 use crate::tensor::DType;
 
@@ -26,7 +27,7 @@ impl SymInt {
 
 impl TensorMeta {
     pub(super) fn dtype(&self) -> Result<DType> {
-        let lacking = |name: &str| Err(error!(Unsupported, "the dtype {name}"));
+        let unsupported = |name: &str| Err(error!(Unsupported, "the dtype {name}"));
         Ok(match self.dtype {
             1 => DType::U8,
             2 => DType::I8,
@@ -36,16 +37,16 @@ impl TensorMeta {
             6 => DType::F16,
             7 => DType::F32,
             8 => DType::F64,
-            9 => return lacking("complex32"),
+            9 => return unsupported("complex32"),
             10 => DType::Complex64,
-            11 => return lacking("complex128"),
+            11 => return unsupported("complex128"),
             12 => DType::Bool,
             13 => DType::BF16,
             28 => DType::U16,
-            29..=33 => return lacking("float8"),
+            29..=33 => return unsupported("float8"),
             34 => DType::U32,
             35 => DType::U64,
-            code => return lacking(&format!("number {code}")),
+            code => return unsupported(&format!("number {code}")),
         })
     }
 
@@ -57,7 +58,7 @@ impl TensorMeta {
 
     /// None if a number is negative or depends on data, or if the sizes and strides differ in number.
     pub(super) fn storage_layout(&self) -> Option<Layout> {
-        let numbers = |list: &[SymInt]| list.iter().map(SymInt::at_export).collect::<Option<Vec<_>>>();
+        let numbers = |list: &[SymInt]| list.iter().map(SymInt::at_export).collect_dyn::<Option<Vec<_>>>();
         let sizes = numbers(&self.sizes)?;
         let strides = numbers(&self.strides)?;
         (sizes.len() == strides.len()).then_some(Layout { sizes, strides, offset: self.storage_offset.at_export()? })

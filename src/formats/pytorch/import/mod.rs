@@ -15,6 +15,7 @@ use std::path::Path;
 use self::archive::Archive;
 use self::graph::Importer;
 use crate::data::files::whole;
+use crate::erased::IteratorExt;
 use crate::error::{Error, Result};
 use crate::formats::Model;
 use crate::ir::{Graph, Program};
@@ -62,7 +63,11 @@ fn read(bytes: &[u8], origin: Origin) -> Result<Model> {
     // dead code reads.
     let is_result = |name: &String| interface.outputs.contains(name) || name.ends_with(".after");
     let results = interface.labels.iter().filter(|(name, _)| is_result(name)).map(|(_, &value)| value);
-    let roots =
-        interface.declarations.values().flat_map(|it| it.update.into_iter().chain([it.value])).chain(results).collect();
+    let roots = interface
+        .declarations
+        .values()
+        .flat_map(|it| it.update.into_iter().chain([it.value]))
+        .chain(results)
+        .collect_dyn();
     Ok(Model::with_initial_values(Program { graph: trimmed(graph, roots)?.into() }))
 }

@@ -4,6 +4,7 @@ use super::graph::Importer;
 use super::ops::Row;
 use super::schema::{Graph, TensorMeta};
 use super::values::Slot;
+use crate::erased::IteratorExt;
 use crate::error::{Result, error};
 use crate::formats::build::{self, Known, axis_of};
 use crate::ir::{Dim, Guard, Var};
@@ -55,7 +56,7 @@ impl<'a, 'g> Call<'a, 'g> {
     }
 
     pub(super) fn values(&self) -> Vec<Arg<'a, 'g>> {
-        self.arguments.iter().map(|(_, argument)| argument.clone()).collect()
+        self.arguments.iter().map(|(_, argument)| argument.clone()).collect_dyn()
     }
 
     /// The position of the argument that the results would be views of, which is the first tensor or list.
@@ -178,7 +179,7 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
         self.list(name)
             .iter()
             .filter_map(|item| self.expecting(name, "tensors or numbers", item.as_var(self.g())))
-            .collect()
+            .collect_dyn()
     }
 
     /// The dtype of the first result. A Python number has none recorded, and gets the promoted dtype of the arguments.
@@ -196,7 +197,7 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
             Arg::Literal(_, dtype) => Some((0, dtype)),
             _ => None,
         };
-        let all: Vec<_> = self.call.arguments.iter().take(2).filter_map(ranked).collect();
+        let all: Vec<_> = self.call.arguments.iter().take(2).filter_map(ranked).collect_dyn();
         let best = all.iter().max_by_key(|&&(rank, dtype)| (kind(dtype), rank, dtype.size()));
         let &(rank, dtype) = best.ok_or_else(|| error!(Format, "there are no arguments"))?;
         let has_rival = all.iter().any(|&(own, other)| {
@@ -239,11 +240,14 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
             Arg::Number(var) => self.known().constant(*var)?.scalars().next(),
             _ => None,
         };
-        self.list(name).iter().filter_map(|item| self.expecting(name, "known before the run", number(item))).collect()
+        self.list(name)
+            .iter()
+            .filter_map(|item| self.expecting(name, "known before the run", number(item)))
+            .collect_dyn()
     }
 
     pub(super) fn ints(&self, name: &str) -> Vec<i64> {
-        self.numbers(name).into_iter().map(|number| number.integer() as i64).collect()
+        self.numbers(name).into_iter().map(|number| number.integer() as i64).collect_dyn()
     }
 
     pub(super) fn int(&self, name: &str) -> Option<i64> {
@@ -273,7 +277,7 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
 
     /// Integers that may be symbolic.
     pub(super) fn sizes(&self, name: &str) -> Vec<Dim> {
-        self.tensors(name).into_iter().map(|size| self.known().shape(build::item(size)).remove(0)).collect()
+        self.tensors(name).into_iter().map(|size| self.known().shape(build::item(size)).remove(0)).collect_dyn()
     }
 
     pub(super) fn size(&self, name: &str) -> Result<Dim> {

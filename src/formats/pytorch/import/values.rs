@@ -8,6 +8,7 @@ use std::rc::Rc;
 
 use super::graph::Importer;
 use super::node::Call;
+use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::formats::build::index::{Combine, scatter_through};
 use crate::ir::Var;
@@ -59,7 +60,7 @@ impl<'a, 'g> Values<'a, 'g> {
 
     /// The chain of views from a tensor back to its base.
     fn views(&self, slot: Slot) -> Vec<View<'a, 'g>> {
-        std::iter::successors(self.entry(slot).view, |view| self.entry(view.parent).view).collect()
+        std::iter::successors(self.entry(slot).view, |view| self.entry(view.parent).view).collect_dyn()
     }
 
     /// What a tensor would be if its base were `whole`.

@@ -3,10 +3,10 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use super::body::Body;
-use super::ops::{keyword, over};
+use super::ops::{keyword, reduction_args};
 use super::python::{Expr, args, tuple};
 use crate::erased::IteratorExt;
-use crate::formats::dense::{Loose, loosened};
+use crate::formats::dense::{BroadcastOperand, broadcast_operands};
 use crate::ir::ops::{Binary, Compare, Distribution, MatMul, Normalize, Reduction, RightLayout, Select, Unary};
 use crate::ir::{Dim, Node, Op, Value};
 use crate::tensor::{DType, Scalar};
@@ -29,16 +29,20 @@ impl<'a> Body<'_, 'a> {
     }
 
     /// The operands of a node, if it is this op, without their broadcasts.
-    fn split(&self, node: &Node, op: impl Into<Op>) -> Option<Vec<Loose<'a>>> {
-        (node.op == op.into()).then(|| loosened(self.block, &self.producers, node))
+    fn split(&self, node: &Node, op: impl Into<Op>) -> Option<Vec<BroadcastOperand<'a>>> {
+        (node.op == op.into()).then(|| broadcast_operands(self.block, &self.producers, node))
     }
 
     fn pair(&self, node: &Node, op: Binary) -> Option<[Value; 2]> {
-        if let [Loose::Value(a), Loose::Value(b)] = self.split(node, op)?[..] { Some([a, b]) } else { None }
+        if let [BroadcastOperand::Value(a), BroadcastOperand::Value(b)] = self.split(node, op)?[..] {
+            Some([a, b])
+        } else {
+            None
+        }
     }
 
     fn with_number(&self, node: &Node, op: impl Into<Op>) -> Option<(Value, f64)> {
-        if let [Loose::Value(x), Loose::Number(fill)] = self.split(node, op)?[..] {
+        if let [BroadcastOperand::Value(x), BroadcastOperand::Number(fill)] = self.split(node, op)?[..] {
             Some((x, fill.value.real()))
         } else {
             None
@@ -130,7 +134,9 @@ impl<'a> Body<'_, 'a> {
 
     /// The `x` of `1 / sqrt(x)`.
     fn under_inverse_root(&self, node: &Node) -> Option<Value> {
-        let [Loose::Number(one), Loose::Value(root)] = self.split(node, Binary::Div)?[..] else { return None };
+        let [BroadcastOperand::Number(one), BroadcastOperand::Value(root)] = self.split(node, Binary::Div)?[..] else {
+            return None;
+        };
         self.argument_of(root, Unary::Sqrt).filter(|_| one.value.real() == 1.0)
     }
 
@@ -171,7 +177,7 @@ impl<'a> Body<'_, 'a> {
             .is_some_and(|it| matches!(&it.op, Op::Size(it) if it.dim == count));
         (by_size || by_number(Binary::Div, |count| count) || by_number(Binary::Mul, f64::recip)).then_some(())?;
         match &sum.op {
-            Op::Reduce(op) => Some(self.get(sum.operands[0]).method("mean", over(&op.axes, op.keep))),
+            Op::Reduce(op) => Some(self.get(sum.operands[0]).method("mean", reduction_args(&op.axes, op.keep))),
             Op::WindowPool(op) => self.average_pool(&op.window_axes, sum.operands[0]),
             _ => None,
         }
@@ -199,10 +205,12 @@ impl<'a> Body<'_, 'a> {
     }
 
     fn dropout(&mut self, node: &'a Node) -> Option<Expr> {
-        let [Loose::Value(mode), Loose::Value(dropped), Loose::Value(x)] = self.split(node, Select)?[..] else {
+        let [BroadcastOperand::Value(mode), BroadcastOperand::Value(dropped), BroadcastOperand::Value(x)] =
+            self.split(node, Select)?[..]
+        else {
             return None;
         };
-        let [Loose::Value(drops), Loose::Number(zero), Loose::Value(scaled)] =
+        let [BroadcastOperand::Value(drops), BroadcastOperand::Number(zero), BroadcastOperand::Value(scaled)] =
             self.split(self.inner(dropped)?, Select)?[..]
         else {
             return None;

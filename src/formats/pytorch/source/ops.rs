@@ -4,7 +4,7 @@ use super::body::Body;
 use super::python::{self, Expr, args, joined, tuple};
 use crate::erased::IteratorExt;
 use crate::error::{Result, error};
-use crate::formats::dense::{Loose, loosened};
+use crate::formats::dense::{BroadcastOperand, broadcast_operands};
 use crate::ir::ops::{Attention, Binary, Compare, Distribution, Reduction, Requirement, RightLayout, Unary};
 use crate::ir::{Dim, Node, Op, Type, Value};
 use crate::tensor::{DType, Tensor};
@@ -35,7 +35,7 @@ pub(super) fn keyword(name: &str, value: impl std::fmt::Display) -> String {
 }
 
 /// The arguments that say what a reduction is over.
-pub(super) fn over(axes: &[usize], keep: bool) -> Vec<String> {
+pub(super) fn reduction_args(axes: &[usize], keep: bool) -> Vec<String> {
     let axes = if let [only] = axes { only.to_string() } else { tuple(axes) };
     [keyword("dim", axes)].into_iter().chain(keep.then(|| keyword("keepdim", "True"))).collect_dyn()
 }
@@ -114,13 +114,13 @@ impl<'a> Body<'_, 'a> {
             }
             Op::ArgSort(_) => self.get(x[0]).method("argsort", args!["dim=-1", "stable=True"]),
             Op::ArgMax(op) if self.ty(x[0]).dtype() == DType::Bool => {
-                self.get(x[0]).then(".byte()").method("argmax", over(&[op.axis], false))
+                self.get(x[0]).then(".byte()").method("argmax", reduction_args(&[op.axis], false))
             }
-            Op::ArgMax(op) => self.get(x[0]).method("argmax", over(&[op.axis], false)),
+            Op::ArgMax(op) => self.get(x[0]).method("argmax", reduction_args(&[op.axis], false)),
             Op::Reduce(reduce) if reduce.axes.is_empty() => self.get(x[0]),
             Op::Reduce(reduce) if reduce.reduction == Reduction::Max => {
                 let operand = self.get(x[0]);
-                let axes = over(&reduce.axes, reduce.keep);
+                let axes = reduction_args(&reduce.axes, reduce.keep);
                 let may_be_zero = |size: &Dim| Requirement::not_negative(&(size.clone() - &Dim::ONE)).is_some();
                 if !reduce.axes.iter().any(|&axis| may_be_zero(&self.ty(x[0]).shape()[axis])) {
                     return Ok(operand.method("amax", axes));
@@ -129,21 +129,22 @@ impl<'a> Body<'_, 'a> {
                 let lowest = Expr::number(Reduction::Max.identity(ty.dtype()), ty.dtype());
                 Expr::call("amax", args![operand, lowest].into_iter().chain(axes))
             }
-            Op::Reduce(reduce) => {
-                self.get(x[0]).method("sum", over(&reduce.axes, reduce.keep).into_iter().chain(unpromoted(ty)))
-            }
+            Op::Reduce(reduce) => self
+                .get(x[0])
+                .method("sum", reduction_args(&reduce.axes, reduce.keep).into_iter().chain(unpromoted(ty))),
             Op::Cumulative(op) => {
                 let turned = |x: Expr| if op.reverse { x.method("flip", args![op.axis]) } else { x };
                 turned(
                     turned(self.get(x[0]))
-                        .method(node.op.name(), over(&[op.axis], false).into_iter().chain(unpromoted(ty))),
+                        .method(node.op.name(), reduction_args(&[op.axis], false).into_iter().chain(unpromoted(ty))),
                 )
             }
-            Op::Softmax(op) => self.get(x[0]).method(node.op.name(), over(&[op.axis], false)),
+            Op::Softmax(op) => self.get(x[0]).method(node.op.name(), reduction_args(&[op.axis], false)),
             Op::Normalize(op) if result == node.results[0] => self.layer_norm(x[0], op, Vec::new()),
             Op::Normalize(op) => {
-                let variance =
-                    self.get(x[0]).method("var", over(&[op.axis], true).into_iter().chain(args!["correction=0"]));
+                let variance = self
+                    .get(x[0])
+                    .method("var", reduction_args(&[op.axis], true).into_iter().chain(args!["correction=0"]));
                 Expr::call("torch.rsqrt", args![variance.infix("+", &Expr::number(op.epsilon, DType::F64))])
             }
             Op::MatMul(matmul) => {
@@ -205,25 +206,27 @@ impl<'a> Body<'_, 'a> {
     }
 
     fn operands(&mut self, node: &Node) -> Vec<Operand> {
-        let loose = loosened(self.block, &self.producers, node);
+        let operands = broadcast_operands(self.block, &self.producers, node);
         let mut has_tensor = matches!(node.op, Op::Select(_));
-        let size_of = |body: &Self, operand: &Loose<'_>| match *operand {
-            Loose::Value(value) => body.producers[value]
+        let size_of = |body: &Self, operand: &BroadcastOperand<'_>| match *operand {
+            BroadcastOperand::Value(value) => body.producers[value]
                 .and_then(|it| if let Op::Size(size) = &it.op { Some(size.dim.clone()) } else { None }),
-            Loose::Number(_) => None,
+            BroadcastOperand::Number(_) => None,
         };
-        has_tensor |=
-            loose.iter().any(|operand| matches!(operand, Loose::Value(_)) && size_of(self, operand).is_none());
-        let operand = |(loose, &whole): (Loose<'_>, &Value)| {
+        has_tensor |= operands
+            .iter()
+            .any(|operand| matches!(operand, BroadcastOperand::Value(_)) && size_of(self, operand).is_none());
+        let operand = |(operand, &whole): (BroadcastOperand<'_>, &Value)| {
             let dtype = self.ty(whole).dtype();
-            let (expr, is_number) = match (loose, size_of(self, &loose).filter(|_| has_tensor && dtype == DType::I64)) {
-                (_, Some(size)) => (self.writer.size(&size), true),
-                (Loose::Value(value), _) => (self.get(value), false),
-                (Loose::Number(fill), _) => (Expr::number(fill.value, dtype), true),
-            };
+            let (expr, is_number) =
+                match (operand, size_of(self, &operand).filter(|_| has_tensor && dtype == DType::I64)) {
+                    (_, Some(size)) => (self.writer.size(&size), true),
+                    (BroadcastOperand::Value(value), _) => (self.get(value), false),
+                    (BroadcastOperand::Number(fill), _) => (Expr::number(fill.value, dtype), true),
+                };
             Operand { expr, is_number, dtype }
         };
-        loose.into_iter().zip(&node.operands).map(operand).collect_dyn()
+        operands.into_iter().zip(&node.operands).map(operand).collect_dyn()
     }
 
     fn elementwise(&mut self, node: &Node) -> Expr {

@@ -4,7 +4,7 @@ use super::Node;
 use crate::error::Result;
 use crate::formats::build::einsum::einsum;
 use crate::formats::build::loss::{self, Summary};
-use crate::formats::build::reduce::Over;
+use crate::formats::build::reduce::ReductionAxes;
 use crate::formats::build::window::{Pool, window_axes};
 use crate::formats::build::{count, layout, norm, shape_from};
 use crate::ir::{Dim, Var};
@@ -62,13 +62,14 @@ fn group_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 
 fn unit_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let x = n.x(0)?;
-    let norm = Over::new(x, Some(&[n.int("axis").unwrap_or(-1)]), true)?.norm(x, n.int("p").unwrap_or(2) as f64);
+    let norm =
+        ReductionAxes::new(x, Some(&[n.int("axis").unwrap_or(-1)]), true)?.norm(x, n.int("p").unwrap_or(2) as f64);
     Ok(x / norm.equal(0.0).select(1.0, norm))
 }
 
 fn standardised<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let x = n.x(0)?;
-    let over = Over::new(x, Some(n.ints("axes").unwrap_or(&[0, 2, 3])), true)?;
+    let over = ReductionAxes::new(x, Some(n.ints("axes").unwrap_or(&[0, 2, 3])), true)?;
     Ok((x - over.mean(x)) / (over.variance(x, 0.0).sqrt() + 1e-9))
 }
 

@@ -77,7 +77,7 @@ pub(super) fn oldest_opset(op: &str) -> i64 {
 
 impl Row {
     /// What of an attribute is not supported.
-    pub(super) fn lacks(&self, name: &str, attribute: &Attribute) -> Vec<String> {
+    pub(super) fn unsupported_attribute(&self, name: &str, attribute: &Attribute) -> Vec<String> {
         let mut known = self.attributes.split_whitespace().map(|entry| entry.split_once('=').unwrap_or((entry, "")));
         let Some((_, choices)) = known.find(|entry| entry.0 == name) else {
             return vec![format!("the attribute `{name}` of {}", self.name)];

@@ -2,22 +2,22 @@
 
 use super::Node;
 use crate::error::Result;
-use crate::formats::build::reduce::{Over, cumulate};
+use crate::formats::build::reduce::{ReductionAxes, cumulate};
 use crate::formats::build::{along, as_floats, axis_of, layout, shape};
 use crate::ir::Var;
 use crate::ir::ops::Cumulative;
 
 table! { n;
-    ReduceSum "axes keepdims noop_with_empty_axes" => over(n)?.sum(n.x(0)?);
-    ReduceMean "axes keepdims noop_with_empty_axes" => over(n)?.mean(n.x(0)?);
-    ReduceMax "axes keepdims noop_with_empty_axes" => over(n)?.max(n.x(0)?);
-    ReduceMin "axes keepdims noop_with_empty_axes" => over(n)?.min(n.x(0)?);
-    ReduceProd "axes keepdims noop_with_empty_axes" => over(n)?.product(n.x(0)?);
-    ReduceL1 "axes keepdims noop_with_empty_axes" => over(n)?.norm(n.x(0)?, 1.0);
-    ReduceL2 "axes keepdims noop_with_empty_axes" => over(n)?.norm(n.x(0)?, 2.0);
-    ReduceSumSquare "axes keepdims noop_with_empty_axes" => over(n)?.sum(n.x(0)? * n.x(0)?);
-    ReduceLogSum "axes keepdims noop_with_empty_axes" => as_floats(over(n)?.sum(n.x(0)?), Var::log);
-    ReduceLogSumExp "axes keepdims noop_with_empty_axes" => over(n)?.log_sum_exp(n.x(0)?);
+    ReduceSum "axes keepdims noop_with_empty_axes" => reduced_axes(n)?.sum(n.x(0)?);
+    ReduceMean "axes keepdims noop_with_empty_axes" => reduced_axes(n)?.mean(n.x(0)?);
+    ReduceMax "axes keepdims noop_with_empty_axes" => reduced_axes(n)?.max(n.x(0)?);
+    ReduceMin "axes keepdims noop_with_empty_axes" => reduced_axes(n)?.min(n.x(0)?);
+    ReduceProd "axes keepdims noop_with_empty_axes" => reduced_axes(n)?.product(n.x(0)?);
+    ReduceL1 "axes keepdims noop_with_empty_axes" => reduced_axes(n)?.norm(n.x(0)?, 1.0);
+    ReduceL2 "axes keepdims noop_with_empty_axes" => reduced_axes(n)?.norm(n.x(0)?, 2.0);
+    ReduceSumSquare "axes keepdims noop_with_empty_axes" => reduced_axes(n)?.sum(n.x(0)? * n.x(0)?);
+    ReduceLogSum "axes keepdims noop_with_empty_axes" => as_floats(reduced_axes(n)?.sum(n.x(0)?), Var::log);
+    ReduceLogSumExp "axes keepdims noop_with_empty_axes" => reduced_axes(n)?.log_sum_exp(n.x(0)?);
     ArgMax "axis keepdims select_last_index" => search(n, Var::argmax)?;
     ArgMin "axis keepdims select_last_index" => search(n, Var::argmin)?;
     CumSum "exclusive reverse" => cumulative(n, false)?;
@@ -27,9 +27,9 @@ table! { n;
     Hardmax "axis" => along_rows(n, hardmax)?;
 }
 
-fn over(n: &Node<'_, '_, '_>) -> Result<Over> {
+fn reduced_axes(n: &Node<'_, '_, '_>) -> Result<ReductionAxes> {
     let axes = n.axes(1)?.filter(|axes| !axes.is_empty()).or(n.flag("noop_with_empty_axes", false).then(Vec::new));
-    Over::new(n.x(0)?, axes.as_deref(), n.flag("keepdims", true))
+    ReductionAxes::new(n.x(0)?, axes.as_deref(), n.flag("keepdims", true))
 }
 
 fn search<'g>(n: &Node<'_, '_, 'g>, first: fn(Var<'g>, isize) -> Var<'g>) -> Result<Var<'g>> {

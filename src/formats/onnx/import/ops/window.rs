@@ -5,7 +5,7 @@ use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::formats::build::index::{self, Combine};
 use crate::formats::build::layout::{self, Border};
-use crate::formats::build::reduce::Over;
+use crate::formats::build::reduce::ReductionAxes;
 use crate::formats::build::window::{self, Pool, with_bias};
 use crate::formats::build::{self, along, count, iota, shape_from, size};
 use crate::ir::ops::WindowAxis;
@@ -33,8 +33,8 @@ fn groups(n: &Node<'_, '_, '_>) -> Result<usize> {
     count(n.int("group").unwrap_or(1))
 }
 
-fn globally(n: &Node<'_, '_, '_>) -> Result<Over> {
-    Over::new(n.x(0)?, Some(&Vec::from_iter(2..n.x(0)?.ty().rank() as i64)), true)
+fn globally(n: &Node<'_, '_, '_>) -> Result<ReductionAxes> {
+    ReductionAxes::new(n.x(0)?, Some(&Vec::from_iter(2..n.x(0)?.ty().rank() as i64)), true)
 }
 
 /// With the padding that `pads` gives.

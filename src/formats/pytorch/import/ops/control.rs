@@ -1,6 +1,7 @@
 //! Operators that take graphs, and assertions.
 
 use super::{Arg, Node};
+use crate::erased::IteratorExt;
 use crate::error::{Result, error};
 use crate::ir::Var;
 
@@ -22,7 +23,7 @@ fn branch<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
         return Err(error!(Format, "expected a condition, two graphs and their inputs"));
     };
     let call = |graph| match n.importer.subgraph(graph, inputs) {
-        Ok(outputs) => outputs.iter().map(|it| it.as_var(n.g()).unwrap_or_else(|| n.g().fill([], 0.0))).collect(),
+        Ok(outputs) => outputs.iter().map(|it| it.as_var(n.g()).unwrap_or_else(|| n.g().fill([], 0.0))).collect_dyn(),
         Err(error) => vec![n.g().fail(error)],
     };
     Ok(n.g().cond(n.x()?.cast(crate::DType::Bool), || call(yes), || call(no)))

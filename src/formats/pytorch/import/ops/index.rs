@@ -1,6 +1,7 @@
 //! Operators that take or give indices.
 
 use super::{Arg, Node};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::formats::build::index::{self, Combine, coordinates_along, scatter_through};
 use crate::formats::build::{layout, shape, size};
@@ -60,12 +61,12 @@ fn look_up<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
         _ => (axes[0], axes[axes.len() - 1]),
     };
     let found = index::gather(
-        x.permuted(axes.iter().copied().chain((0..rank).filter(|axis| !axes.contains(axis))).collect()),
+        x.permuted(axes.iter().copied().chain((0..rank).filter(|axis| !axes.contains(axis))).collect_dyn()),
         &coordinates,
     )?;
     let own = coordinates.iter().map(|it| it.ty().rank()).max().unwrap_or(0);
     let before = if last - first < axes.len() { first } else { 0 };
-    Ok(found.permuted((own..own + before).chain(0..own).chain(own + before..own + rank - axes.len()).collect()))
+    Ok(found.permuted((own..own + before).chain(0..own).chain(own + before..own + rank - axes.len()).collect_dyn()))
 }
 
 fn put<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {

@@ -2,6 +2,7 @@
 
 use super::Node;
 use super::source::dropped;
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::formats::build::attention::{additive, attend, for_each_head, safe_softmax, usual_scale};
 use crate::formats::build::einsum::einsum;
@@ -68,7 +69,7 @@ fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         let weights = safe_softmax(if is_causal { sees.select(scores, f64::NEG_INFINITY) } else { scores }, -1);
         dropped(weights, rate, shape(weights))?[0].matmul(v?)
     };
-    Ok(layout::squeeze(y, (rank..4).map(|axis| axis - rank).collect()))
+    Ok(layout::squeeze(y, (rank..4).map(|axis| axis - rank).collect_dyn()))
 }
 
 fn affine<'g>(n: &Node<'_, '_, 'g>) -> norm::Affine<'g> {
@@ -124,7 +125,7 @@ fn batch_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
 fn weight_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let v = n.y()?;
     let kept = n.int("dim").unwrap_or(0);
-    let norms = (v * v).sum_axes((0..v.ty().rank()).filter(|&axis| axis as i64 != kept).collect(), true).sqrt();
+    let norms = (v * v).sum_axes((0..v.ty().rank()).filter(|&axis| axis as i64 != kept).collect_dyn(), true).sqrt();
     Ok(v * (n.value("g")? / norms))
 }
 

@@ -1,6 +1,7 @@
 //! Operators that rearrange elements.
 
 use super::{Arg, Node};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::formats::build::index::{Combine, gather, scatter_through, take};
 use crate::formats::build::layout::{self, Border};
@@ -17,7 +18,7 @@ table! { n;
     "squeeze" "dim" View => squeeze(n)?;
     "unsqueeze" "dim" View => layout::unsqueeze(n.x()?, &n.ints("dim"))?;
     "permute" "dims" View => n.x()?.permuted(axes_of(n.x()?.ty().rank(), &n.ints("dims"))?);
-    "t numpy_T" "" View => n.x()?.permuted((0..n.x()?.ty().rank()).rev().collect());
+    "t numpy_T" "" View => n.x()?.permuted((0..n.x()?.ty().rank()).rev().collect_dyn());
     "transpose swapdims mT" "dim0 dim1" View => swap(n, [n.axis("dim0", -2)?, n.axis("dim1", -1)?])?;
     "swapaxes" "axis0 axis1" View => swap(n, [n.axis("axis0", 0)?, n.axis("axis1", 0)?])?;
     "movedim moveaxis" "source destination" View => move_axes(n)?;
@@ -34,7 +35,7 @@ table! { n;
     "narrow" "dim start length" View => narrow(n)?;
     "unfold" "dimension size step" View => unfold(n)?;
     "split split_with_sizes unsafe_split chunk unsafe_chunk" "split_size split_sizes chunks dim" View => split(n)?;
-    "unbind" "dim" View => { let axis = n.axis("dim", 0)?; layout::split(n.x()?, axis, &vec![Dim::ONE; n.call.metas.len()]).iter().map(|it| it.squeeze(axis as isize)).collect::<Vec<_>>() };
+    "unbind" "dim" View => { let axis = n.axis("dim", 0)?; layout::split(n.x()?, axis, &vec![Dim::ONE; n.call.metas.len()]).iter().map(|it| it.squeeze(axis as isize)).collect_dyn::<Vec<_>>() };
 
     "cat concat concatenate" "tensors dim" => n.g().concat(n.int("dim").unwrap_or(0) as isize, parts(n, true)?);
     "stack" "tensors dim" => layout::stack(n.g(), n.int("dim").unwrap_or(0) as isize, &parts(n, false)?);
@@ -72,14 +73,14 @@ fn squeeze<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let mut axes = if n.has("dim") && !shape.is_empty() {
         axes_of(shape.len(), &n.ints("dim"))?
     } else {
-        (0..shape.len()).collect()
+        (0..shape.len()).collect_dyn()
     };
     axes.retain(|&axis| shape[axis].is_one());
     Ok(layout::squeeze(x, axes))
 }
 
 fn swap<'g>(n: &Node<'_, '_, 'g>, [a, b]: [usize; 2]) -> Result<Var<'g>> {
-    let mut order: Vec<_> = (0..n.x()?.ty().rank()).collect();
+    let mut order: Vec<_> = (0..n.x()?.ty().rank()).collect_dyn();
     order.swap(a, b);
     Ok(n.x()?.permuted(order))
 }
@@ -91,7 +92,7 @@ fn move_axes<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let mut others = (0..rank).filter(|axis| !from.contains(axis));
     let source =
         |axis| to.iter().zip(&from).find(|(to, _)| **to == axis).map(|(_, &from)| from).or_else(|| others.next());
-    Ok(n.x()?.permuted((0..rank).filter_map(source).collect()))
+    Ok(n.x()?.permuted((0..rank).filter_map(source).collect_dyn()))
 }
 
 fn expand<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
@@ -107,9 +108,9 @@ fn expand<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 
 /// `as_strided`. It indexes the storage of `x`, which is known only if `x` fills it without gaps or overlaps.
 fn strided<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
-    let lacking = || error!(Unsupported, "it is supported only on a tensor without gaps or overlaps");
-    let Some(Arg::Tensor(_, _, Some(meta))) = n.call.subject() else { return Err(lacking()) };
-    let mut own = meta.storage_layout().filter(|own| own.sizes.len() == x.ty().rank()).ok_or_else(lacking)?;
+    let unsupported = || error!(Unsupported, "it is supported only on a tensor without gaps or overlaps");
+    let Some(Arg::Tensor(_, _, Some(meta))) = n.call.subject() else { return Err(unsupported()) };
+    let mut own = meta.storage_layout().filter(|own| own.sizes.len() == x.ty().rank()).ok_or_else(unsupported)?;
     let sizes = n.sizes("size");
     let strides = n.sizes("stride");
     let offset = n.sizes("storage_offset").pop().map_or(0.into(), |offset| offset - own.offset);
@@ -122,9 +123,10 @@ fn strided<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
     for (axis, stride) in own.strides.iter().enumerate() {
         order.insert(order.partition_point(|&earlier: &usize| own.strides[earlier] >= *stride), axis);
     }
-    [own.sizes, own.strides] = [&own.sizes, &own.strides].map(|list| order.iter().map(|&axis| list[axis]).collect());
+    [own.sizes, own.strides] =
+        [&own.sizes, &own.strides].map(|list| order.iter().map(|&axis| list[axis]).collect_dyn());
     if !own.is_contiguous() {
-        return Err(lacking());
+        return Err(unsupported());
     }
     let steps = sizes
         .iter()
@@ -153,7 +155,7 @@ fn diagonal<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
     let starts = [offset.saturating_neg(), offset].map(|start| Dim::integer(start.max(0)));
     let len = crate::ir::Function::Min
         .of([0, 1].map(|side| layout::steps(&starts[side], &x.dim(axes[side] as isize), 1)).to_vec());
-    let rows = x.permuted(axes.into_iter().chain((0..rank).filter(|axis| !axes.contains(axis))).collect());
+    let rows = x.permuted(axes.into_iter().chain((0..rank).filter(|axis| !axes.contains(axis))).collect_dyn());
     Ok(gather(rows, &starts.map(|start| iota(n.g(), &len) + size(n.g(), &start)))?.moved(0, rank.saturating_sub(2)))
 }
 
@@ -196,17 +198,17 @@ fn parts<'g>(n: &Node<'_, '_, 'g>, skips_empty: bool) -> Result<Vec<Var<'g>>> {
     if skips_empty && !parts.iter().all(is_void) {
         parts.retain(|part| !is_void(part));
     }
-    Ok(parts.into_iter().map(|part| part.cast(dtype)).collect())
+    Ok(parts.into_iter().map(|part| part.cast(dtype)).collect_dyn())
 }
 
 fn broadcast_all(all: Vec<Var<'_>>) -> Result<Vec<Var<'_>>> {
-    all.iter().map(|&x| all.iter().try_fold(x, |x, other| layout::expand(x, other.ty().shape()))).collect()
+    all.iter().map(|&x| all.iter().try_fold(x, |x, other| layout::expand(x, other.ty().shape()))).collect_dyn()
 }
 
 fn mesh<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
     let all = n.tensors("tensors");
     let place = |axis: usize| if n.text("indexing") == "xy" && axis < 2 && all.len() > 1 { 1 - axis } else { axis };
-    broadcast_all(all.iter().enumerate().map(|(axis, &x)| along(x, place(axis), all.len())).collect())
+    broadcast_all(all.iter().enumerate().map(|(axis, &x)| along(x, place(axis), all.len())).collect_dyn())
 }
 
 fn tile<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
@@ -242,7 +244,7 @@ fn roll<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 fn differences<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let axis = n.axis("dim", -1)?;
     let parts = ["prepend", "self", "append"].into_iter().filter(|name| n.has(name));
-    let whole = n.g().concat(axis as isize, parts.map(|name| n.value(name)).collect::<Result<Vec<_>>>()?);
+    let whole = n.g().concat(axis as isize, parts.map(|name| n.value(name)).collect_dyn::<Result<Vec<_>>>()?);
     Ok((0..n.count("n", 1)?).fold(whole, |x, _| {
         let [before, after] = [0, 1].map(|start| layout::narrow(x, axis, &start.into(), &(x.dim(axis as isize) - 1)));
         if x.dtype() == crate::DType::Bool { after ^ before } else { after - before }

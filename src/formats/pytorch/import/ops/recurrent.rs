@@ -2,6 +2,7 @@
 
 use super::Node;
 use super::source::dropped;
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::formats::build::recurrent::{Activation, Cell, Kind, to_sequences};
 use crate::formats::build::{exact_shape, layout, shape};
@@ -47,7 +48,7 @@ fn layers<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
         let ([inputs, _], mut outputs) = (dropped(rows, rate, shape(rows))?, Vec::new());
         for (direction, own) in params.chunks(each).enumerate() {
             let place = layer * directions + direction;
-            let starts: Vec<_> = starts.iter().map(|all| all.slice(0, place..=place).squeeze(0)).collect();
+            let starts: Vec<_> = starts.iter().map(|all| all.slice(0, place..=place).squeeze(0)).collect_dyn();
             let (output, last) = cell(n, [own[0], own[1]], [2, 3].map(|at| own.get(at).copied())).sweep(
                 inputs,
                 &starts,
@@ -59,5 +60,5 @@ fn layers<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
         rows = g.concat(1, outputs);
     }
     let y = rows.reshaped(&[batch, steps, rows.dim(-1)]).moved(1, time_axis);
-    Ok([y].into_iter().chain(ends.iter().map(|ends| layout::stack(g, 0, ends))).collect())
+    Ok([y].into_iter().chain(ends.iter().map(|ends| layout::stack(g, 0, ends))).collect_dyn())
 }

@@ -1,32 +1,33 @@
 //! Reductions and sorting.
 
 use super::Node;
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::formats::build::attention::safe_softmax;
-use crate::formats::build::reduce::Over;
+use crate::formats::build::reduce::ReductionAxes;
 use crate::formats::build::{index, layout};
 use crate::ir::{Dim, Var};
 use crate::tensor::DType;
 
 table! { n;
-    "sum" "dim keepdim dtype" => over(n)?.sum(n.y()?);
-    "mean" "dim keepdim dtype" => over(n)?.mean(n.y()?);
-    "prod" "dim keepdim dtype" => over(n)?.product(n.y()?);
-    "amax" "dim keepdim" => over(n)?.max(n.x()?);
-    "amin" "dim keepdim" => over(n)?.min(n.x()?);
+    "sum" "dim keepdim dtype" => reduced_axes(n)?.sum(n.y()?);
+    "mean" "dim keepdim dtype" => reduced_axes(n)?.mean(n.y()?);
+    "prod" "dim keepdim dtype" => reduced_axes(n)?.product(n.y()?);
+    "amax" "dim keepdim" => reduced_axes(n)?.max(n.x()?);
+    "amin" "dim keepdim" => reduced_axes(n)?.min(n.x()?);
     "max" "dim keepdim other" => extreme(n, Var::maximum, Var::max, Var::argmax_keepdims)?;
     "min" "dim keepdim other" => extreme(n, Var::minimum, Var::min, Var::argmin_keepdims)?;
     "argmax" "dim keepdim" => search(n, Var::argmax_flat, Var::argmax_keepdims)?;
     "argmin" "dim keepdim" => search(n, Var::argmin_flat, Var::argmin_keepdims)?;
-    "any" "dim keepdim" => over(n)?.max(n.x()?.cast(DType::Bool));
-    "all" "dim keepdim" => over(n)?.min(n.x()?.cast(DType::Bool));
-    "count_nonzero" "dim" => over(n)?.sum(n.x()?.cast(DType::Bool).cast(DType::I64));
-    "logsumexp" "dim keepdim" => over(n)?.log_sum_exp(n.y()?);
+    "any" "dim keepdim" => reduced_axes(n)?.max(n.x()?.cast(DType::Bool));
+    "all" "dim keepdim" => reduced_axes(n)?.min(n.x()?.cast(DType::Bool));
+    "count_nonzero" "dim" => reduced_axes(n)?.sum(n.x()?.cast(DType::Bool).cast(DType::I64));
+    "logsumexp" "dim keepdim" => reduced_axes(n)?.log_sum_exp(n.y()?);
     "var" "dim keepdim unbiased correction" => variance(n)?;
     "std" "dim keepdim unbiased correction" => deviation(n)?;
-    "var_mean" "dim keepdim unbiased correction" => [variance(n)?, over(n)?.mean(n.y()?)];
-    "std_mean" "dim keepdim unbiased correction" => [deviation(n)?, over(n)?.mean(n.y()?)];
-    "norm linalg_vector_norm" "p ord dim keepdim dtype" => over(n)?.norm(n.y()?, n.real("ord").or(n.real("p")).unwrap_or(2.0));
+    "var_mean" "dim keepdim unbiased correction" => [variance(n)?, reduced_axes(n)?.mean(n.y()?)];
+    "std_mean" "dim keepdim unbiased correction" => [deviation(n)?, reduced_axes(n)?.mean(n.y()?)];
+    "norm linalg_vector_norm" "p ord dim keepdim dtype" => reduced_axes(n)?.norm(n.y()?, n.real("ord").or(n.real("p")).unwrap_or(2.0));
     "linalg_norm" "ord dim keepdim dtype" => vector_norm(n)?;
     "cumsum" "dim dtype" => n.y()?.cumsum(n.axis("dim", 0)? as isize);
     "cumprod" "dim dtype" => n.y()?.cumprod(n.axis("dim", 0)? as isize);
@@ -41,10 +42,14 @@ table! { n;
 }
 
 /// No axes mean all, and a scalar has none to reduce.
-fn over(n: &Node<'_, '_, '_>) -> Result<Over> {
+fn reduced_axes(n: &Node<'_, '_, '_>) -> Result<ReductionAxes> {
     let x = n.x()?;
     let axes = n.ints("dim");
-    Over::new(x, Some(&axes[..]).filter(|axes| !axes.is_empty() && x.ty().rank() > 0), n.flag("keepdim", false))
+    ReductionAxes::new(
+        x,
+        Some(&axes[..]).filter(|axes| !axes.is_empty() && x.ty().rank() > 0),
+        n.flag("keepdim", false),
+    )
 }
 
 /// Its gradient is zero where it is zero.
@@ -55,14 +60,14 @@ fn deviation<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 }
 
 fn variance<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    Ok(over(n)?.variance(n.y()?, n.real("correction").unwrap_or(n.flag("unbiased", true).into())))
+    Ok(reduced_axes(n)?.variance(n.y()?, n.real("correction").unwrap_or(n.flag("unbiased", true).into())))
 }
 
 fn vector_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let axes = if n.has("dim") { n.ints("dim").len() } else { n.x()?.ty().rank() };
     let is_euclidean = !n.has("ord") || n.text("ord") == "fro";
     ensure!(axes == 1 || is_euclidean, Unsupported, "of the norms of a matrix, only Frobenius's is supported");
-    Ok(over(n)?.norm(n.y()?, if is_euclidean { 2.0 } else { n.required("ord", n.real("ord"))? }))
+    Ok(reduced_axes(n)?.norm(n.y()?, if is_euclidean { 2.0 } else { n.required("ord", n.real("ord"))? }))
 }
 
 fn sorted<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
@@ -81,7 +86,7 @@ fn search<'g>(n: &Node<'_, '_, 'g>, among_all: fn(Var<'g>) -> Var<'g>, along: Al
     let x = n.x()?;
     let rank = n.x()?.ty().rank();
     if !n.has("dim") || rank == 0 {
-        return Ok(kept_if_asked(n, among_all(x).reshaped(&vec![Dim::ONE; rank]), (0..rank).collect()));
+        return Ok(kept_if_asked(n, among_all(x).reshaped(&vec![Dim::ONE; rank]), (0..rank).collect_dyn()));
     }
     let axis = n.axis("dim", 0)?;
     Ok(kept_if_asked(n, along(x, axis as isize), vec![axis]))

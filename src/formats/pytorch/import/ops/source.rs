@@ -1,6 +1,7 @@
 //! Operators that make tensors from sizes and chance, convert them, and ask for their sizes.
 
 use super::Node;
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::formats::build::{self, iota, item, shape, size};
 use crate::ir::{Dim, Type, Var};
@@ -24,7 +25,7 @@ table! { n;
     "bernoulli" "p" => if n.has("p") { n.tensor("p")?.cast(DType::F32).broadcast_like(n.x()?) } else { n.x()? }.bernoulli();
     "dropout" "p train" ViewIfAble => dropout(n, shape(n.x()?))?[0];
     "native_dropout" "p train" => dropout(n, shape(n.x()?))?;
-    "feature_dropout" "p train" ViewIfAble => dropout(n, shape(n.x()?).into_iter().zip(0..).map(|(size, axis)| if axis < 2 { size } else { Dim::ONE }).collect())?[0];
+    "feature_dropout" "p train" ViewIfAble => dropout(n, shape(n.x()?).into_iter().zip(0..).map(|(size, axis)| if axis < 2 { size } else { Dim::ONE }).collect_dyn())?[0];
 
     // The cast to the recorded dtype does the work.
     "to type_as contiguous lift_fresh resolve_conj resolve_neg" "dtype other copy" ViewIfAble => n.x()?;

@@ -1,6 +1,7 @@
 //! Convolution, pooling and interpolation.
 
 use super::Node;
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::formats::build::resample::{self, Alignment, Filter, Outside, Resize, Rounding};
 use crate::formats::build::window::{self, Pool, adaptive_pool, with_bias};
@@ -26,7 +27,7 @@ fn batched<'g>(
     if n.spatial_axes().is_none_or(|axes| x.ty().rank() != axes + 1) {
         return op(n, x);
     }
-    Ok(op(n, x.unsqueeze(0))?.into_iter().map(|y| y.squeeze(0)).collect())
+    Ok(op(n, x.unsqueeze(0))?.into_iter().map(|y| y.squeeze(0)).collect_dyn())
 }
 
 fn conv<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Vec<Var<'g>>> {
@@ -47,7 +48,7 @@ fn conv<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Vec<Var<'g>>> {
             .iter()
             .enumerate()
             .map(|(axis, it)| [it.padding[0].into(), Dim::from(it.padding[1]) - extra(axis)]);
-        window::conv_transpose(x, w, &window_axes, groups, cuts.collect())?
+        window::conv_transpose(x, w, &window_axes, groups, cuts.collect_dyn())?
     } else {
         window::conv(x, w, window_axes, groups)?
     };
@@ -71,7 +72,7 @@ fn max_pool<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Vec<Var<'g>>> {
     let pool = pool(n)?;
     let spatial = &shape_from(x, 2)?[2..];
     let indices = n.is("indices").then(|| pool.label_of_max(x, iota(n.g(), &Dim::product(spatial)).reshaped(spatial)));
-    Ok([pool.max(x)].into_iter().chain(indices).collect())
+    Ok([pool.max(x)].into_iter().chain(indices).collect_dyn())
 }
 
 fn average_pool<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Vec<Var<'g>>> {
@@ -88,7 +89,7 @@ fn adaptive<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let sizes = if let [only] = &sizes[..] { vec![only.clone(); n.spatial_axes().unwrap_or(1)] } else { sizes };
     let first = shape_from(x, sizes.len())?.len() - sizes.len();
     if !n.is("max") && sizes.iter().all(Dim::is_one) {
-        return Ok(x.mean_axes((first..first + sizes.len()).collect(), true));
+        return Ok(x.mean_axes((first..first + sizes.len()).collect_dyn(), true));
     }
     sizes.iter().zip(first..).try_fold(x, |x, (len, axis)| adaptive_pool(x, axis, len, n.is("max")))
 }
@@ -100,7 +101,7 @@ fn resize<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let scales =
         ["scale_factors", "scales", "scales_d", "scales_h", "scales_w"].into_iter().flat_map(|name| n.numbers(name));
     let (scales, sizes, axes): (Vec<_>, _, _) =
-        (scales.map(|it| it.real()).collect(), n.sizes("output_size"), shape_from(x, 3)?.len() - 2);
+        (scales.map(|it| it.real()).collect_dyn(), n.sizes("output_size"), shape_from(x, 3)?.len() - 2);
     let fits =
         [sizes.len(), scales.len()].iter().all(|&given| given == 0 || given == axes) && sizes.len() + scales.len() > 0;
     ensure!(fits, Format, "needs a size or a scale for each of {axes} axes");

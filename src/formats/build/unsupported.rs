@@ -6,9 +6,9 @@ use crate::error::{Error, Result, error};
 
 /// The unsupported features found so far, with how often each occurs.
 #[derive(Default)]
-pub(in crate::formats) struct Lacking(BTreeMap<String, usize>);
+pub(in crate::formats) struct UnsupportedFeatures(BTreeMap<String, usize>);
 
-impl Lacking {
+impl UnsupportedFeatures {
     pub(in crate::formats) fn add(&mut self, what: String) {
         *self.0.entry(what).or_default() += 1;
     }
