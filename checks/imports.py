@@ -1,4 +1,4 @@
-"""Checks that the modules of `src/exec` import each other in the documented order, and never in a cycle."""
+"""Checks that the modules of `src/exec` import each other in the documented order, with no cycle."""
 
 import re
 import sys
@@ -47,7 +47,9 @@ def main() -> None:
         parts = file.relative_to(EXEC).with_suffix("").parts
         if parts[-1] != "tests":
             files[parts[:-1] if parts[-1] == "mod" else parts] = file
-    graph = {module: imports_of(module, file.read_text(), set(files)) for module, file in files.items()}
+    graph = {
+        module: imports_of(module, file.read_text(), set(files)) for module, file in files.items()
+    }
 
     for module, imported in graph.items():
         for target in imported:
@@ -56,7 +58,9 @@ def main() -> None:
     try:
         TopologicalSorter(graph).prepare()
     except CycleError as error:
-        sys.exit("import cycle: " + " <- ".join("::".join(module) or "exec" for module in error.args[1]))
+        sys.exit(
+            "import cycle: " + " <- ".join("::".join(module) or "exec" for module in error.args[1])
+        )
     print(f"{len(graph)} modules of src/exec import in order")
 
 

@@ -1,4 +1,5 @@
-//! Saved models and weights, in our own format and others'. This module needs the feature `formats`, which is on by default.
+//! Saved models and weights, in our own format and others'. This module needs the feature `formats`, which is on by
+//! default.
 //!
 //! Every file is written atomically: whatever stops the process, its path has the old file or the new one.
 

@@ -296,7 +296,8 @@ impl Dim {
         Atom::Longest(self.clone()).into()
     }
 
-    /// The quotient by a number above zero, rounded down. Terms that divide exactly are moved out of the `quotient` atom.
+    /// The quotient by a number above zero, rounded down. Terms that divide exactly are moved out of the `quotient`
+    /// atom.
     pub(crate) fn quotient(&self, divisor: usize) -> Dim {
         let by = i64::try_from(divisor).unwrap_or(i64::MAX);
         let (mut whole, mut rest) = (self.terms(), self.terms());

@@ -93,7 +93,8 @@ impl Columns {
         Ok(Self(columns))
     }
 
-    /// Records the names of the columns that an input took because they were left over, so that later files use the same.
+    /// Records the names of the columns that an input took because they were left over, so that later files use the
+    /// same.
     pub(super) fn remember_inferred(&self, feeder: &Feeder, names: &[String]) {
         for (slot, columns) in
             feeder.slots.iter().zip(&self.0).filter(|(slot, own)| slot.may_infer_columns() && own.len() > 1)

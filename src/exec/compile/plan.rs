@@ -150,7 +150,8 @@ pub(crate) struct KernelCall {
     pub(crate) kernel: Kernel,
     pub(crate) inputs: SmallVec<[Access; 4]>,
     pub(crate) outputs: SmallVec<[Access; 2]>,
-    /// An estimate of its time, in the units of `lower::cost`. It is zero in a scan's body, whose calls are never split.
+    /// An estimate of its time, in the units of `lower::cost`. It is zero in a scan's body, whose calls are never
+    /// split.
     pub(crate) cost: SizeId,
     pub(crate) can_fail: bool,
     /// Whether several threads can each compute a part of it.

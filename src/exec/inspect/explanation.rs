@@ -66,7 +66,8 @@ impl Observer for Explanation {
     }
 }
 
-/// The bytes that a run needs, as far as its feeds tell: the results of all segments, and the one arena that they share.
+/// The bytes that a run needs, as far as its feeds tell: the results of all segments, and the one arena that they
+/// share.
 fn peak_memory(program: &HostProgram, bindings: &Bindings<'_>) -> Result<usize> {
     let early_segments = program.early_phases.iter().filter_map(|phase| match &phase.work {
         Work::Segment(segment) => Some(&**segment),

@@ -130,8 +130,8 @@ impl ParallelSession {
         Ok(results)
     }
 
-    /// Initialises missing state, and links to the scope. With other ranks, this also checks that their feeds agree with
-    /// ours, and gives all of them the state of rank 0 if any has set some since the last run.
+    /// Initialises missing state, and links to the scope. With other ranks, this also checks that their feeds agree
+    /// with ours, and gives all of them the state of rank 0 if any has set some since the last run.
     fn prepare_state(
         &mut self,
         scope: &mut Scope,

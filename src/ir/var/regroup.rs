@@ -26,7 +26,8 @@ impl<'g> Var<'g> {
         size
     }
 
-    /// Retypes this value so that its innermost sequences are the items of `batch`. A run checks that the outer levels agree.
+    /// Retypes this value so that its innermost sequences are the items of `batch`. A run checks that the outer levels
+    /// agree.
     pub(crate) fn in_batch(self, batch: &Dim, op: &'static str) -> Result<Self> {
         if self.ty().require_ragged()?.1 == batch {
             return Ok(self);
@@ -34,7 +35,8 @@ impl<'g> Var<'g> {
         Ok(self.conform_axis(0, &self.sequence_lengths().conform_axis(0, batch, op).new_level("rows")?.dim(0), op))
     }
 
-    /// The distinct elements of this `i64` vector in order of first occurrence, and the index of each element among them.
+    /// The distinct elements of this `i64` vector in order of first occurrence, and the index of each element among
+    /// them.
     pub(crate) fn unique(self) -> [Self; 2] {
         let size = self.guard.fresh_size("unique", None);
         let results = self.guard.emit(Sizing { measure: Measure::Unique, size }, &[self]);

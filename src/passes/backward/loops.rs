@@ -57,7 +57,8 @@ impl StepGradient {
         Ok(Self { block: prune(&block), values, seeded, reached })
     }
 
-    /// Seeds the results that have a gradient, and then each carry that any gradient reaches, until no more are reached.
+    /// Seeds the results that have a gradient, and then each carry that any gradient reaches, until no more are
+    /// reached.
     fn at_fixed_point<C: LoopKind>(looped: &Loop<C>, grads: &[Option<Var<'_>>], asked: &[bool]) -> Result<Self> {
         let mut seeded: Vec<_> = (0..grads.len()).filter(|&result| grads[result].is_some()).collect_dyn();
         loop {

@@ -99,8 +99,8 @@ impl<'g> Sizes<'g> {
         })
     }
 
-    /// Builds a `take` as a gather. `chains` are the op's sequence levels. If the op checks its positions, one that is out of
-    /// range becomes a row index that is out of range, so that the gather fails too.
+    /// Builds a `take` as a gather. `chains` are the op's sequence levels. If the op checks its positions, one that is
+    /// out of range becomes a row index that is out of range, so that the gather fails too.
     pub(super) fn take(&self, take: Take, chains: &[Vec<Dim>], source: Var<'g>, positions: Var<'g>) -> Var<'g> {
         let g = source.guard();
         let mut owners = chains[1].iter().rev().map(|level| self.levels[level].owners);

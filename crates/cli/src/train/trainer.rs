@@ -139,7 +139,8 @@ impl<'a> Trainer<'a> {
         Ok(Some(stopped_ranks > 0.0))
     }
 
-    /// Makes the optimizer's state and the run counter the same on all ranks too, so that one checkpoint serves them all.
+    /// Makes the optimizer's state and the run counter the same on all ranks too, so that one checkpoint serves them
+    /// all.
     fn average_training_state(&mut self) -> Result<()> {
         self.ranks.average(self.executor.scope_mut(), 1.0, |name| self.program.is_training_state(name))
     }

@@ -23,8 +23,8 @@ impl Signature {
 impl Ranks {
     /// Checks that all ranks start the same run.
     ///
-    /// A pass over the data ends only when it has ended on all ranks. Until then, a rank whose reader has run out gets a
-    /// placeholder: a batch without items, whose other sizes are those of another rank's batch.
+    /// A pass over the data ends only when it has ended on all ranks. Until then, a rank whose reader has run out gets
+    /// a placeholder: a batch without items, whose other sizes are those of another rank's batch.
     pub(crate) fn start_run(&self, signature: Signature, batches: &mut Batches<'_>) -> Result<()> {
         // The message is the signature, a flag for each reader, and an empty batch for each reader that has data.
         let has_data: Vec<bool> = batches.iter().map(|(_, batches)| !batches.is_empty()).collect();

@@ -22,8 +22,8 @@ const USUAL: (i64, i64) = (19, 9);
 /// Likewise for a model that needs `CumProd`.
 const RECENT: (i64, i64) = (26, 13);
 
-/// Writes the [outputs](crate::Program::outputs) of a model's program, [for evaluation](crate::Program::for_evaluation),
-/// atomically. To choose them, [prune](crate::Program::pruned) it.
+/// Writes the [outputs](crate::Program::outputs) of a model's program,
+/// [for evaluation](crate::Program::for_evaluation), atomically. To choose them, [prune](crate::Program::pruned) it.
 ///
 /// A ragged value `x` becomes its rows, `x`, and the `i64` vector `x.lengths`, with `x.lengths.lengths` for a further
 /// level. An input has those only for levels that no earlier one has. An op that has no ONNX form is an error of

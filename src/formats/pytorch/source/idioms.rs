@@ -73,7 +73,8 @@ impl<'a> Body<'_, 'a> {
         self.ty(vector).rank() == 1 && self.ty(x).shape().ends_with(self.ty(vector).shape())
     }
 
-    /// Recognises a linear layer: a matmul with a matrix, whose rows may have been flattened from several axes, and any bias.
+    /// Recognises a linear layer: a matmul with a matrix, whose rows may have been flattened from several axes, and any
+    /// bias.
     fn linear(&mut self, node: &'a Node) -> Option<Expr> {
         let biased = self.pair(node, Binary::Add).filter(|&[y, bias]| self.is_row_of(bias, y));
         let top = biased.map_or(Some(node), |[y, _]| self.inner(y))?;
