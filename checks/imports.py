@@ -1,4 +1,4 @@
-"""Checks that the modules of `src/exec` import each other in the documented order, with no cycle."""
+"""Checks that the modules of `src/exec` import each other in the documented order, in no cycle."""
 
 import re
 import sys
