@@ -23,22 +23,11 @@ fn the_variable_is_obeyed() {
     assert_eq!(used, asked.as_deref().unwrap_or(available.next().unwrap()));
 }
 
-#[test]
-fn each_lower_one_passes() {
-    let tests = [
-        "the_variable_is_obeyed",
-        "founding::with",
-        "convolution::",
-        "attention::",
-        "fluid::",
-        "ops::floats",
-        "ops::inf",
-        "ops::prod",
-        "pitfalls::",
-        "random::",
-    ];
+/// Runs the tests that match `filters` on each instruction set but the best, which all other tests use.
+fn pass_on_each_lower_one(filters: &[&str]) {
+    let filters = [&["the_variable_is_obeyed"], filters].concat();
     for isa in rillgraph_kernels::Isa::available().skip(1) {
-        let output = rerun(isa.name(), &tests);
+        let output = rerun(isa.name(), &filters);
         let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
         assert!(
             output.status.success() && stdout.contains("the_variable_is_obeyed"),
@@ -46,6 +35,17 @@ fn each_lower_one_passes() {
             isa.name()
         );
     }
+}
+
+#[test]
+fn each_lower_one_runs_loops_and_special_values() {
+    pass_on_each_lower_one(&["founding::with", "fluid::", "ops::inf"]);
+}
+
+#[test]
+#[ignore = "slow, and the kernels' own tests cover each instruction set; CI runs it"]
+fn each_lower_one_runs_every_kernel() {
+    pass_on_each_lower_one(&["convolution::", "attention::", "ops::floats", "ops::prod", "pitfalls::", "random::"]);
 }
 
 #[test]
