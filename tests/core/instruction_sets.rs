@@ -39,13 +39,15 @@ fn pass_on_each_lower_one(filters: &[&str]) {
 
 #[test]
 fn each_lower_one_runs_loops_and_special_values() {
-    pass_on_each_lower_one(&["founding::with", "fluid::", "ops::inf"]);
+    pass_on_each_lower_one(&["fluid::", "ops::inf"]);
 }
 
 #[test]
-#[ignore = "slow, and the kernels' own tests cover each instruction set; CI runs it"]
+#[ignore = "slow; CI runs it"]
 fn each_lower_one_runs_every_kernel() {
-    pass_on_each_lower_one(&["convolution::", "attention::", "ops::floats", "ops::prod", "pitfalls::", "random::"]);
+    let tests =
+        ["founding::with", "convolution::", "attention::", "ops::floats", "ops::prod", "pitfalls::", "random::"];
+    pass_on_each_lower_one(&tests);
 }
 
 #[test]

@@ -10,6 +10,7 @@ use rillgraph::{Backward, ErrorKind, Executor, Guard, NO_FEEDS, Pool, Predictor,
 use crate::support::{assert_close, build, differentiated, ids, ragged, refusal, vector};
 
 #[test]
+#[ignore = "slow; CI runs it"]
 fn a_chain_of_100_000_ops_needs_no_deep_stack() {
     let chain = |g: &Guard| _ = (0..50_000).fold(g.input("x", [1]), |x, _| -(x + 1.0)).sum().named("y");
     let program = differentiated(build(chain), Backward::new("y").also("x"));
@@ -53,6 +54,7 @@ fn rows_of_nothing_can_change_their_width() {
 }
 
 #[test]
+#[ignore = "slow; CI runs it"]
 fn branches_nest_at_most_16_deep() {
     fn nest<'g>(g: &'g Guard, x: Var<'g>, depth: usize) -> Var<'g> {
         if depth == 0 { x } else { g.cond(x.greater(0.0), || nest(g, x * 2.0, depth - 1), || x) }
@@ -66,6 +68,7 @@ fn branches_nest_at_most_16_deep() {
 }
 
 #[test]
+#[ignore = "slow; CI runs it"]
 fn a_block_has_at_most_two_million_nodes() {
     assert!(refusal(|g| _ = (0..=2_000_000).fold(g.input("x", []), |x, _| -x)).contains("more than 2000000 nodes"));
 }
@@ -139,6 +142,7 @@ fn huge_npy() -> Vec<u8> {
 }
 
 #[test]
+#[ignore = "slow; CI runs it"]
 fn a_small_file_cannot_unpack_to_a_huge_record() {
     let header = br#"{"x":{"dtype":"U8","shape":[1,1000000000000],"data_offsets":[0,1000000000000]}}"#;
     let starts = [
