@@ -6,6 +6,8 @@
 //! - A slot has room for each of its buffers, and no two buffers are the same parameter or result.
 //! - Only kernels that can follow row indices use an indexed buffer.
 //! - A call says that it can fail if its op can, and that it can be split only if its op can.
+//! - Parameters and results cross the [`boundary`] of a scan's body as their roles require.
+//! - Each scan has a number of its own, which selects its working memory.
 //! - The stages are a topological order of the dependency graph, in which no edge joins two calls of one stage.
 //!
 //! The graph is built from what each call reads and writes, without any help from the scheduler. It has an edge for
@@ -14,6 +16,7 @@
 //!
 //! The same holds for the body of each scan, where carries and stacks can be written in place too.
 
+mod boundary;
 #[cfg(test)]
 mod tests;
 
@@ -36,6 +39,9 @@ fn verify_block(plan: &Plan, scan: Option<&ScanArgs>) -> Result<(), Violation> {
     let mut verifier = Verifier::new(plan)?;
     verifier.check_buffers()?;
     verifier.check_calls()?;
+    verifier.check_scan_numbers()?;
+    scan.map_or_else(|| boundary::check_outermost(plan), boundary::check_ports)?;
+    boundary::check_sums(plan)?;
     verifier.add_data_dependencies();
     verifier.add_slot_dependencies()?;
     verifier.add_state_dependencies()?;
@@ -145,7 +151,8 @@ impl<'a> Verifier<'a> {
                 Storage::Slot(_) | Storage::Constant(_) if buffer.is_indexed => "is indexed, but is not a stack",
                 _ => continue,
             };
-            return Err(format!("buffer {id} {fault}"));
+            let writer = self.writers[id].map_or(String::new(), |writer| format!(" of {}", self.name(writer)));
+            return Err(format!("buffer {id}{writer} {fault}"));
         }
         match result_buffers.iter().position(Option::is_none) {
             Some(result) => Err(format!("result {result} is never written")),
@@ -172,6 +179,18 @@ impl<'a> Verifier<'a> {
             }
             if call.accesses().any(|access| self.plan.buffer(access.buffer).is_indexed && !access.supports_indexing) {
                 return Err(format!("{} is given indexed rows, which it cannot follow", self.name(index)));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_scan_numbers(&self) -> Result<(), Violation> {
+        let mut is_taken = vec![false; self.plan.scan_count];
+        for (index, call) in self.plan.calls.iter().enumerate() {
+            if let Kernel::Scan(scan) = &call.kernel
+                && is_taken.get_mut(scan.index).is_none_or(|is_taken| std::mem::replace(is_taken, true))
+            {
+                return Err(format!("{} has no scan number of its own", self.name(index)));
             }
         }
         Ok(())
@@ -277,8 +296,8 @@ impl<'a> Verifier<'a> {
         Err(match *edge.weight() {
             Dependency::Data(buffer) => format!("{later} reads buffer {} before {earlier} has written it", buffer.0),
             Dependency::Overwrite { old, new, reason } => format!(
-                "buffer {} {reason} buffer {}, but {later} writes it before {earlier} is done with that",
-                new.0, old.0
+                "buffer {} {reason} buffer {}, but {later} writes it while {earlier} still uses buffer {}",
+                new.0, old.0, old.0
             ),
             Dependency::Failure => format!("{later} writes state while {earlier} can still fail"),
         })

@@ -1,10 +1,11 @@
 //! Damages valid plans in each way that the verifier looks for.
 
 use crate::exec::compile::compile;
-use crate::exec::compile::plan::{BufferId, InPlaceStack, Kernel, Plan, ScanArgs, Storage};
+use crate::exec::compile::plan::{BufferId, InPlaceStack, Kernel, Plan, Port, ResultTarget, ScanArgs, Storage};
 use crate::exec::compile::verify::verify;
 use crate::exec::request::Request;
 use crate::exec::settings::Settings;
+use crate::ir::ops::Yield;
 use crate::ir::{Guard, Init, Kind, Program};
 
 /// The valid plan of a program that fetches `y`, with all its inputs fed.
@@ -105,7 +106,7 @@ fn a_slot_that_two_live_buffers_share_is_caught() {
         let early = g.input("x", "f32[n, 4]").exp();
         (early.sin().cos() * early).named("y");
     });
-    assert_caught(chain, |plan| share_slot(plan, "cos", "exp"), "is done with that");
+    assert_caught(chain, |plan| share_slot(plan, "cos", "exp"), "still uses buffer");
 }
 
 #[test]
@@ -182,4 +183,30 @@ fn damage_in_the_body_of_a_scan_is_caught() {
         scan.in_place_stacks.push(InPlaceStack { param: scan.carries[0].param, result: scan.carries[0].result });
     };
     assert_caught(recurrence(), stack_over_carry, "without row indices");
+}
+
+#[test]
+fn a_wrong_boundary_is_caught() {
+    let share_carry = |plan: &mut Plan| {
+        let scan = scan_of(plan);
+        scan.params[scan.carries[0].param].port = Port::Shared;
+    };
+    assert_caught(recurrence(), share_carry, "wrong port for its role");
+
+    let share_next_carry = |plan: &mut Plan| {
+        let scan = scan_of(plan);
+        scan.results[scan.carries[0].result].port = Port::Shared;
+    };
+    assert_caught(recurrence(), share_next_carry, "the way that it is yielded");
+
+    let overwrite_sum = |plan: &mut Plan| {
+        let scan = scan_of(plan);
+        let result = scan.carries[0].result;
+        scan.results[result].yielded_as = Yield::Sum;
+        scan.body.targets[result] = ResultTarget::Accumulate;
+    };
+    assert_caught(recurrence(), overwrite_sum, "is a sum, but is overwritten");
+
+    assert_caught(recurrence(), |plan| scan_of(plan).index = 1, "no scan number of its own");
+    assert_caught(diamond(), |plan| plan.targets[0] = ResultTarget::Accumulate, "outside a scan");
 }
