@@ -5,12 +5,13 @@
 //! struct written as a list, so that all the code which serde derives is compiled. This one calls a single visitor
 //! method for each type, which keeps the build short.
 
-use crate::erased::IteratorExt;
 use std::fmt::{self, Display};
 
 use serde::de::value::StrDeserializer;
-use serde::de::{self, Deserialize, DeserializeSeed, Expected, Visitor};
+use serde::de::{self, Deserialize, DeserializeSeed, Visitor};
 use serde_json::Value as Json;
+
+use crate::erased::IteratorExt;
 
 /// Reads a `T`. Fields that it does not know are ignored.
 pub(super) fn typed<'de, T: Deserialize<'de>>(json: &'de Json) -> Result<T, SchemaError> {
@@ -29,7 +30,7 @@ struct Mismatch {
 }
 
 impl SchemaError {
-    fn unexpected(json: &Json, expected: &dyn Expected) -> Self {
+    fn unexpected(json: &Json, expected: &str) -> Self {
         let start: String = json.to_string().chars().take(60).collect_dyn();
         de::Error::custom(format_args!("expected {expected}, not {start}"))
     }
@@ -74,13 +75,14 @@ impl de::Error for SchemaError {
 
 struct Deserializer<'de>(&'de Json);
 
-/// Defines methods that accept one kind of JSON value, and pass it to one method of the visitor.
+/// Defines methods that accept one kind of JSON value, and pass it to one method of the visitor. Errors call that kind
+/// by its name in JSON, since the visitor would give the name of a Rust type.
 macro_rules! accept {
-    ($($method:ident($($ignored:ty),*): $view:expr => $visit:ident;)+) => {$(
+    ($($method:ident($($ignored:ty),*): $expected:literal, $view:expr => $visit:ident;)+) => {$(
         fn $method<V: Visitor<'de>>(self, $(_: $ignored,)* visitor: V) -> Result<V::Value, SchemaError> {
             match $view(self.0) {
                 Some(value) => visitor.$visit(value),
-                None => Err(SchemaError::unexpected(self.0, &visitor)),
+                None => Err(SchemaError::unexpected(self.0, $expected)),
             }
         }
     )+};
@@ -90,14 +92,15 @@ impl<'de> de::Deserializer<'de> for Deserializer<'de> {
     type Error = SchemaError;
 
     accept! {
-        deserialize_bool(): Json::as_bool => visit_bool;
-        deserialize_i64(): Json::as_i64 => visit_i64;
-        deserialize_u64(): Json::as_u64 => visit_u64;
-        deserialize_string(): Json::as_str => visit_str;
-        deserialize_seq(): Items::of => visit_seq;
-        deserialize_map(): Fields::of => visit_map;
-        deserialize_struct(&'static str, &'static [&'static str]): Fields::of => visit_map;
-        deserialize_enum(&'static str, &'static [&'static str]): Variant::of => visit_enum;
+        deserialize_bool(): "a boolean", Json::as_bool => visit_bool;
+        deserialize_i64(): "an integer", Json::as_i64 => visit_i64;
+        deserialize_u64(): "a non-negative integer", Json::as_u64 => visit_u64;
+        deserialize_string(): "a string", Json::as_str => visit_str;
+        deserialize_seq(): "a list", Items::of => visit_seq;
+        deserialize_map(): "an object", Fields::of => visit_map;
+        deserialize_struct(&'static str, &'static [&'static str]): "an object", Fields::of => visit_map;
+        deserialize_enum(&'static str, &'static [&'static str]):
+            "a name, or an object with one key", Variant::of => visit_enum;
     }
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, SchemaError> {
@@ -120,7 +123,7 @@ impl<'de> de::Deserializer<'de> for Deserializer<'de> {
     fn deserialize_tuple<V: Visitor<'de>>(self, len: usize, visitor: V) -> Result<V::Value, SchemaError> {
         match Items::of(self.0) {
             Some(list) if list.items.len() == len => visitor.visit_seq(list),
-            _ => Err(SchemaError::unexpected(self.0, &visitor)),
+            _ => Err(SchemaError::unexpected(self.0, &format!("a list of {len}"))),
         }
     }
 
@@ -241,7 +244,10 @@ impl<'de> de::VariantAccess<'de> for Variant<'de> {
     type Error = SchemaError;
 
     fn unit_variant(self) -> Result<(), SchemaError> {
-        Ok(())
+        match self.contents {
+            Json::Null => Ok(()),
+            contents => Err(SchemaError::unexpected(contents, "null").in_field(self.name)),
+        }
     }
 
     fn newtype_variant_seed<T: DeserializeSeed<'de>>(self, seed: T) -> Result<T::Value, SchemaError> {

@@ -141,7 +141,8 @@ fn an_error_names_the_field_that_is_wrong_or_missing() {
         (r#""target":"#, r#""aim":"#, "`graph_module.graph.nodes[0]`: `target` is missing"),
         (r#""parameter_name":"#, r#""name":"#, "input_specs[0].parameter`: `parameter_name` is missing"),
         (r#""use_pickle":false"#, r#""use_pickle":0"#, ".use_pickle`: expected a boolean, not 0"),
-        (r#""strides":[{"as_int":1}]"#, r#""strides":[{"as_int":"1"}]"#, ".strides[0].as_int`: expected i64"),
+        (r#""strides":[{"as_int":1}]"#, r#""strides":[{"as_int":"1"}]"#, ".strides[0].as_int`: expected an integer"),
+        (r#""strides":[{"as_int":1}]"#, r#""strides":[{"as_int":1,"as_none":true}]"#, "an object with one key"),
     ] {
         let error = refusal(&[(old, new)]);
         assert_eq!(error.kind(), ErrorKind::Format);

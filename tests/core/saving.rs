@@ -299,14 +299,18 @@ fn rare_forms_are_saved_with_the_same_text() {
 fn an_error_names_the_field_that_is_wrong_or_missing() {
     for (old, new, expected) in [
         (r#""seed":7,"#, "", "`seed` is missing"),
-        (r#""seed":7"#, r#""seed":"7""#, r#"`seed`: expected u64, not "7""#),
+        (r#""seed":7"#, r#""seed":"7""#, r#"`seed`: expected a non-negative integer, not "7""#),
         (r#""value":-3,"#, "", "`block.nodes[3]`: `value` is missing"),
         (r#""value":"-inf""#, r#""value":"low""#, "`block.nodes[0]`: `value`: expected a float as text"),
-        (r#""operands":[3]"#, r#""operands":[-3]"#, "`block.nodes[1]`: `operands[0]`: expected usize, not -3"),
+        (r#""operands":[3]"#, r#""operands":[-3]"#, "`block.nodes[1]`: `operands[0]`: expected a non-negative integer"),
         (r#"[3,"n"]"#, "[3,true]", "`block.nodes[5]`: `size.min[1]`: invalid type: boolean `true`, expected a size"),
         (r#""kind":"state""#, r#""kind":"cache""#, "`declarations[2].kind`: unknown variant `cache`"),
+        (r#""kind":"state""#, r#""kind":{"state":5}"#, "`declarations[2].kind.state`: expected null, not 5"),
+        (r#""kind":"state""#, r#""kind":"state","role":"run_counter""#, "`declarations[2].role`: unknown variant"),
+        (r#""kind":"state""#, r#""kind":"parameter","role":"model""#, "`s`: only state has a `role`"),
+        (r#""operands":[3]"#, r#""operands":[99]"#, "node 1: value 99 is used before it is defined"),
         (r#""init":"#, r#""first":"#, "`s`: `init` is missing"),
-        (r#"["q",4]"#, r#"["q",4,5]"#, "`labels[0]`: expected a tuple of size 2"),
+        (r#"["q",4]"#, r#"["q",4,5]"#, "`labels[0]`: expected a list of 2"),
         ("complex64", "complex65", "`type`: `complex65` is not a dtype"),
         ("orthonormalize", "invert", r#"`op`: expected a known op, not "invert""#),
     ] {

@@ -70,6 +70,9 @@ macro_rules! plain {
 plain! {
     bool as bool: |flag| *flag, |flag| *flag;
     usize as usize: |count| *count, |count| *count;
+    u64 as u64: |number| *number, |number| *number;
+    i64 as i64: |number| *number, |number| *number;
+    isize as i64: |offset| *offset as i64, |offset| *offset as isize;
     Cow<'static, str> as String: |text| text.to_string(), |text| text.clone().into();
     BTreeSet<Arc<str>> as Vec<String>:
         |names| names.iter().map(|name| name.to_string()).collect_dyn(),

@@ -123,11 +123,11 @@ fn save_declaration(
         Kind::Parameter(_) => schema::Kind::Parameter,
         Kind::State(..) => schema::Kind::State,
     };
-    let role = declared.kind.role().filter(|&role| role != StateRole::implied_by(name)).map(|role| match role {
-        StateRole::Model => schema::StateRole::Model,
-        StateRole::Optimizer => schema::StateRole::Optimizer,
-        StateRole::RunCounter => schema::StateRole::RunCounter,
-    });
+    let role = match declared.kind.role().filter(|&role| role != StateRole::implied_by(name)) {
+        Some(StateRole::Model) => Some(schema::StateRole::Model),
+        Some(StateRole::Optimizer) => Some(schema::StateRole::Optimizer),
+        Some(StateRole::RunCounter) | None => None,
+    };
     schema::Declaration {
         name: name.to_owned(),
         kind,
@@ -143,8 +143,9 @@ fn load_kind(declared: &schema::Declaration, cx: &Reader<'_>) -> Result<Kind> {
         None => StateRole::implied_by(&declared.name),
         Some(schema::StateRole::Model) => StateRole::Model,
         Some(schema::StateRole::Optimizer) => StateRole::Optimizer,
-        Some(schema::StateRole::RunCounter) => StateRole::RunCounter,
     };
+    let is_state = matches!(declared.kind, schema::Kind::State);
+    ensure!(is_state || declared.role.is_none(), Format, "only state has a `role`");
     Ok(match declared.kind {
         schema::Kind::Input => Kind::Input,
         schema::Kind::Parameter => Kind::Parameter(init()?),
@@ -200,10 +201,11 @@ impl Saved for Block {
         for ty in &saved.params {
             values.push(block.add_param(load_field("params", ty, cx)?));
         }
-        for node in &saved.nodes {
+        for (index, node) in saved.nodes.iter().enumerate() {
             let op = Op::load(&node.op, cx)?;
             let name = op.name();
-            let operands = all_numbered(&values, &node.operands)?;
+            let operands =
+                all_numbered(&values, &node.operands).map_err(|error| error.context(format_args!("node {index}")))?;
             values.extend(block.add_inferred(op, operands, cx.origin).map_err(|error| error.context(name))?);
         }
         block.results = all_numbered(&values, &saved.results)?.to_vec();

@@ -69,12 +69,12 @@ pub(super) enum Kind {
     State,
 }
 
+/// The run counter is not among these. A program has at most one, so it is always known by its name.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum StateRole {
     Model,
     Optimizer,
-    RunCounter,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -38,13 +38,17 @@ macro_rules! union {
                         let Some(key) = map.next_key::<String>()? else {
                             return Err(de::Error::invalid_length(0, &self));
                         };
-                        Ok(match key.as_str() {
+                        let variant = match key.as_str() {
                             $($($key)|+ => $union::$variant(map.next_value()?),)+
                             _ => {
                                 map.next_value::<IgnoredAny>()?;
                                 $union::Unknown(key)
                             }
-                        })
+                        };
+                        match map.next_key::<String>()? {
+                            Some(_) => Err(de::Error::invalid_length(2, &self)),
+                            None => Ok(variant),
+                        }
                     }
                 }
 
