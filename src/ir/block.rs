@@ -106,6 +106,7 @@ impl Block {
     /// Appends a node with results of the types that its op infers.
     pub(crate) fn add_inferred(&mut self, op: Op, operands: Values, origin: Origin) -> crate::Result<&[Value]> {
         let types = op.def().infer(&self.types_of(&operands))?;
+        debug_assert_eq!(types.len(), op.describe().results, "`{}` describes another number of results", op.name());
         types.iter().try_for_each(Type::require_sane)?;
         let results = types.into_iter().map(|ty| self.types.push(ty)).collect_dyn();
         self.nodes.push(Node { op, operands, results, origin });

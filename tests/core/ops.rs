@@ -1,9 +1,10 @@
 //! Every op against the reference interpreter, in every dtype that it takes.
 
 use rillgraph::nn::{Attention, Conv, Window, average_pool, max_pool};
-use rillgraph::{Complex32, DType, NO_FEEDS, Pool, Program, Tensor, Var};
+use rillgraph::{Complex32, DType, ErrorKind, Executor, NO_FEEDS, Pool, Program, Tensor, Var};
 
-use crate::support::{assert_close, build, floats, ids, numbers, ragged, random, run_all};
+use crate::parallel::replicas;
+use crate::support::{assert_close, build, floats, ids, numbers, ragged, random, run_all, tensor_mismatch};
 
 pub(crate) type Op = for<'g> fn(Var<'g>, Var<'g>) -> Var<'g>;
 
@@ -160,7 +161,7 @@ fn weight(x: Var<'_>, shape: [usize; 3]) -> Var<'_> {
 pub(crate) fn program_of(op: Op, dtype: DType) -> Option<Program> {
     let (mut program, ty) = (Program::new(), format!("{dtype}[seqs/steps, 6]"));
     let built = program.guard(|g| _ = op(g.input("a", &*ty), g.input("b", &*ty)).named("out"));
-    built.map_err(|error| assert_eq!(error.kind(), rillgraph::ErrorKind::Type)).ok().map(|()| program)
+    built.map_err(|error| assert_eq!(error.kind(), ErrorKind::Type)).ok().map(|()| program)
 }
 
 fn check_all(dtype: DType, lengths: &[usize], convert: impl Fn(f32) -> f32) -> usize {
@@ -196,6 +197,26 @@ fn infinities_and_nan() {
         _ => x,
     };
     assert_eq!(check_all(DType::F32, &[3, 0, 37, 1], special), OPS.len());
+}
+
+/// An op whose description claims that it keeps rows apart, and does not, gives other results on parts of a batch.
+#[test]
+fn replicas_agree_or_refuse() {
+    let [a, b] = [1, 2].map(|seed| ragged(seed, &[3, 0, 5, 1, 4], 6));
+    let feeds = [("a", &a), ("b", &b)];
+    let mut agreeing = 0;
+    for &(name, op) in OPS {
+        let program = program_of(op, DType::F32).unwrap();
+        let [expected] = Executor::new().run(&program, feeds, ["out"]).unwrap();
+        match replicas(3).run(&program, feeds, ["out"]) {
+            Ok([actual]) => {
+                assert_eq!(tensor_mismatch(&actual, &expected, 1e-5), None, "{name}");
+                agreeing += 1;
+            }
+            Err(error) => assert_eq!(error.kind(), ErrorKind::Shard, "{name}: {error}"),
+        }
+    }
+    assert!(agreeing > OPS.len() * 3 / 4, "{agreeing}");
 }
 
 #[test]
