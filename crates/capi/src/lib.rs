@@ -26,7 +26,8 @@ mod tests {
         let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
         let config = cbindgen::Config::from_file(folder.join("cbindgen.toml")).unwrap();
         let bindings = cbindgen::Builder::new().with_config(config).with_src(folder.join("src/lib.rs")).generate();
-        let (mut generated, path) = (Vec::new(), folder.join("include/rillgraph.h"));
+        let path = folder.join("include/rillgraph.h");
+        let mut generated = Vec::new();
         bindings.unwrap().write(&mut generated);
         if std::env::var_os("RILLGRAPH_FREEZE").is_some() {
             std::fs::write(&path, &generated).unwrap();

@@ -133,14 +133,16 @@ impl<S: Simd, const N: usize> Vectors<S, N> {
     /// Copies the sign of `other` to `self`, whose sign bits must be clear.
     #[inline(always)]
     pub(crate) fn with_sign_of(self, other: Self) -> Self {
-        let (x, sign) = (self, other.and_bits(1 << 31));
+        let x = self;
+        let sign = other.and_bits(1 << 31);
         each!(x, sign => |s| s.or_f32s(x, sign))
     }
 
     /// Raises elements to `limit`, keeping NaN and the sign of a zero.
     #[inline(always)]
     pub(crate) fn clamp_min(self, limit: f32) -> Self {
-        let (x, limit) = (self, self.constant(limit));
+        let x = self;
+        let limit = self.constant(limit);
         match Self::MAXIMUM_KEEPS_SECOND {
             true => each!(limit, x => |s| s.max_f32s(limit, x)),
             false => x.select_lt(limit, limit, x),
@@ -150,7 +152,8 @@ impl<S: Simd, const N: usize> Vectors<S, N> {
     /// Lowers elements to `limit`, keeping NaN and the sign of a zero.
     #[inline(always)]
     pub(crate) fn clamp_max(self, limit: f32) -> Self {
-        let (x, limit) = (self, self.constant(limit));
+        let x = self;
+        let limit = self.constant(limit);
         match Self::MAXIMUM_KEEPS_SECOND {
             true => each!(limit, x => |s| s.min_f32s(limit, x)),
             false => limit.select_lt(x, limit, x),

@@ -85,7 +85,8 @@ impl Files {
 /// feature `parquet`. All but `.npz` and Parquet may be gzipped. A file that cannot be opened is an error at
 /// once, and any other fault when it is read.
 pub fn open_files(files: impl Into<Files>, feeder: &Feeder) -> Result<Reader> {
-    let (files, own): (Arc<Files>, _) = (Arc::new(files.into()), feeder.clone());
+    let files: Arc<Files> = Arc::new(files.into());
+    let own = feeder.clone();
     ensure!(!files.paths.is_empty(), Config, "open_files: there are no files");
     ensure!(
         files.interleaved > 0 && files.passes > 0,

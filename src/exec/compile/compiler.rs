@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use rustc_hash::FxHashSet;
 
-use super::host_program::{CompiledProgram, HostLoop, HostProgram, Phase, PrecomputePlan, Segment, Work};
+use super::host_program::{CompiledProgram, HostLoop, HostProgram, Phase, PhaseKind, PrecomputePlan, Segment};
 use super::lower::lower;
 use super::plan::{Plan, ResultTarget};
 use super::schedule::schedule;
@@ -157,12 +157,12 @@ impl Compiler<'_, '_> {
                 let inputs = block.params.clone();
                 let outputs = block.results.clone();
                 let segment = self.segment(block, infos, &vec![ResultTarget::New; outputs.len()])?;
-                Ok(Phase { work: Work::Segment(Box::new(segment)), inputs, outputs, last_uses: Vec::new() })
+                Ok(Phase { kind: PhaseKind::Segment(Box::new(segment)), inputs, outputs, last_uses: Vec::new() })
             }
             passes::Phase::HostOp(node) => {
-                let work = self.host_op(&node, types, infos)?;
+                let kind = self.host_op(&node, types, infos)?;
                 Ok(Phase {
-                    work,
+                    kind,
                     inputs: node.operands.to_vec(),
                     outputs: node.results.to_vec(),
                     last_uses: Vec::new(),
@@ -171,15 +171,15 @@ impl Compiler<'_, '_> {
         }
     }
 
-    fn host_op(&mut self, node: &Node, types: &PerValue<Type>, infos: &PerValue<ParamInfo<'_>>) -> Result<Work> {
+    fn host_op(&mut self, node: &Node, types: &PerValue<Type>, infos: &PerValue<ParamInfo<'_>>) -> Result<PhaseKind> {
         let details = node.op.dims().first().map_or_else(|| node.op.def().attributes(), Dim::to_string);
         self.remark(&format!("{} {details}", node.op.name()));
         Ok(match &node.op {
-            Op::While(looped) => Work::Loop(Box::new(self.host_loop(node, looped, infos)?)),
-            Op::Sizing(sizing) => Work::Sizing(sizing.clone(), node.origin),
+            Op::While(looped) => PhaseKind::Loop(Box::new(self.host_loop(node, looped, infos)?)),
+            Op::Sizing(sizing) => PhaseKind::Sizing(sizing.clone(), node.origin),
             Op::Collective(Collective(merges)) => {
                 let operand_types = node.operands.iter().map(|&operand| types[operand].clone());
-                Work::Collective(merges.iter().copied().zip(operand_types).collect_dyn())
+                PhaseKind::Collective(merges.iter().copied().zip(operand_types).collect_dyn())
             }
             op => unreachable!("{} is not a host op", op.name()),
         })
@@ -215,13 +215,13 @@ impl Compiler<'_, '_> {
         let mut precompute_plans = Vec::new();
         if self.optimizes {
             let is_in_loop = constancy.contains(&Constancy::PerLoop);
-            for least in [Constancy::AcrossRuns].into_iter().chain(is_in_loop.then_some(Constancy::PerLoop)) {
-                let (precomputed, rest) = split_precomputed(&block, &constancy, least);
+            for min_constancy in [Constancy::AcrossRuns].into_iter().chain(is_in_loop.then_some(Constancy::PerLoop)) {
+                let (precomputed, rest) = split_precomputed(&block, &constancy, min_constancy);
                 if !precomputed.results.is_empty() {
-                    precompute_plans.push(self.precompute_plan(&precomputed, least));
+                    precompute_plans.push(self.precompute_plan(&precomputed, min_constancy));
                 }
                 // The rest takes the precomputed values as further parameters.
-                constancy.resize(rest.params.len(), least);
+                constancy.resize(rest.params.len(), min_constancy);
                 block = rest;
             }
         }

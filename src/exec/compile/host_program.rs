@@ -34,14 +34,14 @@ pub(crate) struct HostProgram {
 
 /// A segment or a host op, with the values that it takes and gives.
 pub(crate) struct Phase {
-    pub(crate) work: Work,
+    pub(crate) kind: PhaseKind,
     pub(crate) inputs: Vec<Value>,
     pub(crate) outputs: Vec<Value>,
     /// Those of its inputs and outputs that no later phase reads, so that they can be freed.
     pub(crate) last_uses: Vec<Value>,
 }
 
-pub(crate) enum Work {
+pub(crate) enum PhaseKind {
     Segment(Box<Segment>),
     /// Defines a size from data.
     Sizing(Sizing, Origin),

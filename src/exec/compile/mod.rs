@@ -25,7 +25,7 @@ pub(crate) use self::arguments::{
     SequenceRows, WindowArgs, reduce_op,
 };
 pub(crate) use self::compiler::{Compilation, Observer, compile};
-pub(crate) use self::host_program::{CompiledProgram, HostLoop, HostProgram, Phase, Precomputed, Segment, Work};
+pub(crate) use self::host_program::{CompiledProgram, HostLoop, HostProgram, Phase, PhaseKind, Precomputed, Segment};
 pub(crate) use self::plan::{
     Access, BufferId, Kernel, KernelCall, Label, Plan, Port, PrefetchedStack, ResultTarget, ScanArgs, ScanParam,
     ScanResult, Storage,

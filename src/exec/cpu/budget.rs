@@ -4,7 +4,7 @@ use crate::error::{Result, error};
 
 /// A run's memory limit, and how much of it is in use.
 ///
-/// A budget is copied down to the work that it covers. Memory is never given back: the caller keeps its own copy.
+/// It is passed by value, so what a function charges to it is released when that function returns.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct MemoryBudget {
     limit: usize,

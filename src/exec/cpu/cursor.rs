@@ -1,7 +1,7 @@
 //! Which sequences of a scan are running at one time step, and where their rows are.
 //!
 //! The sequences are sorted longest first, so those that are still running are always a prefix. A sequence's place in
-//! that order is its *rank*, and is its row in the values of the body.
+//! that order is its *sorted position*, and is its row in the values of the body.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -22,7 +22,7 @@ const STEP_OVERHEAD: usize = 3;
 
 /// The position of a scan in the sequences that one thread has taken.
 pub(super) struct Cursor {
-    /// The index in the batch of each sequence, by rank.
+    /// The index in the batch of each sequence, by sorted position.
     sequences: Vec<usize>,
     /// For each running sequence, the entry of the scan's level that it is at. These are the row indices of the stacks.
     pub(super) row_indices: Vec<usize>,
@@ -32,7 +32,7 @@ pub(super) struct Cursor {
 
 /// Whether the cursor is at a time step, or before or after all of them.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Moment {
+pub(super) enum ScanProgress {
     AtStep,
     /// The levels of step inputs are then empty.
     OutsideSteps,
@@ -75,9 +75,9 @@ impl Cursor {
     /// Keeps only one part's sequences. They have similar lengths, so that each time step has many rows.
     pub(super) fn keep_part(&mut self, offsets: &[usize], part: Part) {
         let all = &mut self.sequences;
-        let ranks = balanced_share(all.len(), |rank| offsets[all[rank] + 1] - offsets[all[rank]], part);
-        all.truncate(ranks.end);
-        all.drain(..ranks.start);
+        let positions = balanced_share(all.len(), |position| offsets[all[position] + 1] - offsets[all[position]], part);
+        all.truncate(positions.end);
+        all.drain(..positions.start);
         self.activate_all();
     }
 
@@ -97,7 +97,7 @@ impl Cursor {
     }
 
     /// Gives the body's frame the levels and sizes of the running sequences. `outer` is the frame that the scan is in.
-    pub(super) fn evaluate_frame(&mut self, scan: &ScanArgs, outer: &Frame, frame: &mut Frame, moment: Moment) {
+    pub(super) fn evaluate_frame(&mut self, scan: &ScanArgs, outer: &Frame, frame: &mut Frame, progress: ScanProgress) {
         for (index, level) in scan.body.sizes.levels.iter().enumerate() {
             let &Level::Inner { outer: outer_level, parent, role } = level else {
                 unreachable!("the body of a scan has only inner levels")
@@ -109,11 +109,11 @@ impl Cursor {
             ranges.clear();
             offsets.clear();
             offsets.push(0);
-            for (rank, (&row, &sequence)) in self.row_indices.iter().zip(&self.sequences).enumerate() {
+            for (position, (&row, &sequence)) in self.row_indices.iter().zip(&self.sequences).enumerate() {
                 // The entries of the parent level that this sequence has now.
                 let parents = match (parent, role) {
-                    (_, Role::Step) if moment == Moment::OutsideSteps => break,
-                    (Some(parent), _) => of_earlier_levels[parent.0][rank].clone(),
+                    (_, Role::Step) if progress == ScanProgress::OutsideSteps => break,
+                    (Some(parent), _) => of_earlier_levels[parent.0][position].clone(),
                     (None, Role::Step) => row..row + 1,
                     (None, _) => sequence..sequence + 1,
                 };
@@ -127,16 +127,16 @@ impl Cursor {
         frame.evaluate_sizes(&scan.body, SizeSource::Scan { outer, active: self.active() });
     }
 
-    /// Copies the rows of the sequences with these ranks into or out of the body, unless the port is shared. If the
-    /// value is ragged, the ranks must start at 0.
-    pub(super) fn copy_rows(&self, frame: &Frame, value: CopiedValue, ranks: Range<usize>, direction: Direction) {
+    /// Copies the rows of the sequences with these sorted positions into or out of the body, unless the port is shared.
+    /// If the value is ragged, the sorted positions must start at 0.
+    pub(super) fn copy_rows(&self, frame: &Frame, value: CopiedValue, positions: Range<usize>, direction: Direction) {
         let Port::Copied { row_bytes, level, .. } = value.port else { return };
         let row_bytes = frame[row_bytes];
-        let mut next_inside = ranks.start;
-        for rank in ranks {
+        let mut next_inside = positions.start;
+        for position in positions {
             let rows = match level {
-                Some(level) => self.outer_ranges[level.0][rank].clone(),
-                None => self.sequences[rank]..self.sequences[rank] + 1,
+                Some(level) => self.outer_ranges[level.0][position].clone(),
+                None => self.sequences[position]..self.sequences[position] + 1,
             };
             let inside = value.inside.rows(next_inside..next_inside + rows.len(), row_bytes);
             next_inside += rows.len();
@@ -174,16 +174,16 @@ impl Cursor {
         }
     }
 
-    /// If the error is a NaN, adds the sequence and the time step that have it. The error then carries the rank of the
-    /// enclosing scan's sequence, so that that scan can do the same.
+    /// If the error is a NaN, adds the sequence and the time step that have it. The error then carries the sorted
+    /// position of the enclosing scan's sequence, so that that scan can do the same.
     pub(super) fn locate_nan(&self, invocation: &Invocation<'_>, scan: &ScanArgs, time: usize, error: Error) -> Error {
         if error.kind() != ErrorKind::Nan {
             return error;
         }
-        let Some(rank) = error.item() else { return error.note(format!("in a loop, after {time} steps")) };
-        let mut sequence = self.sequences[rank];
+        let Some(position) = error.item() else { return error.note(format!("in a loop, after {time} steps")) };
+        let mut sequence = self.sequences[position];
         let mut level = scan.level;
-        let step = self.row_indices[rank] - invocation.frame[level][sequence];
+        let step = self.row_indices[position] - invocation.frame[level][sequence];
         let error = error.note(format!("in step {step} of sequence {sequence}"));
         while let Level::Inner { parent: Some(parent), .. } = invocation.plan.sizes.levels[level.0] {
             sequence = sequence_of_row(&invocation.frame[parent], sequence);
@@ -193,21 +193,21 @@ impl Cursor {
     }
 }
 
-/// The ranks that a part takes of `count` sequences, whose lengths descend.
+/// The sorted positions that a part takes of `count` sequences, whose lengths descend.
 ///
-/// A sequence costs its rows, plus the overhead of the time steps that the next shorter one lacks. That accounts for an
-/// earlier part running for more time steps than a later one.
+/// A sequence costs its rows. Each time step also has a fixed overhead, which is charged to the shortest sequence that
+/// is still running in it. That accounts for an earlier part running for more time steps than a later one.
 fn balanced_share(count: usize, length: impl Fn(usize) -> usize, part: Part) -> Range<usize> {
-    let cost = |rank: usize| {
-        let next = length((rank + 1).min(count - 1));
-        (length(rank) + STEP_OVERHEAD * (length(rank) - next)) as f64
+    let cost = |position: usize| {
+        let next = length((position + 1).min(count - 1));
+        (length(position) + STEP_OVERHEAD * (length(position) - next)) as f64
     };
     let total: f64 = (0..count).map(cost).sum();
     let boundary = |fraction: f64| {
         let mut spent = 0.0;
-        let is_before = |&rank: &usize| {
-            spent += cost(rank);
-            spent - cost(rank) / 2.0 < fraction * total
+        let is_before = |&position: &usize| {
+            spent += cost(position);
+            spent - cost(position) / 2.0 < fraction * total
         };
         if fraction == 1.0 { count } else { (0..count).take_while(is_before).count() }
     };

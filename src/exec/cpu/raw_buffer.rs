@@ -12,8 +12,8 @@ pub(super) struct RawBuffer {
     mode: Mode,
 }
 
-/// This fills a whole word so that `RawBuffer` has no padding. Copying a struct with padding stalls on the narrower
-/// stores that made it.
+/// This fills a whole word so that `RawBuffer` has no padding. With padding, a copy would load words that were stored
+/// in pieces, and so miss the CPU's store-to-load forwarding.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(usize)]
 enum Mode {

@@ -10,7 +10,7 @@ use std::sync::{Mutex, PoisonError};
 use rillgraph_kernels::RowIndices;
 
 use super::arena::Arena;
-use super::cursor::{CopiedValue, Cursor, Direction, Moment};
+use super::cursor::{CopiedValue, Cursor, Direction, ScanProgress};
 use super::frame::Frame;
 use super::invocation::Invocation;
 use super::part::Part;
@@ -84,7 +84,7 @@ pub(super) fn working_bytes(plan: &Plan, frame: &Frame) -> usize {
         let ScanState { mut cursor, frame: mut body_frame, .. } = ScanState::new(scan, frame);
         cursor.take_all(&frame[scan.level]);
         cursor.move_to(&frame[scan.level], 0, scan.reverse);
-        cursor.evaluate_frame(scan, frame, &mut body_frame, Moment::AtStep);
+        cursor.evaluate_frame(scan, frame, &mut body_frame, ScanProgress::AtStep);
         own_bytes(scan, &body_frame).saturating_add(working_bytes(&scan.body, &body_frame))
     };
     let each = plan.calls.iter().map(|call| if let Kernel::Scan(scan) = &call.kernel { of_scan(scan) } else { 0 });
@@ -131,7 +131,7 @@ impl ScanState {
     /// Gives each parameter and result enough memory for all of the cursor's sequences.
     fn reserve(&mut self, invocation: &Invocation<'_>, scan: &ScanArgs) -> Result<()> {
         let Self { cursor, frame, params, results, .. } = self;
-        cursor.evaluate_frame(scan, invocation.frame, frame, Moment::OutsideSteps);
+        cursor.evaluate_frame(scan, invocation.frame, frame, ScanProgress::OutsideSteps);
         frame.budget = invocation.frame.budget.after(own_bytes(scan, frame))?;
         let memory = |port: Port, outside: Access, storage: &mut Arena| match port {
             Port::Shared => Ok(invocation.buffer(outside)),
@@ -166,7 +166,7 @@ impl ScanState {
 
     /// Fits the body's frame to the running sequences, and copies in the step inputs that are ragged.
     fn resize(&mut self, invocation: &Invocation<'_>, scan: &ScanArgs) -> Result<()> {
-        self.cursor.evaluate_frame(scan, invocation.frame, &mut self.frame, Moment::AtStep);
+        self.cursor.evaluate_frame(scan, invocation.frame, &mut self.frame, ScanProgress::AtStep);
         self.frame.check_sizes(&scan.body)?;
         // Without ragged values a scan only shrinks, so the budget that `reserve` checked still holds.
         if has_ragged_values(scan) {
@@ -224,15 +224,15 @@ impl ScanState {
         }
     }
 
-    /// Copies out the carries of the sequences with these ranks, which have just ended.
-    fn store_final_carries(&self, invocation: &Invocation<'_>, scan: &ScanArgs, ranks: Range<usize>) {
+    /// Copies out the carries of the sequences with these sorted positions, which have just ended.
+    fn store_final_carries(&self, invocation: &Invocation<'_>, scan: &ScanArgs, positions: Range<usize>) {
         for carry in &scan.carries {
             let value = CopiedValue {
                 port: scan.results[carry.result].port,
                 outside: invocation.buffer(invocation.call.outputs[carry.result]),
                 inside: self.params[carry.param],
             };
-            self.cursor.copy_rows(&self.frame, value, ranks.clone(), Direction::OutOfBody);
+            self.cursor.copy_rows(&self.frame, value, positions.clone(), Direction::OutOfBody);
         }
     }
 
@@ -240,7 +240,7 @@ impl ScanState {
     fn store_sums(&mut self, invocation: &Invocation<'_>, scan: &ScanArgs) {
         self.cursor.activate_all();
         if has_ragged_values(scan) {
-            self.cursor.evaluate_frame(scan, invocation.frame, &mut self.frame, Moment::OutsideSteps);
+            self.cursor.evaluate_frame(scan, invocation.frame, &mut self.frame, ScanProgress::OutsideSteps);
         }
         self.copy_out_all(invocation, scan, Yield::Sum);
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::error::Result;
-use crate::exec::compile::{Compilation, HostProgram, Observer, Work};
+use crate::exec::compile::{Compilation, HostProgram, Observer, PhaseKind};
 use crate::exec::cpu::{new_result_bytes, working_bytes};
 use crate::exec::request::{Batches, Bindings, Feed, Request};
 use crate::exec::settings::Settings;
@@ -69,8 +69,8 @@ impl Observer for Explanation {
 /// The bytes that a run needs, as far as its feeds tell: the results of all segments, and the one arena that they
 /// share.
 fn peak_memory(program: &HostProgram, bindings: &Bindings<'_>) -> Result<usize> {
-    let early_segments = program.early_phases.iter().filter_map(|phase| match &phase.work {
-        Work::Segment(segment) => Some(&**segment),
+    let early_segments = program.early_phases.iter().filter_map(|phase| match &phase.kind {
+        PhaseKind::Segment(segment) => Some(&**segment),
         _ => None,
     });
     let mut result_bytes = 0usize;

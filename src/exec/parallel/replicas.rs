@@ -7,7 +7,7 @@ use rayon::ThreadPool;
 use super::global_sizes::{ShardedSize, bind_global_sizes};
 use super::ranks::{Ranks, Reduced};
 use crate::error::{ErrorKind, Result};
-use crate::exec::compile::{HostLoop, HostProgram, Segment, Work};
+use crate::exec::compile::{HostLoop, HostProgram, PhaseKind, Segment};
 use crate::exec::scope::VersionedTensor;
 use crate::exec::session::{LiveValues, LoopProgress, RunContext, run_sizing};
 use crate::ir::Type;
@@ -41,11 +41,13 @@ impl ReplicaGroup<'_, '_> {
         let mut live: PerReplica<_> = self.replicas.iter().enumerate().map(start).collect();
         for phase in &program.early_phases {
             let inputs: PerReplica<_> = live.iter_mut().map(|live| live.take_inputs(phase)).collect();
-            let outputs = match &phase.work {
-                Work::Segment(segment) => self.run_segment(segment, &|replica| Vec::from_iter(&inputs[replica]))?,
-                Work::Loop(looped) => self.run_loop(looped, &inputs)?,
-                Work::Sizing(sizing, origin) => self.run_sizing(sizing, *origin, &inputs)?,
-                Work::Collective(merges) => self.run_collective(merges, inputs)?,
+            let outputs = match &phase.kind {
+                PhaseKind::Segment(segment) => {
+                    self.run_segment(segment, &|replica| Vec::from_iter(&inputs[replica]))?
+                }
+                PhaseKind::Loop(looped) => self.run_loop(looped, &inputs)?,
+                PhaseKind::Sizing(sizing, origin) => self.run_sizing(sizing, *origin, &inputs)?,
+                PhaseKind::Collective(merges) => self.run_collective(merges, inputs)?,
             };
             for ((cx, live), outputs) in self.replicas.iter_mut().zip(&mut live).zip(outputs) {
                 cx.budget = live.store_outputs(phase, outputs)?;

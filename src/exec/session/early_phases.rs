@@ -4,7 +4,7 @@ use super::host_loop::LoopProgress;
 use super::live_values::LiveValues;
 use super::segment::RunContext;
 use crate::error::Result;
-use crate::exec::compile::{HostLoop, HostProgram, Work};
+use crate::exec::compile::{HostLoop, HostProgram, PhaseKind};
 use crate::exec::scope::VersionedTensor;
 use crate::ir::ops::Sizing;
 use crate::origin::Origin;
@@ -19,11 +19,11 @@ pub(super) fn run_early_phases(
     let mut live = LiveValues::new(program, cx.budget, param);
     for phase in &program.early_phases {
         let inputs = live.take_inputs(phase);
-        let outputs = match &phase.work {
-            Work::Segment(segment) => cx.run_segment(segment, &Vec::from_iter(&inputs))?,
-            Work::Loop(looped) => run_loop(cx, looped, &inputs)?,
-            Work::Sizing(sizing, origin) => run_sizing(cx, sizing, *origin, &inputs[0])?,
-            Work::Collective(_) => unreachable!("only a sharded program has collectives"),
+        let outputs = match &phase.kind {
+            PhaseKind::Segment(segment) => cx.run_segment(segment, &Vec::from_iter(&inputs))?,
+            PhaseKind::Loop(looped) => run_loop(cx, looped, &inputs)?,
+            PhaseKind::Sizing(sizing, origin) => run_sizing(cx, sizing, *origin, &inputs[0])?,
+            PhaseKind::Collective(_) => unreachable!("only a sharded program has collectives"),
         };
         cx.budget = live.store_outputs(phase, outputs)?;
     }

@@ -74,7 +74,7 @@ impl<'a, 'b> RunContext<'a, 'b> {
         for (index, (precompute, state)) in segment.precompute_plans.iter().zip(plan_states).enumerate() {
             // The results of earlier precompute plans are numbered after the segment's own parameters.
             let source = |number: usize| match number.checked_sub(segment.param_count) {
-                Some(further) => results_of(&precomputed[..index]).nth(further).expect("an earlier plan has given it"),
+                Some(result) => results_of(&precomputed[..index]).nth(result).expect("an earlier plan has given it"),
                 None => param(number),
             };
             let this_run = precompute.shared_results.is_none().then_some(self.run_id);

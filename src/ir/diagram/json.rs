@@ -15,14 +15,15 @@ pub(super) fn render(Graph { block, interface }: &Graph) -> Json {
     }
     let kinds: Vec<_> = interface.declarations.values().map(|declared| declared.kind.noun()).collect_dyn();
     let results: Vec<_> = interface.outputs.iter().filter_map(|name| interface.value(name.into()).ok()).collect_dyn();
-    let mut json = render_block(block, (&kinds, &results), &names, &mut 0);
+    let mut json = render_block(block, &kinds, &results, &names, &mut 0);
     json["outputs"] = json!(interface.outputs);
     json
 }
 
 fn render_block(
     block: &Block,
-    (kinds, results): (&[&str], &[Value]),
+    kinds: &[&str],
+    results: &[Value],
     names: &PerValue<Vec<&str>>,
     next: &mut usize,
 ) -> Json {
@@ -45,11 +46,12 @@ fn render_block(
         json
     });
     let nodes = block.nodes.iter().map(|node| {
-        let (op, results): (_, Json) = (&node.op, node.results.iter().map(|&result| defined(result)).collect_dyn());
+        let op = &node.op;
+        let results: Json = node.results.iter().map(|&result| defined(result)).collect_dyn();
         let mut json = json!({ "op": op.name(), "attributes": op.def().attributes(), "operands": used(&node.operands), "results": results });
         if let Some(body) = op.body() {
             let kinds: Vec<_> = (0..body.params.len()).map(|param| print::keyword(op, param).unwrap_or("operand")).collect_dyn();
-            json["body"] = render_block(body, (&kinds, &body.results), &body.table(Vec::new()), next);
+            json["body"] = render_block(body, &kinds, &body.results, &body.table(Vec::new()), next);
         }
         json
     });

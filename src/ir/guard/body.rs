@@ -56,7 +56,8 @@ impl<'g> Body<'g> {
     /// Adds a parameter. If it has no outer value yet, [`rebind`](Self::rebind) must follow.
     #[track_caller]
     pub(super) fn param(&self, role: Role, outer: Option<Var<'g>>, ty: Type) -> Var<'g> {
-        let (guard, frame) = (self.guard, self.frame);
+        let guard = self.guard;
+        let frame = self.frame;
         guard.wrap(guard.attempt(|builder, origin| {
             let outer = outer.map(|outer| guard.slot(builder, outer)).transpose()?;
             let outside = outer.is_none_or(|outer| outer.frame < frame);

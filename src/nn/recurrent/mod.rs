@@ -173,7 +173,8 @@ impl Recurrent {
         let batch = |ty: &Type| Ok((ty.require_ragged()?.1.clone(), x.sequence_pool(crate::Pool::Last)));
         self.stack(x, state, batch, |weights, x, starts, reverse| {
             x.guard().rnn(reverse, |rnn| {
-                let (x, row) = (rnn.step_rows(x), Type::new(x.dtype(), [self.hidden]));
+                let row = Type::new(x.dtype(), [self.hidden]);
+                let x = rnn.step_rows(x);
                 let memory =
                     |start: Option<_>| start.map_or_else(|| rnn.memory(row.clone()), |start| rnn.memory_from(start));
                 let memories: Vec<_> = starts.into_iter().map(memory).collect_dyn();

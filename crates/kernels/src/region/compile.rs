@@ -118,6 +118,7 @@ fn defer_outputs(region: &mut Region) {
 ///
 /// An instruction reads each column before it writes the same column. If its source and target have
 /// different offsets, it may read a column after writing it, so that read counts as later than the write.
+/// To make room for that, instruction `i` writes at time `2i`, and such a read is at time `2i + 1`.
 fn record_operand_times(region: &mut Region) {
     let (inputs, outputs) = region.operands.split_at_mut(region.inputs);
     outputs.iter_mut().for_each(|output| output.time = usize::MAX);

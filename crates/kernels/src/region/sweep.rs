@@ -66,14 +66,14 @@ impl Cursor {
 
 /// An instruction with the tile that it is to run on. Only [`execute`] constructs this.
 #[derive(Clone, Copy)]
-struct Work<'a> {
+struct TileInstruction<'a> {
     instruction: &'a Instruction,
     buffers: &'a [RowPointers],
     rows: usize,
     cols: usize,
 }
 
-impl<'a> Work<'a> {
+impl<'a> TileInstruction<'a> {
     #[inline(always)]
     fn resolve(self, location: Location) -> TileOperand<'a> {
         let Location { buffer, offset, splat } = location;
@@ -96,7 +96,7 @@ pub(super) unsafe fn execute<S: Simd>(
     dynamic_widths: &[usize],
 ) {
     let cols = instruction.width.map_or(UNROLL * S::F32_LANES, |width| width.resolve(dynamic_widths));
-    let work = Work { instruction, buffers, rows, cols };
+    let on_tile = TileInstruction { instruction, buffers, rows, cols };
 
     // `sweep!(a 0, b 1 => a + b)` defines and runs a sweep that binds `a` and `b` to sources 0 and 1.
     // It is a macro because a closure would lose the target features.
@@ -104,18 +104,18 @@ pub(super) unsafe fn execute<S: Simd>(
         ($($x:ident $index:literal),+ $(; $opcode:ident)? => $result:expr) => {{
             /// Rows that are too narrow for the unrolled loop use a copy without it, which starts faster.
             /// The portable fallback uses that copy for all rows.
-            struct Sweep<'a, const UNROLLED: bool>(Work<'a>);
+            struct Sweep<'a, const UNROLLED: bool>(TileInstruction<'a>);
 
             impl<const UNROLLED: bool> WithSimd for Sweep<'_, UNROLLED> {
                 type Output = ();
 
                 #[inline(always)]
                 fn with_simd<S: Simd>(self, s: S) {
-                    let Sweep(work @ Work { instruction, rows, cols, .. }) = self;
+                    let Sweep(on_tile @ TileInstruction { instruction, rows, cols, .. }) = self;
                     let lanes = S::F32_LANES;
-                    let target = work.resolve(instruction.target);
+                    let target = on_tile.resolve(instruction.target);
                     let is_padded = instruction.is_padded;
-                    $(let $x = work.resolve(instruction.sources[$index]);)+
+                    $(let $x = on_tile.resolve(instruction.sources[$index]);)+
                     $(let $opcode = instruction.opcode;)?
                     let single_vectors = if S::IS_PORTABLE { cols / lanes } else { cols / lanes % UNROLL };
                     for row in 0..rows {
@@ -149,9 +149,9 @@ pub(super) unsafe fn execute<S: Simd>(
                 }
             }
             if S::IS_PORTABLE || cols < UNROLL * S::F32_LANES {
-                s.run(Sweep::<false>(work))
+                s.run(Sweep::<false>(on_tile))
             } else {
-                s.run(Sweep::<true>(work))
+                s.run(Sweep::<true>(on_tile))
             }
         }};
     }
@@ -203,16 +203,16 @@ pub(super) unsafe fn execute<S: Simd>(
         Opcode::Fused { inner: Arithmetic::Div, outer } => fused!(outer, /),
         Opcode::Fused { inner: Arithmetic::ReverseSub, .. } => unreachable!("only an outer operation is reversed"),
         Opcode::SumOfProducts => sweep!(a 0, b 1, c 2, d 3 => a * b + c * d),
-        Opcode::Reduce(ReduceOp::Sum) => s.run(ReduceEachRow::<true, false>(work)),
-        Opcode::Reduce(ReduceOp::Max) => s.run(ReduceEachRow::<false, false>(work)),
-        Opcode::Dot => s.run(ReduceEachRow::<true, true>(work)),
-        Opcode::Splat | Opcode::FromBool | Opcode::ToBool => s.run(Convert(work)),
+        Opcode::Reduce(ReduceOp::Sum) => s.run(ReduceEachRow::<true, false>(on_tile)),
+        Opcode::Reduce(ReduceOp::Max) => s.run(ReduceEachRow::<false, false>(on_tile)),
+        Opcode::Dot => s.run(ReduceEachRow::<true, true>(on_tile)),
+        Opcode::Splat | Opcode::FromBool | Opcode::ToBool => s.run(Convert(on_tile)),
     }
 }
 
 /// Reduces each row of a source, or of the elementwise product of two sources if `IS_DOT` is set.
 /// The order of the operations depends only on the width.
-struct ReduceEachRow<'a, const IS_SUM: bool, const IS_DOT: bool>(Work<'a>);
+struct ReduceEachRow<'a, const IS_SUM: bool, const IS_DOT: bool>(TileInstruction<'a>);
 
 impl<const IS_SUM: bool, const IS_DOT: bool> WithSimd for ReduceEachRow<'_, IS_SUM, IS_DOT> {
     type Output = ();
@@ -223,12 +223,12 @@ impl<const IS_SUM: bool, const IS_DOT: bool> WithSimd for ReduceEachRow<'_, IS_S
         /// very long sums accurate.
         const BLOCK_COLS: usize = 4096;
 
-        let ReduceEachRow(work @ Work { instruction, rows, cols, .. }) = self;
+        let ReduceEachRow(on_tile @ TileInstruction { instruction, rows, cols, .. }) = self;
         let lanes = S::F32_LANES;
         let identity = Reducer::<IS_SUM>::identity::<S, 1>(s);
         let combine = Reducer::<IS_SUM>::combine::<S, 1>;
-        let target = work.resolve(instruction.target);
-        let (a, b) = (work.resolve(instruction.sources[0]), work.resolve(instruction.sources[1]));
+        let target = on_tile.resolve(instruction.target);
+        let (a, b) = (on_tile.resolve(instruction.sources[0]), on_tile.resolve(instruction.sources[1]));
         for row in 0..rows {
             let mut total = identity;
             let mut col = 0;
@@ -277,15 +277,15 @@ impl<const IS_SUM: bool, const IS_DOT: bool> WithSimd for ReduceEachRow<'_, IS_S
 }
 
 /// Executes the instructions that only change how a value is stored.
-struct Convert<'a>(Work<'a>);
+struct Convert<'a>(TileInstruction<'a>);
 
 impl WithSimd for Convert<'_> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, s: S) {
-        let Convert(work @ Work { instruction, rows, cols, .. }) = self;
-        let (target, source) = (work.resolve(instruction.target), work.resolve(instruction.sources[0]));
+        let Convert(on_tile @ TileInstruction { instruction, rows, cols, .. }) = self;
+        let (target, source) = (on_tile.resolve(instruction.target), on_tile.resolve(instruction.sources[0]));
         for row in 0..rows {
             let (from, to) = (source.row(row), target.row(row));
             // SAFETY: every access is to the first `cols` elements of a row, or to the row of a splat.

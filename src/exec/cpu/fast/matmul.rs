@@ -52,7 +52,7 @@ pub(crate) fn run(invocation: &Invocation<'_>, args: &MatmulArgs, thread: &mut T
         part if batch >= part.count => (part.share_of(batch, 1), Part::WHOLE),
         part => (0..batch, part),
     };
-    let block = Block::of_part(part_of_matrix, args.layout.right, frame[args.rows], frame[args.cols]);
+    let block = OutputBlock::of_part(part_of_matrix, args.layout.right, frame[args.rows], frame[args.cols]);
     if !block.rows.is_empty() && !block.cols.is_empty() {
         matrices.for_each(|matrix| multiply(invocation, args, matrix, block.clone(), thread));
     }
@@ -60,12 +60,12 @@ pub(crate) fn run(invocation: &Invocation<'_>, args: &MatmulArgs, thread: &mut T
 
 /// Some rows and columns of a matmul's product.
 #[derive(Clone)]
-struct Block {
+struct OutputBlock {
     rows: Range<usize>,
     cols: Range<usize>,
 }
 
-impl Block {
+impl OutputBlock {
     /// The block that a part computes of a product with this shape.
     ///
     /// If the rows are divided, every part reads the whole right operand, and packs it unless it is prepacked. If the
@@ -87,7 +87,13 @@ impl Block {
 
 /// Computes a block of the product with the index `matrix` in the batch.
 #[inline]
-fn multiply(invocation: &Invocation<'_>, args: &MatmulArgs, matrix: usize, block: Block, thread: &mut ThreadState) {
+fn multiply(
+    invocation: &Invocation<'_>,
+    args: &MatmulArgs,
+    matrix: usize,
+    block: OutputBlock,
+    thread: &mut ThreadState,
+) {
     let Invocation { frame, call, .. } = *invocation;
     let ThreadState { isa, matmul_scratch, region_scratch, .. } = thread;
     let [rows, depth, cols] = [args.rows, args.depth, args.cols].map(|size| frame[size]);
@@ -147,7 +153,7 @@ fn run_winograd(invocation: &Invocation<'_>, args: &MatmulArgs, window: &WindowA
 
     let patches = Patches::new(im2col, rows);
     // The rows of this block count patches, and not window positions.
-    let block = Block::of_part(part, args.layout.right, patches.count(), cols);
+    let block = OutputBlock::of_part(part, args.layout.right, patches.count(), cols);
     let mut epilogue = args.epilogue.as_ref().map(|region| RegionEpilogue {
         operands: EpilogueOperands { invocation, region, total_rows: rows, first_row: 0, first_col: block.cols.start },
         isa: *isa,
@@ -180,7 +186,7 @@ struct EpilogueOperands<'a> {
 impl<'a> EpilogueOperands<'a> {
     /// What a block needs of the region's operand with this index. Operand 0 is the product, which has no buffer.
     #[inline(always)]
-    fn view(&self, index: usize, block: &Block) -> View<'a> {
+    fn view(&self, index: usize, block: &OutputBlock) -> View<'a> {
         let Self { invocation, region, total_rows, first_row, first_col } = *self;
         let operand = region.operands[index];
         // The call has the matmul's two operands where the region has their one product.
@@ -202,7 +208,7 @@ impl Epilogue for RegionEpilogue<'_> {
         if invocation.call.label.in_loop {
             return;
         }
-        let block = Block { rows, cols };
+        let block = OutputBlock { rows, cols };
         let buffer = |index: usize| invocation.buffer(invocation.call.access(index + 1));
         for index in 1..region.operands.len() {
             if !(1..index).any(|earlier| buffer(earlier).aliases(buffer(index))) {
@@ -213,7 +219,7 @@ impl Epilogue for RegionEpilogue<'_> {
 
     fn apply(&mut self, rows: Range<usize>, cols: Range<usize>, product: View<'_>) {
         let Self { operands, isa, scratch } = self;
-        let block = Block { rows, cols };
+        let block = OutputBlock { rows, cols };
         let [height, width] = product.shape();
         let operand = |index: usize| if index == 0 { product } else { operands.view(index, &block) };
         operands.region.program.run(*isa, height, &[width], operand, scratch);

@@ -64,11 +64,11 @@ impl GenericKernel for NanCheck {
             out.bytes.copy_from_slice(bytes);
             return Ok(());
         };
-        // In a scan, the levels lead from the row to the rank of the running sequence that has it.
+        // In a scan, the levels lead from the row to the sorted position of the running sequence that has it.
         let row = position / out.width;
-        let rank =
+        let sequence =
             operands.levels(0).map(|levels| levels.iter().rfold(row, |row, offsets| sequence_of_row(offsets, row)));
-        Err(self.failure(position, &x.shape).with_item(rank))
+        Err(self.failure(position, &x.shape).with_item(sequence))
     }
 }
 

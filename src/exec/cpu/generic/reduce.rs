@@ -111,8 +111,8 @@ impl GenericKernel for Cumulative {
             for (terms, totals) in blocks.zip(elements_mut::<T>(out.bytes).chunks_mut(len * width)) {
                 for col in 0..width {
                     let mut total = None;
-                    for step in 0..len {
-                        let position = (if reverse { len - 1 - step } else { step }) * width + col;
+                    for index in 0..len {
+                        let position = (if reverse { len - 1 - index } else { index }) * width + col;
                         let term = terms[position].to_scalar();
                         let next = total.map_or(term, |total| combiner.apply(total, term));
                         totals[position] = T::from_scalar(next);

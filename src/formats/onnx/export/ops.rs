@@ -98,7 +98,8 @@ impl Builder<'_> {
         }
         let (x, types): (Vec<&str>, _) =
             (owned.iter().map(String::as_str).collect_dyn(), block.types_of(&node.operands));
-        let (ty, dtype) = (&block.types[node.results[0]], types.first().map_or(DType::I64, |ty| ty.dtype()));
+        let ty = &block.types[node.results[0]];
+        let dtype = types.first().map_or(DType::I64, |ty| ty.dtype());
         if types.iter().chain([&ty]).any(|ty| ty.dtype() == DType::Complex64) {
             return Err(refusal().note("it is of complex numbers"));
         }

@@ -34,7 +34,8 @@ def amax(x: Tensor, lowest: float, **over) -> Tensor:
 ///
 /// [`onnx::save`]: crate::formats::onnx::save
 pub fn save_source(path: impl AsRef<Path>, model: &Model) -> Result<()> {
-    let (path, beside) = (path.as_ref(), path.as_ref().with_extension("safetensors"));
+    let path = path.as_ref();
+    let beside = path.with_extension("safetensors");
     ensure!(path != beside, Config, "{} is the name for the weights, so the source needs another", path.display());
     // PyTorch's attention is causal or has a mask, but not both.
     let is_whole = |node: &Node| matches!(&node.op, Op::Attention(op) if !op.is_causal || node.operands.len() == 3);
