@@ -4,7 +4,6 @@ use std::borrow::Borrow;
 use std::cmp::Reverse;
 
 use super::{DType, Tensor};
-use crate::erased::SliceExt;
 use crate::error::{Result, ensure};
 
 /// Sequences as one dense, time-major array whose columns are sorted by decreasing length. Of two
@@ -48,7 +47,7 @@ impl Padded {
         };
         let length = |sequence: usize| offsets[sequence + 1] - offsets[sequence];
         let mut indices: Vec<_> = (0..offsets.len() - 1).collect();
-        indices.sort_dyn_by_key(|&sequence| Reverse((length(sequence), sequence)));
+        indices.sort_by_key(|&sequence| Reverse((length(sequence), sequence)));
         let lengths: Vec<_> = indices.iter().map(|&sequence| length(sequence)).collect();
         let longest = lengths.first().copied().unwrap_or(0);
         let size_at_t: Vec<_> = (0..longest).map(|step| lengths.partition_point(|&length| length > step)).collect();
@@ -73,7 +72,7 @@ impl Padded {
         let fits = matches!(*data.shape(), [steps, columns, ..] if steps >= longest && columns == count);
         ensure!(fits, Tensor, "{} does not hold {count} sequences of up to {longest} steps", data.describe());
         let mut columns: Vec<_> = (0..count).collect();
-        columns.sort_dyn_by_key(|&column| indices[column]);
+        columns.sort_by_key(|&column| indices[column]);
         let is_order = lengths.len() == count && columns.iter().map(|&column| indices[column]).eq(0..count);
         ensure!(is_order, Tensor, "the indices and lengths must have one entry for each sequence");
         let sequence = |column: usize| {

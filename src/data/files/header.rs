@@ -90,7 +90,7 @@ impl Header {
                 .permuted_axes((0..shape.len()).rev().chain([shape.len()]).collect_dyn::<Vec<_>>())
                 .iter()
                 .copied()
-                .collect_dyn();
+                .collect();
         }
         Tensor::from_bytes(self.dtype, shape, bytes).map_err(|error| error.with_kind(ErrorKind::Format))
     }

@@ -98,7 +98,7 @@ pub(super) fn read(stored: &proto::Tensor, folder: Option<&Folder<'_>>) -> Resul
         (_, DType::F64) => bytes(bytemuck::cast_slice(&stored.doubles)),
         (_, DType::I64) => bytes(bytemuck::cast_slice(&stored.longs)),
         (_, DType::F16 | DType::BF16) => {
-            bytes(&stored.ints.iter().flat_map(|&bits| (bits as u16).to_le_bytes()).collect_dyn::<Vec<_>>())
+            bytes(&stored.ints.iter().flat_map(|&bits| (bits as u16).to_le_bytes()).collect::<Vec<_>>())
         }
         (_, DType::U32 | DType::U64) => listed(stored.unsigned.len(), &mut stored.unsigned.iter().map(|&x| x.into())),
         _ => listed(stored.ints.len(), &mut stored.ints.iter().map(|&x| x.into())),
