@@ -28,14 +28,14 @@ pub(super) fn check_ports(scan: &ScanArgs) -> Result<(), Violation> {
     let is_indexed = |buffer: BufferId| body.buffer(buffer).is_indexed;
 
     for (index, (param, buffer)) in scan.params.iter().zip(body.param_buffers()).enumerate() {
-        let must_be_indexed = match (param.role, param.port) {
-            (Role::Step, Port::Shared) => Some(true),
-            (Role::Invariant, Port::Shared) | (Role::Step | Role::Static | Role::Carry, Port::Copied { .. }) => {
-                Some(false)
-            }
-            (Role::Static | Role::Carry, Port::Shared) | (Role::Invariant, Port::Copied { .. }) => None,
+        let is_shared = matches!(param.port, Port::Shared);
+        let suits_role = match param.role {
+            Role::Step => true,
+            Role::Invariant => is_shared,
+            Role::Static | Role::Carry => !is_shared,
         };
-        if must_be_indexed.is_none_or(|expected| buffer.is_some_and(|buffer| is_indexed(buffer) != expected)) {
+        let must_be_indexed = param.role == Role::Step && is_shared;
+        if !suits_role || buffer.is_some_and(|buffer| is_indexed(buffer) != must_be_indexed) {
             return Err(format!("parameter {index} has the wrong port for its role"));
         }
     }
@@ -66,7 +66,7 @@ pub(super) fn check_sums(plan: &Plan) -> Result<(), Violation> {
     for call in &plan.calls {
         let adds = matches!(call.kernel, Kernel::Accumulate { .. });
         if let Some(output) = call.outputs.iter().find(|output| is_sum[output.buffer.0] != adds) {
-            let fault = if adds { "is added to, but is no sum" } else { "is a sum, but is overwritten" };
+            let fault = if adds { "is added to, but is not a sum" } else { "is a sum, but is overwritten" };
             return Err(format!("buffer {} {fault}", output.buffer.0));
         }
     }

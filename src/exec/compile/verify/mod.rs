@@ -187,11 +187,11 @@ impl<'a> Verifier<'a> {
     fn check_scan_numbers(&self) -> Result<(), Violation> {
         let mut is_taken = vec![false; self.plan.scan_count];
         for (index, call) in self.plan.calls.iter().enumerate() {
-            if let Kernel::Scan(scan) = &call.kernel
-                && is_taken.get_mut(scan.index).is_none_or(|is_taken| std::mem::replace(is_taken, true))
-            {
+            let Kernel::Scan(scan) = &call.kernel else { continue };
+            if scan.index >= is_taken.len() || is_taken[scan.index] {
                 return Err(format!("{} has no scan number of its own", self.name(index)));
             }
+            is_taken[scan.index] = true;
         }
         Ok(())
     }
