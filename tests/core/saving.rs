@@ -302,7 +302,11 @@ fn an_error_names_the_field_that_is_wrong_or_missing() {
         (r#""seed":7"#, r#""seed":"7""#, r#"`seed`: expected a non-negative integer, not "7""#),
         (r#""value":-3,"#, "", "`block.nodes[3]`: `value` is missing"),
         (r#""value":"-inf""#, r#""value":"low""#, "`block.nodes[0]`: `value`: expected a float as text"),
-        (r#""operands":[3]"#, r#""operands":[-3]"#, "`block.nodes[1]`: `operands[0]`: expected a non-negative integer"),
+        (
+            r#""operands":[3]"#,
+            r#""operands":[-3]"#,
+            "`block.nodes[1]`: `operands[0]`: expected a non-negative integer, not -3",
+        ),
         (r#"[3,"n"]"#, "[3,true]", "`block.nodes[5]`: `size.min[1]`: invalid type: boolean `true`, expected a size"),
         (r#""kind":"state""#, r#""kind":"cache""#, "`declarations[2].kind`: unknown variant `cache`"),
         (r#""kind":"state""#, r#""kind":{"state":5}"#, "`declarations[2].kind.state`: expected null, not 5"),
