@@ -67,6 +67,7 @@ macro_rules! plain {
     )+};
 }
 
+// All the usual integers are here, so that a new op with such a field needs no change to this file.
 plain! {
     bool as bool: |flag| *flag, |flag| *flag;
     usize as usize: |count| *count, |count| *count;

@@ -69,7 +69,7 @@ pub(super) enum Kind {
     State,
 }
 
-/// The run counter is not among these. A program has at most one, so it is always known by its name.
+/// A role that a file can state. The run counter has none, because it is always the state named `@random`.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum StateRole {
