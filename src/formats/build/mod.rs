@@ -3,6 +3,7 @@
 //! After a failure in the guard, new values claim to be scalars. So these functions check the ranks of their
 //! arguments first, and never index the shape of a value that they have built.
 
+pub(super) mod arithmetic;
 pub(super) mod attention;
 pub(super) mod einsum;
 pub(super) mod index;
@@ -16,6 +17,7 @@ pub(super) mod resample;
 mod unsupported;
 pub(super) mod window;
 
+pub(super) use self::arithmetic::{as_floats, clamp, power, shift, sign, wide};
 pub(super) use self::known::Known;
 pub(super) use self::unsupported::UnsupportedFeatures;
 use crate::erased::IteratorExt;
@@ -101,49 +103,6 @@ pub(super) fn item(x: Var<'_>) -> Var<'_> {
 pub(super) fn fit<'g>(x: Var<'g>, to: &[Dim]) -> Var<'g> {
     let spare = x.ty().rank().saturating_sub(to.len());
     layout::squeeze(x, (0..spare).collect_dyn()).stretch(to, x, "assign")
-}
-
-/// In the dtype that its arithmetic is done in.
-pub(super) fn wide(x: Var<'_>) -> Var<'_> {
-    x.cast(x.dtype().widened())
-}
-
-/// Applies a function of floats to numbers of any dtype.
-pub(super) fn as_floats<'g>(x: Var<'g>, apply: impl FnOnce(Var<'g>) -> Var<'g>) -> Var<'g> {
-    apply(if x.dtype().is_float() { wide(x) } else { x.cast(DType::F64) }).cast(x.dtype())
-}
-
-/// `base` to a power, in the dtype of `base`.
-pub(super) fn power<'g>(base: Var<'g>, exponent: Var<'g>) -> Var<'g> {
-    let rounded = as_floats(base, |base| base.pow(exponent.cast(base.dtype())));
-    if !(base.dtype().is_integer() && exponent.dtype().is_integer()) {
-        return rounded;
-    }
-    // Floats lack the last digits. From an exponent of 64 on, only 0, 1 and -1 do not overflow.
-    let exponent = exponent.cast(DType::I64);
-    let (exact, _) = (0..6).fold((base.fill_like(1.0), base), |(product, square), bit| {
-        let is_set = (exponent & exponent.fill_like(f64::from(1 << bit))).not_equal(0.0);
-        (is_set.select(product * square, product), square * square)
-    });
-    (exponent.greater_equal(0.0) & exponent.less(64.0)).select(exact, rounded)
-}
-
-/// 1, -1 or 0. NaN stays NaN.
-pub(super) fn sign(x: Var<'_>) -> Var<'_> {
-    as_floats(x.stop_gradient(), |x| x.greater(0.0).select(1.0, x.less(0.0).select(-1.0, x)))
-}
-
-/// Limits each element, first from below. A bound passes the whole gradient to `x`.
-pub(super) fn clamp<'g>(x: Var<'g>, low: Option<Var<'g>>, high: Option<Var<'g>>) -> Var<'g> {
-    let raised = low.map_or(x, |low| x.less(low).select(low, x));
-    high.map_or(raised, |high| raised.greater(high).select(high, raised))
-}
-
-/// `x` times 2 to the power of `bits`, or divided by that, for integers.
-pub(super) fn shift<'g>(x: Var<'g>, bits: Var<'g>, is_left: bool) -> Var<'g> {
-    let factor = bits.cast(DType::F64).fill_like(2.0).pow(bits.cast(DType::F64)).cast(DType::U64).cast(x.dtype());
-    let shifted = if is_left { x * factor } else { (x - x.modulo(factor)) / factor };
-    bits.less(8.0 * x.dtype().size() as f64).select(shifted, 0.0)
 }
 
 /// From `start` up to `limit` in steps, as scalars of one dtype.

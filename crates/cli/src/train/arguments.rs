@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::value_parser;
 use rillgraph_recipe::OPTIMIZERS;
 
+use super::weights::Selection;
 use crate::model::Import;
 
 #[derive(clap::Args)]
@@ -51,9 +52,8 @@ pub(crate) struct Arguments {
     /// The greatest global norm of the gradients
     #[arg(long, value_name = "NORM")]
     pub(super) clip: Option<f64>,
-    /// Leave alone the parameters of this name or scope, in which * is any text
-    #[arg(long, value_name = "PATTERN")]
-    pub(super) freeze: Vec<String>,
+    #[command(flatten)]
+    pub(super) weights: Selection,
     /// How often to go through the data, resumed epochs included
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..))]
     pub(super) epochs: u64,

@@ -6,6 +6,7 @@ mod ranks;
 mod setup;
 mod totals;
 mod trainer;
+mod weights;
 
 use std::fs::File;
 use std::io::Write;

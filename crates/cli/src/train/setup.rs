@@ -22,7 +22,7 @@ impl Setup {
     pub(super) fn new(arguments: &Arguments, model: &Program) -> Result<Self> {
         let Arguments { loss, prediction, class_axis, target, .. } = arguments;
         let mut training = model.clone();
-        arguments.freeze.iter().try_for_each(|pattern| training.set_trainable(pattern, false))?;
+        arguments.weights.apply(&mut training)?;
         let loss = Loss { name: loss, output: prediction.as_deref(), class_axis: *class_axis, target };
         let objective = loss.attach(&mut training)?;
         let mut feeder = Feeder::new(objective.inputs.iter().map(|(name, ty)| (name.as_str(), ty)))?;
