@@ -39,6 +39,13 @@ pub(in crate::formats) fn clamp<'g>(x: Var<'g>, low: Option<Var<'g>>, high: Opti
     high.map_or(raised, |high| raised.greater(high).select(high, raised))
 }
 
+/// The quotient of integers, rounded down. No intermediate value overflows.
+pub(in crate::formats) fn floor_divide<'g>(a: Var<'g>, b: Var<'g>) -> Var<'g> {
+    // The two remainders differ exactly where rounding toward zero has rounded up.
+    let truncated = a / b;
+    a.modulo(b).equal(a % b).select(truncated, truncated - 1.0)
+}
+
 /// `x` times 2 to the power of `bits`, or divided by that, for integers.
 pub(in crate::formats) fn shift<'g>(x: Var<'g>, bits: Var<'g>, is_left: bool) -> Var<'g> {
     let factor = bits.cast(DType::F64).fill_like(2.0).pow(bits.cast(DType::F64)).cast(DType::U64).cast(x.dtype());

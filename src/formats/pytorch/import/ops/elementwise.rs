@@ -173,7 +173,7 @@ fn divide<'g>(n: &Node<'_, '_, 'g>, rounding: &str) -> Result<Var<'g>> {
         ("", _) | ("trunc", false) => a / b,
         ("trunc", true) => truncated(a / b),
         ("floor", false) if are_sizes(n) => a / b,
-        ("floor", false) => (a - a.modulo(b)) / b,
+        ("floor", false) => build::arithmetic::floor_divide(a, b),
         ("floor", true) => b.equal(0.0).select(a / b, ((a - a.modulo(b)) / b).round()).stop_gradient(),
         _ => return Err(error!(Unsupported, "the rounding mode {rounding:?} is not supported")),
     })
