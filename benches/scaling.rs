@@ -1,18 +1,19 @@
 //! How time and memory grow with the batch, the lengths, the run and the program.
 //!
-//! `cargo bench --bench scaling [-- sizes|steps|nodes]` prints Markdown tables, for one thread.
+//! `cargo bench --bench scaling [-- sizes|steps|nodes|saving]` prints Markdown tables, for one thread.
 
 use std::time::Instant;
 
+use rillgraph::formats::{Model, onnx, pytorch};
 use rillgraph::nn::{Fc, Recurrent, fc, mean_squared_error};
 use rillgraph::optim::{Adam, Optimizer};
-use rillgraph::{Executor, Guard, NO_FETCHES, Program, Result, Scope, Tensor, Var};
+use rillgraph::{Executor, Guard, NO_FEEDS, NO_FETCHES, Program, Result, Scope, Tensor, Var};
 
 const WIDTH: usize = 128;
 
 fn main() -> Result<()> {
     let chosen = std::env::args().skip(1).find(|arg| !arg.starts_with('-'));
-    let tables = [("sizes", sizes as fn() -> Result<()>), ("steps", steps), ("nodes", nodes)];
+    let tables = [("sizes", sizes as fn() -> Result<()>), ("steps", steps), ("nodes", nodes), ("saving", saving)];
     tables
         .iter()
         .filter(|(name, _)| chosen.as_ref().is_none_or(|chosen| chosen == name))
@@ -140,6 +141,31 @@ fn nodes() -> Result<()> {
             Ok(format!("{nodes}: {best:.0} ({:.0})", 1e3 * best / nodes as f64))
         };
         println!("| {name} | {} |", [1, 3, 10].into_iter().map(cell).collect::<Result<Vec<_>>>()?.join(" | "));
+    }
+    println!();
+    Ok(())
+}
+
+/// Each layer has two weights and a constant of its own, for all of which the writers must find names.
+fn saving() -> Result<()> {
+    let folder = tempfile::tempdir().expect("there is a temporary folder");
+    let path = |name| folder.path().join(name);
+    println!("Saving: µs per layer\n\n| layers | .rill | .onnx | .py |\n| --: | --: | --: | --: |");
+    for layers in [1000, 4000, 16_000] {
+        let constants = (0..layers).map(|layer| Tensor::new([2], [layer as f32, 0.5])).collect::<Result<Vec<_>>>()?;
+        let mut program = Program::new();
+        program.guard(|g| {
+            constants.iter().fold(g.input("x", "f32[n, 2]"), |x, it| fc(x, 2) + g.constant(it)).named("y");
+        })?;
+        let mut executor = Executor::new().with_threads(1);
+        executor.run(&program.startup(), NO_FEEDS, NO_FETCHES)?;
+        let model = Model::new(&program, executor.scope());
+        let times = [
+            millis(|| model.save(path("model.rill")))?,
+            millis(|| onnx::save(path("model.onnx"), &model))?,
+            millis(|| pytorch::save_source(path("model.py"), &model))?,
+        ];
+        println!("| {layers} | {} |", times.map(|ms| format!("{:.0}", 1e3 * ms / f64::from(layers))).join(" | "));
     }
     println!();
     Ok(())

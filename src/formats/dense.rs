@@ -96,6 +96,11 @@ impl Dense {
             .rev()
             .for_each(|(name, &value)| exported.names[value] = Some(name.clone()));
 
+        let mut aliases = block.table(Vec::new());
+        let output_names: IndexSet<&str> = names.iter().copied().collect_dyn();
+        for (label, &value) in interface.labels.iter().filter(|(label, _)| !output_names.contains(label.as_str())) {
+            aliases[value].push(label);
+        }
         let mut updates = updates.into_iter();
         let (own, lengths) = dense.params.split_at(declarations.len());
         for ((name, declared), &value) in declarations.iter().zip(own) {
@@ -108,12 +113,9 @@ impl Dense {
             } else if declared.kind.role() != Some(StateRole::RunCounter) {
                 let tensor = executor.scope().get(name)?.clone();
                 require_state(name, &block.types[declared.value], &tensor, false)?;
-                let aliases =
-                    interface.labels.iter().filter(|&(_, &named)| named == declared.value).map(|(label, _)| label);
-                let aliases = aliases.filter(|alias| !names.contains(&alias.as_str()));
                 let is_trained = matches!(declared.kind, Kind::Parameter(_)).then(|| !interface.frozen.contains(name));
                 exported.weights.push(Weight {
-                    names: [name].into_iter().chain(aliases).cloned().collect_dyn(),
+                    names: [name].into_iter().chain(aliases[declared.value].iter().copied()).cloned().collect_dyn(),
                     value,
                     tensor,
                     is_trained,

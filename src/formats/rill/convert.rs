@@ -2,9 +2,11 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use num_complex::Complex64;
+use rustc_hash::FxHashMap;
 
 use super::schema::{self, Expression, Float};
 use crate::erased::IteratorExt;
@@ -27,11 +29,36 @@ pub(super) trait Saved: Sized {
 /// Collects the tensors that a program refers to while it is saved.
 pub(super) struct Writer<'a> {
     /// Its names must not be given to constants.
-    pub(super) interface: &'a Interface,
+    interface: &'a Interface,
     /// The tensors of the file.
-    pub(super) tensors: &'a mut Scope,
+    tensors: &'a mut Scope,
+    /// For each distinct tensor among those, the first of its names in alphabetical order.
+    names: FxHashMap<ByContents, String>,
     /// The names of those that were added for the program.
     pub(super) embedded: Vec<String>,
+}
+
+impl<'a> Writer<'a> {
+    pub(super) fn new(interface: &'a Interface, tensors: &'a mut Scope) -> Self {
+        let mut names = FxHashMap::<_, String>::default();
+        for (name, tensor) in tensors.iter() {
+            let first = names.entry(ByContents(tensor.clone())).or_insert_with(|| name.to_owned());
+            if name < first.as_str() {
+                name.clone_into(first);
+            }
+        }
+        Self { interface, tensors, names, embedded: Vec::new() }
+    }
+}
+
+/// A tensor as the key of a hash map.
+#[derive(PartialEq, Eq)]
+struct ByContents(Tensor);
+
+impl Hash for ByContents {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.0.shape(), crc32fast::hash(self.0.as_bytes())).hash(state);
+    }
 }
 
 pub(super) struct Reader<'a> {
@@ -163,16 +190,16 @@ impl Saved for Tensor {
     type Schema = schema::TensorName;
 
     fn save(&self, cx: &mut Writer<'_>) -> String {
-        if let Some(name) = cx.tensors.iter().filter(|(_, known)| *known == self).map(|(name, _)| name).min() {
-            return name.to_owned();
-        }
-        let name = (cx.embedded.len()..)
-            .map(|number| format!("@constant.{number}"))
-            .find(|name| !cx.interface.contains(name) && cx.tensors.find(name).is_none())
-            .expect("only finitely many names are taken");
-        cx.tensors.set(&name, self.clone());
-        cx.embedded.push(name.clone());
-        name
+        let embed = || {
+            let name = (cx.embedded.len()..)
+                .map(|number| format!("@constant.{number}"))
+                .find(|name| !cx.interface.contains(name) && cx.tensors.find(name).is_none())
+                .expect("only finitely many names are taken");
+            cx.tensors.set(&name, self.clone());
+            cx.embedded.push(name.clone());
+            name
+        };
+        cx.names.entry(ByContents(self.clone())).or_insert_with(embed).clone()
     }
 
     fn load(name: &String, cx: &Reader<'_>) -> Result<Self> {

@@ -33,14 +33,14 @@ pub(super) fn read(text: &str, tensors: &mut Scope, origin: Origin) -> Result<Gr
     let saved: schema::Program = typed(&json).map_err(SchemaError::into_error)?;
     drop(json);
     let graph = load_program(&saved, &Reader { tensors, origin })?;
-    for name in &saved.embedded {
-        tensors.remove(name);
-    }
+    let embedded = set_of::<String>(&saved.embedded);
+    let state = tensors.iter().filter(|(name, _)| !embedded.contains(*name));
+    *tensors = state.map(|(name, tensor)| (name, tensor.clone())).collect_dyn();
     Ok(graph)
 }
 
 fn save_program(Graph { block, interface }: &Graph, tensors: &mut Scope) -> schema::Program {
-    let mut cx = Writer { interface, tensors, embedded: Vec::new() };
+    let mut cx = Writer::new(interface, tensors);
     let numbers = numbers(block);
     // Constants are numbered as they are met, so the order matters: the initializers come before the block.
     let mut declarations = Vec::new();

@@ -6,6 +6,8 @@
 mod levels;
 mod scan;
 
+use std::cell::Cell;
+
 use self::levels::{Level, Sizes};
 use super::Evaluator;
 use super::simplify::simplified;
@@ -41,7 +43,7 @@ pub(crate) fn densify(
         let levels =
             fed.iter().zip(lengths).map(|(level, &lengths)| (level.clone(), Level::new(lengths, Some(plain(level)))));
         let mut sizes = Sizes { levels: levels.collect_dyn(), ..Sizes::default() };
-        let results = Densifier { g, keeps, evaluator }.block(block, params, &mut sizes);
+        let results = Densifier { g, keeps, evaluator, draws: Cell::new(0) }.block(block, params, &mut sizes);
         results
             .into_iter()
             .chain(fetched.iter().filter_map(|level| Some(sizes.levels.get(level)?.lengths)))
@@ -53,6 +55,8 @@ struct Densifier<'a, 'g> {
     g: &'g Guard,
     keeps: fn(&Node) -> bool,
     evaluator: Evaluator<'a>,
+    /// How many random draws there have been so far.
+    draws: Cell<u64>,
 }
 
 impl<'g> Densifier<'_, 'g> {
@@ -93,8 +97,8 @@ impl<'g> Densifier<'_, 'g> {
             }
             Op::Random(random) => {
                 // Equal nodes are merged, so each draw needs an operand of its own.
-                let own =
-                    g.source(Fill { ty: Type::scalar(DType::U64), value: Scalar::Int(crate::unique::unique().into()) });
+                let number = self.draws.replace(self.draws.get() + 1);
+                let own = g.source(Fill { ty: Type::scalar(DType::U64), value: Scalar::Int(number.into()) });
                 own.apply(Random { each: result_type(), ..random.clone() })
             }
             Op::Sizing(sizing) if sizing.measure == Measure::Sequences => {

@@ -7,6 +7,7 @@ mod ops;
 use std::path::Path;
 
 use prost::Message;
+use rustc_hash::FxHashSet;
 
 use self::graph::{Builder, Names, Scope, value_info};
 use super::{proto, tensor};
@@ -60,8 +61,9 @@ pub fn to_bytes(model: &Model) -> Result<Vec<u8>> {
         );
     }
     let mut outputs: Vec<proto::ValueInfo> = Vec::new();
+    let mut output_names = FxHashSet::default();
     for ((name, value), result) in dense.outputs.iter().zip(results) {
-        if outputs.iter().all(|known| known.name != *name) {
+        if output_names.insert(name) {
             builder.rename(&result, name);
             outputs.push(value_info(name, &block.types[*value]));
         }

@@ -4,6 +4,7 @@
 //! value gets a statement if it has a name, is used again, or would make a line long.
 
 use indexmap::IndexMap;
+use rustc_hash::FxHashSet;
 
 use super::python::{self, Expr, Names, args, joined, tuple};
 use super::weights::Weights;
@@ -90,7 +91,7 @@ pub(super) struct Body<'w, 'a> {
     pub(super) producers: PerValue<Option<&'a Node>>,
     labels: &'a PerValue<Option<String>>,
     /// The weights that get no gradient.
-    pub(super) statistics: &'a [Value],
+    pub(super) statistics: &'a FxHashSet<Value>,
     /// How many operands and results of the block each value is.
     readers: PerValue<usize>,
     /// How often the source mentions it.
@@ -105,7 +106,7 @@ impl<'w, 'a> Body<'w, 'a> {
         writer: &'w mut Writer,
         block: &'a Block,
         labels: &'a PerValue<Option<String>>,
-        statistics: &'a [Value],
+        statistics: &'a FxHashSet<Value>,
     ) -> Self {
         let mut readers = block.table(0);
         for &value in block.nodes.iter().flat_map(|node| &node.operands).chain(&block.results) {
@@ -235,7 +236,8 @@ impl<'w, 'a> Body<'w, 'a> {
         self.lines.extend(rounds.iter().map(|rounds| format!("{rounds} = 0")).as_dyn());
         self.lines.push(format!("{} {}:", if rounds.is_some() { "while" } else { "if" }, params[0]));
 
-        let (mut lines, results) = Body::new(self.writer, body, &body.table(None), &[]).write(params)?;
+        let (mut lines, results) =
+            Body::new(self.writer, body, &body.table(None), &FxHashSet::default()).write(params)?;
         lines.extend(
             stacked.iter().map(|&index| variables[index].method("append", args![results[index]]).to_string()).as_dyn(),
         );

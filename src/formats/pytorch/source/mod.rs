@@ -9,6 +9,8 @@ mod window;
 
 use std::path::Path;
 
+use rustc_hash::FxHashSet;
+
 use self::body::{Body, Writer};
 use self::python::{Expr, quoted, tuple};
 use self::weights::Weights;
@@ -79,7 +81,7 @@ fn forward(dense: &Dense, writer: &mut Writer) -> Result<String> {
     for weight in dense.weights.iter() {
         params[weight.value] = Some(writer.weights.reference(&weight.names[0]));
     }
-    let statistics: Vec<Value> =
+    let statistics: FxHashSet<Value> =
         dense.weights.iter().filter(|it| it.is_trained != Some(true)).map(|it| it.value).collect_dyn();
 
     let params = block.params.iter().map(|&param| params[param].clone().unwrap_or_else(|| Expr::atom("None")));

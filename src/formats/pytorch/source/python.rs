@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Write};
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::erased::IteratorExt;
 use crate::tensor::{DType, Scalar};
@@ -174,6 +174,8 @@ pub(super) fn is_identifier(name: &str) -> bool {
 #[derive(Default)]
 pub(super) struct Names {
     taken: FxHashSet<String>,
+    /// For each stem, the last number that was put after it.
+    suffixes: FxHashMap<String, usize>,
     temporaries: usize,
 }
 
@@ -187,11 +189,12 @@ impl Names {
         let is_free = |name: &String| {
             is_identifier(name) && !self.taken.contains(name) && !IN_USE.split(' ').any(|used| used == name)
         };
-        let name = [stem.clone()]
-            .into_iter()
-            .chain((1..).map(|number| format!("{stem}_{number}")))
-            .find(is_free)
-            .unwrap_or(stem);
+        let mut name = stem.clone();
+        while !is_free(&name) {
+            let suffix = self.suffixes.entry(stem.clone()).or_default();
+            *suffix += 1;
+            name = format!("{stem}_{suffix}");
+        }
         self.taken.insert(name.clone());
         name
     }

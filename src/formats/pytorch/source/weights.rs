@@ -37,12 +37,17 @@ def rename(names: dict[str, str]):
     return hook
 "#;
 
+#[derive(Default)]
 pub(super) struct Weights {
     /// The path of each name from the module. Where a name cannot be one, it is a single other piece.
     paths: IndexMap<String, Vec<String>>,
     /// What `__init__` says after it has made the scopes.
     assignments: Vec<String>,
     tensors: IndexMap<String, Tensor>,
+    /// The first piece of each path.
+    members: IndexSet<String>,
+    /// For each stem of a made-up piece, the next number to try.
+    next_numbers: IndexMap<&'static str, usize>,
 }
 
 fn member(owner: Expr, piece: &String) -> Expr {
@@ -68,12 +73,13 @@ impl Weights {
                 || ATTRIBUTES.split_whitespace().any(|it| it == piece);
             !piece.is_empty() && !is_taken
         };
-        let mut own = Self { paths: IndexMap::new(), assignments: Vec::new(), tensors: IndexMap::new() };
+        let mut own = Self::default();
         let (plain, odd): (Vec<&String>, Vec<_>) =
             names.iter().partition(|name| name.split('.').all(is_usable) && !scopes.contains(name.as_str()));
         own.paths.extend(
             plain.into_iter().map(|name| (name.clone(), name.split('.').map(Into::into).collect_dyn())).as_dyn(),
         );
+        own.members = own.paths.values().map(|path| path[0].clone()).collect_dyn();
         for name in odd {
             let piece = own.free_piece("renamed");
             own.paths.insert(name.clone(), vec![piece]);
@@ -99,10 +105,16 @@ impl Weights {
         own
     }
 
-    fn free_piece(&self, stem: &str) -> String {
-        let is_free =
-            |piece: &String| !self.paths.contains_key(piece) && self.paths.values().all(|path| path[0] != *piece);
-        (0..).map(|number| format!("{stem}_{number}")).find(is_free).unwrap_or_default()
+    /// Makes up a name for a member of the module.
+    fn free_piece(&mut self, stem: &'static str) -> String {
+        let number = self.next_numbers.entry(stem).or_default();
+        loop {
+            let piece = format!("{stem}_{number}");
+            *number += 1;
+            if !self.paths.contains_key(&piece) && !self.members.contains(&piece) {
+                return piece;
+            }
+        }
     }
 
     pub(super) fn reference(&self, name: &str) -> Expr {
@@ -152,7 +164,8 @@ impl Weights {
             (!self.tensors.is_empty())
                 .then(|| r#"weights = load_file(Path(__file__).with_suffix(".safetensors"))"#.to_owned()),
         );
-        lines.extend(scopes.iter().map(|scope| format!("{} = {}()", reference(scope), self.base_class())).as_dyn());
+        let class = self.base_class();
+        lines.extend(scopes.iter().map(|scope| format!("{} = {class}()", reference(scope))).as_dyn());
         lines.extend_from_slice(&self.assignments);
         if self.renamed().next().is_some() {
             lines.extend([
