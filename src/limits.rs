@@ -20,6 +20,9 @@ pub(crate) const NODES: usize = 2_000_000;
 /// The bytes of a record of text.
 #[cfg(feature = "formats")]
 pub(crate) const TEXT_RECORD: usize = 1 << 26;
+/// The columns of a record of text. Each takes far more memory than the two bytes that it may have in the file.
+#[cfg(feature = "formats")]
+pub(crate) const COLUMNS: usize = 1 << 22;
 
 /// Refuses to unpack `len` bytes from a compressed file of `stored` bytes if that ratio suggests a decompression bomb.
 #[cfg(feature = "formats")]

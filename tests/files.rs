@@ -279,6 +279,112 @@ fn json_lines() {
 }
 
 #[test]
+fn columns_without_names_go_by_number() {
+    let feeder = Feeder::new([("x", "u8[n, 2]"), ("label", "u8[n]")]).unwrap();
+    let given = |input: &str, columns: &[&str]| feeder.clone().columns(input, columns.to_vec()).unwrap();
+    let batch = |x: [u8; 2]| Ok(feeder.batch([(x, 9)]).unwrap().as_ref().to_vec());
+    for (name, text) in [("a.csv", "9,4,5"), ("a.jsonl", "[9, 4, 5]")] {
+        assert_eq!(read(name, text, &given("label", &["1"])), batch([4, 5]));
+        assert_eq!(read(name, text, &given("x", &["3", "2"])), batch([5, 4]));
+        assert!(read(name, text, &given("x", &["a", "b"])).unwrap_err().contains("the columns have no names"));
+        assert!(read(name, text, &given("label", &["0"])).unwrap_err().contains("numbered from 1 to 3"));
+    }
+    let both = given("x", &["3", "2"]).columns("label", ["4"]).unwrap();
+    assert_eq!(read("a.csv", "first,5,6,9", &both), batch([6, 5]));
+    assert!(read("a.csv", "id,2,3,4\nfirst,5,6,9", &both).unwrap_err().contains("may be a record"));
+
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("a.recordio");
+    RecordIo::new()
+        .write(&path, [Ok([Tensor::new([1], [9u8]).unwrap(), Tensor::new([1, 2], [4u8, 5]).unwrap()])])
+        .unwrap();
+    assert_eq!(Ok(whole(&path, &given("label", &["1"])).unwrap()), batch([4, 5]));
+    assert!(whole(&path, &given("label", &["class"])).unwrap_err().to_string().contains("no names"));
+    let point = Feeder::new([("point", "f32[n, 2]")]).unwrap().columns("point", ["2", "1"]).unwrap();
+    assert!(whole(&fixture("tables/points.npy"), &point).unwrap_err().to_string().contains("has one array"));
+}
+
+/// Comparing each name with all others would take hours.
+#[test]
+fn a_header_may_be_very_wide() {
+    const WIDTH: usize = 30_000;
+
+    let names = Vec::from_iter((0..WIDTH).map(|index| format!("Gene {index}")));
+    let text = format!("{}\n{}", names.join(","), Vec::from_iter((0..WIDTH).map(|it| it.to_string())).join(","));
+    let feeder = Feeder::new([("x", format!("i64[n, {WIDTH}]"))]).unwrap();
+    let reversed = feeder.clone().columns("x", (0..WIDTH).rev().map(|index| format!("gene_{index}"))).unwrap();
+    let numbers = |feeder| read("a.csv", &text, feeder).unwrap()[0].as_slice::<i64>().unwrap().to_vec();
+    assert!(numbers(&feeder).into_iter().eq(0..WIDTH as i64));
+    assert!(numbers(&reversed).into_iter().eq((0..WIDTH as i64).rev()));
+}
+
+#[test]
+fn the_commas_of_a_list_are_no_decimal_marks() {
+    let feeder = Feeder::new([("x", "f32[n, 3]"), ("y", "f32[n]")]).unwrap();
+    for list in ["[4, 2, 7]", "[4,2, 7]", "[4, 2,7 ]", "4, 2, 7"] {
+        let complaint = read("a.csv", format!("x,y\n\"{list}\",\"1,500\""), &feeder).unwrap_err();
+        assert!(complaint.contains("thousands separator"), "{list}: {complaint}");
+    }
+    let expected = feeder.batch([([1.5, 2.5, 7.0], 0.5)]).unwrap().as_ref().to_vec();
+    assert_eq!(read("a.csv", "x,y\n\"1.500, 2.5, 7\",0.5", &feeder), Ok(expected));
+}
+
+#[test]
+fn quotes_in_tsv_hide_no_rows() {
+    let feeder = Feeder::new([("x", "u8[n]")]).unwrap();
+    for text in ["text\tx\n\"it was\t1\nfine\t2\nsaid he\"\t4\n", "x|text\n1|\"it was\n2|a 5\" nail\n"] {
+        assert!(
+            read("a.tsv", text, &feeder).unwrap_err().starts_with("a.tsv: line 2: a quote may be part of the text")
+        );
+    }
+    let quoted = "text\tx\n\"two\nlines\"\t1\n\"a\ttab\"\t2\na 5\" nail\t3\n";
+    assert_eq!(read("a.tsv", quoted, &feeder), Ok(vec![Tensor::new([3], [1u8, 2, 3]).unwrap()]));
+}
+
+/// What an `i64` input reads from a Parquet file of one field, whose only leaf has one value.
+#[cfg(feature = "parquet")]
+fn parquet_number<T: parquet::data_type::DataType>(field: &str, value: T::T) -> Result<i64, String> {
+    let schema = parquet::schema::parser::parse_message_type(&format!("message table {{ {field} }}")).unwrap();
+    let mut file =
+        parquet::file::writer::SerializedFileWriter::new(Vec::new(), schema.into(), Default::default()).unwrap();
+    let mut group = file.next_row_group().unwrap();
+    let mut column = group.next_column().unwrap().unwrap();
+    column.typed::<T>().write_batch(&[value], Some(&[1]), Some(&[0])).unwrap();
+    column.close().unwrap();
+    group.close().unwrap();
+    Ok(read("a.parquet", file.into_inner().unwrap(), &Feeder::new([("x", "i64[n]")]).unwrap())?[0].item().unwrap())
+}
+
+#[cfg(feature = "parquet")]
+#[test]
+fn parquet_types_are_numbers_or_refused() {
+    use parquet::data_type::{ByteArrayType, FixedLenByteArrayType, Int32Type, Int64Type, Int96, Int96Type};
+
+    let long =
+        |annotation: &str, value| parquet_number::<Int64Type>(&format!("optional int64 x ({annotation});"), value);
+    let odd = (1 << 53) + 1;
+    assert_eq!([long("DECIMAL(18,0)", odd), long("DECIMAL(18,2)", -100 * odd)], [Ok(odd), Ok(-odd)]);
+    let bytes = |field: &str| parquet_number::<FixedLenByteArrayType>(field, vec![1u8; 12].into());
+    let in_list = "required group x (LIST) { repeated group list { required int64 element (TIME(NANOS,true)); } }";
+    for (outcome, complaint) in [
+        (long("DECIMAL(18,2)", 150), "1.5 is not a value of i64"),
+        (long("TIMESTAMP_MICROS", i64::MAX), "column `x` has timestamps"),
+        (long("TIMESTAMP(MILLIS,true)", i64::MIN), "column `x` has timestamps"),
+        (long("TIMESTAMP(NANOS,false)", 1), "column `x` has timestamps"),
+        (long("TIME(NANOS,false)", 1), "column `x` has times"),
+        (parquet_number::<Int64Type>(in_list, 1), "column `x` has times"),
+        (parquet_number::<Int32Type>("optional int32 x (DATE);", i32::MAX), "column `x` has dates"),
+        (parquet_number::<Int96Type>("optional int96 x;", Int96::new()), "column `x` has timestamps"),
+        (bytes("optional fixed_len_byte_array(12) x (INTERVAL);"), "column `x` has intervals"),
+        (bytes("optional fixed_len_byte_array(12) x;"), "binary data is no number"),
+        (parquet_number::<ByteArrayType>("optional binary x (STRING);", "cat".into()), "\"cat\" is no number"),
+        (parquet_number::<Int32Type>("required group x { optional int32 y; }", 1), "a struct or a map is no number"),
+    ] {
+        assert!(outcome.as_ref().is_err_and(|error| error.contains(complaint)), "{complaint}: {outcome:?}");
+    }
+}
+
+#[test]
 fn a_file_that_cannot_be_opened_is_refused_at_once() {
     assert_eq!(open_files(["no such file.csv"], &table_feeder()).unwrap_err().kind(), ErrorKind::Io);
     assert!(read("a.xlsx", b"PK\x03\x04", &table_feeder()).unwrap_err().contains("spreadsheet"));

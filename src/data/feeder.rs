@@ -1,12 +1,13 @@
 //! Which inputs a record has, and making tensors fit them.
 
+use std::ops::RangeInclusive;
 use std::sync::{Arc, OnceLock};
 
 use super::nested::{Nested, exactly};
 use super::{Batch, Row};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::ir::{Dim, IntoType, Program, Type, print};
-use crate::tensor::{DType, Record, Tensor};
+use crate::tensor::{DType, Record, Scalar, Tensor};
 
 /// Turns rows into tensors, for some inputs whose first axis is the batch.
 ///
@@ -30,11 +31,21 @@ pub(super) struct Slot {
     pub(super) ty: Type,
     /// The columns of a file that it is made of, if they were given.
     pub(super) columns: Vec<String>,
+    /// The column that it is made of if none were given. Usually that has the input's own name.
+    default_column: String,
     /// The columns of the first file that no other input took. All later files must have the same ones.
-    #[cfg_attr(not(feature = "formats"), expect(dead_code, reason = "only files have columns"))]
     pub(super) inferred_columns: Arc<OnceLock<Vec<String>>>,
     /// How many sequence levels it has.
     pub(super) levels: usize,
+    bounds: Option<Bounds>,
+}
+
+/// The numbers that an input may have, if those are fewer than its dtype holds.
+#[derive(Clone, Debug)]
+struct Bounds {
+    range: RangeInclusive<f64>,
+    /// What a number in the range is, for errors.
+    meaning: String,
 }
 
 impl Feeder {
@@ -48,6 +59,8 @@ impl Feeder {
                 name: name.to_owned(),
                 ty: ty.clone(),
                 columns: Vec::new(),
+                default_column: name.to_owned(),
+                bounds: None,
                 inferred_columns: Arc::default(),
                 levels: ty.shape()[0].levels().len(),
             })
@@ -58,12 +71,39 @@ impl Feeder {
     }
 
     /// Makes an input of these columns of a file, side by side, rather than of the one with its own name.
+    ///
+    /// Where columns have no names, as in CSV without a header, they go by their numbers, from `"1"`. Any other name is
+    /// then an error.
     pub fn columns(self, input: &str, columns: impl IntoIterator<Item = impl Into<String>>) -> Result<Self> {
+        let columns = columns.into_iter().map(Into::into).collect();
+        self.changing(input, |slot| slot.columns = columns)
+    }
+
+    /// Gives an input the column of another name than its own. Unlike [`columns`](Self::columns), this is only a
+    /// default: where columns have no names, they still go in order.
+    #[doc(hidden)]
+    pub fn default_column(self, input: &str, column: &str) -> Result<Self> {
+        self.changing(input, |slot| slot.default_column = column.to_owned())
+    }
+
+    /// Makes a number outside `range` an error of the record that has it for this input. The error says that the number
+    /// "is not" `meaning`.
+    #[doc(hidden)]
+    pub fn within(self, input: &str, range: RangeInclusive<f64>, meaning: &str) -> Result<Self> {
+        self.changing(input, |slot| slot.bounds = Some(Bounds { range, meaning: meaning.to_owned() }))
+    }
+
+    fn changing(self, input: &str, change: impl FnOnce(&mut Slot)) -> Result<Self> {
         let mut slots = self.slots.to_vec();
         let slot = slots.iter_mut().find(|slot| slot.name == input);
-        let slot = slot.ok_or_else(|| Error::unknown_name("input", input, self.inputs().map(|(name, _)| name)))?;
-        slot.columns = columns.into_iter().map(Into::into).collect();
+        change(slot.ok_or_else(|| Error::unknown_name("input", input, self.inputs().map(|(name, _)| name)))?);
         Ok(Self { slots: slots.into() })
+    }
+
+    /// Each input with the names of its columns, including any that it has taken from the first file.
+    #[doc(hidden)]
+    pub fn sources(&self) -> impl Iterator<Item = (&str, &[String])> {
+        self.slots.iter().map(|slot| (slot.name.as_str(), slot.sources()))
     }
 
     /// Its inputs, in the order of a row.
@@ -81,14 +121,17 @@ impl Feeder {
 
     /// The record of the row with this number.
     pub(super) fn record(&self, index: usize, row: impl Row) -> Result<Record> {
-        let cells = row.cells()?;
-        let given = cells.len();
-        let wanted = self.slots.len();
-        ensure!(given == wanted, Data, "row {index} has {given} values, but there are {wanted} inputs");
-        let tensor = |(slot, cell): (&Slot, Nested)| {
-            cell.into_tensor(slot).map_err(|error| error.context(format_args!("row {index}, input `{}`", slot.name)))
-        };
-        self.slots.iter().zip(cells).map(tensor).collect()
+        row.record(&|cells| {
+            let given = cells.len();
+            let wanted = self.slots.len();
+            ensure!(given == wanted, Data, "row {index} has {given} values, but there are {wanted} inputs");
+            let tensors = self.slots.iter().zip(cells).map(|(slot, cell)| {
+                let mut nested = Nested::new(slot);
+                let tensor = cell.fill(&mut nested).and_then(|()| nested.into_tensor());
+                tensor.map_err(|error| error.context(format_args!("row {index}, input `{}`", slot.name)))
+            });
+            tensors.collect()
+        })
     }
 
     /// One record of at least one.
@@ -109,11 +152,41 @@ impl Slot {
         &self.ty.shape()[1..]
     }
 
+    /// The names of its columns.
+    pub(super) fn sources(&self) -> &[String] {
+        let columns = Some(&self.columns).filter(|given| !given.is_empty()).or(self.inferred_columns.get());
+        columns.map_or(std::slice::from_ref(&self.default_column), Vec::as_slice)
+    }
+
+    /// Fails if a number is outside the input's bounds, as NaN always is.
+    pub(super) fn admit(&self, number: Scalar) -> Result<()> {
+        match &self.bounds {
+            Some(Bounds { range, meaning }) if !range.contains(&number.real()) => {
+                Err(error!(Data, "{number} is not {meaning}"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails at the first element that is outside the input's bounds.
+    #[cfg(feature = "formats")]
+    fn admit_all(&self, tensor: &Tensor) -> Result<()> {
+        if self.bounds.is_none() {
+            return Ok(());
+        }
+        let is_alone = tensor.scalars().len() == 1;
+        tensor.scalars().enumerate().try_for_each(|(index, number)| {
+            self.admit(number)
+                .map_err(|error| if is_alone { error } else { error.context(format_args!("element {index}")) })
+        })
+    }
+
     /// Like [`fit`](Self::fit), for a tensor of a numbered record, or the failure to read that.
     #[cfg(feature = "formats")]
     pub(super) fn fit_record(&self, number: impl std::fmt::Display, tensor: Result<Tensor>) -> Result<Tensor> {
         tensor
             .and_then(|it| self.fit(it))
+            .and_then(|it| self.admit_all(&it).map(|()| it))
             .map_err(|error| error.context(format_args!("record {number}, input `{}`", self.name)))
     }
 

@@ -2,7 +2,7 @@
 
 use super::feeder::Slot;
 use crate::error::{Result, ensure, error};
-use crate::tensor::{DType, Scalar, Tensor};
+use crate::tensor::{DType, Scalar, Stored, Tensor, with_stored};
 
 /// `number` in `dtype`, unless more than rounding would be lost.
 pub(super) fn exactly(number: Scalar, dtype: DType) -> Result<Scalar> {
@@ -19,19 +19,35 @@ pub(super) fn exactly(number: Scalar, dtype: DType) -> Result<Scalar> {
 }
 
 /// A number, or lists of numbers to any depth. It is built in the order in which it would be written.
-#[derive(Debug, Default)]
-pub struct Nested {
-    numbers: Vec<Scalar>,
+#[derive(Debug)]
+pub struct Nested<'a> {
+    /// The input that it is for.
+    pub(super) slot: &'a Slot,
+    /// The numbers as elements of the input's dtype, so that a long record takes no more memory than its tensor.
+    elements: Vec<u8>,
     /// For each depth, the length of each list.
     lengths: Vec<Vec<usize>>,
     /// How many lists are open.
     depth: usize,
 }
 
-impl Nested {
-    pub(super) fn number(&mut self, number: Scalar) {
+impl<'a> Nested<'a> {
+    pub(super) fn new(slot: &'a Slot) -> Self {
+        Self { slot, elements: Vec::new(), lengths: Vec::new(), depth: 0 }
+    }
+
+    /// Adds a number, unless the input cannot take it.
+    pub(super) fn number(&mut self, number: Scalar) -> Result<()> {
         self.count_item();
-        self.numbers.push(number);
+        self.push(number)
+    }
+
+    fn push(&mut self, number: Scalar) -> Result<()> {
+        let dtype = self.slot.ty.dtype();
+        let number = exactly(number, dtype)?;
+        self.slot.admit(number)?;
+        with_stored!(dtype, T => self.elements.extend_from_slice(bytemuck::bytes_of(&T::from_scalar(number))));
+        Ok(())
     }
 
     /// Adds a list, whose items `fill` adds.
@@ -50,28 +66,27 @@ impl Nested {
         open.into_iter().for_each(|length| *length += 1);
     }
 
-    /// The outermost lists of a tensor are its sequences.
-    pub(super) fn of(tensor: &Tensor) -> Self {
-        let mut lengths = Vec::new();
+    /// Fills an empty one with a tensor, whose sequences are the outermost lists.
+    pub(super) fn fill(&mut self, tensor: &Tensor) -> Result<()> {
         let mut count = 1usize;
         for (axis, &size) in tensor.shape().iter().enumerate() {
-            lengths.push(vec![tensor.items(axis); count]);
-            lengths.extend(tensor.lengths().into_iter().filter(|_| axis == 0));
+            self.lengths.push(vec![tensor.items(axis); count]);
+            self.lengths.extend(tensor.lengths().into_iter().filter(|_| axis == 0));
             count *= size;
         }
-        Self { numbers: tensor.scalars().collect(), lengths, depth: 0 }
+        tensor.scalars().try_for_each(|number| self.push(number))
     }
 
     /// A batch of this one item. The outer lists are its sequences, and the inner ones its rows.
-    pub(super) fn into_tensor(self, slot: &Slot) -> Result<Tensor> {
-        let Self { numbers, mut lengths, .. } = self;
+    pub(super) fn into_tensor(self) -> Result<Tensor> {
+        let Self { slot, elements, mut lengths, .. } = self;
         // The items at each depth are the lists of the next, or in the end the numbers.
-        let below = lengths.iter().skip(1).map(Vec::len).chain([numbers.len()]);
+        let below = lengths.iter().skip(1).map(Vec::len).chain([elements.len() / slot.ty.dtype().size()]);
         let is_even = lengths.iter().zip(below).all(|(lengths, below)| lengths.iter().sum::<usize>() == below);
         ensure!(is_even, Data, "numbers and lists stand side by side");
         let levels = slot.levels;
         let ty = &slot.ty;
-        let is_blank = numbers.is_empty() && !lengths.is_empty();
+        let is_blank = elements.is_empty() && !lengths.is_empty();
         ensure!(lengths.len() >= levels || is_blank, Data, "{ty} needs lists {levels} deep, not {}", lengths.len());
         lengths.resize_with(lengths.len().max(levels), Vec::new);
 
@@ -91,8 +106,7 @@ impl Nested {
         if shape[0] == 0 {
             shape.extend(slot.row().iter().map(|size| size.fixed().unwrap_or(0)));
         }
-        let numbers = numbers.into_iter().map(|number| exactly(number, ty.dtype())).collect::<Result<Vec<_>>>()?;
-        let rows = Tensor::from_scalars(ty.dtype(), &shape, &mut numbers.into_iter())?;
+        let rows = Tensor::from_bytes(ty.dtype(), &shape, &elements)?;
         slot.fit(outer.iter().rev().try_fold(rows, Tensor::with_lengths)?)
     }
 }

@@ -5,7 +5,7 @@ use num_complex::Complex32;
 
 use super::nested::Nested;
 use crate::error::{Error, Result, error};
-use crate::tensor::{Scalar, Stored, Tensor};
+use crate::tensor::{Record, Scalar, Stored, Tensor};
 
 /// One item of one input, without the axis of the batch: a number, a [`Tensor`], or an array, slice or
 /// `Vec` of numbers to any depth. Its outer lists are the input's sequences.
@@ -20,42 +20,41 @@ impl<T: sealed::Datum + ?Sized> Datum for T {}
 impl<T: sealed::Row> Row for T {}
 
 mod sealed {
-    use super::{Nested, Result};
+    use super::{Nested, Record, Result};
 
     pub trait Datum {
-        fn nested(&self) -> Nested;
+        fn fill(&self, nested: &mut Nested<'_>) -> Result<()>;
     }
 
     pub trait Numbers {
-        fn add_to(&self, nested: &mut Nested);
+        fn add_to(&self, nested: &mut Nested<'_>) -> Result<()>;
     }
 
     pub trait Row {
-        fn cells(self) -> Result<Vec<Nested>>;
+        /// What `convert` makes of its values.
+        fn record(self, convert: &dyn Fn(&[&dyn Datum]) -> Result<Record>) -> Result<Record>;
     }
 }
 
 use sealed::Numbers;
 
 impl<T: Numbers + ?Sized> sealed::Datum for T {
-    fn nested(&self) -> Nested {
-        let mut nested = Nested::default();
-        self.add_to(&mut nested);
-        nested
+    fn fill(&self, nested: &mut Nested<'_>) -> Result<()> {
+        self.add_to(nested)
     }
 }
 
 impl sealed::Datum for Tensor {
-    fn nested(&self) -> Nested {
-        Nested::of(self)
+    fn fill(&self, nested: &mut Nested<'_>) -> Result<()> {
+        nested.fill(self)
     }
 }
 
 macro_rules! numbers {
     ($($($type:ty)|+ => $convert:expr;)+) => {$($(
         impl Numbers for $type {
-            fn add_to(&self, nested: &mut Nested) {
-                nested.number($convert(*self));
+            fn add_to(&self, nested: &mut Nested<'_>) -> Result<()> {
+                nested.number($convert(*self))
             }
         }
     )+)+};
@@ -69,8 +68,8 @@ numbers! {
 macro_rules! lists {
     ($([$($generics:tt)*] $list:ty;)+) => {$(
         impl<T: Numbers, $($generics)*> Numbers for $list {
-            fn add_to(&self, nested: &mut Nested) {
-                nested.list(|nested| self.iter().for_each(|item| item.add_to(nested)));
+            fn add_to(&self, nested: &mut Nested<'_>) -> Result<()> {
+                nested.list(|nested| self.iter().try_for_each(|item| item.add_to(nested)))
             }
         }
     )+};
@@ -83,8 +82,8 @@ lists! {
 }
 
 impl<T: Numbers + ?Sized> Numbers for &T {
-    fn add_to(&self, nested: &mut Nested) {
-        (**self).add_to(nested);
+    fn add_to(&self, nested: &mut Nested<'_>) -> Result<()> {
+        (**self).add_to(nested)
     }
 }
 
@@ -92,9 +91,9 @@ macro_rules! tuples {
     () => {};
     ($first:ident $first_cell:ident $($type:ident $cell:ident)*) => {
         impl<$first: Datum, $($type: Datum),*> sealed::Row for ($first, $($type),*) {
-            fn cells(self) -> Result<Vec<Nested>> {
+            fn record(self, convert: &dyn Fn(&[&dyn sealed::Datum]) -> Result<Record>) -> Result<Record> {
                 let ($first_cell, $($cell),*) = self;
-                Ok(vec![$first_cell.nested(), $($cell.nested()),*])
+                convert(&[&$first_cell, $(&$cell),*])
             }
         }
 
@@ -105,13 +104,13 @@ macro_rules! tuples {
 tuples!(A a B b C c D d E e F f G g H h);
 
 impl<R: Row, E: Into<Box<dyn std::error::Error>>> sealed::Row for Result<R, E> {
-    fn cells(self) -> Result<Vec<Nested>> {
+    fn record(self, convert: &dyn Fn(&[&dyn sealed::Datum]) -> Result<Record>) -> Result<Record> {
         // One of our own errors keeps its kind, unless it would pass for the end of this reader.
-        let convert = |why: E| match why.into().downcast::<Error>() {
+        let failure = |why: E| match why.into().downcast::<Error>() {
             Ok(own) if own.kind() != crate::ErrorKind::EndOfData => *own,
             Ok(own) => error!(Data, "{own}"),
             Err(other) => error!(Data, "{other}"),
         };
-        self.map_err(convert)?.cells()
+        self.map_err(failure)?.record(convert)
     }
 }

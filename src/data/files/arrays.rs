@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::BufReader;
 
+use super::Input;
+use super::columns::{Names, tensor_positions};
 use super::header::Header;
 use super::npz::Archive;
-use super::{Input, columns};
 use crate::data::{Feeder, Stream};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::tensor::{DType, Tensor};
@@ -24,6 +25,7 @@ impl Header {
             let error = error!(Data, "the file has one array, but there are {} inputs", feeder.slots.len());
             return Err(error.hint("open a file for each, and join the readers with `beside`"));
         }
+        tensor_positions(&feeder, 1).map_err(|error| error.context("the file has one array"))?;
         let Some((&count, row)) = self.shape.split_first() else { return Err(error!(Data, "the array is a scalar")) };
         require_elements(&self.shape)?;
         let shape = [&[1], row].concat();
@@ -67,8 +69,9 @@ pub(super) fn safetensors(mut input: Input, feeder: Feeder) -> Result<Stream> {
 /// The rows of the array of each input. That of `x` is grouped into sequences by the array `x.lengths`, and
 /// those again by `x.lengths.lengths`.
 fn named_rows(names: &[String], feeder: Feeder, mut load: impl FnMut(usize) -> Result<Tensor>) -> Result<Stream> {
+    let names = Names::new(names);
     let mut named = |name: &str| {
-        let index = columns::find(names, name, "array")?;
+        let index = names.find(name, "array")?;
         load(index).map_err(|error| error.context(format_args!("array `{name}`")))
     };
     let mut arrays = Vec::new();

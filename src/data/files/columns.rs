@@ -1,5 +1,9 @@
 //! Finding the columns of a file that each input is made of.
 
+use std::cell::OnceCell;
+use std::collections::{HashMap, HashSet};
+
+use super::text::excerpt;
 use crate::data::Feeder;
 use crate::data::feeder::Slot;
 use crate::data::nested::Nested;
@@ -13,40 +17,82 @@ fn simplified(name: &str) -> String {
     words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ").to_lowercase()
 }
 
-/// The positions of the names that are exactly `wanted`, or else are so but for case and gaps.
-fn matches(names: &[String], wanted: &str) -> Vec<usize> {
-    let positions =
-        |test: &dyn Fn(&str) -> bool| (0..names.len()).filter(|&index| test(&names[index])).collect::<Vec<_>>();
-    let exact = positions(&|name| name == wanted);
-    if exact.is_empty() { positions(&|name| simplified(name) == simplified(wanted)) } else { exact }
+/// The first position of a name, and the second if it occurs again.
+type Occurrences = (usize, Option<usize>);
+
+fn occurrences<K: std::hash::Hash + Eq>(names: impl Iterator<Item = K>) -> HashMap<K, Occurrences> {
+    let mut found = HashMap::<K, Occurrences>::new();
+    for (index, name) in names.enumerate() {
+        found.entry(name).and_modify(|(_, second)| _ = second.get_or_insert(index)).or_insert((index, None));
+    }
+    found
 }
 
-/// The position of the one name that matches. Errors call it a `noun`.
-pub(super) fn find(names: &[String], wanted: &str, noun: &str) -> Result<usize> {
-    const MOST_SHOWN: usize = 12;
+/// The names of a file's columns or arrays, indexed so that finding one does not take longer in a wide file.
+pub(super) struct Names<'a> {
+    all: &'a [String],
+    exact: HashMap<&'a str, Occurrences>,
+    /// Made when a name is first missing from `exact`.
+    simplified: OnceCell<HashMap<String, Occurrences>>,
+}
 
-    match matches(names, wanted)[..] {
-        [only] => Ok(only),
-        [first, second, ..] => Err(error!(Data, "{noun}s {} and {} are both named `{wanted}`", first + 1, second + 1)),
-        [] => {
-            let shown = print::list(names.iter().take(MOST_SHOWN).map(|name| super::text::excerpt(name)));
-            let error = Error::unknown_name(noun, wanted, names.iter().map(String::as_str)).with_kind(ErrorKind::Data);
-            Err(error.note(format!("found {shown}{}", if names.len() > MOST_SHOWN { ", ..." } else { "" })))
+impl<'a> Names<'a> {
+    pub(super) fn new(all: &'a [String]) -> Self {
+        Self { all, exact: occurrences(all.iter().map(String::as_str)), simplified: OnceCell::new() }
+    }
+
+    /// Where the name is exactly `wanted`, or else is so but for case and gaps.
+    fn matches(&self, wanted: &str) -> Option<Occurrences> {
+        let index = || self.simplified.get_or_init(|| occurrences(self.all.iter().map(|name| simplified(name))));
+        self.exact.get(wanted).or_else(|| index().get(&simplified(wanted))).copied()
+    }
+
+    /// The position of the one name that matches. Errors call it a `noun`.
+    pub(super) fn find(&self, wanted: &str, noun: &str) -> Result<usize> {
+        match self.matches(wanted) {
+            Some((only, None)) => Ok(only),
+            Some((first, Some(second))) => {
+                Err(error!(Data, "{noun}s {} and {} are both named `{wanted}`", first + 1, second + 1))
+            }
+            None => Err(self.missing(wanted, noun)),
         }
+    }
+
+    fn missing(&self, wanted: &str, noun: &str) -> Error {
+        const MOST_SHOWN: usize = 12;
+
+        let shown = print::list(self.all.iter().take(MOST_SHOWN).map(|name| excerpt(name)));
+        // A name that is far longer cannot be a misspelling, and comparing with it would be slow.
+        let similar = self.all.iter().map(String::as_str).filter(|name| name.len() <= wanted.len() + 256);
+        let error = Error::unknown_name(noun, wanted, similar).with_kind(ErrorKind::Data);
+        error.note(format!("found {shown}{}", if self.all.len() > MOST_SHOWN { ", ..." } else { "" }))
     }
 }
 
-/// Whether any of these names is that of a column of an input.
-pub(super) fn names_any(feeder: &Feeder, names: &[String]) -> bool {
-    let named = feeder.slots.iter().flat_map(Slot::sources).filter(|source| source.parse::<f64>().is_err());
-    named.into_iter().any(|source| !matches(names, source).is_empty())
+/// The names of the inputs' columns, by which a header is known. Numbers are left out, since records have them too.
+pub(super) struct WantedNames(HashSet<String>);
+
+impl WantedNames {
+    pub(super) fn of(feeder: &Feeder) -> Self {
+        let named = feeder.slots.iter().flat_map(Slot::sources).filter(|source| source.parse::<f64>().is_err());
+        Self(named.map(|name| simplified(name)).collect())
+    }
+
+    pub(super) fn any_among(&self, names: &[String]) -> bool {
+        names.iter().any(|name| self.0.contains(&simplified(name)))
+    }
 }
 
 impl Slot {
-    /// The names of its columns.
-    pub(super) fn sources(&self) -> &[String] {
-        let columns = Some(&self.columns).filter(|given| !given.is_empty()).or(self.inferred_columns.get());
-        columns.map_or(std::slice::from_ref(&self.name), Vec::as_slice)
+    /// The positions of the columns that it was given, among `count` that have no names.
+    fn numbered_columns(&self, count: usize) -> Result<Vec<usize>> {
+        let position = |name: &String| match name.trim().parse::<usize>() {
+            Ok(number) if (1..=count).contains(&number) => Ok(number - 1),
+            Ok(number) => Err(error!(Data, "there is no column {number}: they are numbered from 1 to {count}")),
+            Err(_) => Err(error!(Data, "there is no column named `{name}`, since the columns have no names")
+                .hint(format_args!("give its number, from 1 to {count}"))),
+        };
+        self.columns.iter().map(position).collect()
     }
 
     /// Whether it may yet take the columns that are left over.
@@ -67,30 +113,37 @@ impl Columns {
     /// If one wide input has no column of its name, and as many named columns are left over as it is wide,
     /// it takes those.
     pub(super) fn named(feeder: &Feeder, names: &[String]) -> Result<Self> {
-        let may_infer_columns = |slot: &Slot| slot.may_infer_columns() && matches(names, &slot.name).is_empty();
+        let index = Names::new(names);
+        let may_infer_columns = |slot: &Slot| slot.may_infer_columns() && index.matches(&slot.sources()[0]).is_none();
         let open = feeder.slots.iter().position(may_infer_columns);
-        let of_slot = |(index, slot): (usize, &Slot)| {
-            slot.sources().iter().filter(|_| open != Some(index)).map(|name| find(names, name, "column")).collect()
+        let of_slot = |(at, slot): (usize, &Slot)| {
+            slot.sources().iter().filter(|_| open != Some(at)).map(|name| index.find(name, "column")).collect()
         };
-        let mut columns: Vec<Vec<usize>> = feeder.slots.iter().enumerate().map(of_slot).collect::<Result<_>>()?;
+        let mut columns = Self(feeder.slots.iter().enumerate().map(of_slot).collect::<Result<_>>()?);
         if let Some((open, slot)) = open.map(|open| (open, &feeder.slots[open])) {
             // Dataframes are saved with an index that has no name.
             let is_index =
                 |name: &str| name.is_empty() || name.starts_with("Unnamed: ") || name.starts_with("__index_level_");
-            let is_left =
-                |&index: &usize| !is_index(&names[index]) && !columns.iter().any(|taken| taken.contains(&index));
-            let left: Vec<_> = (0..names.len()).filter(is_left).collect();
+            let mut left = columns.left_over(names.len());
+            left.retain(|&column| !is_index(&names[column]));
             if Some(left.len()) != slot.width() {
                 let hint = format!(
                     "{} columns are left over for {}; name its own with `Feeder::columns`",
                     left.len(),
                     slot.ty
                 );
-                return find(names, &slot.name, "column").map(|_| Self(columns)).map_err(|error| error.hint(hint));
+                return Err(index.missing(&slot.sources()[0], "column").hint(hint));
             }
-            columns[open] = left;
+            columns.0[open] = left;
         }
-        Ok(Self(columns))
+        Ok(columns)
+    }
+
+    /// Those of `count` columns that no input has.
+    fn left_over(&self, count: usize) -> Vec<usize> {
+        let mut is_taken = vec![false; count];
+        self.0.iter().flatten().for_each(|&column| is_taken[column] = true);
+        (0..count).filter(|&column| !is_taken[column]).collect()
     }
 
     /// Records the names of the columns that an input took because they were left over, so that later files use the
@@ -104,36 +157,58 @@ impl Columns {
         }
     }
 
-    /// For `count` columns without names: one for each input, or else as many for each as it is wide.
+    /// For `count` columns without names. An input that was given columns has those, by their numbers. The others
+    /// share the rest in order: one for each input, or else as many for each as it is wide.
     pub(super) fn in_order(feeder: &Feeder, count: usize) -> Result<Self> {
-        let slots = &feeder.slots;
+        let mut columns = Self(feeder.slots.iter().map(|slot| slot.numbered_columns(count)).collect::<Result<_>>()?);
+        let left = columns.left_over(count);
+        let open: Vec<_> = feeder.slots.iter().zip(&mut columns.0).filter(|(_, own)| own.is_empty()).collect();
         let widths: Vec<_> =
-            slots.iter().map(|slot| slot.width().filter(|_| count != slots.len()).unwrap_or(1)).collect();
-        let mut next = 0..;
+            open.iter().map(|(slot, _)| slot.width().filter(|_| left.len() != open.len()).unwrap_or(1)).collect();
         let needed = widths.iter().sum::<usize>();
-        if needed != count || widths.contains(&0) {
-            return Err(error!(Data, "there are {count} columns without names, but the inputs need {needed}"));
+        if !open.is_empty() && (needed != left.len() || widths.contains(&0)) {
+            let error = if left.len() == count {
+                error!(Data, "there are {count} columns without names, but the inputs need {needed}")
+            } else {
+                error!(Data, "{} columns without names are left over, but the other inputs need {needed}", left.len())
+            };
+            return Err(error.hint("choose columns by their numbers with `Feeder::columns`"));
         }
-        Ok(Self(widths.into_iter().map(|width| next.by_ref().take(width).collect()).collect()))
+        let mut left = left.into_iter();
+        for ((_, own), width) in open.into_iter().zip(widths) {
+            own.extend(left.by_ref().take(width));
+        }
+        Ok(columns)
     }
 
-    /// The record of one row. `cell` adds the contents of a column for an input, and `title` names one.
+    /// The record of one row. `cell` adds the contents of a column, and is told whether that is the only one of its
+    /// input. `title` names a column.
     pub(super) fn record(
         &self,
         feeder: &Feeder,
         title: impl Fn(usize) -> String,
-        mut cell: impl FnMut(usize, &Slot, &mut Nested) -> Result<()>,
+        mut cell: impl FnMut(usize, bool, &mut Nested<'_>) -> Result<()>,
     ) -> Result<Record> {
         let tensor = |(slot, columns): (&Slot, &Vec<usize>)| {
-            let mut nested = Nested::default();
+            let mut nested = Nested::new(slot);
+            let is_alone = columns.len() == 1;
             let at = |column| move |error: Error| (column, error);
-            let mut add = |nested: &mut Nested| {
-                columns.iter().try_for_each(|&column| cell(column, slot, nested).map_err(at(column)))
+            let mut add = |nested: &mut Nested<'_>| {
+                columns.iter().try_for_each(|&column| cell(column, is_alone, nested).map_err(at(column)))
             };
-            let added = if columns.len() == 1 { add(&mut nested) } else { nested.list(add) };
-            let tensor = added.and_then(|()| nested.into_tensor(slot).map_err(at(columns[0])));
+            let added = if is_alone { add(&mut nested) } else { nested.list(add) };
+            let tensor = added.and_then(|()| nested.into_tensor().map_err(at(columns[0])));
             tensor.map_err(|(column, error)| error.context(format_args!("column {}", title(column))))
         };
         feeder.slots.iter().zip(&self.0).map(tensor).collect()
     }
+}
+
+/// For formats whose records are lists of whole tensors: the position of each input's tensor among `count`.
+pub(super) fn tensor_positions(feeder: &Feeder, count: usize) -> Result<Vec<usize>> {
+    let only = |(slot, own): (&Slot, Vec<usize>)| match own[..] {
+        [only] => Ok(only),
+        _ => Err(error!(Data, "`{}` cannot be made of several tensors", slot.name)),
+    };
+    feeder.slots.iter().zip(Columns::in_order(feeder, count)?.0).map(only).collect()
 }

@@ -1,23 +1,25 @@
 //! CSV and TSV, as people save them.
 
 use std::borrow::Cow;
-use std::collections::VecDeque;
 use std::io::{BufReader, Read};
 
-use super::columns::{self, Columns};
+use super::columns::{Columns, WantedNames};
 use super::numbers::Notation;
 use super::{Input, json, text, unreadable};
-use crate::data::feeder::Slot;
 use crate::data::nested::Nested;
 use crate::data::{Feeder, Stream};
 use crate::error::{Error, Result, ensure, error};
-use crate::limits::TEXT_RECORD;
+use crate::limits::{COLUMNS, TEXT_RECORD};
 use crate::tensor::DType;
 
 /// How many lines may stand above the header.
 const MOST_ABOVE: usize = 50;
 /// How many rows are read ahead to learn the decimal mark.
 const SAMPLE: usize = 200;
+/// Reading ahead, for the header or for the decimal mark, stops early once it has this many bytes.
+const MOST_AHEAD: usize = 1 << 24;
+/// How many bytes the parser reads at a time.
+const BUFFER: usize = 1 << 13;
 /// A last line of our own. It goes missing if a quote is never closed, which the parser does not report.
 const END: &[u8] = b"\0end";
 
@@ -68,11 +70,13 @@ impl Row {
 
 fn rows(text: impl Read, delimiter: u8) -> impl Iterator<Item = Result<Row>> {
     let text = text.chain(&b"\n"[..]).chain(END).chain(&b"\n"[..]).take(0);
-    let mut reader = csv::ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(text);
+    let mut builder = csv::ReaderBuilder::new();
+    let mut reader =
+        builder.delimiter(delimiter).has_headers(false).flexible(true).buffer_capacity(BUFFER).from_reader(text);
     let mut next = move || loop {
         let mut cells = csv::ByteRecord::new();
         let line = reader.position().line();
-        reader.get_mut().set_limit(TEXT_RECORD as u64);
+        reader.get_mut().set_limit((TEXT_RECORD + BUFFER) as u64);
         let more = reader.read_byte_record(&mut cells).map_err(|why| match why.into_kind() {
             csv::ErrorKind::Io(why) => unreadable(why),
             other => error!(Format, "{other:?}"),
@@ -84,11 +88,14 @@ fn rows(text: impl Read, delimiter: u8) -> impl Iterator<Item = Result<Row>> {
             return Ok(None);
         }
         let lines = cells.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64;
-        let may_infer_columns = cells.as_slice().strip_suffix(b"\n").is_some_and(|text| text.ends_with(END));
-        let mut row = Row { line: reader.position().line() - lines - u64::from(!may_infer_columns), cells, len: 0 };
-        ensure!(!may_infer_columns, Format, "line {}: a quote is never closed", row.line);
+        let is_unclosed = cells.as_slice().strip_suffix(b"\n").is_some_and(|text| text.ends_with(END));
+        let mut row = Row { line: reader.position().line() - lines - u64::from(!is_unclosed), cells, len: 0 };
+        ensure!(!is_unclosed, Format, "line {}: a quote is never closed", row.line);
         row.len = (0..row.cells.len()).rfind(|&index| !row.cell(index).is_empty()).map_or(0, |last| last + 1);
         row.len += usize::from(row.is_quoted_blank());
+        if row.len > COLUMNS {
+            return Err(text::too_wide().context(format_args!("line {}", row.line)));
+        }
         if row.len > 0 {
             return Ok(Some(row));
         }
@@ -146,11 +153,12 @@ impl Layout {
         fail: &mut dyn FnMut(&Row, Error),
     ) -> Option<Self> {
         let mut found = None::<Self>;
+        let wanted = WantedNames::of(feeder);
         for (above, row) in rows.iter().enumerate().filter(|_| has_header != Some(false)) {
             let names = row.names();
             let is_told =
                 above == 0 && (has_header == Some(true) || (names[0].is_empty() && row.len > 1 && row.is_count()));
-            if is_told || columns::names_any(feeder, &names) || !row.numbers().any(|is| is) {
+            if is_told || wanted.any_among(&names) || !row.numbers().any(|is| is) {
                 match Columns::named(feeder, &names) {
                     Ok(columns) if found.as_ref().is_none_or(|found| found.len < row.len) => {
                         found = Some(Self { delimiter, above: above + 1, names, len: row.len, columns });
@@ -179,14 +187,37 @@ impl Layout {
             Data,
             "without a header, a comma may be a decimal mark or end a cell"
         );
-        if has_header.is_none() && rows[0].is_count() && !rows[0].cell(0).is_empty() && (len > 2 || has(b'.')) {
+        let is_count = rows[0].is_count() && !rows[0].cell(0).is_empty() && (len > 2 || has(b'.'));
+        // As in `id,1,2,3`, if the inputs were given the columns 1, 2 and 3.
+        let has_given_names = || {
+            feeder.slots.iter().any(|slot| !slot.columns.is_empty())
+                && !rows[0].numbers().all(|is| is)
+                && Columns::named(feeder, &rows[0].names()).is_ok()
+        };
+        if has_header.is_none() && (is_count || has_given_names()) {
             let error = error!(Data, "the first row may be a record, or the numbers of the columns");
             return Err(error.hint("say which with `Files::header`, or give the columns names"));
         }
         Ok(Self { delimiter, above: 0, names: Vec::new(), len, columns })
     }
 
+    /// Whether a quoted cell runs over lines that are whole rows by themselves. Many programs write TSV without quoting,
+    /// so its quotes may be mere text, and those lines would then be lost.
+    fn may_hide_rows(&self, row: &Row) -> bool {
+        if !b"\t|".contains(&self.delimiter) || !row.cells.as_slice().contains(&b'\n') {
+            return false;
+        }
+        let text = Vec::from_iter(&row.cells).join(&self.delimiter);
+        let is_whole = |line: &[u8]| line.split(|&byte| byte == self.delimiter).count() >= self.len;
+        let mut lines = text.split(|&byte| byte == b'\n');
+        lines.next().is_some_and(is_whole) && lines.next_back().is_some_and(is_whole)
+    }
+
     fn check(&self, row: &Row) -> Result<()> {
+        if self.may_hide_rows(row) {
+            let error = error!(Data, "a quote may be part of the text, or start a cell of several lines");
+            return Err(error.hint("remove the quotes from the text, or save the file as CSV"));
+        }
         let found = if row.len > self.len { row.len } else { row.cells.len() };
         let wanted = self.len;
         let first = if self.names.is_empty() { "first row" } else { "header" };
@@ -201,12 +232,18 @@ impl Layout {
     }
 }
 
+/// The numbers of a list without brackets, as in `4 2 7` or `4, 2, 7`.
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split_whitespace().map(|word| word.strip_suffix(',').unwrap_or(word))
+}
+
 /// Adds the contents of a cell: one number, a JSON list, or if it may be a list, numbers between spaces.
-fn read_cell(text: &str, slot: &Slot, may_be_list: bool, notation: &mut Notation, nested: &mut Nested) -> Result<()> {
+fn read_cell(text: &str, may_be_list: bool, notation: &mut Notation, nested: &mut Nested<'_>) -> Result<()> {
     if text.starts_with('[') {
-        return json::read_list(text, slot, nested);
+        return json::read_list(text, nested);
     }
-    let mut number = |text: &str, nested: &mut Nested| notation.read(text, slot.ty.dtype()).map(|it| nested.number(it));
+    let slot = nested.slot;
+    let mut number = |text: &str, nested: &mut Nested<'_>| nested.number(notation.read(text, slot.ty.dtype())?);
     if !may_be_list || slot.width() == Some(1) || (slot.levels == 0 && text.is_empty()) {
         return number(text, nested);
     }
@@ -214,7 +251,7 @@ fn read_cell(text: &str, slot: &Slot, may_be_list: bool, notation: &mut Notation
         let error = error!(Data, "a comma in {} may be a decimal mark or part a list", text::excerpt(text));
         return Err(error.hint("write a list as `[10, 20]` or `10 20`"));
     }
-    nested.list(|nested| text.split_whitespace().try_for_each(|word| number(word, nested)))
+    nested.list(|nested| words(text).try_for_each(|word| number(word, nested)))
 }
 
 pub(super) fn records(input: Input, feeder: Feeder, has_header: Option<bool>) -> Result<Stream> {
@@ -222,6 +259,7 @@ pub(super) fn records(input: Input, feeder: Feeder, has_header: Option<bool>) ->
     let mut start = Vec::new();
     let mut lines = 0;
     while lines <= MOST_ABOVE
+        && start.len() < MOST_AHEAD
         && let len @ 1.. = text::read_line(&mut text, &mut start)?
     {
         lines += usize::from(start[start.len() - len..].iter().any(u8::is_ascii_alphanumeric));
@@ -231,13 +269,23 @@ pub(super) fn records(input: Input, feeder: Feeder, has_header: Option<bool>) ->
     let mut rows = rows(std::io::Cursor::new(start).chain(text), delimiter);
     let Some(layout) = layout else { return rows.next().transpose().map(|_| Box::new(std::iter::empty()) as Stream) };
     layout.columns.remember_inferred(&feeder, &layout.names);
-    let sample: VecDeque<_> = rows.by_ref().skip(layout.above).take(SAMPLE).collect();
+    let mut sample = Vec::new();
+    let mut bytes = 0;
+    for row in rows.by_ref().skip(layout.above).take(SAMPLE) {
+        bytes += row.as_ref().map_or(0, |row| row.cells.as_slice().len() + row.cells.len());
+        sample.push(row);
+        if bytes >= MOST_AHEAD {
+            break;
+        }
+    }
 
     let mut notation = Notation::new(delimiter != b';' || layout.len == 1);
     for row in sample.iter().flatten() {
-        layout.columns.0.iter().flatten().for_each(|&column| {
-            row.cell(column).split_whitespace().for_each(|word| _ = notation.read(word, DType::F64))
-        });
+        let cells = layout.columns.0.iter().flatten().map(|&column| row.cell(column));
+        // A list in brackets is written alike in every locale, so it shows nothing about the other cells.
+        for cell in cells.filter(|cell| !cell.starts_with('[')) {
+            words(&cell).for_each(|word| _ = notation.read(word, DType::F64));
+        }
     }
     let mut record = move |row: &Row| {
         // Files that were joined may repeat their header.
@@ -251,10 +299,8 @@ pub(super) fn records(input: Input, feeder: Feeder, has_header: Option<bool>) ->
         layout.check(row)?;
         let title =
             |column: usize| layout.names.get(column).map_or((column + 1).to_string(), |name| format!("`{name}`"));
-        let is_alone = |column: usize| layout.columns.0.iter().any(|own| *own == [column]);
-        let cell = |column, slot: &Slot, nested: &mut Nested| {
-            read_cell(&row.cell(column), slot, is_alone(column), &mut notation, nested)
-        };
+        let cell =
+            |column, is_alone, nested: &mut Nested<'_>| read_cell(&row.cell(column), is_alone, &mut notation, nested);
         layout.columns.record(&feeder, title, cell).map(Some)
     };
     Ok(Box::new(sample.into_iter().chain(rows).filter_map(move |row| {

@@ -50,6 +50,10 @@ impl Notation {
             return exactly(plain(&text)?, dtype);
         };
         let no_number = || error!(Data, "{} is no number", excerpt(original));
+        // A comma with no digit after it, as in `4,`, is punctuation, and must not pass for a decimal mark.
+        if mark == ',' && fraction.is_empty() {
+            return Err(no_number());
+        }
         let is_doubtful = is_grouped(&text, mark);
         let decimal = self.shown.or((self.has_points && dtype.is_float()).then_some('.'));
         if is_doubtful && (whole.contains(mark) || decimal != Some(mark)) {

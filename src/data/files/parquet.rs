@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use parquet::basic::{ConvertedType, LogicalType, Type as PhysicalType};
 use parquet::errors::ParquetError;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
@@ -11,8 +12,7 @@ use parquet::schema::types::Type;
 
 use super::columns::Columns;
 use super::numbers;
-use crate::data::feeder::Slot;
-use crate::data::nested::{Nested, exactly};
+use crate::data::nested::Nested;
 use crate::data::{Feeder, Stream};
 use crate::error::{Result, error};
 use crate::tensor::{Scalar, Stored};
@@ -24,10 +24,37 @@ fn attempt<T>(call: impl FnOnce() -> Result<T, ParquetError>) -> Result<T> {
     outcome.map_err(|why| error!(Format, "the file is damaged or not supported: {why}"))
 }
 
-fn add(field: &Field, slot: &Slot, nested: &mut Nested) -> Result<()> {
+/// What a column or any part of it holds, if that is known not to be numbers. The schema must tell, since the crate
+/// gives some such values as plain integers, as it does times in nanoseconds, and panics on others.
+fn other_than_numbers(column: &Type) -> Option<&'static str> {
+    if column.is_group() {
+        return column.get_fields().iter().find_map(|field| other_than_numbers(field));
+    }
+    let info = column.get_basic_info();
+    match (info.logical_type_ref(), info.converted_type()) {
+        (Some(LogicalType::Date), _) | (_, ConvertedType::DATE) => Some("dates"),
+        (Some(LogicalType::Time(_)), _) | (_, ConvertedType::TIME_MILLIS | ConvertedType::TIME_MICROS) => Some("times"),
+        (Some(LogicalType::Timestamp(_)), _)
+        | (_, ConvertedType::TIMESTAMP_MILLIS | ConvertedType::TIMESTAMP_MICROS) => Some("timestamps"),
+        _ if column.get_physical_type() == PhysicalType::INT96 => Some("timestamps"),
+        (_, ConvertedType::INTERVAL) => Some("intervals"),
+        (Some(LogicalType::_Unknown { .. }), _) => Some("values of an unknown type"),
+        _ => None,
+    }
+}
+
+/// The value of a decimal's text. A whole one is an integer, so that it keeps all its digits.
+fn decimal(text: &str) -> Result<Scalar> {
+    match text.split_once('.') {
+        Some((whole, fraction)) if fraction.bytes().all(|digit| digit == b'0') => numbers::plain(whole),
+        _ => numbers::plain(text),
+    }
+}
+
+fn add(field: &Field, nested: &mut Nested<'_>) -> Result<()> {
     let number = match *field {
         Field::ListInternal(ref list) => {
-            return nested.list(|nested| list.elements().iter().try_for_each(|item| add(item, slot, nested)));
+            return nested.list(|nested| list.elements().iter().try_for_each(|item| add(item, nested)));
         }
         Field::Bool(truth) => Scalar::from(truth),
         Field::Byte(x) => x.to_scalar(),
@@ -42,10 +69,12 @@ fn add(field: &Field, slot: &Slot, nested: &mut Nested) -> Result<()> {
         Field::Float(x) => x.to_scalar(),
         Field::Double(x) => x.to_scalar(),
         Field::Str(ref text) => numbers::plain(text.trim())?,
-        Field::Decimal(_) => numbers::plain(&field.to_string())?,
-        _ => return Err(error!(Data, "{} is no number", field.to_string().chars().take(40).collect::<String>())),
+        Field::Decimal(_) => decimal(&attempt(|| Ok(field.to_string()))?)?,
+        Field::Null => return Err(error!(Data, "null is no number")),
+        Field::Group(_) | Field::MapInternal(_) => return Err(error!(Data, "a struct or a map is no number")),
+        _ => return Err(error!(Data, "binary data is no number")),
     };
-    exactly(number, slot.ty.dtype()).map(|number| nested.number(number))
+    nested.number(number)
 }
 
 pub(super) fn records(file: File, feeder: Feeder) -> Result<Stream> {
@@ -58,6 +87,11 @@ pub(super) fn records(file: File, feeder: Feeder) -> Result<Stream> {
     let mut needed: Vec<_> = columns.0.iter().flatten().copied().collect();
     needed.sort_unstable();
     needed.dedup();
+    for &column in &needed {
+        if let Some(contents) = other_than_numbers(&schema.get_fields()[column]) {
+            return Err(error!(Data, "column `{}` has {contents}, which are no numbers", names[column]));
+        }
+    }
     columns.0.iter_mut().flatten().for_each(|column| *column = needed.partition_point(|other| other < column));
     let fields = needed.iter().map(|&column| schema.get_fields()[column].clone()).collect();
     let projection = attempt(|| Type::group_type_builder(schema.name()).with_fields(fields).build())?;
@@ -70,7 +104,7 @@ pub(super) fn records(file: File, feeder: Feeder) -> Result<Stream> {
         let record = row.and_then(|row| {
             let cells = row.into_columns();
             let title = |column: usize| format!("`{}`", names[needed[column]]);
-            columns.record(&feeder, title, |column, slot, nested| add(&cells[column].1, slot, nested))
+            columns.record(&feeder, title, |column, _, nested| add(&cells[column].1, nested))
         });
         Some(record.map_err(|error| error.context(format_args!("record {number}"))))
     })))

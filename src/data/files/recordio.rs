@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::columns::tensor_positions;
 use super::{Input, snappy, whole};
 use crate::data::{Feeder, Stream};
 use crate::error::{ErrorKind, Result, ensure, error};
@@ -274,8 +275,18 @@ pub(super) fn records(input: Input, feeder: Feeder) -> Stream {
         let fit = |tensors: Record| {
             let given = tensors.len();
             let wanted = feeder.slots.len();
-            ensure!(given == wanted, Data, "record {number} has {given} tensors, but there are {wanted} inputs");
-            feeder.slots.iter().zip(tensors).map(|(slot, tensor)| slot.fit_record(number, Ok(tensor))).collect()
+            if feeder.slots.iter().all(|slot| slot.columns.is_empty()) {
+                ensure!(given == wanted, Data, "record {number} has {given} tensors, but there are {wanted} inputs");
+                return feeder.slots.iter().zip(tensors).map(|(slot, it)| slot.fit_record(number, Ok(it))).collect();
+            }
+            let positions =
+                tensor_positions(&feeder, given).map_err(|error| error.context(format_args!("record {number}")))?;
+            feeder
+                .slots
+                .iter()
+                .zip(positions)
+                .map(|(slot, at)| slot.fit_record(number, Ok(tensors[at].clone())))
+                .collect()
         };
         scanner.next().transpose().map(|tensors| tensors.and_then(fit))
     }))

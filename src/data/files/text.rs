@@ -4,7 +4,7 @@ use std::io::{self, BufRead, Read};
 
 use super::{Input, unreadable};
 use crate::error::{Error, Result, error};
-use crate::limits::TEXT_RECORD;
+use crate::limits::{COLUMNS, TEXT_RECORD};
 
 /// The text in UTF-8 if it was in UTF-16, without a byte order mark, and with `\n` at the end of each line.
 pub(super) fn plain(input: Input) -> impl Read + Send {
@@ -36,15 +36,18 @@ impl<R: Read> Read for LineEnds<R> {
     }
 }
 
-/// Adds the next line to `lines`, which may not outgrow a record, and gives its length.
+/// Adds the next line to `lines`, and gives its length. That may not be more than a record's.
 pub(super) fn read_line(text: &mut impl BufRead, lines: &mut Vec<u8>) -> Result<usize> {
-    let room = (TEXT_RECORD + 1).saturating_sub(lines.len());
-    let len = text.take(room as u64).read_until(b'\n', lines).map_err(unreadable)?;
-    if lines.len() > TEXT_RECORD { Err(too_long()) } else { Ok(len) }
+    let len = text.take(TEXT_RECORD as u64 + 1).read_until(b'\n', lines).map_err(unreadable)?;
+    if len > TEXT_RECORD { Err(too_long()) } else { Ok(len) }
 }
 
 pub(super) fn too_long() -> Error {
     error!(Format, "a record has more than {} MiB of text", TEXT_RECORD >> 20)
+}
+
+pub(super) fn too_wide() -> Error {
+    error!(Format, "a record has more than {COLUMNS} columns")
 }
 
 /// The start of some text, to show in an error.
@@ -56,4 +59,16 @@ pub(super) fn excerpt(text: &str) -> String {
         text.chars().take(MOST).collect::<String>(),
         if text.chars().nth(MOST).is_some() { "..." } else { "" }
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{TEXT_RECORD, read_line};
+
+    #[test]
+    fn the_limit_is_for_each_line_and_not_for_all_together() {
+        let mut lines = vec![b'a'; TEXT_RECORD];
+        assert_eq!(read_line(&mut &b"1,2\n3,4\n"[..], &mut lines).unwrap(), 4);
+        assert!(read_line(&mut &lines[..], &mut Vec::new()).unwrap_err().to_string().contains("64 MiB"));
+    }
 }
