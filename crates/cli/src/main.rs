@@ -1,16 +1,19 @@
 //! The `rillgraph` command.
 
+#![warn(clippy::print_stdout, clippy::print_stderr, reason = "they panic on a closed pipe, unlike `console`")]
+
+mod console;
 mod model;
 mod run;
 mod show;
 mod train;
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
 use clap::Parser;
+
+use self::console::report;
 
 /// Runs, shows, converts and trains models. A model is a .rill, .onnx or .pt2 file.
 #[derive(Parser)]
@@ -44,19 +47,5 @@ fn main() -> ExitCode {
         Command::Show(arguments) => report(show::show(&arguments)),
         Command::Convert { from, to, keep, import } => report(model::convert(&from, &to, &keep, &import)),
         Command::Train(arguments) => train::train(&arguments),
-    }
-}
-
-fn report(outcome: Result<()>) -> ExitCode {
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
-    eprintln!("error: {}", rillgraph_recipe::message(&error));
-    ExitCode::FAILURE
-}
-
-/// Writes to standard output. A closed pipe, as after `| head`, is no error.
-fn print(text: impl std::fmt::Display) -> Result<()> {
-    match write!(std::io::stdout().lock(), "{text}") {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
     }
 }

@@ -7,11 +7,13 @@ use rillgraph::formats::{Model, load_tensors, onnx};
 use rillgraph::{Backward, Program, Scope, append_backward};
 use rillgraph_recipe::{extension, load, with_program, writer};
 
+use crate::console::warn;
+
 #[derive(clap::Args)]
 pub(crate) struct Import {
     /// Make the ONNX inputs that this .npz or safetensors file has constants
     #[arg(long, value_name = "FILE")]
-    bind: Vec<PathBuf>,
+    pub(crate) bind: Vec<PathBuf>,
 }
 
 /// The tensors of some files, no two of which have one name.
@@ -44,7 +46,7 @@ impl Import {
 /// A model that was saved before it ran has no weights, and would pass for a trained one.
 pub(crate) fn warn_if_untrained(model: &Model) {
     if let Some((name, _)) = model.program.parameters().find(|(name, _)| model.scope.get(name).is_err()) {
-        eprintln!("warning: the model has no stored value for `{name}`, so its initializer gives one");
+        warn(format_args!("the model has no stored value for `{name}`, so its initializer gives one"));
     }
 }
 

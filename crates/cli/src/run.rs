@@ -7,6 +7,7 @@ use rillgraph::formats::save_tensors;
 use rillgraph::{DType, Executor, Program, Scope, Tensor, Type};
 use rillgraph_recipe::extension;
 
+use crate::console;
 use crate::model::{Import, differentiate, tensors, warn_if_untrained};
 
 #[derive(clap::Args)]
@@ -71,19 +72,19 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let results = run(&mut executor)?;
     if arguments.profile {
         let (_, profile) = executor.profile(run)?;
-        eprint!("{profile}");
+        console::note(profile.to_string().trim_end());
     }
     match &arguments.out {
         Some(path) => Ok(save_tensors(path, &flattened(fetches.into_iter().zip(&results))?)?),
         None => fetches
             .iter()
             .zip(&results)
-            .try_for_each(|(name, tensor)| crate::print(format_args!("{name}: {}\n", summary(tensor)?))),
+            .try_for_each(|(name, tensor)| console::print(format_args!("{name}: {}\n", summary(tensor)?))),
     }
 }
 
 /// The names of the levels of a type, innermost first.
-fn levels(ty: &Type) -> Vec<String> {
+pub(crate) fn levels(ty: &Type) -> Vec<String> {
     let rows = ty.shape().first().map(ToString::to_string).unwrap_or_default();
     rows.rsplit('/').take(rows.matches('/').count()).map(Into::into).collect()
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use rillgraph::Scope;
 
+use crate::console;
 use crate::model::{Import, differentiate};
 
 #[derive(clap::Args)]
@@ -43,7 +44,7 @@ pub(crate) fn show(arguments: &Arguments) -> Result<()> {
         true => program.optimized_diagram(&fetches)?,
         false => program.diagram(),
     };
-    crate::print(match arguments.format {
+    console::print(match arguments.format {
         Format::Text => diagram.to_string(),
         Format::Json => diagram.to_json() + "\n",
         Format::Dot => diagram.to_dot(),

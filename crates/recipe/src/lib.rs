@@ -9,7 +9,7 @@ mod state;
 
 pub use self::files::{extension, from_bytes, load, writer};
 pub use self::method::{OPTIMIZERS, optimizer};
-pub use self::objective::{Loss, Metric, Objective};
+pub use self::objective::{Loss, Metric, Objective, TargetValues};
 pub use self::state::{first_state, with_program};
 
 /// The text of an error, without lines of the front end's source, which would mean nothing to its user.

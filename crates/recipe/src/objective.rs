@@ -1,5 +1,7 @@
 //! What a model is trained to minimize.
 
+use std::ops::RangeInclusive;
+
 use anyhow::{Context, Result, bail, ensure};
 use rillgraph::nn::{accuracy, binary_cross_entropy, huber, mean_squared_error, softmax_cross_entropy};
 use rillgraph::{DType, Guard, Handle, Program, Type, Var};
@@ -28,8 +30,36 @@ pub struct Objective {
     pub count: Handle,
     /// The inputs that the loss needs.
     pub inputs: Vec<(String, Type)>,
+    /// The value that a standard loss is attached to.
+    pub prediction: Option<String>,
     /// The input that a standard loss has added.
     pub target: Option<String>,
+    /// The numbers that may be in that input.
+    pub target_values: Option<TargetValues>,
+}
+
+/// The numbers that a standard loss can compare a prediction with.
+#[derive(Clone, Debug)]
+pub struct TargetValues {
+    /// The least and the greatest.
+    pub range: RangeInclusive<f64>,
+    /// What such a number is, for an error about one that is not.
+    pub meaning: String,
+}
+
+impl TargetValues {
+    /// `output` has any classes on its last axis.
+    fn new(loss: &str, output: &Type) -> Self {
+        let (range, meaning) = match (loss, output.shape().last().and_then(|classes| classes.fixed())) {
+            ("cross-entropy", Some(classes)) => {
+                (0.0..=classes as f64 - 1.0, format!("a class: the model has {classes}, which count from 0"))
+            }
+            ("cross-entropy", None) => (0.0..=f64::MAX, "a class: they count from 0".to_owned()),
+            ("binary-cross-entropy", _) => (0.0..=1.0, "a binary target, which is from 0 to 1".to_owned()),
+            _ => (f64::MIN..=f64::MAX, "a finite number".to_owned()),
+        };
+        Self { range, meaning }
+    }
 }
 
 /// A scalar that is measured on each batch, as a mean over its items.
@@ -53,6 +83,8 @@ impl Loss<'_> {
     pub fn attach(&self, program: &mut Program) -> Result<Objective> {
         let loss = self.name;
         let is_taken = program.type_of(self.target).is_ok();
+        let mut prediction = None;
+        let mut target_values = None;
         let (metrics, standard) = if program.type_of(loss).is_ok() || !STANDARD_LOSSES.contains(&loss) {
             let choices = STANDARD_LOSSES.join(", ");
             program.type_of(loss).with_context(|| format!("the loss must be a value or one of {choices}"))?;
@@ -64,8 +96,12 @@ impl Loss<'_> {
                 (None, outputs) => bail!("say which output of {outputs:?} the loss is attached to"),
             };
             let target = format!("{}{}", self.target, if is_taken { ".target" } else { "" });
-            let (metrics, count) =
-                program.guard(|g| attach(g, loss, classes_last(g.var(&output), self.class_axis), &target))?;
+            let (metrics, count) = program.guard(|g| {
+                let output = classes_last(g.var(&output), self.class_axis);
+                target_values = Some(TargetValues::new(loss, &output.ty()));
+                attach(g, loss, output, &target)
+            })?;
+            prediction = Some(output);
             (metrics, Some((count, target)))
         };
         let needed = program.pruned([metrics[0].value])?;
@@ -73,7 +109,7 @@ impl Loss<'_> {
         let (_, first) = inputs.first().context("the loss has no inputs")?;
         let (count, target) = standard.unzip();
         let count = count.map_or_else(|| program.guard(|g| rows(g, first, 1)), Ok)?;
-        Ok(Objective { metrics, count, inputs, target })
+        Ok(Objective { metrics, count, inputs, prediction, target, target_values })
     }
 }
 

@@ -24,13 +24,13 @@ pub(crate) struct Arguments {
     /// The value that a standard loss is attached to [default: the model's only output]
     #[arg(long, value_name = "NAME")]
     pub(super) prediction: Option<String>,
-    /// The column that a standard loss compares it with
-    #[arg(long, value_name = "NAME", default_value = "label")]
-    pub(super) target: String,
+    /// The column that a standard loss compares it with [default: label]
+    #[arg(long, value_name = "NAME")]
+    pub(super) target: Option<String>,
     /// The axis of the classes, for cross-entropy [default: the last]
     #[arg(long, value_name = "AXIS")]
     pub(super) class_axis: Option<usize>,
-    /// Make an input of these columns, and not of the one with its name
+    /// Make an input of these columns, and not of the one with its name; without a header, they are numbered from 1
     #[arg(long, value_name = "INPUT=A,B", value_parser = columns)]
     pub(super) columns: Vec<(String, Vec<String>)>,
     /// Whether CSV files have a header, where that is in doubt
@@ -92,9 +92,16 @@ pub(crate) struct Arguments {
 impl Arguments {
     /// The options that all ranks, and a resumed run, must share.
     pub(super) fn shared_options(&self) -> serde_json::Value {
-        let Self { batch_size, shuffle, seed, optimizer, loss, .. } = self;
+        let Self { batch_size, shuffle, seed, optimizer, loss, class_axis, .. } = self;
         let batch_size = batch_size.unwrap_or(32);
-        serde_json::json!({"loss": loss, "batch-size": batch_size, "shuffle": shuffle, "seed": seed, "optimizer": optimizer})
+        serde_json::json!({
+            "loss": loss,
+            "class-axis": class_axis,
+            "batch-size": batch_size,
+            "shuffle": shuffle,
+            "seed": seed,
+            "optimizer": optimizer,
+        })
     }
 }
 

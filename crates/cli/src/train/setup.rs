@@ -1,72 +1,82 @@
-//! The programs and readers that the options ask for.
+//! The program and the feeder that the options ask for.
 
-use std::path::PathBuf;
-
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use rillgraph::Program;
-use rillgraph::data::{Feeder, Files, Reader, open_files};
-use rillgraph::distributed::World;
+use rillgraph::data::Feeder;
 use rillgraph::optim::Optimizer;
 use rillgraph_recipe::{Loss, Objective};
 
 use super::arguments::Arguments;
+use crate::run::levels;
+
+const DEFAULT_TARGET: &str = "label";
 
 pub(super) struct Setup {
     /// The model with its loss and its optimizer.
     pub(super) training: Program,
     pub(super) objective: Objective,
-    feeder: Feeder,
+    pub(super) feeder: Feeder,
+    /// The inputs that say which class or value a record has.
+    pub(super) labels: Vec<String>,
 }
 
 impl Setup {
     pub(super) fn new(arguments: &Arguments, model: &Program) -> Result<Self> {
         let Arguments { loss, prediction, class_axis, target, .. } = arguments;
+        let target = target.as_deref().unwrap_or(DEFAULT_TARGET);
         let mut training = model.clone();
         arguments.weights.apply(&mut training)?;
         let loss = Loss { name: loss, output: prediction.as_deref(), class_axis: *class_axis, target };
         let objective = loss.attach(&mut training)?;
-        let mut feeder = Feeder::new(objective.inputs.iter().map(|(name, ty)| (name.as_str(), ty)))?;
-        if let Some(renamed) = objective.target.as_ref().filter(|&input| input != target) {
-            feeder = feeder.columns(renamed, [target])?;
-        }
-        for (input, columns) in &arguments.columns {
-            feeder = feeder.columns(input, columns)?;
-        }
+        let feeder = feeder(arguments, &objective)?;
         optimizer(arguments)?.minimize(&mut training, objective.loss())?;
-        Ok(Self { training, objective, feeder })
+        Ok(Self { training, labels: labels(&objective, target), objective, feeder })
     }
 
-    /// This rank's batches. All ranks shuffle alike, and then take batches in turn.
-    pub(super) fn reader(
-        &self,
-        arguments: &Arguments,
-        world: &World,
-        paths: &[PathBuf],
-        shuffles: bool,
-    ) -> Result<Reader> {
-        let files = arguments.header.into_iter().fold(Files::from(paths), Files::header);
-        let records = open_files(files, &self.feeder)?
-            .shuffle(if shuffles { arguments.shuffle as usize } else { 1 }, arguments.seed);
+    /// The size of a batch, if the model takes only one.
+    pub(super) fn fixed_batch_size(&self) -> Option<usize> {
         let (_, first_input) = &self.objective.inputs[0];
-        let fixed_batch = first_input.shape().first().and_then(|rows| rows.fixed());
-        let batches = match (fixed_batch, arguments.batch_size.map(|size| size as usize)) {
-            (Some(fixed), Some(size)) if fixed != size => bail!("the model fixes the size of a batch at {fixed}"),
-            (Some(fixed), _) if world.size() > 1 && arguments.average_every.is_none() => bail!(
-                "the model fixes the size of a batch at {fixed}, so ranks cannot share a step; \
-                 give its batch axis a name, or use --average-every"
-            ),
-            (Some(fixed), _) => {
-                if fixed > 1 && shuffles && world.rank() == 0 {
-                    eprintln!(
-                        "warning: the model takes only batches of {fixed}, so the last records of an epoch may be left out"
-                    );
-                }
-                records.full_batches(fixed)
-            }
-            (None, size) => records.batch(size.unwrap_or(32)),
-        };
-        Ok(batches.shard(world.rank(), world.size()).double_buffer())
+        first_input.shape().first().and_then(|rows| rows.fixed())
     }
+}
+
+/// Gives the inputs of the loss their columns. Each option either takes effect or is an error.
+fn feeder(arguments: &Arguments, objective: &Objective) -> Result<Feeder> {
+    let mut feeder = Feeder::new(objective.inputs.iter().map(|(name, ty)| (name.as_str(), ty)))?;
+    match (&objective.target, &arguments.target) {
+        (Some(input), Some(column)) => feeder = feeder.columns(input, [column])?,
+        (Some(input), None) => feeder = feeder.default_column(input, DEFAULT_TARGET)?,
+        (None, Some(column)) => {
+            ensure!(
+                objective.inputs.iter().any(|(input, _)| input == column),
+                "the loss `{}` is a value of the model and has no input `{column}`, so --target would be ignored\n  \
+                 hint: give one of its inputs that column with --columns INPUT={column}",
+                arguments.loss
+            );
+            feeder = feeder.columns(column, [column])?;
+        }
+        (None, None) => {}
+    }
+    if let Some((input, values)) = objective.target.as_ref().zip(objective.target_values.as_ref()) {
+        feeder = feeder.within(input, values.range.clone(), &values.meaning)?;
+    }
+    for (index, (input, columns)) in arguments.columns.iter().enumerate() {
+        let is_first = arguments.columns[..index].iter().all(|(earlier, _)| earlier != input);
+        ensure!(is_first, "--columns has `{input}` twice; list all its columns at once, as in {input}=A,B");
+        feeder = feeder.columns(input, columns)?;
+    }
+    Ok(feeder)
+}
+
+/// The target of a standard loss. A loss of the model's own has no known target, so any input with one integer for each
+/// record counts, and one that has the target's name. Ragged inputs and images are left out.
+fn labels(objective: &Objective, target: &str) -> Vec<String> {
+    let labels = objective.inputs.iter().filter(|(name, ty)| {
+        let is_one_integer = ty.dtype().is_integer() && ty.shape()[1..].iter().all(|size| size.fixed() == Some(1));
+        let is_label = objective.target.as_ref().map_or(is_one_integer || name == target, |input| input == name);
+        is_label && ty.rank() <= 2 && levels(ty).is_empty()
+    });
+    labels.map(|(name, _)| name.clone()).collect()
 }
 
 fn optimizer(arguments: &Arguments) -> Result<Box<dyn Optimizer>> {

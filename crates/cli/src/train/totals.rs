@@ -2,9 +2,11 @@
 
 use anyhow::{Result, ensure};
 use rillgraph::distributed::World;
-use rillgraph::{DType, ErrorKind, NO_FEEDS, ParallelExecutor, Program};
+use rillgraph::{DType, ErrorKind, Key, NO_FEEDS, ParallelExecutor, Program, Tensor};
 use rillgraph_recipe::Objective;
 use serde_json::{Value as Json, json};
+
+use super::finite::NotFinite;
 
 pub(super) struct Totals {
     /// The number of items so far, such as records or words.
@@ -41,29 +43,35 @@ impl Totals {
         self.sums[0] / self.items
     }
 
-    /// Runs the program on the next batch, and adds its metrics. Returns false at the end of the pass.
+    /// Runs the program on the next batch, and adds its metrics. Returns the values of the names `also`, or nothing at
+    /// the end of the pass.
     pub(super) fn step(
         &mut self,
         executor: &mut ParallelExecutor,
         program: &Program,
         objective: &Objective,
-    ) -> Result<bool> {
-        let fetches: Vec<_> =
-            [objective.count].into_iter().chain(objective.metrics.iter().map(|metric| metric.value)).collect();
-        let results = match executor.run(program, NO_FEEDS, fetches) {
-            Err(error) if error.kind() == ErrorKind::EndOfData => return Ok(false),
+        also: &[String],
+    ) -> Result<Option<Vec<Tensor>>> {
+        let measures = [objective.count].into_iter().chain(objective.metrics.iter().map(|metric| metric.value));
+        let fetches: Vec<_> = measures.map(Key::from).chain(also.iter().map(Key::from)).collect();
+        let mut results = match executor.run(program, NO_FEEDS, fetches) {
+            Err(error) if error.kind() == ErrorKind::EndOfData => return Ok(None),
             results => results?,
         };
+        let values = results.split_off(results.len() - also.len());
         let numbers =
             results.iter().map(|result| result.cast(DType::F64)?.item()).collect::<rillgraph::Result<Vec<f64>>>()?;
         let (&items, means) = numbers.split_first().expect("the count is fetched first");
         if items > 0.0 {
             let loss = means[0];
-            ensure!(loss.is_finite(), "the loss is {loss}; the data may need scaling, or --lr may be too high");
+            ensure!(
+                loss.is_finite(),
+                NotFinite(format!("the loss is {loss}; the data may need scaling, or --lr may be too high"))
+            );
             self.items += items;
             self.sums.iter_mut().zip(means).for_each(|(sum, mean)| *sum += mean * items);
         }
-        Ok(true)
+        Ok(Some(values))
     }
 
     pub(super) fn add(&mut self, other: &Self) {

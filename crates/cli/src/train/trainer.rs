@@ -7,26 +7,35 @@ use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use rillgraph::data::Reader;
+use rillgraph::ParallelExecutor;
+use rillgraph::data::Position;
 use rillgraph::distributed::World;
 use rillgraph::formats::Model;
-use rillgraph::{ParallelExecutor, Program};
-use rillgraph_recipe::Objective;
 use serde_json::{Map, Value as Json, json};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
+use super::checkpoint::CheckpointFile;
+use super::dataset::Dataset;
+use super::diagnosis::explain;
+use super::finite::{NotFinite, require_finite};
+use super::mixing::Mixing;
+use super::provenance::Provenance;
 use super::ranks::Ranks;
 use super::totals::Totals;
 use super::{Arguments, Setup};
+use crate::console::warn;
+
+const NO_VALIDATION: &str = "the data has no batch to validate on";
 
 pub(super) struct Trainer<'a> {
     pub(super) arguments: &'a Arguments,
     pub(super) ranks: Ranks<'a>,
     pub(super) model: &'a Model,
-    objective: &'a Objective,
-    pub(super) reader: Reader,
-    pub(super) program: Program,
-    validation: Option<(Program, Reader)>,
+    setup: &'a Setup,
+    pub(super) data: Dataset<'a>,
+    validation: Option<Dataset<'a>>,
+    /// Only rank 0 has one.
+    pub(super) checkpoint: Option<CheckpointFile<'a>>,
     pub(super) executor: ParallelExecutor,
     frozen: BTreeSet<&'a str>,
     /// The metrics of this epoch so far, over all ranks.
@@ -35,20 +44,23 @@ pub(super) struct Trainer<'a> {
     pub(super) batches: u64,
     /// How many steps the last epoch had.
     steps: Option<u64>,
+    /// For each of the setup's labels, how well it is shuffled. Only rank 0 measures that, and only for one epoch.
+    mixing: Vec<Mixing>,
+    /// Whether there has been a step since the optimizer's state was last averaged.
+    has_stepped: bool,
     is_stopped: Arc<AtomicBool>,
 }
 
 impl<'a> Trainer<'a> {
     pub(super) fn new(arguments: &'a Arguments, world: &'a World, model: &'a Model, setup: &'a Setup) -> Result<Self> {
-        let Setup { training, objective, .. } = setup;
+        let Setup { training, objective, labels, .. } = setup;
+        let is_first = world.rank() == 0;
         let ranks = Ranks::new(arguments, world)?;
-        let reader = setup.reader(arguments, world, &arguments.data, true)?;
-        let validating = |paths| {
-            let reader = setup.reader(arguments, world, paths, false)?;
-            anyhow::Ok((training.for_evaluation().reading(&reader)?, reader))
-        };
-        let validation =
-            Some(&arguments.validation[..]).filter(|paths| !paths.is_empty()).map(validating).transpose()?;
+        let data = Dataset::training(arguments, world, setup)?;
+        let validation = Dataset::validation(arguments, world, setup)?;
+        let file =
+            |path| Provenance::new(arguments, model, setup).map(|provenance| CheckpointFile { path, provenance });
+        let checkpoint = arguments.checkpoint.as_deref().filter(|_| is_first).map(file).transpose()?;
         let is_stopped = Arc::<AtomicBool>::default();
         for signal in [SIGINT, SIGTERM].into_iter().filter(|_| arguments.checkpoint.is_some()) {
             // A second signal ends the process at once.
@@ -56,26 +68,72 @@ impl<'a> Trainer<'a> {
             signal_hook::flag::register(signal, Arc::clone(&is_stopped))?;
         }
         Ok(Self {
-            program: training.reading(&reader)?,
             executor: ranks.executor(arguments.threads, training, &model.scope)?,
             frozen: &BTreeSet::from_iter(training.parameters().map(|(name, _)| name)) - &training.trainable().collect(),
             totals: Totals::new(objective),
             batches: 0,
             steps: None,
+            mixing: labels.iter().filter(|_| is_first).map(|_| Mixing::default()).collect(),
+            has_stepped: false,
             arguments,
             ranks,
             model,
-            objective,
-            reader,
+            setup,
+            data,
             validation,
+            checkpoint,
             is_stopped,
         })
     }
 
-    /// Trains to the end of the current epoch, and returns its metrics.
-    pub(super) fn epoch(&mut self) -> Result<Map<String, Json>> {
+    pub(super) fn finished_epochs(&self) -> u64 {
+        self.data.reader.tell().pass
+    }
+
+    /// Evaluates the first batch of the validation data, to find what the model cannot take before it is trained.
+    pub(super) fn try_validation(&mut self) -> Result<()> {
+        let Some(data) = &self.validation else { return Ok(()) };
+        let objective = &self.setup.objective;
+        let outcome = Totals::new(objective).step(&mut self.executor, &data.program, objective, &[]);
+        match outcome.map_err(|error| explain(error, self.setup, data, self.executor.scope())) {
+            // If no cell is to blame, the cause may be that the weights are not trained yet.
+            Err(error) if error.is::<NotFinite>() => {}
+            // The first batch goes to rank 0, so others may have none.
+            outcome => ensure!(outcome?.is_some() || self.ranks.world.rank() > 0, NO_VALIDATION),
+        }
+        data.reader.seek(Position::new(0, 0));
+        Ok(())
+    }
+
+    /// Finishes the current epoch, gives its line of metrics to `report`, and saves.
+    ///
+    /// A checkpoint at the end of the epoch's data is saved before validation, and if reporting fails. A run that
+    /// resumes from there takes no more steps, but validates and reports, so neither the epoch nor its metrics are lost.
+    pub(super) fn epoch(&mut self, report: impl FnOnce(&Json) -> Result<()>) -> Result<()> {
         let started = Instant::now();
-        let epoch = self.reader.tell().pass + 1;
+        let objective = &self.setup.objective;
+        self.train().map_err(|error| explain(error, self.setup, &self.data, self.executor.scope()))?;
+        let steps = *self.steps.insert(self.ranks.steps(self.batches));
+        let epoch = self.finished_epochs() + 1;
+        let mut line = Map::from_iter([("epoch".to_owned(), epoch.into()), ("steps".to_owned(), steps.into())]);
+        line.extend(self.totals.means(objective, ""));
+        if self.validation.is_some() {
+            self.write_checkpoint()?;
+        }
+        line.extend(self.validate()?);
+        line.insert("seconds".to_owned(), json!(started.elapsed().as_millis() as f64 / 1e3));
+        if let Err(error) = report(&line.into()) {
+            return self.write_checkpoint().and(Err(error));
+        }
+        self.totals = Totals::new(objective);
+        self.batches = 0;
+        self.data.reader.reset();
+        self.write_checkpoint()
+    }
+
+    /// Takes the remaining steps of the epoch, and checks that they leave finite state.
+    fn train(&mut self) -> Result<()> {
+        let epoch = self.finished_epochs() + 1;
         let bar = self.progress_bar(epoch)?;
         let mut before = self.ranks.steps(self.batches);
         while let Some(is_stopped) = self.round()? {
@@ -93,46 +151,67 @@ impl<'a> Trainer<'a> {
         }
         bar.finish_and_clear();
         ensure!(self.totals.items > 0.0, "the data has no batch to train on");
-        if self.reader.tell().batches < self.ranks.own_batches(self.batches) {
-            eprintln!("warning: the data of rank {} is shorter than that of others", self.ranks.world.rank());
+        if self.data.reader.tell().batches < self.ranks.own_batches(self.batches) {
+            warn(format_args!("the data of rank {} is shorter than that of others", self.ranks.world.rank()));
         }
+        self.warn_if_poorly_mixed();
         self.average_training_state()?;
-        let steps = *self.steps.insert(self.ranks.steps(std::mem::take(&mut self.batches)));
-        let mut line = Map::from_iter([("epoch".to_owned(), epoch.into()), ("steps".to_owned(), steps.into())]);
-        line.extend(std::mem::replace(&mut self.totals, Totals::new(self.objective)).means(self.objective, ""));
-        if let Some((program, reader)) = &self.validation {
-            let mut totals = Totals::new(self.objective);
-            while totals.step(&mut self.executor, program, self.objective)? {}
-            self.ranks.merge(&mut totals)?;
-            ensure!(totals.items > 0.0, "the data has no batch to validate on");
-            line.extend(totals.means(self.objective, "validation_"));
-            reader.reset();
+        self.require_finite()
+    }
+
+    /// The metrics of any validation data.
+    fn validate(&mut self) -> Result<Vec<(String, Json)>> {
+        let Some(data) = &self.validation else { return Ok(Vec::new()) };
+        let objective = &self.setup.objective;
+        let mut totals = Totals::new(objective);
+        while totals
+            .step(&mut self.executor, &data.program, objective, &[])
+            .map_err(|error| explain(error, self.setup, data, self.executor.scope()))?
+            .is_some()
+        {}
+        self.ranks.merge(&mut totals)?;
+        ensure!(totals.items > 0.0, NO_VALIDATION);
+        data.reader.reset();
+        Ok(totals.means(objective, "validation_"))
+    }
+
+    pub(super) fn require_finite(&self) -> Result<()> {
+        require_finite(self.executor.scope(), &self.setup.training, &self.model.scope)
+    }
+
+    fn warn_if_poorly_mixed(&mut self) {
+        let records = self.batches * self.data.batch_size as u64;
+        let buffer = self.arguments.shuffle;
+        let mut labels = self.setup.labels.iter().zip(std::mem::take(&mut self.mixing));
+        if let Some((label, _)) = labels.find(|(_, mixing)| records > buffer.into() && mixing.is_poor()) {
+            warn(format_args!(
+                "the data is sorted or grouped by `{label}`, and --shuffle {buffer} is too little to mix it, so the \
+                 model will favour the last records; use --shuffle {records}, or shuffle the data first"
+            ));
         }
-        line.insert("seconds".to_owned(), json!(started.elapsed().as_millis() as f64 / 1e3));
-        self.reader.reset();
-        Ok(line)
     }
 
     /// Trains until the ranks next synchronise, which is one step unless they average their weights. Returns whether
     /// any rank has been told to stop, or nothing if the pass has ended.
     fn round(&mut self) -> Result<Option<bool>> {
-        let mut own = Totals::new(self.objective);
+        let Setup { objective, labels, training, .. } = self.setup;
+        let mut own = Totals::new(objective);
         for _ in 0..self.ranks.local_steps.unwrap_or(1) {
-            if !own.step(&mut self.executor, &self.program, self.objective)? {
-                break;
-            }
+            let Some(labels) = own.step(&mut self.executor, &self.data.program, objective, labels)? else { break };
+            self.mixing.iter_mut().zip(&labels).try_for_each(|(mixing, batch)| mixing.add(batch))?;
         }
-        let mut progress = [self.reader.tell().batches as f64, self.is_stopped.load(Ordering::Relaxed).into()];
+        let mut progress = [self.data.reader.tell().batches as f64, self.is_stopped.load(Ordering::Relaxed).into()];
         self.ranks.world.sum(&mut progress)?;
         let [batches, stopped_ranks] = progress;
         if batches as u64 == self.batches {
             return Ok(None);
         }
         self.batches = batches as u64;
+        self.has_stepped = true;
         let items = own.items;
         self.ranks.merge(&mut own)?;
         if own.items > 0.0 {
-            let is_weight = |name: &str| !self.program.is_training_state(name) && !self.frozen.contains(name);
+            let is_weight = |name: &str| !training.is_training_state(name) && !self.frozen.contains(name);
             self.ranks.average(self.executor.scope_mut(), items, is_weight)?;
         }
         self.totals.add(&own);
@@ -142,7 +221,11 @@ impl<'a> Trainer<'a> {
     /// Makes the optimizer's state and the run counter the same on all ranks too, so that one checkpoint serves them
     /// all.
     fn average_training_state(&mut self) -> Result<()> {
-        self.ranks.average(self.executor.scope_mut(), 1.0, |name| self.program.is_training_state(name))
+        // Averaging equal values again could round them, and a resumed run would then differ from an unbroken one.
+        if !std::mem::take(&mut self.has_stepped) {
+            return Ok(());
+        }
+        self.ranks.average(self.executor.scope_mut(), 1.0, |name| self.setup.training.is_training_state(name))
     }
 
     fn progress_bar(&self, epoch: u64) -> Result<ProgressBar> {
