@@ -63,7 +63,7 @@ fn main() -> Result<()> {
         let [loss] = executor.run(&training, train.iter().map(|(name, tensor)| (*name, tensor)), ["loss"])?;
         println!("step {step}: loss {:.4}", loss.item::<f32>()?);
     }
-    onnx::save(to, &Model::new(&program.pruned(["logits"])?, executor.scope()))?;
+    onnx::save(to, &Model::new(&program.pruned(["logits"])?, executor.scope()).strict()?)?;
     let [accuracy] = executor.run(&program, test.iter().map(|(name, tensor)| (*name, tensor)), ["accuracy"])?;
     println!("test accuracy: {:.1}%", 100.0 * accuracy.item::<f32>()?);
     Ok(())

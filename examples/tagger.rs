@@ -93,7 +93,7 @@ fn train(mut sentences: Vec<Sentence>) -> Result<Model> {
     }
     progress.finish();
     println!("trained for {EPOCHS} epochs in {:.1?}", progress.elapsed());
-    let model = Model::new(&program.pruned(["best"])?, executor.scope());
+    let model = Model::new(&program.pruned(["best"])?, executor.scope()).strict()?;
     Ok(model
         .with_metadata("words", serde_json::to_string(&words)?)
         .with_metadata("tags", serde_json::to_string(&tags)?))

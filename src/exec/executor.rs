@@ -61,9 +61,20 @@ impl Executor {
         Self { session: Session::new(self.session.settings), ..self }
     }
 
-    /// Starts from this state, such as that of a loaded checkpoint.
+    /// Starts from this state, such as that of a loaded checkpoint. Weights that it lacks get fresh values from their
+    /// initializers, unless the executor is [strict](Self::with_strict_state).
     pub fn with_scope(self, scope: Scope) -> Self {
         Self { scope, ..self }
+    }
+
+    /// Makes a run fail, with an error of kind [`State`](crate::ErrorKind::State), if the scope lacks a parameter or
+    /// other model state that the run reads, or has any that the program does not declare.
+    ///
+    /// Use it whenever weights are loaded. Fresh weights then come only from running a
+    /// [startup program](Program::startup). The state of optimizers and random draws is not checked, and starts at
+    /// zero if it is missing.
+    pub fn with_strict_state(self, is_strict: bool) -> Self {
+        self.with(|settings| settings.has_strict_state = is_strict)
     }
 
     /// Uses at most this many threads, the caller's among them. Runs fail unless it is 1 to 1,024.
@@ -73,7 +84,8 @@ impl Executor {
 
     /// Refuses a run whose results and intermediate values need more bytes than this, before it allocates them.
     ///
-    /// The default is the memory of the machine or container on Linux, and no limit elsewhere.
+    /// On Linux the default is the memory of the machine, or the lowest limit of the process's cgroup and its
+    /// ancestors, as a container, systemd or Slurm sets it. Elsewhere there is no limit.
     pub fn with_memory_limit(self, bytes: usize) -> Self {
         self.with(|settings| settings.memory_limit = bytes)
     }
@@ -103,8 +115,8 @@ impl Executor {
     ///
     /// Only the inputs that those need must be fed, unless a [reader](crate::Guard::read_file) gives them.
     /// Feeding a parameter or other state overrides it for this run, and leaves the stored value alone.
-    /// Fetching state gives its value after the run. State that is missing is first made by its initializer.
-    /// A run that fails changes nothing.
+    /// Fetching state gives its value after the run. State that is missing is first made by its initializer,
+    /// unless the executor is [strict](Self::with_strict_state). A run that fails changes nothing.
     pub fn run<'a, 'k, 'f, F: Fetches<'f>>(
         &mut self,
         program: &Program,

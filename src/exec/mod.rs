@@ -35,4 +35,4 @@ pub use self::reference::Interpreter;
 pub use self::request::{Fetches, NO_FEEDS, NO_FETCHES};
 pub use self::scope::Scope;
 #[cfg(feature = "formats")]
-pub(crate) use self::{reference::evaluate, request::require_state};
+pub(crate) use self::{reference::evaluate, request::require_exact_state, request::require_state};

@@ -20,6 +20,10 @@ use crate::tensor::Tensor;
 /// fails, as on an id out of range, changes no weights. A sequence's results have the same bits
 /// whatever else is in its batch, unless the program itself mixes or pads sequences, or draws random numbers.
 ///
+/// **A predictor never updates state.** It drops every [`assign`](crate::Guard::assign), even if an output reads that
+/// state, so each run sees the value that the scope had. [`Program::dropped_updates`] lists such state. To carry a value
+/// from run to run, make it an input and an output, or use an [`Executor`](crate::Executor).
+///
 /// ```
 /// # use rillgraph::{Executor, NO_FEEDS, NO_FETCHES, Predictor, Program, Tensor, nn::fc};
 /// # let mut program = Program::new();

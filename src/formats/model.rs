@@ -10,7 +10,7 @@ use crate::data::files::whole;
 use crate::data::{Position, Reader};
 use crate::erased::IteratorExt;
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::exec::{Scope, require_state};
+use crate::exec::{Scope, require_exact_state, require_state};
 use crate::ir::{Declaration, Graph, Init, Kind, Program, ReaderBinding, Type};
 use crate::origin::Origin;
 
@@ -35,7 +35,7 @@ fn key_of(reader: &Reader) -> &str {
 /// # let (mut program, mut executor) = (Program::new(), Executor::new());
 /// # program.guard(|g| _ = fc(g.input("x", "f32[n, 2]"), 3).named("y"))?;
 /// # executor.run(&program.startup(), NO_FEEDS, NO_FETCHES)?;
-/// let bytes = Model::new(&program, executor.scope()).with_metadata("classes", "a b c").to_bytes()?;
+/// let bytes = Model::new(&program, executor.scope()).strict()?.with_metadata("classes", "a b c").to_bytes()?;
 /// let model = Model::from_bytes(&bytes)?;
 /// assert_eq!(model.metadata["classes"], "a b c");
 /// let predictor = Predictor::new(&model.program, &model.scope, ["y"])?;
@@ -47,7 +47,8 @@ pub struct Model {
     /// Names are saved, but handles, readers and source lines are not. The errors of a loaded program point at the
     /// line that loaded it.
     pub program: Program,
-    /// State that is missing here is made by its initializer when an executor needs it.
+    /// State that is missing here is made by its initializer when an executor or an exporter needs it. To refuse
+    /// that, use [`strict`](Self::strict).
     pub scope: Scope,
     /// Such as a vocabulary. Keys that start with `rillgraph.` are reserved.
     pub metadata: BTreeMap<String, String>,
@@ -83,6 +84,19 @@ impl Model {
             metadata: BTreeMap::new(),
             positions: positions.collect_dyn(),
         }
+    }
+
+    /// The same model, or an error of kind [`State`](ErrorKind::State) if its scope lacks a parameter or other model
+    /// state of its program, or has any that the program does not declare. The state of optimizers and random draws
+    /// may be missing or left over.
+    ///
+    /// Call it before saving or exporting, and after loading, so that fresh random weights cannot pass for trained ones.
+    pub fn strict(self) -> Result<Self> {
+        let graph = &self.program.graph;
+        let state = graph.interface.declarations.iter().filter(|(_, declared)| declared.kind.init().is_some());
+        require_exact_state(graph, &self.scope, state.map(|(name, _)| name.as_str()))?;
+        self.check_state()?;
+        Ok(self)
     }
 
     /// The model of an imported program. Its initializers are its weights, so they fill the scope.

@@ -1,21 +1,60 @@
 //! Copies of a program that leave the state alone.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::ops::{Binary, Control, Fill, Reshape, Role};
-use super::{Block, Graph, Op, Program, Values};
+use super::{Block, Declaration, Graph, Key, Op, Program, StateRole, Values};
 use crate::erased::IteratorExt;
+use crate::error::Result;
 use crate::origin::Origin;
 use crate::tensor::{DType, Scalar};
+
+/// A program's copy for evaluation, once that has been asked for.
+#[derive(Debug, Default)]
+pub(super) struct EvaluationCache(OnceLock<Arc<Graph>>);
+
+/// A graph is cloned in order to be changed, so the clone starts with no copy.
+impl Clone for EvaluationCache {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
 
 impl Program {
     /// A copy that changes no state, whatever optimizer was added, and in which
     /// [`training`](super::Guard::training) is false: dropout does nothing, and batch norm uses its
     /// running statistics. Ops that are added to the copy later train as usual.
+    ///
+    /// The copy is made once and kept until the program changes, so an executor compiles it only once however often
+    /// this is called.
     pub fn for_evaluation(&self) -> Program {
+        let graph = self.graph.interface.evaluation.0.get_or_init(|| Arc::new(self.evaluation_graph()));
+        Program { graph: Arc::clone(graph) }
+    }
+
+    /// The state that the program [assigns](super::Guard::assign) and that these values read, such as a running total.
+    ///
+    /// A copy for evaluation, a [pruned](Self::pruned) one, a [`Predictor`](crate::Predictor) and an ONNX export all
+    /// drop those assignments, and so compute something else than an executor does with this program. Parameters are
+    /// not listed, nor is state that is read only in evaluation, as the running statistics of a batch norm are.
+    pub fn dropped_updates<'k>(&self, outputs: impl IntoIterator<Item = impl Into<Key<'k>>>) -> Result<Vec<&str>> {
+        let Graph { block, interface } = &*self.graph;
+        let roots = outputs.into_iter().map(|output| interface.value(output.into())).collect_dyn::<Result<Vec<_>>>()?;
+        let mut block = block.clone();
+        fix_mode(&mut block, true, &[]);
+        let is_read = block.ancestors(roots);
+        let is_dropped = |declared: &Declaration| {
+            declared.kind.role() == Some(StateRole::Model) && declared.update.is_some() && is_read[declared.value]
+        };
+        let dropped = interface.declarations.iter().filter(|(_, declared)| is_dropped(declared));
+        Ok(dropped.map(|(name, _)| name.as_str()).collect_dyn())
+    }
+
+    /// The contents of a new copy for evaluation.
+    pub(crate) fn evaluation_graph(&self) -> Graph {
         let mut graph = self.without_updates();
-        stop_training(&mut graph.block, &[]);
-        Program { graph: Arc::new(graph) }
+        fix_mode(&mut graph.block, false, &[]);
+        graph
     }
 
     pub(crate) fn without_updates(&self) -> Graph {
@@ -27,9 +66,9 @@ impl Program {
     }
 }
 
-/// Makes `training` false, and cuts off what is then never selected or run, so that its inputs are not
+/// Makes `training` a constant, and cuts off what is then never selected or run, so that its inputs are not
 /// needed. `params` has the known truth of each parameter. Each value keeps its number, and so its names.
-fn stop_training(block: &mut Block, params: &[Option<bool>]) {
+fn fix_mode(block: &mut Block, is_training: bool, params: &[Option<bool>]) {
     // For each `bool` value, the truth of all its elements, if that is known.
     let mut known = block.table(None);
     for (&param, &truth) in block.params.iter().zip(params) {
@@ -39,7 +78,8 @@ fn stop_training(block: &mut Block, params: &[Option<bool>]) {
         let operands: Vec<Option<bool>> = node.operands.iter().map(|&operand| known[operand]).collect_dyn();
         let ty = node.results.first().map(|&result| &block.types[result]);
         let truth = match (&node.op, &operands[..], ty) {
-            (Op::Training(_), ..) | (Op::Binary(Binary::And), [Some(false), _] | [_, Some(false)], _) => Some(false),
+            (Op::Training(_), ..) => Some(is_training),
+            (Op::Binary(Binary::And), [Some(false), _] | [_, Some(false)], _) => Some(false),
             (Op::Binary(Binary::Or), [Some(true), _] | [_, Some(true)], _) => Some(true),
             (Op::Binary(binary), &[Some(a), Some(b)], _) => Some(binary.apply(a.into(), b.into()).is_true()),
             (Op::Fill(fill), ..) if fill.ty.dtype() == DType::Bool => Some(fill.value.is_true()),
@@ -57,7 +97,7 @@ fn stop_training(block: &mut Block, params: &[Option<bool>]) {
                 let roles = node.op.ports().map_or(&[][..], |(roles, _)| roles);
                 let if_invariant = |(&role, truth): (&Role, Option<bool>)| truth.filter(|_| role == Role::Invariant);
                 let params: Vec<_> = roles.iter().zip(operands).map(if_invariant).collect_dyn();
-                node.op.body_mut().into_iter().for_each(|body| stop_training(body, &params));
+                node.op.body_mut().into_iter().for_each(|body| fix_mode(body, is_training, &params));
                 None
             }
         };

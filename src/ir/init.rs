@@ -5,7 +5,7 @@ use std::fmt;
 use super::ops::{Constant, Distribution, Fill, OpDef, Orthonormalize, Random};
 use super::{Guard, Type, Var};
 use crate::error::{Result, ensure};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Scalar, Tensor};
 
 /// The first value of a parameter or other state.
 ///
@@ -35,7 +35,7 @@ impl Init {
     pub(super) fn check(&self, ty: &Type) -> Result<()> {
         match *self {
             Init::Zeros => return Ok(()),
-            Init::Constant(value) => return Fill::exactly(ty.clone(), value).map(drop),
+            Init::Constant(value) => return Fill::holding(ty.clone(), value).map(drop),
             Init::Value(ref tensor) => {
                 let fits = Type::of(tensor) == *ty && tensor.offsets().is_empty();
                 ensure!(fits, Type, "the initial value is {}, not {ty}", tensor.describe());
@@ -64,7 +64,7 @@ impl Init {
         let fan_in: usize = inputs.iter().product();
         match *self {
             Init::Zeros => g.fill(ty.clone(), 0.0),
-            Init::Constant(value) => g.fill(ty.clone(), value),
+            Init::Constant(value) => g.source(Fill { ty: ty.clone(), value: Scalar::of(ty.dtype(), value) }),
             Init::Uniform(low, high) => uniform(low, high),
             Init::Normal(mean, deviation) => draw(Distribution::Normal, ty) * deviation + mean,
             Init::Xavier => {

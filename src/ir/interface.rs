@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
 
+use super::evaluation::EvaluationCache;
 use super::{Atom, Block, Dim, GRADIENT_SUFFIX, Init, PerValue, StateRole, Type, Value};
 use crate::erased::IteratorExt;
 use crate::error::{Error, Result, ensure, error};
@@ -127,6 +128,7 @@ pub(crate) struct Interface {
     pub(crate) outputs: Vec<String>,
     /// The parameters that optimizers leave alone.
     pub(crate) frozen: BTreeSet<String>,
+    pub(super) evaluation: EvaluationCache,
 }
 
 /// A reader with the inputs that it feeds.

@@ -2,7 +2,7 @@
 
 use super::{Fc, features};
 use crate::erased::IteratorExt;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::ir::{Atom, Dim, Var, ops};
 use crate::tensor::{DType, Scalar};
 
@@ -57,6 +57,11 @@ impl<'g> Attention<'g> {
             let [count, queries, heads, width] = ops::Attention::sizes(ty)?;
             let scale = self.scale.or_else(|| Some((width.fixed()?.max(1) as f64).sqrt().recip()));
             ensure!(scale.is_some_and(f64::is_finite), Type, "needs a finite scale, or a fixed width");
+            if ty.mentions_active() && [k, v].iter().any(|side| !side.ty().mentions_active()) {
+                let error =
+                    error!(Build, "the queries are of a step, but the keys or values are from outside the loop");
+                return Err(error.hint("pass them in with `rnn.static_input`, so that each sequence sees its own"));
+            }
             let k = if k.ty().rank() == 4 { k.conform_axis(0, &count, NAME) } else { k.in_batch(&count, NAME)? };
             let [_, keys, ..] = ops::Attention::sizes(&k.ty())?;
             let rank = k.ty().rank();
@@ -145,7 +150,8 @@ impl<'g> MultiHeadAttention<'g> {
     }
 
     /// Adds attention from `x` to the same sequences of `source`. `x` may also be one query for each of
-    /// those, `[seqs, width]`, as in a step of a decoder.
+    /// those, `[seqs, width]`, as in a step of a decoder. There, `source` must come from
+    /// [`static_input`](crate::Rnn::static_input).
     #[track_caller]
     pub fn apply_to(&self, x: Var<'g>, source: Var<'g>) -> Var<'g> {
         let (own, other) = (x.ty(), source.ty());

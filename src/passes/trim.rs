@@ -9,9 +9,9 @@ use crate::ir::{Graph, Key, Kind, PerValue, Program, StateRole, Value};
 
 impl Program {
     /// A copy [for evaluation](Self::for_evaluation) with only the ops, inputs and state that these values
-    /// need. It has no readers, and is what to save for serving.
+    /// need. It has no readers and [no updates of state](Self::dropped_updates), and is what to save for serving.
     pub fn pruned<'k>(&self, outputs: impl IntoIterator<Item = impl Into<Key<'k>>>) -> Result<Program> {
-        let mut graph = Arc::unwrap_or_clone(self.for_evaluation().graph);
+        let mut graph = self.evaluation_graph();
         let outputs: Vec<Key<'k>> = outputs.into_iter().map(Into::into).collect_dyn();
         let roots = outputs.iter().map(|&output| graph.interface.value(output)).collect_dyn::<Result<_>>()?;
         graph.interface.outputs = outputs.iter().filter_map(|output| output.name()).map(Into::into).collect_dyn();

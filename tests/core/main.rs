@@ -36,3 +36,4 @@ mod tensor;
 mod text;
 mod thinc;
 mod training;
+mod traps;

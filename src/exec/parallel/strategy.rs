@@ -50,6 +50,7 @@ pub struct ExecutionStrategy {
     threads: Option<usize>,
     memory: Option<usize>,
     checks_nan: bool,
+    has_strict_state: bool,
 }
 
 impl ExecutionStrategy {
@@ -73,12 +74,18 @@ impl ExecutionStrategy {
         Self { checks_nan, ..self }
     }
 
+    /// See [`Executor::with_strict_state`](crate::Executor::with_strict_state). Each rank checks its own scope.
+    pub fn strict_state(self, is_strict: bool) -> Self {
+        Self { has_strict_state: is_strict, ..self }
+    }
+
     pub(super) fn settings(&self) -> Settings {
         let defaults = Settings::from_environment();
         Settings {
             threads: self.threads.unwrap_or(defaults.threads),
             memory_limit: self.memory.unwrap_or(defaults.memory_limit),
             checks_nan: self.checks_nan,
+            has_strict_state: self.has_strict_state,
             ..defaults
         }
     }

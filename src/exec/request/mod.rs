@@ -8,6 +8,7 @@ mod fetches;
 mod pruned;
 mod readers;
 mod size_check;
+mod strict;
 
 pub(crate) use self::bindings::{Bindings, longest_length};
 pub(crate) use self::declared::{Declared, require_state};
@@ -16,3 +17,4 @@ pub use self::fetches::{Fetches, NO_FEEDS, NO_FETCHES};
 pub(crate) use self::pruned::PrunedProgram;
 pub(crate) use self::readers::Batches;
 pub(crate) use self::size_check::SizeCheck;
+pub(crate) use self::strict::require_exact_state;

@@ -87,7 +87,7 @@ fn choose_readers(
         let given = request.fed.iter().chain(chosen.iter().flat_map(|reader| &reader.inputs));
         missing.retain(|input| !given.clone().any(|given| given == input));
         if !missing.is_empty() {
-            return Err(missing_inputs_error(graph, &missing));
+            return Err(missing_inputs_error(graph, request, &missing));
         }
 
         // If no given input binds some size, one that does is needed too. One with a reader is preferred.
@@ -102,11 +102,22 @@ fn choose_readers(
     }
 }
 
-fn missing_inputs_error(graph: &Graph, missing: &[usize]) -> Error {
+fn missing_inputs_error(graph: &Graph, request: &Request, missing: &[usize]) -> Error {
     let Declared { name, ty, origin, .. } = Declared::at(graph, missing[0]);
     let mut error = error!(Feed, "the input `{name}`, {ty}, is needed but not fed").at(origin);
     if graph.interface.readers.iter().any(|reader| reader.inputs.contains(&missing[0])) {
         error = error.hint("a run that feeds one input of a reader must feed all");
+    }
+    let declarations = &graph.interface.declarations;
+    let is_fetched = graph.block.ancestors(request.fetches.iter().copied());
+    let is_assigned = graph.block.ancestors(declarations.values().filter_map(|declared| declared.update));
+    let is_only_for_updates = |value| is_assigned[value] && !is_fetched[value];
+    if !request.fetches.is_empty() && missing.iter().all(|&at| is_only_for_updates(declarations[at].value)) {
+        error = error
+            .note(
+                "the fetches do not need it, but every run also applies the program's updates, such as an optimizer's",
+            )
+            .hint("to predict without training, run `program.for_evaluation()`");
     }
     for &position in &missing[1..] {
         let Declared { name, ty, .. } = Declared::at(graph, position);

@@ -7,7 +7,7 @@ use super::segment::{RunContext, SegmentCaches};
 use crate::error::Result;
 use crate::exec::compile::{CompiledProgram, compile};
 use crate::exec::cpu::{Argument, CpuBackend};
-use crate::exec::request::{Bindings, Declared, Feed, Request};
+use crate::exec::request::{Bindings, Declared, Feed, Request, require_exact_state};
 use crate::exec::scope::{Scope, VersionedTensor};
 use crate::exec::settings::Settings;
 use crate::ir::{Graph, Program};
@@ -49,6 +49,10 @@ impl LinkedProgram {
     ) -> Result<()> {
         if self.linked_revision == Some(scope.revision()) {
             return Ok(());
+        }
+        if settings.has_strict_state {
+            let read = self.compiled.pruned.state_read.iter();
+            require_exact_state(&program.graph, scope, read.map(|&at| Declared::at(&program.graph, at).name))?;
         }
         if let Some(startup) = self.compiled.pruned.startup(program, scope, false)? {
             // A startup program reads no state, so it needs no links.

@@ -36,7 +36,11 @@ impl Guard {
     pub fn state(&self, name: &str, ty: impl IntoType, init: Init) -> Var<'_> {
         let name = self.scoped(name);
         let role = StateRole::implied_by(&name);
-        self.declare(name, ty.into_type(), Kind::State(init, role))
+        let ty = ty.into_type().and_then(|ty| match init {
+            Init::Constant(number) => Fill::exactly(ty, number).map(|fill| fill.ty),
+            _ => Ok(ty),
+        });
+        self.declare(name, ty, Kind::State(init, role))
     }
 
     /// Declares state of an optimizer, which starts at zero.

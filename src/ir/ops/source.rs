@@ -62,6 +62,23 @@ pub(crate) struct Fill {
 impl Fill {
     /// With a user's number, which is rounded for floats but must be exact for other dtypes.
     pub(crate) fn exactly(ty: Type, number: f64) -> Result<Self> {
+        let fill = Self::holding(ty, number)?;
+        // From 2⁵³ on, several integers round to one `f64`. The user can be trusted to have meant this one only if it
+        // is the dtype's least, or a round number such as 1e18, whose few digits an `f64` always keeps.
+        if let Scalar::Int(integer) = fill.value
+            && integer.unsigned_abs() >= 1 << f64::MANTISSA_DIGITS
+            && integer != i64::MIN.into()
+            && integer.unsigned_abs().to_string().trim_end_matches('0').len() > f64::DIGITS as usize
+        {
+            let error =
+                error!(Type, "{number:.0} may have been rounded, since an f64 lacks most integers from 2^53 on");
+            return Err(error.hint("give the integer itself, as a constant or an initial value of `Tensor::scalar`"));
+        }
+        Ok(fill)
+    }
+
+    /// Like [`exactly`](Self::exactly), but takes a large number at its word, as one from a saved program must be.
+    pub(crate) fn holding(ty: Type, number: f64) -> Result<Self> {
         let dtype = ty.dtype();
         let value = Scalar::of(ty.dtype(), number);
         let is_exact = value.real() == number || !(dtype.is_integer() || dtype == DType::Bool);

@@ -26,6 +26,10 @@ const RECENT: (i64, i64) = (26, 13);
 /// Writes the [outputs](crate::Program::outputs) of a model's program,
 /// [for evaluation](crate::Program::for_evaluation), atomically. To choose them, [prune](crate::Program::pruned) it.
 ///
+/// **ONNX has no state.** Every [`assign`](crate::Guard::assign) is dropped, even if an output reads that state, which
+/// then keeps its saved value; [`dropped_updates`](crate::Program::dropped_updates) lists such state. Weights that the
+/// model lacks get fresh values from their initializers, unless you have refused that with [`Model::strict`].
+///
 /// A ragged value `x` becomes its rows, `x`, and the `i64` vector `x.lengths`, with `x.lengths.lengths` for a further
 /// level. An input has those only for levels that no earlier one has. An op that has no ONNX form is an error of
 /// kind [`Unsupported`](crate::ErrorKind::Unsupported).

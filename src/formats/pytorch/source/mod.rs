@@ -34,6 +34,9 @@ def amax(x: Tensor, lowest: float, **over) -> Tensor:
 /// [outputs](crate::Program::outputs). Ragged values have their lengths after them, as in [`onnx::save`]. An op that
 /// has no PyTorch form is an error of kind [`Unsupported`](crate::ErrorKind::Unsupported).
 ///
+/// Weights that the model lacks get fresh values from their initializers, unless you have refused that with
+/// [`Model::strict`].
+///
 /// [`onnx::save`]: crate::formats::onnx::save
 pub fn save_source(path: impl AsRef<Path>, model: &Model) -> Result<()> {
     let path = path.as_ref();

@@ -1,9 +1,10 @@
 //! An executor's options, and their defaults on this machine.
 
-use std::sync::LazyLock;
+mod memory;
 
 use rillgraph_kernels::Isa;
 
+use self::memory::system_memory;
 use crate::error::{Result, error};
 
 /// The environment variable that limits the instruction set.
@@ -22,6 +23,8 @@ pub(crate) struct Settings {
     pub(crate) is_stressed: bool,
     pub(crate) optimizes: bool,
     pub(crate) checks_nan: bool,
+    /// Whether a run refuses model state that is missing or unknown.
+    pub(crate) has_strict_state: bool,
 }
 
 impl Settings {
@@ -34,6 +37,7 @@ impl Settings {
             is_stressed: false,
             optimizes: true,
             checks_nan: false,
+            has_strict_state: false,
         }
     }
 
@@ -41,31 +45,4 @@ impl Settings {
     pub(crate) fn with_threads(&self, threads: usize) -> Self {
         Self { threads, ..self.clone() }
     }
-}
-
-/// The memory of the machine or container, on Linux. Asking for more would succeed there, and the kernel would then
-/// kill the process, so this is the default limit.
-fn system_memory() -> usize {
-    static BYTES: LazyLock<usize> = LazyLock::new(|| lowest_memory_limit(&|path| std::fs::read_to_string(path).ok()));
-    *BYTES
-}
-
-/// The lowest of the machine's memory and its cgroup limits, from the files that `read` gives.
-fn lowest_memory_limit(read: &dyn Fn(&str) -> Option<String>) -> usize {
-    let kib = |line: &str| line.strip_prefix("MemTotal:")?.split_whitespace().next()?.parse::<usize>().ok();
-    let machine = read("/proc/meminfo").and_then(|text| text.lines().find_map(kib)).map(|kib| kib.saturating_mul(1024));
-    let cgroups = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let container = cgroups.into_iter().filter_map(|path| read(path)?.trim().parse().ok());
-    container.chain(machine).min().unwrap_or(isize::MAX as usize)
-}
-
-#[test]
-fn the_lowest_memory_limit_counts() {
-    let limit = |cgroup: &str| {
-        lowest_memory_limit(&|path| match path {
-            "/proc/meminfo" => Some("MemTotal:   4 kB\nMemFree: 1 kB\n".into()),
-            _ => Some(cgroup.into()),
-        })
-    };
-    assert_eq!([limit("max\n"), limit("100\n"), limit("5000\n")], [4096, 100, 4096]);
 }
