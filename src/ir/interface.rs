@@ -1,6 +1,6 @@
 //! What a program shows to the outside: inputs, state, and the values that can be fetched.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
@@ -128,6 +128,8 @@ pub(crate) struct Interface {
     pub(crate) outputs: Vec<String>,
     /// The parameters that optimizers leave alone.
     pub(crate) frozen: BTreeSet<String>,
+    /// What an importer has found the stored values that are not trained to be, by name. This is not saved.
+    pub(crate) untrained_notes: BTreeMap<String, &'static str>,
     pub(super) evaluation: EvaluationCache,
 }
 
@@ -193,6 +195,7 @@ impl Interface {
         self.declarations.retain(|_, declared| kept[declared.value]);
         self.frozen.retain(|name| self.declarations.contains_key(name));
         self.labels.retain(|_, value| kept[*value]);
+        self.untrained_notes.retain(|name, _| self.labels.contains_key(name) || self.declarations.contains_key(name));
         self.gradients.retain(|label, _| self.labels.contains_key(label));
         self.handles.retain(|_, value| kept[*value]);
         self.declarations.values_mut().for_each(|declared| _ = declared.update.take_if(|update| !kept[*update]));

@@ -3,9 +3,11 @@
 //! No pass lets the bits of a value depend on who else reads it, so a result is the same whatever
 //! is fetched beside it. The exception is decomposed attention, which is not recognised across a host op.
 
+mod advice;
 mod attention;
 mod backward;
 mod convolve;
+mod dataflow;
 mod decompose;
 #[cfg(feature = "formats")]
 mod densify;
@@ -23,6 +25,8 @@ mod simplify;
 mod trim;
 
 pub use self::backward::{Backward, Gradients, append_backward};
+#[cfg(feature = "formats")]
+pub(crate) use self::dataflow::{Dataflow, Definition, FlowId, FlowValue};
 #[cfg(feature = "formats")]
 pub(crate) use self::densify::{densify, levels_of};
 pub(crate) use self::fold::Evaluator;

@@ -18,6 +18,7 @@ mod loops;
 mod mutations;
 mod nan;
 mod onnx;
+mod onnx_weights;
 mod ops;
 mod optimizers;
 mod parallel;

@@ -50,22 +50,21 @@ pub(crate) fn warn_if_untrained(model: &Model) {
     }
 }
 
-/// Warns of state that `outputs` read, and that an ONNX file or a pruned model would no longer update.
-pub(crate) fn warn_of_dropped_updates(program: &Program, outputs: &[&str]) -> Result<()> {
-    for name in program.dropped_updates(outputs.iter().copied())? {
-        eprintln!("warning: an output reads the state `{name}`, which the written model never updates");
-    }
-    Ok(())
+/// A warning for each piece of state that `outputs` read, and that an ONNX file or a pruned model no longer updates.
+pub(crate) fn dropped_updates(program: &Program, outputs: &[&str]) -> Result<Vec<String>> {
+    let warning = |name| format!("an output reads the state `{name}`, which the written model never updates");
+    Ok(program.dropped_updates(outputs.iter().copied())?.into_iter().map(warning).collect())
 }
 
 pub(crate) fn convert(from: &Path, to: &Path, outputs: &[String], import: &Import) -> Result<()> {
     let write = writer(to)?;
     let mut model = import.load(from, &Scope::new())?;
-    if outputs.is_empty() && extension(to) == "onnx" {
-        warn_of_dropped_updates(&model.program, &model.program.outputs())?;
+    if !outputs.is_empty() || extension(to) == "onnx" {
+        let kept =
+            if outputs.is_empty() { model.program.outputs() } else { outputs.iter().map(String::as_str).collect() };
+        dropped_updates(&model.program, &kept)?.into_iter().for_each(crate::console::warn);
     }
     if !outputs.is_empty() {
-        warn_of_dropped_updates(&model.program, &Vec::from_iter(outputs.iter().map(String::as_str)))?;
         model = with_program(&model, &model.program.pruned(outputs)?, &model.scope);
     }
     warn_if_untrained(&model);

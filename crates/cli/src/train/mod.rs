@@ -14,6 +14,7 @@ mod ranks;
 mod setup;
 mod totals;
 mod trainer;
+mod warnings;
 mod weights;
 
 use std::process::ExitCode;
@@ -62,6 +63,10 @@ fn train_on_this_rank(arguments: &Arguments, world: &World) -> Result<()> {
     let model = with_program(&model, &model.program.without_optimizer()?, &model.scope);
     let setup = Setup::new(arguments, &model.program)?;
     out.map(|path| outputs::check_export(path, &model)).transpose()?;
+    if is_first {
+        crate::console::note(&setup.summary);
+        setup.warnings.iter().for_each(crate::console::warn);
+    }
 
     let mut trainer = Trainer::new(arguments, world, &model, &setup)?;
     let is_resumed = arguments.resume && trainer.resume()?;

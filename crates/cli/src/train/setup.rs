@@ -18,6 +18,9 @@ pub(super) struct Setup {
     pub(super) feeder: Feeder,
     /// The inputs that say which class or value a record has.
     pub(super) labels: Vec<String>,
+    /// The text that says which values are trained.
+    pub(super) summary: String,
+    pub(super) warnings: Vec<String>,
 }
 
 impl Setup {
@@ -29,8 +32,9 @@ impl Setup {
         let loss = Loss { name: loss, output: prediction.as_deref(), class_axis: *class_axis, target };
         let objective = loss.attach(&mut training)?;
         let feeder = feeder(arguments, &objective)?;
-        optimizer(arguments)?.minimize(&mut training, objective.loss())?;
-        Ok(Self { training, labels: labels(&objective, target), objective, feeder })
+        let warnings = super::warnings::of_model(arguments, model, &training, &objective)?;
+        let summary = super::weights::minimize(optimizer(arguments)?, model, &mut training, objective.loss())?;
+        Ok(Self { training, labels: labels(&objective, target), objective, summary, warnings, feeder })
     }
 
     /// The size of a batch, if the model takes only one.

@@ -6,12 +6,14 @@ use rustc_hash::FxHashMap;
 
 use super::node::{Item, Node};
 use super::survey::{function_of, standard_version};
+use super::weights::{Address, Revision, Storage, StoredTensors};
 use super::{ops, proto, tensor};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::formats::build::Known;
-use crate::ir::Guard;
+use crate::ir::{Guard, Var};
 use crate::limits::NODES;
+use crate::tensor::Tensor;
 
 /// How deep functions and subgraphs may nest.
 const MOST_DEPTH: usize = 48;
@@ -19,6 +21,7 @@ const MOST_DEPTH: usize = 48;
 pub(super) struct Importer<'a, 'g> {
     pub(super) g: &'g Guard,
     pub(super) known: Known<'g>,
+    pub(super) stored: StoredTensors<'a, 'g>,
     model: &'a proto::Model,
     pub(super) folder: Option<&'a tensor::Folder<'a>>,
     /// The node at which building has failed.
@@ -49,8 +52,21 @@ impl<'a, 'g> Frame<'_, 'a, 'g> {
 }
 
 impl<'a, 'g> Importer<'a, 'g> {
-    pub(super) fn new(g: &'g Guard, model: &'a proto::Model, folder: Option<&'a tensor::Folder<'a>>) -> Self {
-        Self { g, known: Known::default(), model, folder, place: RefCell::default(), visited: Cell::new(0) }
+    pub(super) fn new(
+        g: &'g Guard,
+        model: &'a proto::Model,
+        folder: Option<&'a tensor::Folder<'a>>,
+        revision: &'a Revision,
+    ) -> Self {
+        Self {
+            g,
+            stored: StoredTensors::new(revision),
+            known: Known::default(),
+            model,
+            folder,
+            place: RefCell::default(),
+            visited: Cell::new(0),
+        }
     }
 
     pub(super) fn top_frame<'f>(&self) -> Frame<'f, 'a, 'g> {
@@ -72,7 +88,9 @@ impl<'a, 'g> Importer<'a, 'g> {
                     items.len()
                 );
                 for (name, item) in node.outputs.iter().zip(items).filter(|(name, _)| !name.is_empty()) {
-                    if let (Item::Tensor(var), true) = (&item, are_named) {
+                    if let (Item::Tensor(var), true) = (&item, are_named)
+                        && !self.stored.is_named(*var, name)
+                    {
                         self.g.label_imported(name, *var);
                     }
                     frame.define(name, item);
@@ -91,7 +109,7 @@ impl<'a, 'g> Importer<'a, 'g> {
 
     fn node(&self, frame: &Frame<'_, 'a, 'g>, node: &'a proto::Node) -> Result<Vec<Item<'g>>> {
         let inputs = node.inputs.iter().map(|name| if name.is_empty() { Ok(Item::Absent) } else { frame.get(name) });
-        let inputs = inputs.collect_dyn::<Result<Vec<_>>>()?;
+        let mut inputs = inputs.collect_dyn::<Result<Vec<_>>>()?;
         let resolve = |attribute: &'a proto::Attribute| match attribute.reference.as_str() {
             "" => Some((attribute.name.as_str(), attribute)),
             reference => frame.attributes.iter().find(|it| it.0 == reference).map(|it| (attribute.name.as_str(), it.1)),
@@ -105,6 +123,7 @@ impl<'a, 'g> Importer<'a, 'g> {
             {
                 return Err(error!(Unsupported, "{unsupported} is not supported"));
             }
+            self.stored.note_operands(row.name, &mut inputs);
             let node = Node { importer: self, frame, inputs, attributes, outputs: &node.outputs };
             return self.g.at(self.g.origin().part_of(row.name), || (row.build)(&node));
         };
@@ -117,6 +136,39 @@ impl<'a, 'g> Importer<'a, 'g> {
         }
         self.nodes(&mut inner, &function.nodes, false)?;
         function.outputs.iter().map(|name| inner.get(name)).collect_dyn()
+    }
+
+    /// The value of a `Constant` node. It is a parameter if an earlier build has found it to be a weight.
+    pub(super) fn constant(&self, node: &Node<'_, 'a, 'g>, value: &Tensor) -> Var<'g> {
+        let Some((&(_, attribute), name)) = node.attributes.first().zip(node.outputs.first()) else {
+            return self.g.constant(value);
+        };
+        let address = Address::of(attribute);
+        self.stored.parameter_at(self.g, address).unwrap_or_else(|| {
+            let var = self.g.constant(value);
+            let storage =
+                if node.frame.depth == 0 { Storage::Constant(address) } else { Storage::LocalConstant(address) };
+            self.stored.add(var, name, value, storage);
+            var
+        })
+    }
+
+    /// The value of an initializer of a subgraph. A float matrix is a parameter, and so is any other weight.
+    fn local_initializer(&self, stored: &proto::Tensor) -> Result<Var<'g>> {
+        let address = Address::of(stored);
+        if let Some(parameter) = self.stored.parameter_at(self.g, address) {
+            return Ok(parameter);
+        }
+        let name = &stored.name;
+        let value = tensor::read(stored, self.folder)?;
+        // Another graph may use the name for something else.
+        let is_later = || self.model.graph.iter().flat_map(|top| &top.nodes).any(|node| node.outputs.contains(name));
+        if value.dtype().is_float() && value.shape().len() > 1 && !self.g.has_name(name) && !is_later() {
+            return Ok(self.stored.declare(self.g, address, name, &value));
+        }
+        let var = self.g.constant(&value);
+        self.stored.add(var, name, &value, Storage::LocalInitializer(address));
+        Ok(var)
     }
 
     /// Builds a graph that is an attribute, and gives its outputs.
@@ -137,17 +189,7 @@ impl<'a, 'g> Importer<'a, 'g> {
         let depth = outer.depth + 1;
         let mut frame = Frame { outer: Some(outer), attributes, depth, opset: outer.opset, ..self.top_frame() };
         for stored in &graph.initializers {
-            let name = &stored.name;
-            let value = tensor::read(stored, self.folder)?;
-            // Another graph may use the name for something else.
-            let is_later =
-                || self.model.graph.iter().flat_map(|top| &top.nodes).any(|node| node.outputs.contains(name));
-            let is_weight =
-                value.dtype().is_float() && value.shape().len() > 1 && !self.g.has_name(name) && !is_later();
-            frame.define(
-                name,
-                if is_weight { super::parameter(self.g, name, &value) } else { self.g.constant(&value) }.into(),
-            );
+            frame.define(&stored.name, self.local_initializer(stored)?.into());
         }
         for (input, item) in graph.inputs.iter().zip(inputs) {
             frame.define(&input.name, item);

@@ -1,24 +1,27 @@
 //! From an ONNX model to a program.
 
 mod graph;
+mod inputs;
 mod node;
 mod ops;
 mod survey;
 mod weights;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use prost::Message;
 use prost::bytes::Bytes;
 
 use self::graph::Importer;
+use self::inputs::Symbols;
+use self::weights::{Revision, Storage, parameter};
 use super::{proto, tensor};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::exec::Scope;
 use crate::formats::Model;
-use crate::ir::{Atom, Dim, Guard, Init, Kind, Program, Type, Var};
+use crate::ir::{Init, Kind, Program, StateRole, Type};
 use crate::origin::Origin;
 use crate::tensor::Tensor;
 
@@ -37,13 +40,25 @@ pub fn from_bytes(bytes: &[u8]) -> Result<Model> {
 /// How to import a model.
 ///
 /// Its values keep their names, and its outputs are the program's [outputs](Program::outputs). Each float
-/// initializer is a parameter, unless it sets a shape. Scalars, masks and running statistics are not
-/// [trainable](Program::trainable). An error of kind [`Unsupported`](crate::ErrorKind::Unsupported) lists all ops
-/// and attributes that cannot be imported.
+/// initializer is a parameter, unless it sets a shape, and is [trainable](Program::trainable) if the model uses it as a
+/// weight and not as a scalar, mask, running statistic or the like. If no initializer is a weight, the `Constant` nodes
+/// that are used as weights are parameters. An error of kind [`Unsupported`](crate::ErrorKind::Unsupported) lists all
+/// ops and attributes that cannot be imported.
 #[derive(Clone, Debug, Default)]
 pub struct Import {
     bound: BTreeMap<String, Tensor>,
     examples: Scope,
+}
+
+/// A decoded model, as all builds of it see it.
+struct Source<'a> {
+    model: &'a proto::Model,
+    graph: &'a proto::Graph,
+    initializers: &'a [(String, Tensor)],
+    /// The initializers that are not floats, and are the defaults of inputs. They are state, which a feed overrides.
+    defaults: BTreeSet<&'a str>,
+    folder: Option<&'a tensor::Folder<'a>>,
+    origin: Origin,
 }
 
 impl Import {
@@ -94,22 +109,59 @@ impl Import {
             return Err(crate::Error::unknown_name("input", name, inputs()));
         }
 
-        // What turns out to set a shape is a constant the next time round.
+        // Before version 4 of the format, every initializer had to be listed as an input.
+        let overridable: BTreeSet<_> = inputs().filter(|_| model.ir_version >= 4).collect_dyn();
+        let defaults = initializers.iter().filter(|(name, it)| !it.dtype().is_float() && overridable.contains(&**name));
+        let defaults = defaults.map(|(name, _)| name.as_str()).collect_dyn();
+        let mut source = Source { model: &model, graph, initializers: &initializers, defaults, folder, origin };
+
+        let mut built = self.program(&source, &Revision::default());
+        if built.is_err() && !source.defaults.is_empty() {
+            // The model may need a default to be known, as for an `If` whose branches give different types.
+            source.defaults.clear();
+            built = self.program(&source, &Revision::default());
+        }
+        let (mut program, revision) = built?;
+        // A constant that is a weight may also be needed as a constant, and then the first build stands.
+        if !revision.is_empty()
+            && let Ok((revised, _)) = self.program(&source, &revision)
+        {
+            program = revised;
+        }
+        let mut imported = Model::with_initial_values(program);
+        let metadata = model.metadata.iter().filter(|pair| !pair.key.starts_with("rillgraph."));
+        imported.metadata = metadata.map(|pair| (pair.key.clone(), pair.value.clone())).collect_dyn();
+        Ok(imported)
+    }
+
+    /// Builds the program and freezes what is no weight. Also returns what another build should do differently.
+    fn program(&self, source: &Source<'_>, revision: &Revision) -> Result<(Program, Revision)> {
+        let stored = |name: &str| source.initializers.iter().find(|it| it.0 == name).map(|it| &it.1);
         let mut constants = self.bound.clone();
-        let mut program = loop {
+        // State has one shape, so a feed of another can replace a default only as a constant.
+        for input in &source.graph.inputs {
+            if let Some((example, default)) = self.examples.find(&input.name).zip(stored(&input.name))
+                && example.dtype() == default.dtype()
+                && example.shape() != default.shape()
+                && Symbols::new(&[input]).input_type(input, Some(example))?.may_have_shape(Type::of(example).shape())
+            {
+                constants.entry(input.name.clone()).or_insert_with(|| example.clone());
+            }
+        }
+        // What turns out to set a shape is a constant the next time round.
+        let (mut program, inventory) = loop {
             let mut program = Program::new();
             let mut place = None;
-            let demanded = program.guard(|g| {
-                let importer = Importer::new(g, &model, folder);
-                g.at(origin, || {
-                    self.build(&importer, graph, &initializers, &constants).unwrap_or_else(|error| _ = g.fail(error))
+            let built = program.guard(|g| {
+                let importer = Importer::new(g, source.model, source.folder, revision);
+                g.at(source.origin, || {
+                    self.build(&importer, source, &constants).unwrap_or_else(|error| _ = g.fail(error))
                 });
                 place = importer.place.take();
-                importer.known.demanded.take()
+                (importer.known.demanded.take(), importer.stored.into_inventory())
             });
-            let demanded =
-                demanded.map_err(|error| place.into_iter().fold(error.unlocated(), crate::Error::context))?;
-            let stored = |name: &str| initializers.iter().find(|it| it.0 == name).map(|it| &it.1);
+            let (demanded, inventory) =
+                built.map_err(|error| place.into_iter().fold(error.unlocated(), crate::Error::context))?;
             let known = constants.len();
             constants.extend(
                 demanded
@@ -118,34 +170,32 @@ impl Import {
                     .as_dyn(),
             );
             if constants.len() == known {
-                break program;
+                break (program, inventory);
             }
         };
-        let interface = &mut std::sync::Arc::make_mut(&mut program.graph).interface;
-        interface.outputs = graph.outputs.iter().map(|output| output.name.clone()).collect_dyn();
-        interface.frozen = weights::untrained(graph, &initializers)
-            .filter(|name| interface.declarations.contains_key(name))
-            .collect_dyn();
-        let mut imported = Model::with_initial_values(program);
-        let metadata = model.metadata.iter().filter(|pair| !pair.key.starts_with("rillgraph."));
-        imported.metadata = metadata.map(|pair| (pair.key.clone(), pair.value.clone())).collect_dyn();
-        Ok(imported)
+        let graph = std::sync::Arc::make_mut(&mut program.graph);
+        graph.interface.outputs = source.graph.outputs.iter().map(|output| output.name.clone()).collect_dyn();
+        let revision = inventory.classify(graph);
+        Ok((program, revision))
     }
 
     fn build<'a, 'g>(
         &self,
         importer: &Importer<'a, 'g>,
-        graph: &'a proto::Graph,
-        initializers: &'a [(String, Tensor)],
+        source: &Source<'a>,
         constants: &BTreeMap<String, Tensor>,
     ) -> Result<()> {
+        let Source { graph, initializers, .. } = *source;
         let g = importer.g;
         let mut frame = importer.top_frame();
         let is_stored = |name: &str| initializers.iter().any(|it| it.0 == name);
-        for input in graph.inputs.iter().filter(|input| !is_stored(&input.name)) {
+        let inputs: Vec<_> = graph.inputs.iter().filter(|input| !is_stored(&input.name)).collect_dyn();
+        let symbols = Symbols::new(&inputs);
+        for input in inputs {
             let name = &input.name;
             let example = constants.get(&input.name).or(self.examples.find(&input.name));
-            let ty = input_type(input, example).map_err(|error| error.context(format_args!("input `{name}`")))?;
+            let ty =
+                symbols.input_type(input, example).map_err(|error| error.context(format_args!("input `{name}`")))?;
             let fits = |value: &&Tensor| value.dtype() == ty.dtype() && ty.may_have_shape(Type::of(value).shape());
             let var = match constants.get(name) {
                 Some(value) => {
@@ -164,8 +214,16 @@ impl Import {
         for (name, stored) in initializers {
             let var = match constants.get(name) {
                 None if stored.dtype().is_float() => parameter(g, name, stored),
+                None if source.defaults.contains(name.as_str()) => g.declare(
+                    name.clone(),
+                    Ok(Type::of(stored)),
+                    Kind::State(Init::Value(stored.clone()), StateRole::Model),
+                ),
                 value => g.label_imported(name, g.constant(value.unwrap_or(stored))),
             };
+            if !(constants.contains_key(name) && stored.dtype().is_float()) {
+                importer.stored.add(var, name, stored, Storage::Initializer);
+            }
             if var.producer().is_none() {
                 importer.known.offer(
                     var,
@@ -180,38 +238,4 @@ impl Import {
             frame.get(&output.name)?.tensor().map(drop).map_err(|e| e.context(format_args!("output `{}`", output.name)))
         })
     }
-}
-
-fn parameter<'g>(g: &'g Guard, name: &str, value: &Tensor) -> Var<'g> {
-    g.declare(name.to_owned(), Ok(Type::of(value)), Kind::Parameter(Init::Value(value.clone())))
-}
-
-/// A size without a name is named after its input and axis.
-fn input_type(input: &proto::ValueInfo, example: Option<&Tensor>) -> Result<Type> {
-    let ty =
-        input.tensor_type().ok_or_else(|| error!(Unsupported, "sequences, maps and optionals are not supported"))?;
-    let symbol = |name: &str| {
-        let name: String = name.chars().map(|c| if c.is_alphanumeric() { c } else { '_' }).collect_dyn();
-        let is_plain = name.starts_with(|c: char| c.is_alphabetic() || c == '_') && name != "active";
-        Dim::from(Atom::Symbol(if is_plain { name } else { format!("_{name}") }.into()))
-    };
-    let shape: Vec<_> = match (&ty.shape, example) {
-        (Some(shape), _) => shape
-            .dims
-            .iter()
-            .enumerate()
-            .map(|(axis, dim)| match &dim.size {
-                Some(proto::Size::Fixed(size @ 0..)) => Dim::integer(*size),
-                Some(proto::Size::Named(name)) if name.contains(char::is_alphabetic) => {
-                    symbol(&name.replace('+', "plus").replace('*', "times"))
-                }
-                _ => symbol(&format!("{}_{axis}", input.name)),
-            })
-            .collect_dyn(),
-        (None, Some(example)) => Type::of(example).shape().to_vec(),
-        (None, None) => {
-            return Err(error!(Unsupported, "its rank is not given").hint("give an example with `bind_as_needed`"));
-        }
-    };
-    crate::ir::IntoType::into_type(Type::new(tensor::dtype(ty.dtype.into())?, shape))
 }

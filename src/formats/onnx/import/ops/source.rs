@@ -11,7 +11,7 @@ use crate::ir::{Dim, Type, Var};
 use crate::tensor::{DType, Tensor};
 
 table! { n;
-    Constant "value value_float value_floats value_int value_ints" => n.g().constant(&constant(n)?);
+    Constant "value value_float value_floats value_int value_ints" => n.importer.constant(n, &constant(n)?);
     ConstantOfShape "value" => filled(n)?;
     Shape "start end" => shape_of(n)?;
     Size "" => size(n.g(), &n.x(0)?.ty().count());

@@ -1,0 +1,48 @@
+//! What the specifications of ONNX's ops say that their operands are.
+//!
+//! Only ops that say more than their IR shows are listed: a one-element gain looks like any other factor there.
+
+use super::contents::Contents;
+use super::purpose::Purpose::{self, IntegerWeight, Placeholder, QuantisationScale, StatedWeight, Statistic};
+use crate::formats::onnx::import::node::Item;
+use crate::ir::{Op, Var};
+
+/// The places of the inputs whose purpose an op states. `contents` describes a value that is a stored tensor.
+pub(super) fn purposes<'g>(
+    op: &str,
+    inputs: &[Item<'g>],
+    contents: &dyn Fn(Var<'g>) -> Option<Contents>,
+) -> &'static [(usize, Purpose)] {
+    match op {
+        "InstanceNormalization" if is_group_norm(inputs, contents) => &[(1, Placeholder), (2, Placeholder)],
+        "BatchNormalization" => &[(1, StatedWeight), (2, StatedWeight), (3, Statistic), (4, Statistic)],
+        "Conv" | "ConvTranspose" | "GroupNormalization" | "InstanceNormalization" | "LayerNormalization" => {
+            &[(1, StatedWeight), (2, StatedWeight)]
+        }
+        "PRelu" | "RMSNormalization" => &[(1, StatedWeight)],
+        "GRU" | "LSTM" | "RNN" => &[(1, StatedWeight), (2, StatedWeight), (3, StatedWeight), (7, StatedWeight)],
+        "QuantizeLinear" => &[(1, QuantisationScale)],
+        "DequantizeLinear" => &[(0, IntegerWeight), (1, QuantisationScale)],
+        "ConvInteger" | "MatMulInteger" => &[(1, IntegerWeight)],
+        "QLinearConv" | "QLinearMatMul" => {
+            &[(1, QuantisationScale), (3, IntegerWeight), (4, QuantisationScale), (6, QuantisationScale)]
+        }
+        _ => &[],
+    }
+}
+
+/// The value that `var` is a rearranged or converted copy of.
+pub(super) fn original(mut var: Var<'_>) -> Var<'_> {
+    while let Some((Op::Reshape(_) | Op::Conform(_) | Op::Transpose(_) | Op::Cast(_), operands)) = var.producer() {
+        var = operands[0];
+    }
+    var
+}
+
+/// Whether an instance norm is the core of a group norm as PyTorch exports it: of a reshaped value, with a gain of ones
+/// and a bias of zeros. The real gain and bias follow.
+fn is_group_norm<'g>(inputs: &[Item<'g>], contents: &dyn Fn(Var<'g>) -> Option<Contents>) -> bool {
+    let &[Item::Tensor(x), Item::Tensor(gain), Item::Tensor(bias)] = inputs else { return false };
+    let is_all = |var, number| contents(var).is_some_and(|contents| contents.is_all(number));
+    matches!(x.producer(), Some((Op::Reshape(_), _))) && is_all(gain, 1.0) && is_all(bias, 0.0)
+}
