@@ -265,6 +265,10 @@ fn json_lines() {
 
     let cases = [
         (JSON.replace("0.125", "null"), "line 3: column `point`: null is no number"),
+        (
+            JSON.replace("0.125", "Infinity"),
+            "line 3: column `point`: this is not valid JSON: expected value at character 15",
+        ),
         (JSON.replace(", 2]}", "]}"), "line 2: column `point`: expected the shape [2], not [1]"),
         (JSON.replace("[4, 2]", "[4, [2]]"), "line 1: column `words`: numbers and lists stand side by side"),
         (JSON.replace("\"label\": 0, ", ""), "line 2: there is no column named `label`"),
@@ -292,6 +296,9 @@ fn columns_without_names_go_by_number() {
     let both = given("x", &["3", "2"]).columns("label", ["4"]).unwrap();
     assert_eq!(read("a.csv", "first,5,6,9", &both), batch([6, 5]));
     assert!(read("a.csv", "id,2,3,4\nfirst,5,6,9", &both).unwrap_err().contains("may be a record"));
+
+    let second = Feeder::new([("x", "f32[n]")]).unwrap().columns("x", ["2"]).unwrap();
+    assert_eq!(read("a.csv", "1,5;2,5;3,5", &second), Ok(vec![Tensor::new([1], [2.5f32]).unwrap()]));
 
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("a.recordio");

@@ -140,6 +140,39 @@ fn a_rank_that_fails_ends_the_job_with_its_message() {
 }
 
 #[test]
+fn a_fault_that_only_rank_0_checks_for_ends_all_ranks() {
+    let folder = lstm();
+    folder.write("empty.jsonl", "");
+    for (options, message) in [
+        ("--metrics rows.jsonl", "--metrics would overwrite --data"),
+        ("--checkpoint missing/state.rill", "its folder does not exist"),
+        ("--validation empty.jsonl", "no batch to validate on"),
+        ("--validation empty.jsonl --average-every 2", "no batch to validate on"),
+    ] {
+        let output = mpirun(&folder, &vec![format!("{TRAIN} --out trained.rill {options}"); 2]).output().unwrap();
+        assert_eq!((output.status.code(), output.stdout.len()), (Some(1), 0), "{output:?}");
+        assert_eq!(str::from_utf8(&output.stderr).unwrap().matches(message).count(), 1, "{output:?}");
+    }
+}
+
+#[test]
+fn an_epoch_that_was_saved_before_validation_resumes_to_the_unbroken_weights() {
+    for mode in ["", " --average-every 2"] {
+        let folder = mlp();
+        let rows = std::fs::read_to_string(folder.path("rows.jsonl")).unwrap();
+        folder.write("test.jsonl", &format!("{rows}{{}}\n"));
+        let options = format!("--batch-size 8 --epochs 2 --validation test.jsonl --checkpoint state.rill{mode}");
+        let output = mpirun(&folder, &vec![format!("{TRAIN} {options}"); 3]).output().unwrap();
+        assert!(output.status.code() == Some(1) && folder.path("state.rill").exists(), "{output:?}");
+
+        folder.write("test.jsonl", &rows);
+        let (lines, resumed) = train(&folder, 3, &format!("{options} --resume"));
+        let (all_lines, unbroken) = train(&folder, 3, &options);
+        assert_eq!((resumed.scope, &lines[0]["loss"]), (unbroken.scope, &all_lines[0]["loss"]));
+    }
+}
+
+#[test]
 fn ranks_that_differ_are_told_so() {
     let (folder, line) = (lstm(), format!("{TRAIN} --out trained.rill --batch-size 4"));
     let rows = std::fs::read_to_string(folder.path("rows.jsonl")).unwrap();

@@ -117,8 +117,9 @@ struct Layout {
 
 impl Layout {
     /// Finds the delimiter by trying each, since a title may have any characters. That with most cells wins.
+    /// Without a header only cells of numbers count, since inputs with numbered columns fit almost any delimiter.
     fn of(start: &[u8], feeder: &Feeder, has_header: Option<bool>) -> Result<Option<Self>> {
-        let mut found = None::<Self>;
+        let mut found = None::<(usize, Self)>;
         let mut failure = None::<(usize, Error)>;
         // A lone column keeps its decimal commas, since the first of equals wins.
         for delimiter in *b";\t,|" {
@@ -129,18 +130,19 @@ impl Layout {
                 }
             };
             let headed = Self::with_header(&rows, delimiter, feeder, has_header, &mut fail);
-            let layout = headed.or_else(|| {
+            let layout = headed.map(|layout| (layout.len, layout)).or_else(|| {
                 let first = rows.first().filter(|first| {
                     has_header.map_or(first.numbers().any(|is| is) || first.is_quoted_blank(), |has| !has)
                 })?;
-                Self::without_header(&rows, delimiter, feeder, has_header).map_err(|error| fail(first, error)).ok()
+                let layout = Self::without_header(&rows, delimiter, feeder, has_header);
+                let layout = layout.map_err(|error| fail(first, error)).ok()?;
+                Some((first.len - first.numbers().filter(|is| !is).count(), layout))
             });
-            found =
-                found.into_iter().chain(layout).reduce(|best, other| if other.len > best.len { other } else { best });
+            found = found.into_iter().chain(layout).reduce(|best, other| if other.0 > best.0 { other } else { best });
         }
         match (found, failure) {
             (None, Some((_, error))) => Err(error),
-            (found, _) => Ok(found),
+            (found, _) => Ok(found.map(|(_, layout)| layout)),
         }
     }
 

@@ -133,7 +133,10 @@ impl<'a> Cells<'a> {
         match parser.deserialize_any(&mut cells).and_then(|()| parser.end()) {
             _ if cells.values.len() > COLUMNS => Err(text::too_wide()),
             Ok(()) => Ok(cells),
-            Err(why) => Err(invalid_json(why, line)),
+            Err(why) => Err(match cells.names.get(cells.values.len()) {
+                Some(unfinished) => invalid_json(why, line).context(format_args!("column `{unfinished}`")),
+                None => invalid_json(why, line),
+            }),
         }
     }
 }
@@ -147,10 +150,10 @@ impl<'de> Visitor<'de> for &mut Cells<'de> {
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
         while self.values.len() <= COLUMNS
-            && let Some((name, value)) = entries.next_entry()?
+            && let Some(name) = entries.next_key()?
         {
             self.names.push(name);
-            self.values.push(value);
+            self.values.push(entries.next_value()?);
         }
         Ok(())
     }
