@@ -83,7 +83,7 @@ mod tests {
     fn only_sorted_labels_that_outgrow_the_buffer_are_poorly_mixed() {
         let two = |place| i64::from(place >= 0.5);
         let rare = |place| i64::from(place >= 0.98);
-        let many_in_no_order = |place| (place * 100.0) as i64 * 37 % 100;
+        let many_in_no_order = |place: f64| (place * 100.0) as i64 * 37 % 100;
         for label in [two, rare, many_in_no_order as fn(f64) -> i64] {
             assert!(is_poor(4000, 100, 0, label));
             assert!((0..10).all(|seed| !is_poor(1000, 1000, seed, label)));
