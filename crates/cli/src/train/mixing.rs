@@ -1,7 +1,10 @@
 //! Measures whether shuffling has mixed the targets, which it cannot if a sorted file is larger than its buffer.
 //!
 //! This is a one-way analysis of variance, with windows of consecutive records as the groups. If the order is random,
-//! the means of the windows differ only by chance.
+//! the means of the windows differ only by chance. A class counts as its one-hot vector, so that the numbering of the
+//! classes does not matter, and variances are summed over the elements of a vector.
+
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use rillgraph::{DType, Tensor};
@@ -12,56 +15,78 @@ const WINDOW: f64 = 32.0;
 /// the other, reaches this at about 1.6 times the size of the buffer.
 const LEAST_SHARE: f64 = 0.04;
 
-/// The running mean and sum of squared deviations of some numbers, by Welford's method.
+/// Sums over some records.
 #[derive(Default)]
-struct Moments {
+struct Sums {
     count: f64,
-    mean: f64,
+    /// The sum of their vectors, by the positions that any of them has.
+    vector: BTreeMap<i64, f64>,
+    /// The sum of their squared norms.
     squares: f64,
 }
 
-impl Moments {
-    fn add(&mut self, number: f64) {
-        let deviation = number - self.mean;
-        self.count += 1.0;
-        self.mean += deviation / self.count;
-        self.squares += deviation * (number - self.mean);
+impl Sums {
+    fn add(&mut self, position: i64, element: f64) {
+        *self.vector.entry(position).or_default() += element;
+        self.squares += element * element;
+    }
+
+    /// The part of `squares` that the mean of the records accounts for.
+    fn squares_of_mean(&self) -> f64 {
+        self.vector.values().map(|sum| sum * sum).sum::<f64>() / self.count
     }
 }
 
 /// The statistics of one input, in the order in which it is trained on.
 #[derive(Default)]
 pub(super) struct Mixing {
-    records: Moments,
-    /// Of the records of the window that is being filled.
-    window: Moments,
-    /// Of the means of the full windows.
-    means: Moments,
+    /// Of the window that is being filled.
+    window: Sums,
+    /// Of all full windows together.
+    all: Sums,
+    /// The part of their squares that the means of the windows account for.
+    squares_of_means: f64,
 }
 
 impl Mixing {
-    /// Takes in a batch with a row for each record.
+    /// Takes in a batch with a row for each record. A row of one integer is a class.
     pub(super) fn add(&mut self, batch: &Tensor) -> Result<()> {
         let width = batch.shape().iter().skip(1).product::<usize>().max(1);
         for row in batch.cast(DType::F64)?.as_slice::<f64>()?.chunks(width) {
-            // These weights turn a one-hot row into the number of its class.
-            let number = row.iter().zip(1..).map(|(element, weight)| element * f64::from(weight)).sum();
-            self.records.add(number);
-            self.window.add(number);
+            match row {
+                &[class] if batch.dtype().is_integer() => self.window.add(class as i64, 1.0),
+                _ => (0..).zip(row).for_each(|(position, &element)| self.window.add(position, element)),
+            }
+            self.window.count += 1.0;
             if self.window.count == WINDOW {
-                self.means.add(std::mem::take(&mut self.window).mean);
+                self.close_window();
             }
         }
         Ok(())
     }
 
+    fn close_window(&mut self) {
+        let window = std::mem::take(&mut self.window);
+        self.squares_of_means += window.squares_of_mean();
+        self.all.count += window.count;
+        self.all.squares += window.squares;
+        for (position, sum) in window.vector {
+            *self.all.vector.entry(position).or_default() += sum;
+        }
+    }
+
     /// Whether alike targets have come together, both far more than by chance and enough to matter.
     pub(super) fn is_poor(&self) -> bool {
-        // In a random order, this has about a chi-squared distribution with `freedom` degrees of freedom.
-        let statistic = WINDOW * self.means.squares / (self.records.squares / self.records.count);
-        let freedom = self.means.count - 1.0;
+        let Sums { count, squares, .. } = self.all;
+        let total = squares - self.all.squares_of_mean();
+        let between_windows = self.squares_of_means - self.all.squares_of_mean();
+        // In a random order, the statistic has about the mean and at most about the spread of a chi-squared distribution.
+        let statistic = count * between_windows / total;
+        let freedom = count / WINDOW - 1.0;
         let excess = statistic - freedom;
-        excess > 20.0 + 6.0 * (2.0 * freedom).sqrt() && excess > LEAST_SHARE * self.records.count
+        // If all targets are equal, `total` is only rounding error.
+        let varies = total > 1e-9 * squares;
+        varies && excess > 20.0 + 6.0 * (2.0 * freedom).sqrt() && excess > LEAST_SHARE * count
     }
 }
 
