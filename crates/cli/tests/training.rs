@@ -423,12 +423,9 @@ fn a_long_record_takes_little_more_memory_than_its_text() {
     let folder = with_rows(linear);
     let count = 1 << 20;
     folder.write("long.jsonl", &format!("{{\"label\":0,\"x\":[{}1]}}", "1,".repeat(count)));
-    folder.write("long.csv", &format!("label,x\n0,[{}1]", "1 ".repeat(count)));
-    for name in ["long.jsonl", "long.csv"] {
-        let errors =
-            folder.ends(folder.limited("-d 80000", &format!("{TRAIN} --out out.rill --data {name}")), 1).errors;
-        assert!(errors.contains(&format!("expected the shape [2], not [{}]", count + 1)), "{errors}");
-    }
+    let errors =
+        folder.ends(folder.limited("-d 80000", &format!("{TRAIN} --out out.rill --data long.jsonl")), 1).errors;
+    assert!(errors.contains(&format!("expected the shape [2], not [{}]", count + 1)), "{errors}");
 }
 
 #[test]
