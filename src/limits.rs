@@ -16,6 +16,10 @@ pub(crate) const SIZE_DEPTH: usize = 128;
 pub(crate) const DEPTH: usize = 16;
 /// The nodes of a block.
 pub(crate) const NODES: usize = 2_000_000;
+/// The characters of an imported node's name that are kept for errors.
+pub(crate) const NODE_NAME: usize = 256;
+/// The bytes of all distinct such names in a process.
+pub(crate) const ALL_NODE_NAMES: usize = 1 << 25;
 
 /// The bytes of a record of text.
 #[cfg(feature = "formats")]

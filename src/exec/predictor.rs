@@ -166,7 +166,7 @@ impl Predictor {
             // Pruning for what was really fed fails with an error that names the missing input.
             PrunedProgram::new(graph, &Request { fetches: self.request.fetches.clone(), ..request })?;
         }
-        let bindings = Bindings::new(graph, &feeds)?;
+        let bindings = self.compiled.pruned.bind(graph, &feeds)?;
 
         if self.settings.threads != 1
             && let Ok(mut threaded) = self.threaded_worker.try_lock()

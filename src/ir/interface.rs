@@ -6,7 +6,7 @@ use std::sync::Arc;
 use indexmap::{IndexMap, IndexSet};
 
 use super::evaluation::EvaluationCache;
-use super::{Atom, Block, Dim, GRADIENT_SUFFIX, Init, PerValue, StateRole, Type, Value};
+use super::{Assumption, Atom, Block, Dim, GRADIENT_SUFFIX, Init, PerValue, StateRole, Type, Value};
 use crate::erased::IteratorExt;
 use crate::error::{Error, Result, ensure, error};
 use crate::origin::Origin;
@@ -128,6 +128,8 @@ pub(crate) struct Interface {
     pub(crate) outputs: Vec<String>,
     /// The parameters that optimizers leave alone.
     pub(crate) frozen: BTreeSet<String>,
+    /// What an importer has taken for granted about the feeds.
+    pub(crate) assumptions: Vec<Assumption>,
     /// What an importer has found the stored values that are not trained to be, by name. This is not saved.
     pub(crate) untrained_notes: BTreeMap<String, &'static str>,
     pub(super) evaluation: EvaluationCache,

@@ -1,5 +1,6 @@
 //! The intermediate representation, and the builder that users and passes make it with.
 
+mod assumption;
 mod block;
 mod diagram;
 mod dim;
@@ -15,10 +16,11 @@ mod types;
 mod var;
 mod verify;
 
+pub(crate) use self::assumption::{Applies, Assumption, Token};
 pub(crate) use self::block::{Block, Node, PerValue, Value, Values};
 pub use self::diagram::Diagram;
 pub use self::dim::Dim;
-pub(crate) use self::dim::{Atom, Function};
+pub(crate) use self::dim::{Atom, Function, sample_values};
 pub use self::guard::{Bundle, Guard, Memory, Rnn};
 pub(crate) use self::guard::{RUN_COUNTER, Vars};
 pub use self::init::Init;
@@ -32,4 +34,4 @@ pub use self::types::{IntoType, Type};
 pub use self::var::{Operand, Pool, Var};
 pub(crate) use self::verify::{verify, verify_graph};
 #[cfg(feature = "formats")]
-pub(crate) use self::{guard::FrameId, guard::Ref, var::unify_shapes};
+pub(crate) use self::{assumption::Formula, assumption::Operator, guard::FrameId, guard::Ref, var::unify_shapes};

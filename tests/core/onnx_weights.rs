@@ -3,7 +3,8 @@
 use rillgraph::formats::Model;
 use rillgraph::{Executor, Tensor};
 
-use crate::onnx::{Bytes, field, head, import, input, int, model, names, node, node_body, number, run, stored};
+use crate::onnx::run;
+use crate::onnx_bytes::*;
 use crate::support::{assert_close, floats, ids, random, vector};
 
 fn constant(name: &str, tensor: Tensor) -> Bytes {

@@ -231,6 +231,47 @@ fn the_bounds_of_the_export_are_checked() {
     assert!(run(6).unwrap_err().starts_with("the model was exported for s77 of at most 5"));
 }
 
+/// Whether `dynamic_batch.pt2`, saved and loaded again, runs on each batch size from 0 to 7 after these changes.
+fn accepted_sizes(change: impl Fn(&mut Json, &str)) -> Vec<usize> {
+    let bytes = edited("dynamic_batch.pt2", |name, bytes| {
+        if name.ends_with("models/model.json") {
+            let mut json: Json = serde_json::from_slice(bytes).unwrap();
+            let input = json["graph_module"]["graph"]["inputs"].as_array().unwrap().last().unwrap().clone();
+            change(&mut json, input["as_tensor"]["name"].as_str().unwrap());
+            *bytes = json.to_string().into_bytes();
+        }
+    });
+    let Model { program, .. } = Model::from_bytes(&pytorch::from_bytes(&bytes).unwrap().to_bytes().unwrap()).unwrap();
+    let runs = |rows: &usize| {
+        let feed = (program.inputs().next().unwrap().0, &Tensor::zeros(DType::F32, [*rows, 2, 3]).unwrap());
+        let refusal = Executor::new().run(&program, [feed], program.outputs()).err().map(|error| error.to_string());
+        assert!(refusal.iter().all(|text| text.starts_with("the model was exported for")), "{refusal:?}");
+        refusal.is_none()
+    };
+    (0..8).filter(runs).collect()
+}
+
+#[test]
+fn the_guards_of_the_export_are_checked() {
+    let with_guard = |guard: &'static str| {
+        accepted_sizes(move |json, input| json["guards_code"] = [guard.replace("INPUT", input)].into())
+    };
+    assert_eq!(with_guard("(L['INPUT'].size()[0] % 3) == 0"), [0, 3, 6]);
+    assert_eq!(with_guard("math.trunc(0.4*torch.sym_float(L['flat_args'][0].size()[0])) == 1"), [3, 4]);
+    assert_eq!(with_guard("L['INPUT'].stride()[0] == 7").len(), 8);
+    // One that cannot be evaluated is known to hold only at the size of the export.
+    assert_eq!(with_guard("math.cos(L['INPUT'].size()[0]) < 2").len(), 1);
+}
+
+#[test]
+fn a_size_that_follows_from_a_symbol_is_checked() {
+    let odd = accepted_sizes(|json, input| {
+        let size = &mut json["graph_module"]["graph"]["tensor_values"][input]["sizes"][0]["as_expr"]["expr_str"];
+        *size = format!("Add(Mul(Integer(2), {}), Integer(1))", size.as_str().unwrap()).into();
+    });
+    assert_eq!(odd, [1, 3, 5, 7]);
+}
+
 #[test]
 fn all_that_is_unsupported_is_in_one_error() {
     let error = refusal(&[("aten.relu", "aten.digamma"), ("aten.log_softmax", "acme.fold"), ("\"bias\"", "\"slant\"")]);

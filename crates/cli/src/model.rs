@@ -30,11 +30,12 @@ pub(crate) fn tensors(paths: &[PathBuf]) -> Result<Scope> {
 }
 
 impl Import {
-    /// Loads a model of any format. In an ONNX model, those of `feeds` that set a shape become constants.
+    /// Loads a model of any format. An ONNX model is specialised to `feeds`, of which those that set a shape become
+    /// constants.
     pub(crate) fn load(&self, path: &Path, feeds: &Scope) -> Result<Model> {
         Ok(match extension(path).as_str() {
             "onnx" => {
-                let import = onnx::Import::new().bind_as_needed(feeds);
+                let import = onnx::Import::new().specialize(feeds);
                 tensors(&self.bind)?.iter().fold(import, |import, (name, value)| import.bind(name, value)).load(path)?
             }
             _ if !self.bind.is_empty() => bail!("--bind is only for ONNX models"),

@@ -31,7 +31,7 @@ impl Explanation {
         // The batches are only measured, and go back to their readers when they are dropped.
         let batches = Batches::take_one(graph, &compiled.pruned.readers)?;
         explanation.peak_memory =
-            peak_memory(&compiled.host_program, &Bindings::new(graph, &batches.added_to(feeds))?)?;
+            peak_memory(&compiled.host_program, &compiled.pruned.bind(graph, &batches.added_to(feeds))?)?;
         Ok(explanation)
     }
 

@@ -10,11 +10,12 @@ use super::splitter::{BatchSplitter, CallerFeeds, borrowed};
 use super::strategy::Strategy;
 use crate::error::Result;
 use crate::exec::cpu::{CpuBackend, thread_pool};
-use crate::exec::request::{Batches, Bindings, Feed};
+use crate::exec::request::{Batches, Feed};
 use crate::exec::scope::Scope;
 use crate::exec::session::{LinkedProgram, RunContext};
 use crate::exec::settings::Settings;
 use crate::ir::Program;
+use crate::passes::GlobalSize;
 use crate::tensor::Tensor;
 
 /// The threads and memory of a parallel executor.
@@ -86,7 +87,7 @@ impl ParallelSession {
     ) -> Result<Vec<Tensor>> {
         let ShardedProgram { linked, caches, .. } = sharded;
         let feeds = batches.added_to(feeds.undivided(&program.graph)?);
-        let bindings = Bindings::new(&program.graph, &feeds)?;
+        let bindings = linked.compiled.pruned.bind(&program.graph, &feeds)?;
         self.prepare_state(scope, program, linked, &feeds, &|_| Ok(None))?;
         linked.run(&mut RunContext::new(&mut self.main_backend, &mut caches[0], bindings), scope, &feeds)
     }
@@ -105,6 +106,11 @@ impl ParallelSession {
         let owned_feeds = splitter.split(&self.strategy, feeds, batches)?;
         let feeds: Vec<_> = owned_feeds.iter().map(borrowed).collect();
         let bindings = splitter.bind(&feeds, self.strategy.ranks.as_deref())?;
+        let whole_size = |name: &str| match sharding.names.contains_key(name) {
+            true => bindings[0].named_size(&GlobalSize::Total.symbol(name)),
+            false => bindings[0].named_size(name),
+        };
+        linked.compiled.pruned.assumptions.run(&program.graph, &feeds[0], &whole_size)?;
         let shares = bindings.iter().map(|bindings| splitter.item_count(bindings)).collect();
         self.prepare_state(scope, program, linked, &feeds[0], &|position| splitter.sharded_axis(position))?;
 

@@ -1,6 +1,7 @@
 //! What a caller asks of a run: feeds and fetches, the part of the program that they need, the sizes that the feeds
 //! bind, and batches from readers. The executors and the reference interpreter share all of this.
 
+mod assumptions;
 mod bindings;
 mod declared;
 mod feeds;

@@ -2,8 +2,10 @@
 
 use rustc_hash::FxHashSet;
 
+use super::assumptions::AssumptionChecks;
+use super::bindings::Bindings;
 use super::declared::{Declared, require_state};
-use super::feeds::Request;
+use super::feeds::{Feed, Request};
 use crate::error::{Error, Result, error};
 use crate::exec::scope::Scope;
 use crate::ir::{Block, Graph, Program, ReaderBinding};
@@ -19,6 +21,7 @@ pub(crate) struct PrunedProgram {
     pub(crate) state_updated: Vec<usize>,
     /// The readers that give each run a batch.
     pub(crate) readers: Vec<ReaderBinding>,
+    pub(crate) assumptions: AssumptionChecks,
 }
 
 impl PrunedProgram {
@@ -45,7 +48,16 @@ impl PrunedProgram {
             list.push(position);
         }
         let readers = choose_readers(graph, request, &block, missing_inputs)?;
-        Ok(Self { block, state_read, state_updated, readers })
+        let given = Vec::from_iter(request.fed.iter().chain(readers.iter().flat_map(|reader| &reader.inputs)).copied());
+        let assumptions = AssumptionChecks::new(graph, request, &block, &given);
+        Ok(Self { block, state_read, state_updated, readers, assumptions })
+    }
+
+    /// Checks the feeds against their types and the program's assumptions, and binds their sizes.
+    pub(crate) fn bind<'a>(&self, graph: &'a Graph, feeds: &[Feed<'a>]) -> Result<Bindings<'a>> {
+        let bindings = Bindings::new(graph, feeds)?;
+        self.assumptions.run(graph, feeds, &|name| bindings.named_size(name))?;
+        Ok(bindings)
     }
 
     pub(crate) fn reads(&self, position: usize) -> bool {

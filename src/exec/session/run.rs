@@ -8,7 +8,7 @@ use super::segment::{RunContext, SegmentCaches};
 use crate::error::Result;
 use crate::exec::compile::compile;
 use crate::exec::cpu::CpuBackend;
-use crate::exec::request::{Batches, Bindings, Feed, Request};
+use crate::exec::request::{Batches, Feed, Request};
 use crate::exec::scope::Scope;
 use crate::exec::settings::Settings;
 use crate::ir::Program;
@@ -53,7 +53,7 @@ impl Session {
         let batches = Batches::take_one(graph, &compiled.pruned.readers)?;
         let results = scope.undo_additions_on_error(|scope| {
             let feeds = batches.added_to(feeds);
-            let bindings = Bindings::new(graph, &feeds)?;
+            let bindings = compiled.pruned.bind(graph, &feeds)?;
             linked.initialize_and_link(program, scope, settings, backend)?;
             linked.run(&mut RunContext::new(backend, caches, bindings), scope, &feeds)
         })?;

@@ -7,11 +7,12 @@ use std::cell::RefCell;
 
 use rustc_hash::FxHashMap;
 
+use super::signed::{Lengths, is_short, suits_an_axis};
 use crate::erased::IteratorExt;
 use crate::error::{Result, error};
 use crate::exec::evaluate;
 use crate::ir::ops::{Binary, Compare, Constant, Unary};
-use crate::ir::{Dim, Function, Op, Ref, Var};
+use crate::ir::{Dim, FrameId, Guard, Op, Ref, Type, Var};
 use crate::tensor::{DType, Scalar, Tensor};
 
 const MOST_ELEMENTS: usize = 4096;
@@ -46,7 +47,10 @@ pub(in crate::formats) struct Known<'g> {
     /// What follows without any of those.
     facts: RefCell<FxHashMap<Ref, Option<Fact>>>,
     /// The sizes that runs compute, for each value that needed some, and the block that they are of.
-    computed: RefCell<Vec<(Var<'g>, crate::ir::FrameId, Vec<Dim>)>>,
+    computed: RefCell<Vec<(Var<'g>, FrameId, Vec<Dim>)>>,
+    lengths: RefCell<Lengths>,
+    /// The value of each symbol in the feeds that the import is specialised to, if it is.
+    example_sizes: RefCell<FxHashMap<Dim, usize>>,
 }
 
 /// One search back from a value.
@@ -54,6 +58,7 @@ struct Search<'a> {
     offered: Option<&'a FxHashMap<Ref, (String, Tensor)>>,
     facts: &'a mut FxHashMap<Ref, Option<Fact>>,
     used: Vec<String>,
+    lengths: &'a Lengths,
 }
 
 impl<'g> Known<'g> {
@@ -61,8 +66,54 @@ impl<'g> Known<'g> {
         self.offered.borrow_mut().insert(var.id, (name.to_owned(), tensor.clone()));
     }
 
+    /// Specialises the import to the sizes of a feed for an input of type `ty`.
+    pub(in crate::formats) fn specialize(&self, ty: &Type, feed: &Tensor) {
+        self.example_sizes.borrow_mut().extend(ty.shape().iter().cloned().zip(feed.shape().iter().copied()));
+    }
+
+    /// The value of a size, if the import is specialised to feeds that give it.
+    pub(in crate::formats) fn specialized(&self, size: &Dim) -> Option<i128> {
+        let examples = self.example_sizes.borrow();
+        let mut is_given = true;
+        let value = size.evaluate_signed(&mut |atom| {
+            let example = examples.get(&atom.clone().into());
+            is_given &= example.is_some();
+            example.copied().unwrap_or(0)
+        });
+        is_given.then_some(value)
+    }
+
+    /// Notes that no size of `x` is negative. That says nothing about other runs if `x` is in a loop or branch.
+    pub(in crate::formats) fn add_lengths(&self, x: Var<'g>) {
+        if x.guard().innermost() == FrameId::ROOT {
+            x.ty().shape().iter().for_each(|size| self.lengths.borrow_mut().add(size));
+        }
+    }
+
+    pub(in crate::formats) fn lengths(&self) -> Lengths {
+        self.lengths.borrow().clone()
+    }
+
+    /// A size as the length of an axis. Runs compute one whose expression is too long, under a new name.
+    pub(in crate::formats) fn axis_length(&self, g: &'g Guard, size: &Dim) -> Dim {
+        if suits_an_axis(size) { size.clone() } else { super::size(g, size).to_size("size") }
+    }
+
+    /// Like [`shape`](Self::shape), for amounts that may be negative.
+    pub(in crate::formats) fn amounts(&self, var: Var<'g>) -> Result<Vec<Dim>> {
+        let sizes = self.sizes(var)?;
+        let list = var.cast(DType::I64).reshaped(&[sizes.len().into()]);
+        let computed = |index: usize| {
+            let amount = list.slice(0, index..=index);
+            amount.maximum(0.0).to_size("size") - (-amount).maximum(0.0).to_size("size")
+        };
+        let known = |index: usize| sizes[index].clone().filter(suits_an_axis);
+        Ok((0..sizes.len()).map(|index| known(index).unwrap_or_else(|| computed(index))).collect_dyn())
+    }
+
     fn given(&self, var: Var<'g>) -> Option<Fact> {
-        Search { offered: None, facts: &mut self.facts.borrow_mut(), used: Vec::new() }.fact(var, 0)
+        let lengths = &self.lengths.borrow();
+        Search { offered: None, facts: &mut self.facts.borrow_mut(), used: Vec::new(), lengths }.fact(var, 0)
     }
 
     /// Takes up offers, if that makes the whole value known.
@@ -72,8 +123,10 @@ impl<'g> Known<'g> {
         if given.as_ref().is_some_and(is_whole) {
             return given;
         }
+        let offered = self.offered.borrow();
+        let lengths = &self.lengths.borrow();
         let mut search =
-            Search { offered: Some(&self.offered.borrow()), facts: &mut FxHashMap::default(), used: Vec::new() };
+            Search { offered: Some(&offered), facts: &mut FxHashMap::default(), used: Vec::new(), lengths };
         search.fact(var, 0).filter(is_whole).inspect(|_| self.demanded.borrow_mut().append(&mut search.used)).or(given)
     }
 
@@ -115,6 +168,7 @@ impl<'g> Known<'g> {
             return shape.clone();
         }
         let sizes = self.sizes(var).map_err(|error| g.fail(error)).unwrap_or_else(|_| vec![Some(Dim::ONE)]);
+        let sizes: Vec<_> = sizes.into_iter().map(|size| size.filter(suits_an_axis)).collect_dyn();
         let count = sizes.len();
         let is_known = !sizes.contains(&None);
         let element = |index: usize| var.reshaped(&[count.into()]).slice(0, index..=index).to_size("size");
@@ -162,12 +216,16 @@ impl Search<'_> {
             return evaluate(op, &tensors).map(Fact::Tensor);
         }
         let sizes = match op {
-            Op::Size(size) => vec![Some(size.dim.clone())],
+            Op::Size(size) => vec![Some(size.dim.clone()).filter(is_short)],
             Op::Reshape(_) | Op::Broadcast(_) | Op::Transpose(_) | Op::Slice(_) | Op::Concat(_) if is_fixed => {
                 moved(op, operands, facts, None)?
             }
             Op::Gather(_) => moved(op, &operands[..1], facts[..1].to_vec(), Some(tensor(&facts[1])?))?,
-            _ => computed(op, var.dtype(), &facts.into_iter().map(Fact::into_sizes).collect_dyn::<Vec<_>>())?,
+            _ => {
+                let sizes: Vec<_> = facts.into_iter().map(Fact::into_sizes).collect_dyn();
+                let results = computed(self.lengths, op, var.dtype(), &sizes)?;
+                results.into_iter().map(|size| size.filter(is_short)).collect_dyn()
+            }
         };
         let numbers =
             sizes.iter().map(|size| Some(Scalar::Int(size.as_ref()?.number()?.into()))).collect_dyn::<Option<Vec<_>>>();
@@ -192,63 +250,66 @@ fn moved(op: &Op, operands: &[Var<'_>], facts: Vec<Fact>, indices: Option<Tensor
     Some(evaluate(op, &tensors)?.scalars().map(|position| all[position.integer() as usize].clone()).collect_dyn())
 }
 
-/// The result of arithmetic on sizes, which is of `dtype`.
-fn computed(op: &Op, dtype: DType, x: &[Vec<Option<Dim>>]) -> Option<Vec<Option<Dim>>> {
+/// The result of arithmetic on sizes, which is of `dtype`. A truth is the size 1 or 0.
+fn computed(lengths: &Lengths, op: &Op, dtype: DType, x: &[Vec<Option<Dim>>]) -> Option<Vec<Option<Dim>>> {
     let holds_sizes = matches!(dtype, DType::I32 | DType::I64 | DType::F32 | DType::F64);
     let each = |element: &dyn Fn(usize) -> Option<Dim>| Some((0..x.first()?.len()).map(element).collect_dyn());
+    let unary = |f: &dyn Fn(&Dim) -> Dim| each(&|at| x[0][at].as_ref().map(f));
     let pairwise = |f: &dyn Fn(&Dim, &Dim) -> Option<Dim>| each(&|at| f(x[0][at].as_ref()?, x[1][at].as_ref()?));
     match op {
         Op::Cast(_) | Op::StopGradient(_) | Op::Unary(Unary::Floor | Unary::Ceil | Unary::Round) if holds_sizes => {
             Some(x[0].clone())
         }
-        Op::Unary(Unary::Neg) => each(&|at| Some(Dim::from(0) - x[0][at].as_ref()?)),
-        Op::Unary(Unary::Abs) => each(&|at| x[0][at].clone().filter(|size| Dim::from(0).is_at_most(size))),
-        Op::Binary(binary) if holds_sizes => pairwise(&|a, b| arithmetic(*binary, dtype, a, b)),
-        Op::Compare(compare) => pairwise(&|a, b| comparison(*compare, a, b).map(|truth| usize::from(truth).into())),
-        Op::Select(_) => each(&|at| x[2 - x[0][at].as_ref()?.fixed()?.min(1)][at].clone()),
-        Op::Cumulative(op) if op.multiplies && op.axis == 0 && !op.reverse && holds_sizes => {
-            each(&|at| x[0][..=at].iter().try_fold(Dim::ONE, |product, size| Some(product * size.as_ref()?)))
-        }
+        Op::Cast(_) if dtype == DType::Bool => unary(&|size| lengths.differs(size, &0.into())),
+        Op::Unary(Unary::Neg) => unary(&|size| Dim::from(0) - size),
+        Op::Unary(Unary::Abs) => unary(&|size| lengths.positive(size) + lengths.deficit(size)),
+        Op::Binary(binary) if holds_sizes => pairwise(&|a, b| arithmetic(lengths, *binary, dtype, a, b)),
+        Op::Binary(binary) if dtype == DType::Bool => pairwise(&|a, b| logic(*binary, a, b)),
+        Op::Compare(compare) => pairwise(&|a, b| Some(comparison(lengths, *compare, a, b))),
+        Op::Select(_) => each(&|at| {
+            let truth = x[0][at].as_ref()?;
+            match truth.fixed() {
+                Some(truth) => x[2 - truth.min(1)][at].clone(),
+                None => Some(truth.clone() * x[1][at].as_ref()? + (Dim::ONE - truth) * x[2][at].as_ref()?),
+            }
+        }),
+        Op::Cumulative(op) if op.multiplies && op.axis == 0 && !op.reverse && holds_sizes => each(&|at| {
+            let times = |product: Dim, size: &Option<Dim>| Some(product * size.as_ref()?).filter(is_short);
+            x[0][..=at].iter().try_fold(Dim::ONE, times)
+        }),
         _ => None,
     }
 }
 
-fn arithmetic(op: Binary, dtype: DType, a: &Dim, b: &Dim) -> Option<Dim> {
-    const MOST_TERMS: usize = 64;
-
-    // A size such as `n - 3` is taken not to be negative, so that rounding down is rounding toward zero.
-    let is_size = |dim: &Dim| !dim.is_at_most(&0.into());
-    let quotient = || {
-        let rounded = || {
-            (dtype.is_integer() && is_size(a) && is_size(b)).then(|| Function::Quotient.of(vec![a.clone(), b.clone()]))
-        };
-        a.divide(b).filter(|_| b.number() != Some(0)).or_else(rounded)
-    };
-    let least = || match (a.is_at_most(b), b.is_at_most(a)) {
-        (false, false) if a.negative_part().or(b.negative_part()).is_some() => None,
-        _ => Some(Function::Min.of(vec![a.clone(), b.clone()])),
-    };
-    let result = match op {
+fn arithmetic(lengths: &Lengths, op: Binary, dtype: DType, a: &Dim, b: &Dim) -> Option<Dim> {
+    let quotient = || if dtype.is_integer() { lengths.truncated_quotient(a, b) } else { a.divide(b) };
+    Some(match op {
         Binary::Add => a.clone() + b,
         Binary::Sub => a.clone() - b,
         Binary::Mul => a.clone() * b,
         Binary::Div => quotient()?,
-        Binary::Rem => a.clone() - quotient()? * b,
-        Binary::Min => least()?,
-        Binary::Max => a.clone() + b - least()?,
+        Binary::Rem => a.clone() - quotient().filter(is_short)? * b,
+        Binary::Min => lengths.min(a, b),
+        Binary::Max => lengths.max(a, b),
         _ => return None,
-    };
-    (result.terms().len() <= MOST_TERMS && result.terms().iter().all(|term| term.factors.len() <= MOST_TERMS))
-        .then_some(result)
+    })
 }
 
-fn comparison(op: Compare, a: &Dim, b: &Dim) -> Option<bool> {
-    let is_less = |a: &Dim, b: &Dim| (a.clone() + 1).is_at_most(b);
-    let (holds, fails) = match op {
-        Compare::Equal => (a == b, is_less(a, b) || is_less(b, a)),
-        Compare::NotEqual => (is_less(a, b) || is_less(b, a), a == b),
-        Compare::Less => (is_less(a, b), b.is_at_most(a)),
-        Compare::LessEqual => (a.is_at_most(b), is_less(b, a)),
-    };
-    (holds || fails).then_some(holds)
+fn logic(op: Binary, a: &Dim, b: &Dim) -> Option<Dim> {
+    let both = a.clone() * b;
+    match op {
+        Binary::And => Some(both),
+        Binary::Or => Some(a.clone() + b - both),
+        Binary::Xor => Some(a.clone() + b - both * 2),
+        _ => None,
+    }
+}
+
+fn comparison(lengths: &Lengths, op: Compare, a: &Dim, b: &Dim) -> Dim {
+    match op {
+        Compare::Equal => Dim::ONE - lengths.differs(a, b),
+        Compare::NotEqual => lengths.differs(a, b),
+        Compare::Less => lengths.less(a, b),
+        Compare::LessEqual => Dim::ONE - lengths.less(b, a),
+    }
 }

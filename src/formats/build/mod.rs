@@ -4,6 +4,7 @@
 //! arguments first, and never index the shape of a value that they have built.
 
 pub(super) mod arithmetic;
+pub(super) mod assume;
 pub(super) mod attention;
 pub(super) mod einsum;
 pub(super) mod index;
@@ -14,11 +15,13 @@ pub(super) mod norm;
 pub(super) mod recurrent;
 pub(super) mod reduce;
 pub(super) mod resample;
+mod signed;
 mod unsupported;
 pub(super) mod window;
 
 pub(super) use self::arithmetic::{as_floats, clamp, power, shift, sign, wide};
 pub(super) use self::known::Known;
+pub(super) use self::signed::Lengths;
 pub(super) use self::unsupported::UnsupportedFeatures;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
@@ -78,7 +81,7 @@ pub(super) fn scalar(g: &Guard, dtype: DType, value: Scalar) -> Var<'_> {
 
 /// A size as an `i64` scalar. Unlike a [`Size`], it may be negative.
 pub(super) fn size<'g>(g: &'g Guard, dim: &Dim) -> Var<'g> {
-    match (dim.number(), dim.negative_part()) {
+    match (dim.number(), dim.negative_part().filter(|_| !dim.is_never_negative())) {
         (Some(number), _) => scalar(g, DType::I64, Scalar::Int(number.into())),
         (_, Some(taken)) => size(g, &(dim.clone() + &taken)) - size(g, &taken),
         (_, None) => g.source(Size { dim: dim.clone(), dtype: DType::I64 }),
@@ -107,14 +110,18 @@ pub(super) fn fit<'g>(x: Var<'g>, to: &[Dim]) -> Var<'g> {
 
 /// From `start` up to `limit` in steps, as scalars of one dtype.
 pub(super) fn range<'g>(known: &Known<'g>, [start, limit, step]: [Var<'g>; 3]) -> Var<'g> {
+    let g = start.guard();
     let dtype = start.dtype();
     let [start, limit, step] = [start, limit, step].map(|x| wide(item(x)));
     let count = match (known.size(start).zip(known.size(limit)), known.size(step).and_then(|step| step.number())) {
-        (Some((start, limit)), Some(step @ 1..)) => layout::steps(&start, &limit, step.unsigned_abs() as usize),
+        (Some((start, limit)), Some(step)) if step != 0 => {
+            let span = if step > 0 { limit - start } else { start - limit };
+            known.axis_length(g, &layout::steps(&known.lengths().positive(&span), step.unsigned_abs() as usize))
+        }
         _ => {
             let count = ((limit - start).cast(DType::F64) / step.cast(DType::F64)).ceil().maximum(0.0);
             known.shape(count).remove(0)
         }
     };
-    (iota(start.guard(), &count).cast(start.dtype()) * step + start).cast(dtype)
+    (iota(g, &count).cast(start.dtype()) * step + start).cast(dtype)
 }

@@ -4,6 +4,7 @@
 //! words, so renaming anything in the IR leaves saved files alone. Only elementwise ops go by the names in the IR's
 //! text, which are stable too.
 
+mod assumptions;
 mod convert;
 mod ops;
 mod schema;
@@ -48,6 +49,7 @@ fn save_program(Graph { block, interface }: &Graph, tensors: &mut Scope) -> sche
         declarations.push(save_declaration(name, declared, &numbers, &mut cx));
     }
     let block = block.save(&mut cx);
+    let assumptions = interface.assumptions.save(&mut cx);
 
     let mut labels = Vec::new();
     let mut gradient_of = Vec::new();
@@ -68,6 +70,7 @@ fn save_program(Graph { block, interface }: &Graph, tensors: &mut Scope) -> sche
         seed: interface.seed,
         embedded: cx.embedded,
         gradient_of,
+        assumptions,
     }
 }
 
@@ -106,6 +109,7 @@ fn load_program(saved: &schema::Program, cx: &Reader<'_>) -> Result<Graph> {
     interface.outputs = saved.outputs.clone();
     interface.frozen = set_of(&saved.frozen);
     interface.seed = saved.seed;
+    interface.assumptions = load_field("assumptions", &saved.assumptions, cx)?;
     interface.reindex(&block)?;
     let graph = Graph { block, interface };
     crate::ir::verify_graph(&graph)?;
@@ -185,11 +189,17 @@ impl Saved for Block {
     fn save(&self, cx: &mut Writer<'_>) -> schema::Block {
         let numbers = numbers(self);
         let list = |values: &[Value]| values.iter().map(|&value| numbers[value]).collect_dyn();
-        let mut saved = schema::Block { params: Vec::new(), nodes: Vec::new(), results: list(&self.results) };
+        let results = list(&self.results);
+        let mut saved = schema::Block { params: Vec::new(), nodes: Vec::new(), results, sources: Vec::new() };
         for &param in &self.params {
             saved.params.push(self.types[param].save(cx));
         }
-        for node in &self.nodes {
+        let mut source = None;
+        for (index, node) in self.nodes.iter().enumerate() {
+            if node.origin.imported_node() != source {
+                source = node.origin.imported_node();
+                saved.sources.push((index, source.map(str::to_owned)));
+            }
             saved.nodes.push(schema::Node { op: node.op.save(cx), operands: list(&node.operands) });
         }
         saved
@@ -201,12 +211,17 @@ impl Saved for Block {
         for ty in &saved.params {
             values.push(block.add_param(load_field("params", ty, cx)?));
         }
+        let mut sources = saved.sources.iter().peekable();
+        let mut origin = cx.origin;
         for (index, node) in saved.nodes.iter().enumerate() {
+            if let Some((_, source)) = sources.next_if(|(first, _)| *first == index) {
+                origin = source.as_ref().map_or(cx.origin, |name| cx.origin.in_imported_node(name));
+            }
             let op = Op::load(&node.op, cx)?;
             let name = op.name();
             let operands =
                 all_numbered(&values, &node.operands).map_err(|error| error.context(format_args!("node {index}")))?;
-            values.extend(block.add_inferred(op, operands, cx.origin).map_err(|error| error.context(name))?);
+            values.extend(block.add_inferred(op, operands, origin).map_err(|error| error.context(name))?);
         }
         block.results = all_numbered(&values, &saved.results)?.to_vec();
         Ok(block)

@@ -45,6 +45,37 @@ pub(super) struct Program {
     /// Labels whose names mislead, each with the name of the value that it is the gradient of, if any.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) gradient_of: Vec<(String, Option<String>)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) assumptions: Vec<Assumption>,
+}
+
+/// A condition on the feeds, which a run checks.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Assumption {
+    /// A formula in postfix order, which holds unless it gives zero.
+    pub(super) condition: Vec<Token>,
+    pub(super) message: String,
+    pub(super) applies: Applies,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Token {
+    Number(Float),
+    Size(Dim),
+    /// The name of a scalar input.
+    Input(String),
+    /// The name of an operator.
+    Apply(String),
+}
+
+/// The runs that check an assumption: all, or those that compute or fetch a named value.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Applies {
+    Always,
+    IfComputed(String),
+    IfFetched(String),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -97,6 +128,10 @@ pub(super) struct Block {
     pub(super) params: Vec<Type>,
     pub(super) nodes: Vec<Node>,
     pub(super) results: Vec<ValueNumber>,
+    /// The names of the imported nodes that its nodes come from. Each has the position of the first node of a run of
+    /// nodes, and holds up to the next entry.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) sources: Vec<(usize, Option<String>)>,
 }
 
 /// One object with the attributes of the op, then its name as `op`, and then `operands`.

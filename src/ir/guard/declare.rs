@@ -218,6 +218,15 @@ impl Guard {
         var
     }
 
+    /// Has runs check an assumption, unless they already check the same condition.
+    #[cfg(feature = "formats")]
+    pub(crate) fn assume(&self, new: crate::ir::Assumption) {
+        let assumptions = &mut self.builder.borrow_mut().interface.assumptions;
+        if !assumptions.iter().any(|known| known.condition == new.condition && known.applies == new.applies) {
+            assumptions.push(new);
+        }
+    }
+
     /// Gives `var` a full name. `gradient_of` is the name of the value that it is the gradient of, if any.
     #[track_caller]
     pub(crate) fn add_label(&self, name: &str, var: Var<'_>, gradient_of: Option<&str>) {

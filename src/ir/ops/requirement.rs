@@ -36,7 +36,7 @@ impl Requirement {
 
     /// That a size is not negative, unless it cannot be.
     pub(crate) fn not_negative(size: &Dim) -> Option<Self> {
-        let taken = size.negative_part()?;
+        let taken = size.negative_part().filter(|_| !size.is_never_negative())?;
         Some(Self { relation: Relation::Covers, sizes: [size.clone() + &taken, taken] })
     }
 

@@ -6,7 +6,7 @@ use super::Var;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::{Binary, Cast, Compare, Fill, Select, Unary};
-use crate::ir::{Dim, Op, Type};
+use crate::ir::{Dim, Op, Type, sample_values};
 use crate::tensor::{DType, Scalar};
 
 /// A [`Var`] or an `f64`, which takes the dtype of the value that it is combined with.
@@ -65,8 +65,27 @@ fn unify(a: &Dim, b: &Dim) -> Result<Dim> {
         _ if b.is_ragged() => b.clone(),
         (Some(_), None) => a.clone(),
         (None, Some(_)) => b.clone(),
-        (None, None) => Dim::broadcast([a.clone(), b.clone()]),
+        (None, None) => decisive_size(a, b).unwrap_or_else(|| Dim::broadcast([a.clone(), b.clone()])),
     })
+}
+
+/// The one of two sizes that broadcasting them seems always to give, if a slice has clamped either.
+///
+/// A table of positions that is cut to `min(n, 512)` rows and added to `n` rows thus gives `n`, and not a new size
+/// that every later op would have to broadcast again. A run checks the guess.
+fn decisive_size(a: &Dim, b: &Dim) -> Option<Dim> {
+    if !a.is_clamped() && !b.is_clamped() {
+        return None;
+    }
+    // A slice that is empty because it starts beyond a large table is a mistake, which may as well be refused.
+    let decides = |own: &Dim, other: &Dim| {
+        !sample_values([own, other]).any(|run| match run.values {
+            [1, 0] => run.is_small,
+            [own, other] => own == 1 && other > 1,
+        })
+    };
+    let candidates = if a.is_clamped() && !b.is_clamped() { [(b, a), (a, b)] } else { [(a, b), (b, a)] };
+    candidates.into_iter().find(|(own, other)| decides(own, other)).map(|(own, _)| own.clone())
 }
 
 /// The shape that two shapes broadcast to.

@@ -6,10 +6,17 @@ use super::Var;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::{Broadcast, Concat, Conform, Reshape, Slice, Transpose};
-use crate::ir::{Dim, Guard};
+use crate::ir::{Dim, Guard, sample_values};
 
 fn dims(shape: impl IntoIterator<Item = impl Into<Dim>>) -> Vec<Dim> {
     shape.into_iter().map(Into::into).collect_dyn()
+}
+
+/// Whether a size that is broadcast to another can be required to equal it, which saves a copy.
+fn must_equal(own: &Dim, to: &Dim) -> bool {
+    let is_never_stretched = || !sample_values([own, to]).any(|run| run.values[0] == 1 && run.values[1] != 1);
+    let is_guessed = own.fixed().is_none() && to.fixed().is_none() && (own.is_clamped() || to.is_clamped());
+    own == to || (!own.is_one() && to.is_ragged()) || (is_guessed && is_never_stretched())
 }
 
 impl<'g> Var<'g> {
@@ -110,7 +117,7 @@ impl<'g> Var<'g> {
     pub(crate) fn stretch(self, shape: &[Dim], anchor: Self, op: &'static str) -> Self {
         let ty = self.ty();
         let aligned = ty.shape().iter().zip(&shape[shape.len().saturating_sub(ty.rank())..]);
-        let agreed = dims(aligned.map(|(own, to)| if to.is_ragged() && !own.is_one() { to } else { own }));
+        let agreed = dims(aligned.map(|(own, to)| if must_equal(own, to) { to } else { own }));
         let x = self.conform(&agreed, op);
         if agreed == shape { x } else { anchor.beside(Broadcast { shape: shape.to_vec() }, &[x]) }
     }

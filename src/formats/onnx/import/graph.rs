@@ -11,6 +11,7 @@ use super::{ops, proto, tensor};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::formats::build::Known;
+use crate::formats::build::assume::Use;
 use crate::ir::{Guard, Var};
 use crate::limits::NODES;
 use crate::tensor::Tensor;
@@ -45,6 +46,11 @@ impl<'a, 'g> Frame<'_, 'a, 'g> {
         self.values.insert(name, item);
     }
 
+    /// Whether it is that of the model's own graph.
+    pub(super) fn is_top(&self) -> bool {
+        self.depth == 0
+    }
+
     pub(super) fn get(&self, name: &str) -> Result<Item<'g>> {
         let found = std::iter::successors(Some(self), |frame| frame.outer).find_map(|frame| frame.values.get(name));
         found.cloned().ok_or_else(|| error!(Format, "`{name}` is used before it is defined"))
@@ -74,13 +80,27 @@ impl<'a, 'g> Importer<'a, 'g> {
         Frame { values: FxHashMap::default(), outer: None, attributes: Vec::new(), opset, depth: 0 }
     }
 
+    /// How the nodes of the model's own graph use one of its values. Any subgraph may read its shape.
+    pub(super) fn uses_of(&self, name: &str) -> Vec<Use<'a>> {
+        let using = |node: &'a proto::Node| match (&node.inputs[..], &node.outputs[..]) {
+            _ if node.attributes.iter().any(|attribute| attribute.graph.is_some()) => Some(Use::Shape),
+            (inputs, _) if !inputs.iter().any(|input| input == name) => None,
+            ([_], [result]) if ops::is_elementwise(&node.op) => Some(Use::Elementwise(result)),
+            _ => Some(if node.op == "Shape" { Use::Shape } else { Use::Other }),
+        };
+        self.model.graph.iter().flat_map(|graph| &graph.nodes).filter_map(using).collect_dyn()
+    }
+
     /// Builds nodes, and gives their values their names if they are those of the model's own graph.
     pub(super) fn nodes(&self, frame: &mut Frame<'_, 'a, 'g>, nodes: &'a [proto::Node], are_named: bool) -> Result<()> {
         ensure!(frame.depth <= MOST_DEPTH, Unsupported, "functions and graphs nest more than {MOST_DEPTH} deep");
         for node in nodes.iter().take_while(|_| !self.g.has_failed()) {
             self.visited.set(self.visited.get() + 1);
             ensure!(self.visited.get() <= NODES, Unsupported, "the model has more than {NODES} nodes");
-            let outcome = self.node(frame, node).and_then(|items| {
+            let name = [&node.name].into_iter().chain(&node.outputs).find(|name| !name.is_empty());
+            let title = format!("{} `{}`", node.op, name.map_or("", String::as_str));
+            let built = self.g.at(self.g.origin().in_imported_node(&title), || self.node(frame, node));
+            let outcome = built.and_then(|items| {
                 ensure!(
                     node.outputs.iter().skip(items.len()).all(String::is_empty),
                     Unsupported,
@@ -98,10 +118,7 @@ impl<'a, 'g> Importer<'a, 'g> {
                 Ok(())
             });
             if outcome.map_err(|error| self.g.fail(error)).is_err() || self.g.has_failed() {
-                let name = [&node.name].into_iter().chain(&node.outputs).find(|name| !name.is_empty());
-                self.place
-                    .borrow_mut()
-                    .get_or_insert_with(|| format!("{} `{}`", node.op, name.map_or("", String::as_str)));
+                self.place.borrow_mut().get_or_insert(title);
             }
         }
         Ok(())

@@ -48,6 +48,7 @@ pub fn from_bytes(bytes: &[u8]) -> Result<Model> {
 pub struct Import {
     bound: BTreeMap<String, Tensor>,
     examples: Scope,
+    is_specialized: bool,
 }
 
 /// A decoded model, as all builds of it see it.
@@ -77,6 +78,12 @@ impl Import {
     /// whose rank the model leaves open gets that of its value.
     pub fn bind_as_needed(self, feeds: &Scope) -> Self {
         Self { examples: feeds.clone(), ..self }
+    }
+
+    /// Like [`bind_as_needed`](Self::bind_as_needed), and builds the case that these feeds are of wherever an op's rule
+    /// turns on a size. A `Squeeze` without axes then drops a batch axis of size 1, and runs with a larger batch fail.
+    pub fn specialize(self, feeds: &Scope) -> Self {
+        Self { is_specialized: true, ..self.bind_as_needed(feeds) }
     }
 
     /// Reads a file. External data must be inside its folder.
@@ -204,6 +211,9 @@ impl Import {
                 }
                 None => g.declare(name.clone(), Ok(ty.clone()), Kind::Input),
             };
+            if let Some(feed) = example.filter(fits).filter(|_| self.is_specialized) {
+                importer.known.specialize(&var.ty(), feed);
+            }
             example
                 .filter(fits)
                 .filter(|_| !constants.contains_key(name))

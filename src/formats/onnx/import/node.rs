@@ -5,8 +5,9 @@ use super::proto::{Attribute, AttributeType, Graph};
 use super::tensor;
 use crate::erased::IteratorExt;
 use crate::error::{Result, error};
+use crate::formats::build::assume::{refuse_if, where_rank_matters};
 use crate::formats::build::{Known, axis_of};
-use crate::ir::{Dim, Guard, Var};
+use crate::ir::{Applies, Dim, Guard, Var};
 use crate::tensor::{DType, Tensor};
 
 /// A value of an ONNX graph.
@@ -222,6 +223,21 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
     /// A list that counts things; empty if there is none.
     pub(super) fn counts(&self, name: &str) -> Result<Vec<usize>> {
         crate::formats::build::counts(self.ints(name).unwrap_or_default())
+    }
+
+    /// Gives `x`, and has runs check that a size has the value that the import is specialised to.
+    pub(super) fn specialize(&self, x: Var<'g>, size: &Dim, value: i64) -> Var<'g> {
+        let differs = self.known().lengths().differs(size, &Dim::integer(value));
+        let message = format!("the import was specialised to feeds for which {size} is {value}");
+        refuse_if(x, &differs, &message, vec![Applies::Always])
+    }
+
+    /// The runs to which the rank of its first output matters.
+    pub(super) fn where_rank_matters(&self) -> Vec<Applies> {
+        match self.outputs.first().filter(|_| self.frame.is_top()) {
+            Some(name) => where_rank_matters(name, &|name| self.importer.uses_of(name)),
+            None => vec![Applies::Always],
+        }
     }
 
     /// Builds with half-precision inputs cast to f32, so that results are rounded only at the end.

@@ -18,6 +18,8 @@ use crate::tensor::{DType, Scalar};
 
 pub(super) struct Importer<'a, 'g> {
     pub(super) g: &'g Guard,
+    /// The graph of the whole module.
+    top: &'a Graph,
     pub(super) known: Known<'g>,
     pub(super) values: Values<'a, 'g>,
     /// The node at which building has failed.
@@ -69,14 +71,19 @@ impl<'a, 'g> Frame<'a, 'g> {
 }
 
 impl<'a, 'g> Importer<'a, 'g> {
-    pub(super) fn new(g: &'g Guard) -> Self {
+    pub(super) fn new(g: &'g Guard, top: &'a Graph) -> Self {
         Self {
             g,
+            top,
             known: Known::default(),
             values: Values::default(),
             failed_node: RefCell::default(),
             has_gradients: true.into(),
         }
+    }
+
+    pub(super) fn is_top(&self, graph: &Graph) -> bool {
+        std::ptr::eq(graph, self.top)
     }
 
     /// Looks up the values that an argument names.
@@ -118,14 +125,14 @@ impl<'a, 'g> Importer<'a, 'g> {
     pub(super) fn nodes(&self, frame: &mut Frame<'a, 'g>) -> Vec<(&'a str, Var<'g>)> {
         let mut made = Vec::new();
         for node in frame.graph.nodes.iter().take_while(|_| !self.g.has_failed()) {
-            match self.node(frame, node) {
+            let operator = node.target.trim_start_matches("torch.ops.");
+            let title = format!("{operator} `{}`", node.outputs.first().and_then(Argument::name).unwrap_or(""));
+            match self.g.at(self.g.origin().in_imported_node(&title), || self.node(frame, node)) {
                 Ok(own) => made.extend(own),
                 Err(error) => _ = self.g.fail(error),
             }
             if self.g.has_failed() {
-                let title = node.target.trim_start_matches("torch.ops.");
-                let name = node.outputs.first().and_then(Argument::name).unwrap_or("");
-                self.failed_node.borrow_mut().get_or_insert_with(|| format!("{title} `{name}`"));
+                self.failed_node.borrow_mut().get_or_insert(title);
             }
         }
         made
@@ -147,7 +154,8 @@ impl<'a, 'g> Importer<'a, 'g> {
             }
         }
         let metas = names.iter().map(|&name| frame.meta(name?)).collect_dyn();
-        let call = Rc::new(Call { row, target, arguments, metas });
+        let place = (frame.graph, names.first().copied().flatten().unwrap_or_default());
+        let call = Rc::new(Call { row, target, arguments, metas, place });
 
         if effect == Effect::Region {
             let mut made = Vec::new();
@@ -169,6 +177,7 @@ impl<'a, 'g> Importer<'a, 'g> {
                 continue;
             };
             let value = as_recorded(value, meta)?;
+            self.known.add_lengths(value);
             let is_view = |own: Option<&TensorMeta>| {
                 effect == Effect::View
                     || (effect == Effect::ViewIfAble && own.is_some_and(|own| own.is_viewed_by(meta)) && !call.copies())

@@ -19,7 +19,7 @@ impl SymInt {
     }
 
     /// The number for the example inputs of the export, if it is known and is a valid size.
-    fn at_export(&self) -> Option<usize> {
+    pub(super) fn at_export(&self) -> Option<usize> {
         let number = if let SymInt::Expr(expression) = self { expression.hint.as_deref()? } else { self };
         number.fixed()?.try_into().ok()
     }

@@ -1,7 +1,9 @@
 //! From a `.pt2` archive to a program.
 
 mod archive;
+mod expression;
 mod graph;
+mod guards;
 mod meta;
 mod node;
 mod ops;
@@ -47,7 +49,7 @@ fn read(bytes: &[u8], origin: Origin) -> Result<Model> {
     let mut program = Program::new();
     let mut failed_node = None;
     let names = program.guard(|g| {
-        let importer = Importer::new(g);
+        let importer = Importer::new(g, &exported.graph_module.graph);
         let names =
             g.at(origin, || signature::build(&importer, &exported, &mut archive).map_err(|error| g.fail(error)));
         failed_node = importer.failed_node.take();

@@ -2,12 +2,13 @@
 
 use super::graph::Importer;
 use super::ops::Row;
-use super::schema::{Graph, TensorMeta};
+use super::schema::{self, Argument, Graph, TensorMeta};
 use super::values::Slot;
 use crate::erased::IteratorExt;
 use crate::error::{Result, error};
+use crate::formats::build::assume::{Use, where_rank_matters};
 use crate::formats::build::{self, Known, axis_of};
-use crate::ir::{Dim, Guard, Var};
+use crate::ir::{Applies, Dim, Guard, Var};
 use crate::tensor::{DType, Scalar};
 
 /// An argument of a call, with its names resolved to values.
@@ -47,6 +48,8 @@ pub(super) struct Call<'a, 'g> {
     pub(super) arguments: Vec<(&'a str, Arg<'a, 'g>)>,
     /// What PyTorch has recorded about each result. A result that is no tensor has nothing.
     pub(super) metas: Vec<Option<&'a TensorMeta>>,
+    /// The graph that it is in, and the name of its first result there.
+    pub(super) place: (&'a Graph, &'a str),
 }
 
 impl<'a, 'g> Call<'a, 'g> {
@@ -287,6 +290,25 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
     /// An axis of the first argument.
     pub(super) fn axis(&self, name: &str, default: i64) -> Result<usize> {
         axis_of(self.x()?.ty().rank(), self.int(name).unwrap_or(default))
+    }
+
+    /// The runs to which the rank of its first result matters.
+    pub(super) fn where_rank_matters(&self) -> Vec<Applies> {
+        let (graph, name) = self.call.place;
+        let uses = |name: &str| {
+            let using = |node: &'a schema::Node| {
+                let tensors: Vec<_> = node.inputs.iter().flat_map(|input| input.arg.tensor_names()).collect_dyn();
+                let result = node.outputs.first().and_then(Argument::name);
+                let is_unary = tensors.len() == 1 && super::ops::is_elementwise(&node.target);
+                tensors.contains(&name).then(|| result.filter(|_| is_unary).map_or(Use::Other, Use::Elementwise))
+            };
+            graph.nodes.iter().filter_map(using).collect_dyn()
+        };
+        // A value may lose its name to a weight or in a subgraph, so an assumption cannot count on finding it.
+        let keeps_name = |name: &str| self.importer.is_top(graph) && !self.g().has_name(name);
+        let scopes = where_rank_matters(name, &uses);
+        let are_found = scopes.iter().all(|scope| matches!(scope, Applies::IfFetched(name) if keeps_name(name)));
+        if are_found { scopes } else { vec![Applies::Always] }
     }
 
     /// Changes an argument in place.

@@ -73,10 +73,13 @@ pub(super) struct SchemaVersion {
 pub(super) struct ExportedProgram {
     pub(super) graph_module: GraphModule,
     pub(super) range_constraints: RangeConstraints,
+    /// Python's text of each further condition on the inputs.
+    #[serde(default)]
+    pub(super) guards_code: Vec<String>,
 }
 
 /// The bounds that the exporter has assumed, by the name of the symbol.
-pub(super) type RangeConstraints = FxHashMap<String, RangeConstraint>;
+type RangeConstraints = FxHashMap<String, RangeConstraint>;
 
 /// A bound that is absent means none. Python's integers have no limit, so a bound need not fit an `i64`.
 #[derive(Deserialize)]
@@ -151,6 +154,17 @@ impl Argument {
             Argument::Tensor(TensorArgument { name }) | Argument::Name(name) => Some(name),
             Argument::SymInt(number) | Argument::SymFloat(number) => number.name(),
             _ => None,
+        }
+    }
+
+    /// The names of the tensors among it.
+    pub(super) fn tensor_names(&self) -> Vec<&str> {
+        match self {
+            Argument::Tensor(tensor) => vec![&tensor.name],
+            Argument::Tensors(all) => all.iter().map(|tensor| tensor.name.as_str()).collect(),
+            Argument::OptionalTensor(inner) => inner.tensor_names(),
+            Argument::List(all) => all.iter().flat_map(Argument::tensor_names).collect(),
+            _ => Vec::new(),
         }
     }
 }

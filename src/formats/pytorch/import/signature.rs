@@ -3,16 +3,15 @@
 use std::collections::BTreeSet;
 
 use rustc_hash::FxHashMap;
-use serde_json::Number;
 
 use super::archive::{Archive, Place};
 use super::graph::{Frame, Importer};
+use super::guards::{UserInput, assume_all};
 use super::node::Arg;
-use super::schema::{Argument, ExportedProgram, InputSpec, OutputSpec, RangeConstraints, SymInt, TensorMeta};
+use super::schema::{Argument, ExportedProgram, InputSpec, OutputSpec, SymInt, TensorMeta};
 use super::values::Slot;
 use crate::error::{Result, ensure, error};
-use crate::ir::ops::Conform;
-use crate::ir::{Atom, Dim, Function, Guard, Init, IntoType, Kind, StateRole, Type, Var};
+use crate::ir::{Atom, Dim, Guard, Init, IntoType, Kind, StateRole, Type, Var};
 use crate::tensor::DType;
 
 /// The names that the caller records in the interface of the program.
@@ -77,6 +76,7 @@ pub(super) fn build<'a>(
         changes: Vec::new(),
         names: InterfaceNames::default(),
     };
+    let mut inputs = Vec::new();
     for spec in &module.signature.input_specs {
         let (role, name, tensor) = match spec {
             InputSpec::Parameter(spec) => (Role::Parameter, &spec.parameter_name, &spec.arg),
@@ -84,17 +84,21 @@ pub(super) fn build<'a>(
             InputSpec::Buffer(spec) => (Role::Constant, &spec.buffer_name, &spec.arg),
             InputSpec::TensorConstant(spec) => (Role::Constant, &spec.tensor_constant_name, &spec.arg),
             InputSpec::UserInput(spec) => {
-                signature.input(&spec.arg, &exported.range_constraints)?;
+                inputs.push(signature.input(&spec.arg)?);
                 continue;
             }
             // The graph has its value wherever it is used.
-            InputSpec::ConstantInput(_) => continue,
+            InputSpec::ConstantInput(_) => {
+                inputs.push(UserInput { names: None, tensor: None });
+                continue;
+            }
             InputSpec::Unknown(kind) => {
                 return Err(error!(Unsupported, "an input of the kind `{kind}` is not supported"));
             }
         };
         signature.weight(role, name, &tensor.name, archive).map_err(|error| error.context(format_args!("`{name}`")))?;
     }
+    assume_all(importer.g, exported, &inputs);
     let named = importer.nodes(&mut signature.frame);
     if importer.g.has_failed() {
         return Ok(signature.names);
@@ -149,20 +153,21 @@ impl<'a, 'g> Signature<'_, 'a, 'g> {
         Ok(())
     }
 
-    fn input(&mut self, argument: &'a Argument, ranges: &RangeConstraints) -> Result<()> {
+    fn input(&mut self, argument: &'a Argument) -> Result<UserInput<'a>> {
         let g = self.importer.g;
-        let Some(own) = argument.name() else { return Ok(()) };
+        let Some(own) = argument.name() else { return Ok(UserInput { names: None, tensor: None }) };
         let name = free_name(g, own);
+        let names = Some((own, name.clone()));
         if !matches!(argument, Argument::Tensor(_)) {
             let dtype = if matches!(argument, Argument::SymFloat(_)) { DType::F64 } else { DType::I64 };
             self.frame.define_number(own, g.input(&name, Type::scalar(dtype)));
-            return Ok(());
+            return Ok(UserInput { names, tensor: None });
         }
         let meta = self.frame.meta(own).ok_or_else(|| error!(Format, "`tensor_values` lacks the input `{own}`"))?;
         let first = g.declare(name.clone(), input_type(own, meta), Kind::Input);
-        let slot = self.give(name, Role::Input, within(first, ranges), None);
+        let slot = self.give(name, Role::Input, first, None);
         self.frame.define_tensor(own, slot);
-        Ok(())
+        Ok(UserInput { names, tensor: Some((meta, first.ty().shape().to_vec())) })
     }
 
     /// Records that the graph's tensor `result` is the final value of the given tensor `target`.
@@ -243,30 +248,7 @@ impl<'a, 'g> Signature<'_, 'a, 'g> {
     }
 }
 
-/// Makes each run check the bounds that the exporter has assumed for the sizes of an input, since it may have chosen a
-/// branch by them. It assumes that every size is at least 2, but models work with less, so that bound is left out.
-fn within<'g>(mut input: Var<'g>, ranges: &RangeConstraints) -> Var<'g> {
-    let ty = input.ty();
-    for (axis, size) in ty.shape().iter().enumerate().filter(|(_, size)| size.fixed().is_none()) {
-        let Some(range) = ranges.get(&size.to_string()) else { continue };
-        // A size is within a bound if clamping it to the bound leaves it the same.
-        let mut require_equal = |clamped: Dim, bound: String| {
-            let shape = ty.with_dim(axis, &clamped).shape().to_vec();
-            let reason = format!("the model was exported for {size} of {bound}").into();
-            input = input.apply(Conform { shape, reason }).conform(ty.shape(), "input");
-        };
-        let min = |bound: i64| Function::Min.of(vec![size.clone(), Dim::integer(bound)]);
-        if let Some(least) = range.min_val.as_ref().and_then(Number::as_i64).filter(|&least| least > 2) {
-            require_equal(size.clone() + &Dim::integer(least) - &min(least), format!("at least {least}"));
-        }
-        if let Some(most) = range.max_val.as_ref().and_then(Number::as_i64) {
-            require_equal(min(most), format!("at most {most}"));
-        }
-    }
-    input
-}
-
-/// A size that is no plain symbol is named after its input and axis. Ops check how it relates to others.
+/// A size that is no plain symbol is named after its input and axis. An assumption says how it relates to others.
 fn input_type(name: &str, meta: &TensorMeta) -> Result<Type> {
     let mut shape = Vec::new();
     for (axis, size) in meta.sizes.iter().enumerate() {

@@ -1,5 +1,6 @@
 //! Ops that rearrange elements, and sequences of known length.
 
+use super::reshape::{reshape, squeeze};
 use super::{Item, Node};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
@@ -37,31 +38,11 @@ table! { n;
     ConcatFromSequence "axis new_axis" => concat_sequence(n)?;
 }
 
-fn reshape<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let x = n.x(0)?;
-    let mut shape = n.sizes(1)?;
-    for (axis, size) in
-        shape.iter_mut().enumerate().filter(|(_, size)| size.fixed() == Some(0) && !n.flag("allowzero", false))
-    {
-        *size = x.ty().dim(axis)?.clone();
-    }
-    layout::reshape(x, shape)
-}
-
 fn flatten<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let x = n.x(0)?;
     let shape = shape(n.x(0)?);
     let axis = if n.int("axis").unwrap_or(1) == shape.len() as i64 { shape.len() } else { n.axis(x, 1)? };
     Ok(x.reshaped(&[&shape[..axis], &shape[axis..]].map(Dim::product)))
-}
-
-fn squeeze<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let x = n.x(0)?;
-    let shape = shape(n.x(0)?);
-    let Some(axes) = n.axes(1)? else {
-        return Ok(layout::squeeze(x, (0..shape.len()).filter(|&axis| shape[axis].is_one()).collect_dyn()));
-    };
-    Ok(layout::squeeze(x, axes_of(shape.len(), &axes)?))
 }
 
 fn split<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
@@ -73,7 +54,7 @@ fn split<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
     let sizes = match (n.optional(1), n.ints("split")) {
         (Some(_), _) => n.sizes(1)?,
         (_, Some(sizes)) => sizes.iter().map(|&size| Dim::integer(size)).collect_dyn(),
-        _ => layout::chunks(&total, &layout::steps(&0.into(), &total, parts), parts),
+        _ => layout::chunks(&total, &layout::steps(&total, parts), parts),
     };
     Ok(layout::split(x, axis, &sizes))
 }
@@ -106,7 +87,7 @@ fn axes_or_all(x: Var<'_>, axes: Option<Vec<i64>>) -> Result<Vec<usize>> {
 
 fn pad<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let x = n.x(0)?;
-    let amounts = n.sizes(1)?;
+    let amounts = n.known().amounts(n.x(1)?)?;
     let axes = axes_or_all(x, n.integers(3)?)?;
     ensure!(amounts.len() == 2 * axes.len(), Format, "needs two amounts for each axis");
     let border = match n.text("mode") {
@@ -116,14 +97,15 @@ fn pad<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         _ => Border::Constant(n.optional(2).map_or(zero(x), item)),
     };
     let ends = |index: usize| [index, index + axes.len()].map(|index| amounts[index].clone());
-    axes.iter().enumerate().try_fold(x, |x, (index, &axis)| layout::pad(x, axis, ends(index), border))
+    axes.iter().enumerate().try_fold(x, |x, (index, &axis)| layout::cut_then_pad(x, axis, ends(index), border))
 }
 
 fn center<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let x = n.x(0)?;
     axes_or_all(x, n.axes(2)?)?.into_iter().zip(n.sizes(1)?).try_fold(x, |x, (axis, size)| {
-        let gain = fixed(&size)? as i64 - fixed(&x.dim(axis as isize))? as i64;
-        layout::pad(x, axis, [gain / 2, gain - gain / 2].map(Dim::integer), Border::Constant(zero(x)))
+        let gain = size - x.dim(axis as isize);
+        let before = n.required("shape", n.known().lengths().truncated_quotient(&gain, &2.into()))?;
+        layout::pad(x, axis, [before.clone(), gain - before], Border::Constant(zero(x)))
     })
 }
 
@@ -155,11 +137,8 @@ fn split_to_sequence<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
     }
     let total = x.dim(axis as isize);
     let each = if given.is_some() { n.size(1)? } else { Dim::ONE };
-    let parts = fixed(
-        &total
-            .divide(&each)
-            .map_or_else(|| fixed(&each).map(|each| layout::steps(&0.into(), &total, each.max(1))), Ok)?,
-    )?;
+    let parts =
+        fixed(&total.divide(&each).map_or_else(|| fixed(&each).map(|each| layout::steps(&total, each.max(1))), Ok)?)?;
     let parts = layout::split(x, axis, &layout::chunks(&total, &each, parts)).into_iter();
     Ok(parts
         .map(|part| if given.is_some() || n.flag("keepdims", true) { part } else { part.squeeze(axis as isize) })

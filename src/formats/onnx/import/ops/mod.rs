@@ -26,6 +26,7 @@ mod quantized;
 mod recurrent;
 mod reduce;
 mod resample;
+mod reshape;
 mod source;
 mod transformer;
 mod window;
@@ -63,6 +64,11 @@ fn rows() -> impl Iterator<Item = &'static Row> {
 
 pub(super) fn find(op: &str) -> Option<&'static Row> {
     rows().find(|row| row.name == op)
+}
+
+/// Whether each element of an op's result depends only on the corresponding ones of its inputs.
+pub(super) fn is_elementwise(op: &str) -> bool {
+    op == "Identity" || elementwise::ROWS.iter().any(|row| row.name == op)
 }
 
 /// The first opset in which an op means what its row takes it to. Later changes show in its attributes.

@@ -45,6 +45,7 @@ fn filled<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 
 fn shape_of<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let g = n.g();
+    n.known().add_lengths(n.x(0)?);
     let shape = shape(n.x(0)?);
     let rank = shape.len() as i64;
     let [start, end] = [("start", 0), ("end", rank)].map(|(name, default)| {

@@ -3,19 +3,30 @@
 use super::{Arg, Node};
 use crate::erased::IteratorExt;
 use crate::error::{Result, error};
-use crate::ir::Var;
+use crate::ir::{Applies, Assumption, Formula, FrameId, Token, Var};
 
 table! { n;
     "higher_order.wrap_with_set_grad_enabled" "" Region => nothing(n);
     "higher_order.cond" "" => branch(n)?;
-    // They restate what the exporter has assumed about sizes, which ops check for themselves.
-    "_assert_async _assert_scalar" "assert_msg" => nothing(n);
+    "_assert_scalar" "assert_msg" => assert_sizes(n)?;
+    // They restate what the exporter has assumed about types and data, which ops check as far as they need it.
+    "_assert_async" "assert_msg" => nothing(n);
     "_assert_tensor_metadata" "a size stride dtype" => nothing(n);
     "sym_constrain_range sym_constrain_range_for_size" "size min max" => nothing(n);
 }
 
 fn nothing<'g>(_: &Node<'_, '_, 'g>) -> Vec<Var<'g>> {
     Vec::new()
+}
+
+/// An export may have its guards as assertions. Those on the sizes of the inputs are checked.
+fn assert_sizes<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
+    let holds = n.known().size(n.x()?).filter(|holds| !holds.is_computed() && n.g().innermost() == FrameId::ROOT);
+    if let Some(condition) = holds.and_then(|holds| Formula::new(vec![Token::Size(holds)])) {
+        let message = format!("the model was exported for other sizes: {}", n.text("assert_msg"));
+        n.g().assume(Assumption { condition, message, applies: Applies::Always });
+    }
+    Ok(Vec::new())
 }
 
 fn branch<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {

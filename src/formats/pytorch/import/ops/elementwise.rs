@@ -5,7 +5,7 @@ use std::f64::consts::{LN_2, LN_10};
 use super::{Arg, Node};
 use crate::error::{Result, error};
 use crate::formats::build::{self, along, as_floats, shift, sign};
-use crate::ir::{Dim, Var};
+use crate::ir::Var;
 use crate::tensor::DType;
 
 table! { n;
@@ -78,7 +78,7 @@ table! { n;
     "div divide true_divide" "other rounding_mode" => divide(n, n.text("rounding_mode"))?;
     "floor_divide _operator.floordiv" "other a b" => divide(n, "floor")?;
     "_operator.truediv" "a b" => n.x()?.cast(DType::F64) / n.tensor("b")?.cast(DType::F64);
-    "remainder _operator.mod" "other a b" => if are_sizes(n) { n.y()? % second(n)? } else { n.y()?.modulo(second(n)?) };
+    "remainder _operator.mod" "other a b" => match size_quotient(n) { Some(times) => n.y()? - times * second(n)?, None => n.y()?.modulo(second(n)?) };
     "fmod" "other" => n.y()? % second(n)?;
     "pow _operator.pow" "exponent a b" => power(n)?;
     "atan2 arctan2" "other" => n.y()?.atan2(second(n)?);
@@ -155,15 +155,15 @@ fn rounded<'g>(n: &Node<'_, '_, 'g>, round: fn(Var<'g>) -> Var<'g>) -> Result<Va
     Ok(if matches!(n.call.subject(), Some(Arg::Tensor(..))) { whole } else { whole.cast(DType::I64) })
 }
 
-/// Whether both operands are sizes, for which rounding down is rounding toward zero, which folds.
-fn are_sizes(n: &Node<'_, '_, '_>) -> bool {
-    let is_size =
-        |size: Dim| !size.is_at_most(&0.into()) && size.negative_part().is_none_or(|taken| taken.fixed().is_some());
-    n.call.arguments.iter().all(|(_, argument)| {
+/// Python's `//` of two sizes, as a size.
+fn size_quotient<'g>(n: &Node<'_, '_, 'g>) -> Option<Var<'g>> {
+    let size = |(_, argument): &(&str, Arg<'_, 'g>)| {
         let number =
             argument.as_var(n.g()).filter(|it| it.dtype().is_integer() && !matches!(argument, Arg::Tensor(..)));
-        number.and_then(|number| n.known().size(number)).is_some_and(is_size)
-    })
+        n.known().size(number?)
+    };
+    let [a, b] = &n.call.arguments[..] else { return None };
+    Some(build::size(n.g(), &n.known().lengths().floor_quotient(&size(a)?, &size(b)?)?))
 }
 
 fn divide<'g>(n: &Node<'_, '_, 'g>, rounding: &str) -> Result<Var<'g>> {
@@ -172,8 +172,7 @@ fn divide<'g>(n: &Node<'_, '_, 'g>, rounding: &str) -> Result<Var<'g>> {
     Ok(match (rounding, a.dtype().is_float()) {
         ("", _) | ("trunc", false) => a / b,
         ("trunc", true) => truncated(a / b),
-        ("floor", false) if are_sizes(n) => a / b,
-        ("floor", false) => build::arithmetic::floor_divide(a, b),
+        ("floor", false) => size_quotient(n).unwrap_or_else(|| build::arithmetic::floor_divide(a, b)),
         ("floor", true) => b.equal(0.0).select(a / b, ((a - a.modulo(b)) / b).round()).stop_gradient(),
         _ => return Err(error!(Unsupported, "the rounding mode {rounding:?} is not supported")),
     })

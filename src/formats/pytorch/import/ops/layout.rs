@@ -3,6 +3,7 @@
 use super::{Arg, Node};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
+use crate::formats::build::assume::{count_of_ones, refuse_if};
 use crate::formats::build::index::{Combine, gather, scatter_through, take};
 use crate::formats::build::layout::{self, Border};
 use crate::formats::build::{self, along, axes_of, axis_of, iota, shape, size};
@@ -48,13 +49,25 @@ table! { n;
     "diff" "n dim prepend append" => differences(n)?;
     "tril triu" "diagonal" => layout::triangle(n.x()?, n.optional("diagonal").unwrap_or_else(|| n.g().fill("i64[]", 0.0)), n.is("triu"))?;
     "pad constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d" "pad padding mode value" => pad(n)?;
-    "pixel_shuffle" "upscale_factor" => layout::depth_to_space(n.x()?, n.count("upscale_factor", 1)?, false)?;
-    "pixel_unshuffle" "downscale_factor" => layout::space_to_depth(n.x()?, n.count("downscale_factor", 1)?, false)?;
+    "pixel_shuffle" "upscale_factor" => per_image(n, layout::depth_to_space, n.count("upscale_factor", 1)?)?;
+    "pixel_unshuffle" "downscale_factor" => per_image(n, layout::space_to_depth, n.count("downscale_factor", 1)?)?;
 }
 
 /// The first argument, with `src` in a view of it.
 fn replaced<'g>(n: &Node<'_, '_, 'g>, view: fn(&Node<'_, '_, 'g>, Var<'g>) -> Result<Var<'g>>) -> Result<Var<'g>> {
     scatter_through(n.x()?, |positions| view(n, positions), n.tensor("src")?.cast(n.x()?.dtype()), Combine::Replace)
+}
+
+/// Moves pixels between channels and blocks. Any number of axes may come before the three of an image.
+fn per_image<'g>(
+    n: &Node<'_, '_, 'g>,
+    rearrange: fn(Var<'g>, usize, bool) -> Result<Var<'g>>,
+    block: usize,
+) -> Result<Var<'g>> {
+    let x = n.x()?;
+    let mut batch = build::shape_from(x, 3)?;
+    batch.truncate(batch.len() - 3);
+    layout::unmerge(rearrange(layout::merge(x, 0..batch.len())?, block, false)?, 0, &batch)
 }
 
 fn flatten<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
@@ -75,8 +88,11 @@ fn squeeze<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     } else {
         (0..shape.len()).collect_dyn()
     };
+    let violation = count_of_ones(axes.iter().map(|&axis| &shape[axis]).filter(|size| !size.is_one()));
     axes.retain(|&axis| shape[axis].is_one());
-    Ok(layout::squeeze(x, axes))
+    let message = format!("the model was exported for sizes at which `squeeze` keeps each open axis of {}", x.ty());
+    let scopes = if violation.number().is_none() { n.where_rank_matters() } else { Vec::new() };
+    Ok(refuse_if(layout::squeeze(x, axes), &violation, &message, scopes))
 }
 
 fn swap<'g>(n: &Node<'_, '_, 'g>, [a, b]: [usize; 2]) -> Result<Var<'g>> {
@@ -153,8 +169,9 @@ fn diagonal<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
     let offset = n.int("offset").unwrap_or(0);
     let rank = x.ty().rank();
     let starts = [offset.saturating_neg(), offset].map(|start| Dim::integer(start.max(0)));
-    let len = crate::ir::Function::Min
-        .of([0, 1].map(|side| layout::steps(&starts[side], &x.dim(axes[side] as isize), 1)).to_vec());
+    let lengths = n.known().lengths();
+    let [down, across] = [0, 1].map(|side| x.dim(axes[side] as isize) - &starts[side]);
+    let len = lengths.positive(&lengths.min(&down, &across));
     let rows = x.permuted(axes.into_iter().chain((0..rank).filter(|axis| !axes.contains(axis))).collect_dyn());
     Ok(gather(rows, &starts.map(|start| iota(n.g(), &len) + size(n.g(), &start)))?.moved(0, rank.saturating_sub(2)))
 }
@@ -163,7 +180,7 @@ fn narrow<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let x = n.x()?;
     let axis = n.axis("dim", 0)?;
     let start = n.size("start")?;
-    let start = if start.number().is_some_and(|start| start < 0) { start + x.dim(axis as isize) } else { start };
+    let start = n.known().lengths().less(&start, &0.into()) * x.dim(axis as isize) + start;
     Ok(layout::narrow(x, axis, &start, &n.size("length")?))
 }
 
@@ -182,7 +199,7 @@ fn split<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
     let count = n.call.metas.len();
     let total = x.dim(axis as isize);
     let sizes = match (n.get("split_size"), n.has("chunks")) {
-        (_, true) => layout::chunks(&total, &layout::steps(&0.into(), &total, n.count("chunks", 1)?.max(1)), count),
+        (_, true) => layout::chunks(&total, &layout::steps(&total, n.count("chunks", 1)?.max(1)), count),
         (Some(Arg::List(_)), _) => n.sizes("split_size"),
         (Some(_), _) => layout::chunks(&total, &n.size("split_size")?, count),
         (None, _) => n.sizes("split_sizes"),
@@ -246,7 +263,9 @@ fn differences<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let parts = ["prepend", "self", "append"].into_iter().filter(|name| n.has(name));
     let whole = n.g().concat(axis as isize, parts.map(|name| n.value(name)).collect_dyn::<Result<Vec<_>>>()?);
     Ok((0..n.count("n", 1)?).fold(whole, |x, _| {
-        let [before, after] = [0, 1].map(|start| layout::narrow(x, axis, &start.into(), &(x.dim(axis as isize) - 1)));
+        let len = x.dim(axis as isize);
+        let first = n.known().lengths().min(&len, &1.into());
+        let [before, after] = [&0.into(), &first].map(|start| layout::narrow(x, axis, start, &(len.clone() - &first)));
         if x.dtype() == crate::DType::Bool { after ^ before } else { after - before }
     }))
 }
@@ -254,7 +273,10 @@ fn differences<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 /// The amounts come in pairs, from the last axis on.
 fn pad<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let x = n.x()?;
-    let amounts = [n.sizes("pad"), n.sizes("padding")].concat();
+    let mut amounts = Vec::new();
+    for amount in [n.tensors("pad"), n.tensors("padding")].concat() {
+        amounts.extend(n.known().amounts(amount)?);
+    }
     ensure!(
         amounts.len() % 2 == 0 && amounts.len() / 2 <= x.ty().rank(),
         Type,
@@ -267,10 +289,11 @@ fn pad<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         _ if n.has("value") => Border::Constant(n.converted(n.get("value"), "value", x.dtype())?),
         _ => Border::Constant(build::scalar(n.g(), x.dtype(), false.into())),
     };
+    let pad = if matches!(border, Border::Wrap) { layout::cut_then_pad } else { layout::pad };
     amounts
         .as_chunks()
         .0
         .iter()
         .zip((0..x.ty().rank()).rev())
-        .try_fold(x, |x, (ends, axis)| layout::pad(x, axis, ends.clone(), border))
+        .try_fold(x, |x, (ends, axis)| pad(x, axis, ends.clone(), border))
 }

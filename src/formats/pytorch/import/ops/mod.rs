@@ -107,6 +107,12 @@ pub(super) fn find(target: &str) -> Option<(&'static Row, Effect)> {
     row(name).map(|row| (row, row.effect)).or_else(in_place).or_else(copy)
 }
 
+/// Whether each element of an operator's result depends only on the corresponding ones of its arguments.
+pub(super) fn is_elementwise(target: &str) -> bool {
+    find(target)
+        .is_some_and(|(row, _)| elementwise::ROWS.iter().any(|own| own.names == row.names) && row.names != "glu")
+}
+
 impl Row {
     pub(super) fn takes(&self, argument: &str) -> bool {
         /// The first argument, those of a subgraph, and those that say only where a result is stored.

@@ -1,10 +1,21 @@
 //! Symbolic sizes.
+//!
+//! A size is a signed polynomial over atoms, so `16 - n` may be negative until it becomes the length of an axis. An atom
+//! is never negative: [`Dim::quotient`] and [`Dim::minimum`] move whatever could be out of their atom. A polynomial
+//! without a negative coefficient therefore cannot be negative, which all reasoning about order rests on.
+
+mod display;
+mod division;
+mod order;
+mod sampling;
+#[cfg(test)]
+mod tests;
 
 use std::cmp::Ordering;
-use std::fmt;
 use std::ops::{Add, Mul, Sub};
 use std::sync::Arc;
 
+pub(crate) use self::sampling::sample_values;
 use crate::erased::{IteratorExt, SliceExt};
 use crate::limits::{SIZE_ATOMS, SIZE_DEPTH, SIZE_TERMS};
 
@@ -66,14 +77,14 @@ impl PartialOrd for Atom {
     }
 }
 
+/// A function of sizes that are not negative. One that is negative counts as zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) enum Function {
     /// The one size that is not 1, or else 1. The sizes are sorted and distinct.
     Broadcast,
-    /// The first size divided by the second, rounded down.
+    /// The first size divided by the second, rounded down; zero if the second is zero.
     Quotient,
     /// The least of sizes that are sorted and distinct.
-    #[cfg_attr(not(feature = "formats"), expect(dead_code, reason = "only importers make it"))]
     Min,
 }
 
@@ -226,6 +237,17 @@ impl Dim {
             .any(|atom| test(atom) || atom.inner().iter().any(|dim| dim.any_atom(test)))
     }
 
+    /// Adds the names of the symbols that it mentions to a list, unless they are there already.
+    pub(crate) fn list_symbols<'a>(&'a self, names: &mut Vec<&'a str>) {
+        let Repr::Sum(terms) = &self.0 else { return };
+        for atom in terms.iter().flat_map(|term| &term.factors) {
+            match atom {
+                Atom::Symbol(name) if !names.contains(&&**name) => names.push(name),
+                _ => atom.inner().iter().for_each(|dim| dim.list_symbols(names)),
+            }
+        }
+    }
+
     /// Whether a shape is within the limits on symbolic sizes. Without them, a few ops could make an expression that
     /// is exponentially long.
     pub(crate) fn are_simple(dims: &[Dim]) -> bool {
@@ -240,6 +262,17 @@ impl Dim {
         let mut atoms = 0;
         dims.iter().map(terms).fold(1, usize::saturating_mul) <= SIZE_TERMS
             && dims.iter().all(|dim| fits(dim, 0, &mut atoms))
+    }
+
+    /// Whether it is a polynomial in symbols and levels alone.
+    #[cfg(feature = "formats")]
+    pub(crate) fn is_plain(&self) -> bool {
+        !self.any_atom(&mut |atom| matches!(atom, Atom::Apply(..)))
+    }
+
+    /// Whether it has a `min`, as the length of a slice has whose ends are clamped to its axis.
+    pub(crate) fn is_clamped(&self) -> bool {
+        self.any_atom(&mut |atom| matches!(atom, Atom::Apply(Function::Min, _)))
     }
 
     /// Whether it is known only once some node has run.
@@ -296,51 +329,11 @@ impl Dim {
         Atom::Longest(self.clone()).into()
     }
 
-    /// The quotient by a number above zero, rounded down. Terms that divide exactly are moved out of the `quotient`
-    /// atom.
-    pub(crate) fn quotient(&self, divisor: usize) -> Dim {
-        let by = i64::try_from(divisor).unwrap_or(i64::MAX);
-        let (mut whole, mut rest) = (self.terms(), self.terms());
-        for (whole, rest) in whole.iter_mut().zip(&mut rest) {
-            let divides = whole.factors.is_empty() || whole.coefficient % by == 0;
-            whole.coefficient = if divides { whole.coefficient.div_euclid(by) } else { 0 };
-            rest.coefficient = if divides { rest.coefficient.rem_euclid(by) } else { rest.coefficient };
-        }
-        let (whole, rest) = (Dim::from_terms(whole), Dim::from_terms(rest));
-        if rest.number().is_some() {
-            whole
-        } else {
-            whole + Atom::Apply(Function::Quotient, vec![rest, divisor.into()])
-        }
-    }
-
-    /// The quotient, if `divisor` is a single term that divides each term of this size.
-    pub(crate) fn divide(&self, divisor: &Dim) -> Option<Dim> {
-        if self == divisor {
-            return Some(Dim::ONE);
-        }
-        let [divisor] = <[Term; 1]>::try_from(divisor.terms()).ok()?;
-        let divide = |mut term: Term| {
-            (term.coefficient.checked_rem(divisor.coefficient)? == 0).then_some(())?;
-            term.coefficient /= divisor.coefficient;
-            for factor in &divisor.factors {
-                term.factors.remove(term.factors.iter().position(|atom| atom == factor)?);
-            }
-            Some(term)
-        };
-        self.terms().into_iter().map(divide).collect_dyn::<Option<Vec<_>>>().map(Dim::from_terms)
-    }
-
     /// The sum of the negative terms, with its sign flipped, if there are any.
     pub(crate) fn negative_part(&self) -> Option<Dim> {
         let Repr::Sum(terms) = &self.0 else { return None };
         let negative: Vec<_> = terms.iter().filter(|term| term.coefficient < 0).cloned().collect_dyn();
         (!negative.is_empty()).then(|| Dim::from(0) - Dim::from_terms(negative))
-    }
-
-    /// Whether algebra shows that `self <= other` in every run.
-    pub(crate) fn is_at_most(&self, other: &Dim) -> bool {
-        (other.clone() - self).terms().iter().all(|term| term.coefficient >= 0)
     }
 
     /// Whether some run could make the two equal.
@@ -384,10 +377,18 @@ impl Dim {
         Dim::from_terms(terms)
     }
 
-    /// The value for given values of the atoms. A size that would be negative is zero, and one that
-    /// would overflow saturates.
+    /// The value as the length of an axis, for given values of the symbols and levels. One that would be negative is
+    /// zero, and one that would overflow saturates.
     pub(crate) fn evaluate(&self, atom: &mut dyn FnMut(&Atom) -> usize) -> usize {
-        let Repr::Sum(terms) = &self.0 else { return self.fixed().unwrap_or(0) };
+        usize::try_from(self.evaluate_signed(atom).max(0)).unwrap_or(usize::MAX)
+    }
+
+    /// The value with its sign.
+    pub(crate) fn evaluate_signed(&self, atom: &mut dyn FnMut(&Atom) -> usize) -> i128 {
+        let terms = match &self.0 {
+            &Repr::Number(number) => return number.into(),
+            Repr::Sum(terms) => terms,
+        };
         let mut sum = 0i128;
         for Term { factors, coefficient } in terms.iter() {
             let values = factors.iter().map(|factor| match factor {
@@ -397,7 +398,7 @@ impl Dim {
             let term = values.fold(i128::from(*coefficient), |a, b| a.saturating_mul(b as i128));
             sum = sum.saturating_add(term);
         }
-        usize::try_from(sum.max(0)).unwrap_or(usize::MAX)
+        sum
     }
 }
 
@@ -440,80 +441,5 @@ impl<T: Into<Dim>> Mul<T> for Dim {
 
     fn mul(self, other: T) -> Dim {
         self.times(other.into())
-    }
-}
-
-impl fmt::Display for Atom {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Atom::Active => f.write_str("active"),
-            Atom::Symbol(name) => f.write_str(name),
-            Atom::Level { parent, name } => write!(f, "{parent}/{name}"),
-            Atom::Longest(level) => write!(f, "longest({level})"),
-            Atom::Apply(Function::Broadcast, dims) => write!(f, "broadcast({})", super::print::list(dims)),
-            Atom::Apply(Function::Min, dims) => write!(f, "min({})", super::print::list(dims)),
-            Atom::Apply(Function::Quotient, dims) => write!(f, "quotient({})", super::print::list(dims)),
-        }
-    }
-}
-
-impl fmt::Display for Dim {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut terms = self.terms();
-        terms.sort_dyn_by_key(|term| term.factors.is_empty());
-        for (index, Term { factors, coefficient }) in terms.iter().enumerate() {
-            f.write_str(match (index, *coefficient < 0) {
-                (0, false) => "",
-                (0, true) => "-",
-                (_, false) => " + ",
-                (_, true) => " - ",
-            })?;
-            let size = coefficient.unsigned_abs();
-            let number = (size != 1 || factors.is_empty()).then(|| size.to_string());
-            let parts: Vec<_> = number.into_iter().chain(factors.iter().map(Atom::to_string)).collect_dyn();
-            f.write_str(&parts.join("*"))?;
-        }
-        Ok(())
-    }
-}
-
-impl fmt::Debug for Dim {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn symbol(name: &str) -> Dim {
-        Atom::Symbol(name.into()).into()
-    }
-
-    #[test]
-    fn algebra_is_canonical() {
-        let (n, m) = (symbol("n"), symbol("m"));
-        let product = (n.clone() + &m) * (n.clone() - &m);
-        assert_eq!(product, n.clone() * &n - m.clone() * &m);
-        assert_eq!((n.clone() + 2 - &n).fixed(), Some(2));
-        assert_eq!((Dim::from(3) - n * 2 + m).to_string(), "m - 2*n + 3");
-    }
-
-    #[test]
-    fn quotients_round_down() {
-        let n = symbol("n");
-        assert_eq!((n.clone() * 6 - 1).quotient(3), n.clone() * 2 - 1);
-        let half = (n - 3).quotient(2);
-        assert_eq!(half.to_string(), "quotient(n + 1, 2) - 2");
-        assert_eq!([3, 4, 5, 8].map(|n| half.evaluate(&mut |_| n)), [0, 0, 1, 2]);
-    }
-
-    #[test]
-    fn division_is_exact_or_refused() {
-        let n = symbol("n");
-        assert_eq!((n.clone() * 6).divide(&(n.clone() * 2)), Some(3.into()));
-        assert_eq!((n.clone() * 6 + 1).divide(&2.into()), None);
-        assert_eq!(n.divide(&0.into()), None);
     }
 }
