@@ -191,3 +191,11 @@ fn an_error_in_a_run_names_the_imported_node() {
     model.program.guard(|g| _ = g.var("x").gather(g.var("at")).named("own")).unwrap();
     assert!(refusal(&model, &feeds, "own").unwrap().starts_with("gather: "));
 }
+
+/// The program takes every other element of three copies of `x`, and repeats the last two of those.
+#[test]
+fn saved_sizes_in_another_form_keep_their_meaning() {
+    let model = Model::load(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/saved/symbolic-sizes.rill")).unwrap();
+    assert_eq!(numbers(&result(&model, &[("x", &counting(&[1]))])), [1., 1.]);
+    assert_eq!(numbers(&result(&model, &[("x", &counting(&[3]))])), [2., 1., 3., 2., 3., 2.]);
+}

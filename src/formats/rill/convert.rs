@@ -266,10 +266,9 @@ impl Saved for Dim {
             Expression::Sum(terms) => {
                 let mut sum = Dim::integer(0);
                 for (coefficient, factors) in terms {
-                    let factors = Vec::<Dim>::load(factors, cx)?;
-                    let are_atoms = factors.iter().all(|factor| factor.atom().is_some());
-                    ensure!(are_atoms, Format, "a sum of sizes is not multiplied out");
-                    sum = sum + Dim::product(&factors) * Dim::integer(*coefficient);
+                    let is_sum = |factor: &schema::Dim| matches!(factor, schema::Dim::Expression(Expression::Sum(_)));
+                    ensure!(!factors.iter().any(is_sum), Format, "a sum of sizes is not multiplied out");
+                    sum = sum + Dim::product(&Vec::<Dim>::load(factors, cx)?) * Dim::integer(*coefficient);
                 }
                 sum
             }
