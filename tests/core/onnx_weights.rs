@@ -186,6 +186,7 @@ fn constant_nodes_are_weights_unless_an_initializer_is_one() {
     let with = |first: Bytes| import(&model(&[input("x", 1, "n 2"), first, layer.concat()]));
     let bare = with(nodes("h = Identity x"));
     assert_trains(&bare, &["k", "b"]);
+    assert_reason(&bare, "half", "scalars");
     assert_eq!(bare.scope.iter().len(), 2);
     assert_close(&run(&bare, &[("x", &floats([1, 2], [1., 1.]))]).unwrap(), [2.5, 4.]);
     assert_trains(&with([stored("m", vector([0.1, 0.2])), nodes("h = Sub x m")].concat()), &["k", "b"]);

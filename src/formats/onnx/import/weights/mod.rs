@@ -62,6 +62,8 @@ pub(super) struct Revision {
     /// The initializers that are both a weight and a statistic, as the ones of a fresh batch norm are if the exporter
     /// stores equal tensors once. The statistic, or likewise a placeholder, gets a constant copy.
     shared: BTreeSet<String>,
+    /// Whether the first build found no weight among the initializers.
+    lacks_initializer_weights: bool,
 }
 
 impl Revision {
@@ -88,7 +90,11 @@ pub(super) struct StoredTensors<'a, 'g> {
 }
 
 /// The outcome of [`StoredTensors`], which outlives the guard.
-pub(super) struct Inventory(Vec<Entry>);
+pub(super) struct Inventory {
+    entries: Vec<Entry>,
+    /// As in [`Revision`]. The entries no longer show it, since promoted constants count as initializers.
+    lacks_initializer_weights: bool,
+}
 
 pub(super) fn parameter<'g>(g: &'g Guard, name: &str, value: &Tensor) -> Var<'g> {
     g.declare(name.to_owned(), Ok(Type::of(value)), Kind::Parameter(Init::Value(value.clone())))
@@ -149,7 +155,10 @@ impl<'a, 'g> StoredTensors<'a, 'g> {
     }
 
     pub(super) fn into_inventory(self) -> Inventory {
-        Inventory(self.entries.into_inner())
+        Inventory {
+            entries: self.entries.into_inner(),
+            lacks_initializer_weights: self.revision.lacks_initializer_weights,
+        }
     }
 }
 
@@ -159,11 +168,12 @@ impl Inventory {
     /// The constants to promote are the weights among the initializers of subgraphs, and those among `Constant` nodes
     /// if no initializer is a weight.
     pub(super) fn classify(self, graph: &mut Graph) -> Revision {
-        let Self(entries) = self;
+        let Self { entries, lacks_initializer_weights } = self;
         let purposes = purposes(&entries, graph);
         let is_node = |entry: &Entry| matches!(entry.storage, Storage::Constant(_) | Storage::LocalConstant(_));
         let judged = || entries.iter().zip(&purposes).filter_map(|(entry, all)| Some((entry, *all.first()?, all)));
-        let has_initializer_weights = judged().any(|(entry, purpose, _)| purpose.is_weight() && !is_node(entry));
+        let has_initializer_weights =
+            !lacks_initializer_weights && judged().any(|(entry, purpose, _)| purpose.is_weight() && !is_node(entry));
 
         let interface = &mut graph.interface;
         let mut promoted = FxHashMap::default();
@@ -186,6 +196,7 @@ impl Inventory {
                     }
                 }
                 Storage::Initializer => {}
+                Storage::Constant(_) if !purpose.is_weight() && !has_initializer_weights => note(purpose.text()),
                 _ if !purpose.is_weight() => {}
                 // Such a model has put its weights in initializers, so these are meant to be constant.
                 Storage::Constant(_) if has_initializer_weights => {
@@ -206,7 +217,7 @@ impl Inventory {
                 }
             }
         }
-        Revision { promoted, shared }
+        Revision { promoted, shared, lacks_initializer_weights: !has_initializer_weights }
     }
 }
 

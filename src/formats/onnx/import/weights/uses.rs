@@ -215,6 +215,7 @@ impl<'a> Uses<'a> {
         let is_root = |next: &FlowValue<'_>| matches!(next.op(), Some(Op::Unary(Unary::Sqrt)));
 
         let is_variance = op == Binary::Add && !value.is_data && partner.is_scalar && contents.rank > 0;
+        let is_pruning_mask = contents.is_binary && op == Binary::Mul && !partner.is_scalar;
         let purpose = if !is_transformed && self.is_quantisation_scale(op, is_right, partner, user) {
             Purpose::QuantisationScale
         } else if !is_transformed && is_variance && self.leads_to(user, &is_root) {
@@ -229,7 +230,7 @@ impl<'a> Uses<'a> {
             Purpose::Mask
         } else if is_right && self.standardises(op, at, partner_id) {
             Purpose::Standardisation
-        } else if !value.is_data && !(contents.is_binary && op == Binary::Mul && !partner.is_scalar) {
+        } else if !value.is_data && !is_pruning_mask {
             return Outcome::Transformed;
         } else if contents.is_binary && !(op == Binary::Add && contents.is_vector && !is_transformed) {
             // The exception is a bias of zeros and ones, such as a fresh one of an LSTM's gates.
