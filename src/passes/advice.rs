@@ -42,13 +42,12 @@ impl Program {
     pub fn final_activation(&self, name: &str) -> Result<Option<(&'static str, Option<&str>)>> {
         let interface = &self.graph.interface;
         let flow = Dataflow::new(&self.graph);
-        let output = interface.value(name.into())?;
+        let output = flow.ids[interface.value(name.into())?];
         let name_of = |logits: FlowId| {
-            let fits =
-                |value| flow.ids[value] == logits && self.graph.block.types[value] == self.graph.block.types[output];
+            let fits = |value| flow.ids[value] == logits && flow.values[logits].ty == flow.values[output].ty;
             interface.labels.iter().find(|&(_, &value)| fits(value)).map(|(name, _)| name.as_str())
         };
-        let mut pending = vec![flow.ids[output]];
+        let mut pending = vec![output];
         let mut is_seen = vec![false; flow.values.len()];
         while let Some(id) = pending.pop() {
             if std::mem::replace(&mut is_seen[id], true) {

@@ -42,6 +42,7 @@ fn the_summary_has_a_reason_for_all_that_is_left_alone() {
         assert!(text.contains(line), "{text}");
     }
     assert!(said(&folder, &format!("train model.rill {TRAIN} --freeze *"), 1).contains("chosen with --freeze"));
+    assert!(said(&folder, &format!("train model.rill {TRAIN} --freeze fc_0"), 1).contains("no gradient for them"));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail};
 use rillgraph::optim::Optimizer;
-use rillgraph::{Dim, Handle, Program, Type};
+use rillgraph::{Dim, Handle, Program, Type, append_backward};
 
 /// How many names a line of the summary shows.
 const NAMES_SHOWN: usize = 3;
@@ -39,11 +39,17 @@ pub(super) fn minimize(
     training: &mut Program,
     loss: Handle,
 ) -> Result<String> {
-    if training.trainable().next().is_none() {
-        bail!("the loss depends on no parameter that is trained\n{}", summary(model, training, &[]));
+    let error = match optimizer.minimize(training, loss) {
+        Ok(gradients) => return Ok(summary(model, training, gradients.unreached())),
+        Err(error) => error,
+    };
+    // If there is nothing to train, the summary says why.
+    let unreached = append_backward(&mut training.clone(), loss).map(|gradients| gradients.unreached().to_vec());
+    let unreached = unreached.unwrap_or_default();
+    if training.trainable().all(|name| unreached.iter().any(|other| other == name)) {
+        bail!("the loss depends on no parameter that is trained\n{}", summary(model, training, &unreached));
     }
-    let gradients = optimizer.minimize(training, loss)?;
-    Ok(summary(model, training, gradients.unreached()))
+    Err(error.into())
 }
 
 /// Tensors that are treated alike, and for one reason.
