@@ -45,7 +45,12 @@ impl OpDef for Softmax {
         let axis = self.axis as isize;
         Grad::Whole(match self.log {
             true => dy - y.exp() * dy.sum_keepdims(axis),
-            false => y * (dy - (dy * y).sum_keepdims(axis)),
+            false => {
+                // A fully masked row of scores gives NaN, which attention then replaces with zeros. Nothing depends
+                // on such a result, so it passes on no gradient, rather than 0 · NaN.
+                let y = (y.not_equal(y) & dy.equal(0.0)).select(0.0, y);
+                y * (dy - (dy * y).sum_keepdims(axis))
+            }
         })
     }
 }
