@@ -1,6 +1,6 @@
 //! Attention over `[batch, heads, steps, width]`.
 
-use super::{exact_shape, fixed, layout};
+use super::{exact_shape, fixed, layout, shape_from};
 use crate::error::{Result, error};
 use crate::ir::{Dim, Var, ops};
 use crate::tensor::{DType, Scalar};
@@ -10,11 +10,12 @@ pub(in crate::formats) fn additive(mask: Var<'_>, dtype: DType) -> Var<'_> {
     if mask.dtype() == DType::Bool { mask.select(0.0, f64::NEG_INFINITY) } else { mask }.cast(dtype)
 }
 
-/// Repeats each head of keys or values, so that there is one for each head of `q`.
+/// Repeats each head of keys or values, so that there is one for each head of `q`. Heads are the third axis from the end.
 pub(in crate::formats) fn for_each_head<'g>(q: Var<'g>, shared: Var<'g>) -> Result<Var<'g>> {
-    let (heads, own) = (q.dim(1), shared.dim(1));
+    let axis = shape_from(shared, 3)?.len() - 3;
+    let (heads, own) = (q.dim(-3), shared.dim(-3));
     let times = heads.divide(&own).ok_or_else(|| error!(Type, "cannot share {own} heads among {heads}"))?;
-    layout::repeat(shared, 1, &times, true)
+    layout::repeat(shared, axis, &times, true)
 }
 
 pub(in crate::formats) fn usual_scale(q: Var<'_>) -> Result<f64> {

@@ -6,6 +6,7 @@
 pub(super) mod arithmetic;
 pub(super) mod assume;
 pub(super) mod attention;
+pub(super) mod complex;
 pub(super) mod einsum;
 pub(super) mod index;
 mod known;

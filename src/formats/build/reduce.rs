@@ -1,5 +1,6 @@
 //! Reductions over several axes.
 
+use super::complex::{is_complex, magnitude, parts};
 use super::{as_floats, axes_of, layout, shape};
 use crate::erased::{IteratorExt, SliceExt};
 use crate::error::Result;
@@ -43,11 +44,18 @@ impl ReductionAxes {
     }
 
     pub(in crate::formats) fn mean<'g>(&self, x: Var<'g>) -> Var<'g> {
+        if is_complex(x) {
+            return self.sum(x) / x.size_of(&self.axes);
+        }
         as_floats(x, |x| x.mean_axes(self.axes.clone(), self.keep))
     }
 
-    /// The sum of the squared deviations, over their number less `correction`.
+    /// The sum of the squared deviations, over their number less `correction`. It is real even if `x` is complex.
     pub(in crate::formats) fn variance<'g>(&self, x: Var<'g>, correction: f64) -> Var<'g> {
+        if is_complex(x) {
+            let [re, im] = parts(x).map(|part| self.variance(part, correction));
+            return re + im;
+        }
         as_floats(x, |x| {
             let centred = x - self.kept().mean(x);
             self.sum(centred * centred) / (x.size_of(&self.axes) - correction).maximum(0.0)
@@ -71,8 +79,9 @@ impl ReductionAxes {
             .reshaped(&self.result_shape(x))
     }
 
-    /// The `p`-norm. At zero its gradient is zero.
+    /// The `p`-norm, which is real even if `x` is complex. At zero its gradient is zero.
     pub(in crate::formats) fn norm<'g>(&self, x: Var<'g>, p: f64) -> Var<'g> {
+        let x = if is_complex(x) { magnitude(x) } else { x };
         match p {
             0.0 => self.sum(x.not_equal(0.0).cast(x.dtype())),
             1.0 => self.sum(x.abs()),
@@ -81,7 +90,8 @@ impl ReductionAxes {
             _ => as_floats(x, |x| {
                 let total = self.sum(if p == 2.0 { x * x } else { x.abs().pow(p) });
                 let safe = total.equal(0.0).select(1.0, total);
-                total.equal(0.0).select(0.0, if p == 2.0 { safe.sqrt() } else { safe.pow(p.recip()) })
+                let at_zero = if p > 0.0 { 0.0 } else { f64::INFINITY };
+                total.equal(0.0).select(at_zero, if p == 2.0 { safe.sqrt() } else { safe.pow(p.recip()) })
             }),
         }
     }

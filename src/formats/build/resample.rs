@@ -3,8 +3,8 @@
 use super::{along, iota, layout, shape_from, size};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
-use crate::ir::{Dim, Var};
-use crate::tensor::DType;
+use crate::ir::{Dim, Guard, Var};
+use crate::tensor::{DType, Scalar};
 
 /// Which element is nearest.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,13 +29,16 @@ impl Filter {
     fn taps(self, places: Var<'_>, width: f64) -> Vec<[Var<'_>; 2]> {
         let radius = match self {
             Filter::Nearest(rounding) => {
-                // Or 33 / 1.1 would fall short of 30.
+                /// ONNX Runtime takes a place that is this near to a half for a tie.
+                const TIE: f64 = 1e-6;
+
+                // Frameworks round a place to f32 first, even if they have computed it in f64.
                 let places = places.cast(DType::F32).cast(places.dtype());
                 let nearest = match rounding {
                     Rounding::Down => places.floor(),
                     Rounding::Up => places.ceil(),
-                    Rounding::HalfDown => (places - 0.5).ceil(),
-                    Rounding::HalfUp => (places + 0.5).floor(),
+                    Rounding::HalfDown => (places - (0.5 + TIE)).ceil(),
+                    Rounding::HalfUp => (places + (0.5 + TIE)).floor(),
                     Rounding::HalfEven => places.round(),
                 };
                 return vec![[nearest, places.fill_like(1.0)]];
@@ -75,8 +78,21 @@ pub(in crate::formats) enum Alignment {
     Cropped([f64; 2], f64),
 }
 
+/// How a new index becomes a place on the old axis. The two ways round differently, which decides the nearest element
+/// wherever the exact place is a tie.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::formats) enum Scaling {
+    /// It is divided by the scale, as in ONNX Runtime.
+    Divide,
+    /// It is multiplied by the reciprocal of the scale, as in PyTorch.
+    Multiply,
+}
+
 #[derive(Clone, Copy)]
 pub(in crate::formats) struct Resize {
+    pub(in crate::formats) scaling: Scaling,
+    /// The float dtype in which the framework computes places.
+    pub(in crate::formats) precision: DType,
     pub(in crate::formats) filter: Filter,
     pub(in crate::formats) alignment: Alignment,
     /// Whether the filter widens as the axis shrinks.
@@ -85,20 +101,20 @@ pub(in crate::formats) struct Resize {
     pub(in crate::formats) excludes_outside: bool,
 }
 
-/// A size times a scale, rounded down.
-pub(in crate::formats) fn scaled_size(x: Var<'_>, axis: usize, scale: f64) -> Result<Dim> {
+/// A size times a scale, rounded to the float dtype `precision` and then down to a whole number.
+pub(in crate::formats) fn scaled_size(x: Var<'_>, axis: usize, scale: f64, precision: DType) -> Result<Dim> {
     const DENOMINATOR: usize = 1 << 10;
 
     ensure!(scale > 0.0 && scale < 1e9, Type, "cannot resize by {scale}");
     let len = x.dim(axis as isize);
     let numerator = scale * DENOMINATOR as f64;
     Ok(match len.fixed() {
-        Some(len) => ((len as f64 * scale) as usize).into(),
+        Some(len) => (Scalar::of(precision, len as f64 * scale).real() as usize).into(),
         None if numerator.fract() == 0.0 => {
             let shared = (numerator as usize | DENOMINATOR).trailing_zeros();
             (len * (numerator as usize >> shared)).quotient(DENOMINATOR >> shared)
         }
-        None => (size(x.guard(), &len).cast(DType::F64) * scale).to_size("resized"),
+        None => (size(x.guard(), &len).cast(DType::F64) * scale).cast(precision).to_size("resized"),
     })
 }
 
@@ -118,20 +134,8 @@ impl Resize {
         if old == *len && scale.is_none_or(|scale| scale == 1.0) && !moves {
             return Ok(x);
         }
-        let [from, to] = [&old, len].map(|dim| size(g, dim).cast(DType::F64));
-        let at = iota(g, len).cast(DType::F64);
-        let exact = scale.map_or(to, |scale| from * scale);
-        let back = |at: Var<'g>| scale.map_or_else(|| at * from / to, |scale| at / scale);
-        let by_corners = |lone: f64| to.greater(1.0).select(at * (from - 1.0) / (to - 1.0), (from - 1.0) * lone);
-        let places = match self.alignment {
-            Alignment::Starts => back(at),
-            Alignment::Corners => by_corners(0.0),
-            Alignment::Edges => back(at + 0.5) - 0.5,
-            Alignment::EdgesOrFirst => exact.greater(1.0).select(back(at + 0.5) - 0.5, 0.0),
-            Alignment::Middles => from * 0.5 * (1.0 - to / exact) + back(at + 0.5) - 0.5,
-            Alignment::Shifted => back(at + 0.5),
-            Alignment::Cropped([start, end], _) => by_corners(0.5) * (end - start) + (from - 1.0) * start,
-        };
+        let from = size(g, &old).cast(DType::F64);
+        let places = self.places(g, [&old, len], scale).cast(DType::F64);
         let mut taps = self.filter.taps(places, self.width(&old, len, scale)?);
         if self.excludes_outside {
             for [element, weight] in taps.iter_mut() {
@@ -149,13 +153,47 @@ impl Resize {
                     look_up(rows, element) * along((weight / total).cast(rows.dtype()), 0, rank)
                 };
                 let sum = taps[1..].iter().map(term).fold(term(&taps[0]), |a, b| a + b);
-                if x.dtype().is_float() { sum } else { sum.round() }
+                if x.dtype().is_float() { sum } else { (sum + 0.5).floor() }
             }),
         };
         if let Alignment::Cropped(_, beyond) = self.alignment {
             resized = along(places.less(0.0) | places.greater(from - 1.0), 0, rank).select(beyond, resized);
         }
         Ok(resized.moved(0, axis))
+    }
+
+    /// Where each new element lies on the old axis, rounded step by step as the framework does it.
+    fn places<'g>(&self, g: &'g Guard, sizes @ [_, len]: [&Dim; 2], scale: Option<f64>) -> Var<'g> {
+        let [from, to] = sizes.map(|dim| size(g, dim).cast(self.precision));
+        let at = iota(g, len).cast(self.precision);
+        let back = |at: Var<'g>| match self.scaling {
+            Scaling::Divide => at / scale.map_or(to / from, |scale| to.fill_like(scale)),
+            Scaling::Multiply => at * scale.map_or(from / to, |scale| to.fill_like(scale.recip())),
+        };
+        let gaps = (to - 1.0).maximum(1.0);
+        let by_corners = |at: Var<'g>| match self.scaling {
+            Scaling::Divide => at * (from - 1.0) / gaps,
+            Scaling::Multiply => at * ((from - 1.0) / gaps),
+        };
+        match self.alignment {
+            Alignment::Starts => back(at),
+            Alignment::Corners => by_corners(at),
+            Alignment::Edges => back(at + 0.5) - 0.5,
+            Alignment::EdgesOrFirst => to.greater(1.0).select(back(at + 0.5) - 0.5, 0.0),
+            Alignment::Middles => {
+                // Only the offset is computed in the usual precision. The rest is in f64, and is rounded once.
+                let scale = scale.map_or(to / from, |scale| to.fill_like(scale));
+                let offset = from * 0.5 * (1.0 - to / (from * scale));
+                let [offset, at, scale] = [offset, at, scale].map(|it| it.cast(DType::F64));
+                (offset + (at + 0.5) / scale - 0.5).cast(self.precision)
+            }
+            Alignment::Shifted => back(at + 0.5),
+            Alignment::Cropped([start, end], _) => {
+                let [start, end] = [start, end].map(|fraction| to.fill_like(fraction));
+                let spread = start * (from - 1.0) + by_corners(at * (end - start));
+                to.greater(1.0).select(spread, (start + end) * 0.5 * (from - 1.0))
+            }
+        }
     }
 
     fn width(&self, old: &Dim, new: &Dim, scale: Option<f64>) -> Result<f64> {

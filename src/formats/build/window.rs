@@ -1,7 +1,7 @@
 //! Convolution and pooling over `[batch, channels, spatial...]`.
 
 use super::layout::{Border, pad};
-use super::{along, fixed, iota, shape_from, size};
+use super::{along, fixed, index, iota, shape_from, size};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::ir::ops::{Conv, Factor, Reduction, WindowAxis, WindowPool};
@@ -154,24 +154,66 @@ impl Pool {
     }
 }
 
+/// The windows of an adaptive pooling, which cut an axis into `len` shares and round each outward.
+struct AdaptiveWindows<'g> {
+    axis: usize,
+    /// `[len, width]`: the elements of each window. One that is narrower than the widest repeats its last element.
+    elements: Var<'g>,
+    /// `[len, width]`: false for those repetitions.
+    is_inside: Var<'g>,
+}
+
+impl<'g> AdaptiveWindows<'g> {
+    fn new(x: Var<'g>, axis: usize, len: &Dim) -> Self {
+        let g = x.guard();
+        let from = x.dim(axis as isize);
+        let (old, new) = (size(g, &from), size(g, len).maximum(1.0));
+        let width = match len.fixed() {
+            Some(len) => (from + 2 * len.saturating_sub(1)).quotient(len.max(1)),
+            None => ((old + (new - 1.0) * 2.0) / new).to_size("window"),
+        };
+        let shares = iota(g, len).unsqueeze(1);
+        let (first, last) = (shares * old / new, ((shares + 1.0) * old - 1.0) / new);
+        let elements = first + iota(g, &width);
+        Self { axis, elements: elements.minimum(last), is_inside: elements.less_equal(last) }
+    }
+
+    /// The windows of `x`, as `[len, width, other axes...]`.
+    fn of(&self, x: Var<'g>) -> Var<'g> {
+        x.moved(self.axis, 0).gather(self.elements)
+    }
+}
+
 /// Reduces an axis to `len` elements, each the mean or maximum of its share, with shares rounded outward.
 pub(in crate::formats) fn adaptive_pool<'g>(x: Var<'g>, axis: usize, len: &Dim, takes_max: bool) -> Result<Var<'g>> {
-    let g = x.guard();
-    let from = x.dim(axis as isize);
-    let rank = x.ty().rank();
-    if let Some(share) = from.divide(len) {
+    if let Some(share) = x.dim(axis as isize).divide(len) {
         let shares = super::layout::unmerge(x, axis, &[len.clone(), share])?;
         return Ok(if takes_max { shares.max_axis(axis as isize + 1) } else { shares.mean_axis(axis as isize + 1) });
     }
-    // Element `j` is in share `i` if the spans of the two overlap.
-    let own = iota(g, &from) * size(g, len);
-    let other = iota(g, len).unsqueeze(1) * size(g, &from);
-    let is_in = own.less(other + size(g, &from)) & other.less(own + size(g, len));
-    let rows = x.moved(axis, rank - 1);
-    let weights = is_in.cast(x.dtype());
-    let pooled = match takes_max {
-        true => is_in.select(rows.unsqueeze(-2), f64::NEG_INFINITY).max_axis(-1),
-        false => rows.matmul((weights / weights.sum_keepdims(1)).t()),
+    // A matmul with weights of zero outside each window would spread an infinity or a NaN to all windows.
+    let windows = AdaptiveWindows::new(x, axis, len);
+    let pooled = if takes_max {
+        windows.of(x).max_axis(1)
+    } else {
+        let is_inside = windows.is_inside.aligned_first(x.ty().rank() + 1);
+        is_inside.select(windows.of(x), 0.0).sum_axis(1) / is_inside.cast(x.dtype()).sum_axis(1)
     };
-    Ok(pooled.moved(rank - 1, axis))
+    Ok(pooled.moved(0, axis))
+}
+
+/// The row-major position of the first maximum in each window of an adaptive pooling of the last axes to `sizes`.
+pub(in crate::formats) fn adaptive_argmax<'g>(x: Var<'g>, sizes: &[Dim]) -> Result<Var<'g>> {
+    let shape = shape_from(x, sizes.len())?;
+    let first = shape.len() - sizes.len();
+    let mut maxima = x.stop_gradient();
+    let mut positions = iota(x.guard(), &Dim::product(&shape[first..])).reshaped(&shape[first..]).broadcast_like(x);
+    // The last axis goes first, so that a tie goes to the earliest row.
+    for axis in (first..shape.len()).rev() {
+        let windows = AdaptiveWindows::new(maxima, axis, &sizes[axis - first]);
+        let candidates = windows.of(maxima);
+        let best = index::coordinates_along(candidates, 1, candidates.argmax_keepdims(1))?;
+        positions = index::gather(windows.of(positions), &best)?.squeeze(1).moved(0, axis);
+        maxima = candidates.max_axis(1).moved(0, axis);
+    }
+    Ok(positions)
 }

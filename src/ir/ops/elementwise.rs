@@ -136,6 +136,8 @@ impl Unary {
             Unary::Sinh => x.sinh(),
             Unary::Cosh => x.cosh(),
             Unary::Asinh => libm::asinh(x),
+            // `libm` gives numbers for some large negative arguments.
+            Unary::Acosh if x < 1.0 => f64::NAN,
             Unary::Acosh => libm::acosh(x),
             Unary::Atanh => libm::atanh(x),
             Unary::Floor => x.floor(),

@@ -224,7 +224,7 @@ fn map_of(op: &Op) -> Map {
             Unary::Floor => Map::PerLane(|x, _| x.floor()),
             Unary::Ceil => Map::PerLane(|x, _| x.ceil()),
             Unary::Asinh => Map::PerLane(|x, _| libm::asinhf(x)),
-            Unary::Acosh => Map::PerLane(|x, _| libm::acoshf(x)),
+            Unary::Acosh => Map::PerLane(|x, _| if x < 1.0 { f32::NAN } else { libm::acoshf(x) }),
             Unary::Atanh => Map::PerLane(|x, _| libm::atanhf(x)),
             Unary::Round => Map::PerLane(|x, _| x.round_ties_even()),
             Unary::Angle => unreachable!("a region has no complex numbers"),

@@ -5,6 +5,7 @@ use std::cell::{Cell, RefCell};
 use rustc_hash::FxHashMap;
 
 use super::node::{Item, Node};
+use super::straight_through::Surrogates;
 use super::survey::{function_of, standard_version};
 use super::weights::{Address, Revision, Storage, StoredTensors};
 use super::{ops, proto, tensor};
@@ -23,6 +24,7 @@ pub(super) struct Importer<'a, 'g> {
     pub(super) g: &'g Guard,
     pub(super) known: Known<'g>,
     pub(super) stored: StoredTensors<'a, 'g>,
+    pub(super) surrogates: Surrogates<'g>,
     model: &'a proto::Model,
     pub(super) folder: Option<&'a tensor::Folder<'a>>,
     /// The node at which building has failed.
@@ -68,6 +70,7 @@ impl<'a, 'g> Importer<'a, 'g> {
             g,
             stored: StoredTensors::new(revision),
             known: Known::default(),
+            surrogates: Surrogates::default(),
             model,
             folder,
             place: RefCell::default(),

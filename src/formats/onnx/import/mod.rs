@@ -4,6 +4,7 @@ mod graph;
 mod inputs;
 mod node;
 mod ops;
+mod straight_through;
 mod survey;
 mod weights;
 

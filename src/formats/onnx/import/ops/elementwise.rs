@@ -2,6 +2,7 @@
 
 use super::Node;
 use crate::error::{Result, error};
+use crate::formats::build::arithmetic::exponential_unit;
 use crate::formats::build::{self, as_floats, clamp, power, shift, sign};
 use crate::ir::Var;
 use crate::tensor::{DType, Scalar};
@@ -41,7 +42,7 @@ table! { n;
     HardSwish "" => n.x(0)?.hard_swish();
     HardSigmoid "alpha beta" => (n.x(0)? * alpha(n, 0.2) + n.float("beta").unwrap_or(0.5)).clamp(0.0, 1.0);
     Elu "alpha" => n.x(0)?.elu(alpha(n, 1.0));
-    Celu "alpha" => (n.x(0)? / alpha(n, 1.0)).elu(1.0) * alpha(n, 1.0);
+    Celu "alpha" => exponential_unit(n.x(0)?, alpha(n, 1.0), alpha(n, 1.0).recip());
     Selu "alpha gamma" => n.x(0)?.elu(alpha(n, 1.6732632423543772)) * n.float("gamma").unwrap_or(1.0507009873554805);
     LeakyRelu "alpha" => n.x(0)?.leaky_relu(alpha(n, 0.01));
     PRelu "" => n.x(0)?.greater(0.0).select(n.x(0)?, n.x(0)? * n.x(1)?);
@@ -56,7 +57,7 @@ table! { n;
     Sub "" => n.x(0)? - n.x(1)?;
     Mul "" => n.x(0)? * n.x(1)?;
     Div "" => n.x(0)? / n.x(1)?;
-    Pow "" => power(n.x(0)?, n.x(1)?);
+    Pow "" => power(n.known(), n.x(0)?, n.x(1)?);
     Mod "fmod" => if n.flag("fmod", false) { n.x(0)? % n.x(1)? } else { n.x(0)?.modulo(n.x(1)?) };
     And "" => n.x(0)? & n.x(1)?;
     Or "" => n.x(0)? | n.x(1)?;
@@ -77,8 +78,8 @@ table! { n;
     Mean "" => combined(n, |a, b| a + b)? / n.inputs.len() as f64;
 
     // The other attributes are for dtypes of eight bits and less.
-    Cast "to saturate round_mode" => n.x(0)?.cast(n.required("to", n.dtype("to")?)?);
-    CastLike "saturate round_mode" => n.x(0)?.cast(n.x(1)?.dtype());
+    Cast "to saturate round_mode" => n.importer.surrogates.cast(n.x(0)?, n.required("to", n.dtype("to")?)?);
+    CastLike "saturate round_mode" => n.importer.surrogates.cast(n.x(0)?, n.x(1)?.dtype());
 }
 
 fn alpha(n: &Node<'_, '_, '_>, default: f64) -> f64 {

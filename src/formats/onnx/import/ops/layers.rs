@@ -6,7 +6,7 @@ use crate::formats::build::einsum::einsum;
 use crate::formats::build::loss::{self, Summary};
 use crate::formats::build::reduce::ReductionAxes;
 use crate::formats::build::window::{Pool, window_axes};
-use crate::formats::build::{count, layout, norm, shape_from};
+use crate::formats::build::{count, layout, norm, shape, shape_from};
 use crate::ir::{Dim, Var};
 
 // Whatever `stash_type` says, halves are computed in f32.
@@ -41,14 +41,18 @@ fn affine<'g>(n: &Node<'_, '_, 'g>) -> norm::Affine<'g> {
 }
 
 fn batch_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
-    let [x, _, _, mean, variance] = n.first()?;
+    let [given, _, _, mean, variance] = n.first()?;
+    // A vector is a batch with one channel.
+    let x = if given.ty().rank() == 1 { given.unsqueeze(1) } else { given };
+    let normalized =
+        |statistics| norm::batch_norm(x, statistics, affine(n), n.epsilon()).map(|y| y.reshaped(&shape(given)));
     if !n.flag("training_mode", false) {
-        return Ok(vec![norm::batch_norm(x, [mean, variance], affine(n), n.epsilon())?]);
+        return Ok(vec![normalized([mean, variance])?]);
     }
     let own = norm::channel_statistics(x)?;
     let kept = n.float("momentum").unwrap_or(0.9);
     let moved = |old: Var<'g>, new: Var<'g>| old * kept + new.cast(old.dtype()) * (1.0 - kept);
-    Ok(vec![norm::batch_norm(x, own, affine(n), n.epsilon())?, moved(mean, own[0]), moved(variance, own[1])])
+    Ok(vec![normalized(own)?, moved(mean, own[0]), moved(variance, own[1])])
 }
 
 /// Before opset 21, the weights are for each group.

@@ -3,10 +3,10 @@
 use super::Node;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
-use crate::formats::build::resample::{self, Alignment, Filter, Outside, Resize, Rounding};
+use crate::formats::build::resample::{self, Alignment, Filter, Outside, Resize, Rounding, Scaling};
 use crate::formats::build::{axes_of, fixed};
 use crate::ir::{Dim, Var};
-use crate::tensor::Scalar;
+use crate::tensor::{DType, Scalar};
 
 table! { n;
     Resize "antialias axes cubic_coeff_a exclude_outside extrapolation_value mode=nearest|linear|cubic
@@ -22,18 +22,13 @@ fn given<'g>(n: &Node<'_, '_, 'g>, index: usize) -> Option<Var<'g>> {
     n.optional(index).filter(|var| var.ty().count().fixed() != Some(0))
 }
 
-/// The decimal that an f32 stands for. Ten elements at a scale of 0.7 are seven, although that f32 is a little less.
-fn as_written(number: Scalar) -> f64 {
-    (number.real() as f32).to_string().parse().unwrap_or(f64::NAN)
-}
-
 fn reals(n: &Node<'_, '_, '_>, index: usize) -> Result<Vec<f64>> {
     Ok(given(n, index)
         .map(|var| n.known().numbers(var))
         .transpose()?
         .into_iter()
         .flatten()
-        .map(as_written)
+        .map(Scalar::real)
         .collect_dyn())
 }
 
@@ -45,7 +40,7 @@ fn targets(n: &Node<'_, '_, '_>, axes: &[usize]) -> Result<Vec<(Dim, Option<f64>
         return axes
             .iter()
             .zip(reals(n, 2)?)
-            .map(|(&axis, scale)| Ok((resample::scaled_size(x, axis, scale)?, Some(scale))))
+            .map(|(&axis, scale)| Ok((resample::scaled_size(x, axis, scale, DType::F32)?, Some(scale))))
             .collect_dyn();
     }
     let sizes = n.sizes(3)?;
@@ -80,11 +75,14 @@ fn resize<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         (_, "round_prefer_ceil") => Filter::Nearest(Rounding::HalfUp),
         _ => Filter::Nearest(Rounding::HalfDown),
     };
-    targets.iter().enumerate().try_fold(x, |x, (index, (len, scale))| {
+    // Integers are interpolated as floats, and rounded only after the last axis.
+    let is_rounded = x.dtype().is_integer() && !matches!(filter, Filter::Nearest(_));
+    let start = if is_rounded { x.cast(DType::F64) } else { x };
+    let resized = targets.iter().enumerate().try_fold(start, |x, (index, (len, scale))| {
         // ONNX's own cases take the fraction as the new size, and runtimes round it down.
         let old = x.dim(axes[index] as isize).fixed().filter(|_| mode == "align_corners");
         let is_disputed =
-            old.zip(*scale).is_some_and(|(old, scale)| scale < 1.0 && (old as f64 * scale).fract() != 0.0);
+            old.zip(*scale).is_some_and(|(old, scale)| scale < 1.0 && (old as f32 * scale as f32).fract() != 0.0);
         ensure!(!is_disputed, Unsupported, "`align_corners` is ambiguous when it shrinks to no whole size; give sizes");
         let alignment = match mode {
             "asymmetric" => Alignment::Starts,
@@ -99,13 +97,16 @@ fn resize<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
             _ => Alignment::Edges,
         };
         let resize = Resize {
+            scaling: Scaling::Divide,
+            precision: DType::F32,
             filter,
             alignment,
             antialiases: n.flag("antialias", false),
             excludes_outside: n.flag("exclude_outside", false),
         };
         resize.axis(x, axes[index], len, *scale)
-    })
+    })?;
+    Ok(if is_rounded { resized.round().cast(x.dtype()) } else { resized })
 }
 
 fn grid_sample<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {

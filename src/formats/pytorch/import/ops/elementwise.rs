@@ -1,12 +1,14 @@
 //! Operators on corresponding elements, and on Python's numbers.
 
-use std::f64::consts::{LN_2, LN_10};
-
 use super::{Arg, Node};
 use crate::error::{Result, error};
-use crate::formats::build::{self, along, as_floats, shift, sign};
+use crate::formats::build::arithmetic::{
+    erfc, exponential_unit, floor_divide, integer_range, lerp, log_add_exp, logarithm,
+};
+use crate::formats::build::complex::{is_complex, magnitude};
+use crate::formats::build::{self, along, shift, sign};
 use crate::ir::Var;
-use crate::tensor::DType;
+use crate::tensor::{DType, Scalar};
 
 table! { n;
     "acos arccos" "" => n.y()?.acos();
@@ -34,7 +36,7 @@ table! { n;
     "log_sigmoid" "" => n.y()?.log_sigmoid();
     "hardsigmoid" "" => n.y()?.hard_sigmoid();
     "hardswish" "" => n.y()?.hard_swish();
-    "abs absolute _operator.abs" "a" => n.x()?.abs();
+    "abs absolute _operator.abs" "a" => magnitude(n.x()?);
     "angle" "" => n.x()?.angle();
     "neg negative _operator.neg" "a" => -n.y()?;
     "positive _operator.pos" "a" => n.x()?;
@@ -45,24 +47,24 @@ table! { n;
     "frac" "" => n.y()? - truncated(n.y()?);
     "torch.sym_float" "a" => n.x()?.cast(DType::F64);
     "torch._sym_sqrt" "a" => n.x()?.cast(DType::F64).sqrt();
-    "sign sgn" "" => n.y()?.not_equal(n.y()?).select(0.0, sign(n.y()?));
+    "sign sgn" "" => direction(n.y()?);
     "square" "" => n.y()? * n.y()?;
     "reciprocal" "" => 1.0 / n.y()?;
     "rsqrt" "" => 1.0 / n.y()?.sqrt();
-    "erfc" "" => 1.0 - n.y()?.erf();
-    "exp2" "" => (n.y()? * LN_2).exp();
-    "log2" "" => n.y()?.log() / LN_2;
-    "log10" "" => n.y()?.log() / LN_10;
+    "erfc" "" => erfc(n.y()?);
+    "exp2" "" => n.y()?.fill_like(2.0).pow(n.y()?);
+    "log2" "" => logarithm(n.y()?, 2.0);
+    "log10" "" => logarithm(n.y()?, 10.0);
     "isnan" "" => n.x()?.not_equal(n.x()?);
-    "isinf" "" => magnitude(n)?.equal(f64::INFINITY);
-    "isfinite" "" => magnitude(n)?.less(f64::INFINITY);
+    "isinf" "" => is_infinite(n.x()?);
+    "isfinite" "" => n.x()?.equal(n.x()?) & !is_infinite(n.x()?);
     "nan_to_num" "nan posinf neginf" => nan_to_num(n)?;
 
     "gelu" "approximate" => if n.text("approximate") == "tanh" { n.y()?.gelu_tanh() } else { n.y()?.gelu() };
     "leaky_relu" "negative_slope" => n.y()?.leaky_relu(n.real("negative_slope").unwrap_or(0.01));
     "elu" "alpha scale input_scale" => elu(n)?;
     "selu" "" => n.y()?.elu(1.6732632423543772) * 1.0507009873554805;
-    "celu" "alpha" => { let alpha = n.real("alpha").unwrap_or(1.0); (n.y()? / alpha).elu(1.0) * alpha };
+    "celu" "alpha" => { let alpha = n.real("alpha").unwrap_or(1.0); exponential_unit(n.y()?, alpha, alpha.recip()) };
     "softplus" "beta threshold" => softplus(n)?;
     "prelu" "weight" => { let x = n.y()?; x.greater(0.0).select(x, x * per_channel(n.value("weight")?, x)) };
     "relu6" "" => hard_tanh(n.y()?, 0.0, 6.0);
@@ -84,8 +86,8 @@ table! { n;
     "atan2 arctan2" "other" => n.y()?.atan2(second(n)?);
     "maximum torch.sym_max" "other a b" => n.y()?.maximum(second(n)?);
     "minimum torch.sym_min" "other a b" => n.y()?.minimum(second(n)?);
-    "logaddexp" "other" => log_add_exp(n.y()?, second(n)?)?;
-    "lerp" "end weight" => n.y()? + n.value("weight")? * (n.value("end")? - n.y()?);
+    "logaddexp" "other" => log_add_exp(n.y()?, second(n)?);
+    "lerp" "end weight" => lerp(n.y()?, n.value("end")?, n.value("weight")?);
     "addcmul" "tensor1 tensor2 value" => n.y()?.addcmul(n.value("tensor1")?, n.value("tensor2")?, n.real("value").unwrap_or(1.0));
     "addcdiv" "tensor1 tensor2 value" => n.y()?.addcdiv(n.value("tensor1")?, n.value("tensor2")?, n.real("value").unwrap_or(1.0));
 
@@ -132,17 +134,39 @@ fn scaled<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>, factor: &str) -> Result<Var<'g>>
 
 /// At a bound that is a number the gradient is zero, and a tensor shares it.
 fn bounded<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>, side: &str) -> Result<Var<'g>> {
-    Ok(match (n.get(side), side == "min") {
-        (None, _) => x,
-        (Some(Arg::Tensor(..)), true) => x.maximum(n.value(side)?),
-        (Some(Arg::Tensor(..)), false) => x.minimum(n.value(side)?),
-        (_, true) => x.less_equal(n.value(side)?).select(n.value(side)?, x),
-        (_, false) => x.greater_equal(n.value(side)?).select(n.value(side)?, x),
+    let bound = match n.get(side) {
+        None => return Ok(x),
+        // A bound beyond the range of the dtype must not wrap around.
+        Some(&Arg::Literal(Scalar::Int(number), _)) if x.dtype().is_integer() => {
+            let [least, greatest] = integer_range(x.dtype());
+            build::scalar(n.g(), x.dtype(), Scalar::Int(number.clamp(least, greatest)))
+        }
+        Some(Arg::Literal(number, _)) if number.real().is_nan() => return Ok(x.fill_like(f64::NAN)),
+        Some(_) => n.value(side)?,
+    };
+    Ok(match (matches!(n.get(side), Some(Arg::Tensor(..))), side == "min") {
+        (true, true) => x.maximum(bound),
+        (true, false) => x.minimum(bound),
+        (false, true) => x.less_equal(bound).select(bound, x),
+        (false, false) => x.greater_equal(bound).select(bound, x),
     })
 }
 
-fn magnitude<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    Ok(n.x()?.cast(DType::F64).abs())
+/// Whether a number, or either part of a complex one, is infinite.
+fn is_infinite(x: Var<'_>) -> Var<'_> {
+    if is_complex(x) {
+        let [re, im] = build::complex::parts(x).map(is_infinite);
+        return re | im;
+    }
+    if x.dtype().is_float() { x.abs().equal(f64::INFINITY) } else { x.not_equal(x) }
+}
+
+/// The sign, which is zero for a real NaN. That of a complex number is on the unit circle, unless it is zero.
+fn direction(x: Var<'_>) -> Var<'_> {
+    if is_complex(x) {
+        return x.equal(0.0).select(0.0, x / magnitude(x).cast(x.dtype()));
+    }
+    x.not_equal(x).select(0.0, sign(x))
 }
 
 fn truncated(x: Var<'_>) -> Var<'_> {
@@ -171,9 +195,13 @@ fn divide<'g>(n: &Node<'_, '_, 'g>, rounding: &str) -> Result<Var<'g>> {
     let b = second(n)?;
     Ok(match (rounding, a.dtype().is_float()) {
         ("", _) | ("trunc", false) => a / b,
-        ("trunc", true) => truncated(a / b),
-        ("floor", false) => size_quotient(n).unwrap_or_else(|| build::arithmetic::floor_divide(a, b)),
-        ("floor", true) => b.equal(0.0).select(a / b, ((a - a.modulo(b)) / b).round()).stop_gradient(),
+        ("trunc", true) => truncated((a / b).cast(n.dtype()?)),
+        ("floor", false) => size_quotient(n).unwrap_or_else(|| floor_divide(a, b)),
+        ("floor", true) => {
+            let rest = a % b;
+            let whole = ((a - rest) / b).round();
+            b.equal(0.0).select(a / b, a.modulo(b).equal(rest).select(whole, whole - 1.0)).stop_gradient()
+        }
         _ => return Err(error!(Unsupported, "the rounding mode {rounding:?} is not supported")),
     })
 }
@@ -184,15 +212,11 @@ fn power<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         n.call.arguments.get(1).and_then(|it| if let Arg::Literal(it, _) = it.1 { Some(it.real()) } else { None });
     Ok(match exponent {
         Some(0.5) => base.sqrt(),
+        Some(-0.5) => 1.0 / base.sqrt(),
         Some(2.0) => base * base,
         Some(3.0) => base * base * base,
-        _ => build::power(base, second(n)?),
+        _ => build::power(n.known(), base, second(n)?),
     })
-}
-
-fn log_add_exp<'g>(a: Var<'g>, b: Var<'g>) -> Result<Var<'g>> {
-    let both = [build::layout::expand(a, b.ty().shape())?, build::layout::expand(b, a.ty().shape())?];
-    Ok(build::layout::stack(a.guard(), -1, &both).logsumexp(-1))
 }
 
 fn nan_to_num<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
@@ -202,6 +226,7 @@ fn nan_to_num<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         DType::F32 => f32::MAX.into(),
         DType::F16 => half::f16::MAX.into(),
         DType::BF16 => half::bf16::MAX.into(),
+        DType::Complex64 => return Err(error!(Unsupported, "complex numbers are not supported")),
         _ => return Ok(x),
     };
     let [nan, high, low] =
@@ -212,7 +237,7 @@ fn nan_to_num<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 fn elu<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let (x, [alpha, scale, inner]) =
         (n.y()?, ["alpha", "scale", "input_scale"].map(|name| n.real(name).unwrap_or(1.0)));
-    Ok(if inner == 1.0 { x } else { x.greater(0.0).select(x, x * inner) }.elu(alpha) * scale)
+    Ok(exponential_unit(x, alpha, inner) * scale)
 }
 
 fn softplus<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
@@ -223,7 +248,8 @@ fn softplus<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 
 /// At a bound, the gradient is zero.
 fn hard_tanh(x: Var<'_>, low: f64, high: f64) -> Var<'_> {
-    as_floats(x, |x| x.less_equal(low).select(low, x.greater_equal(high).select(high, x)))
+    let [low, high] = [low, high].map(|bound| build::scalar(x.guard(), x.dtype(), Scalar::Real(bound)));
+    x.less_equal(low).select(low, x.greater_equal(high).select(high, x))
 }
 
 fn per_channel<'g>(weight: Var<'g>, x: Var<'g>) -> Var<'g> {

@@ -5,9 +5,10 @@ use super::source::dropped;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::formats::build::attention::{additive, attend, for_each_head, safe_softmax, usual_scale};
+use crate::formats::build::complex::magnitude;
 use crate::formats::build::einsum::einsum;
 use crate::formats::build::loss::{Summary, likelihood_loss};
-use crate::formats::build::{layout, norm, shape, shape_from};
+use crate::formats::build::{axis_of, layout, norm, shape, shape_from};
 use crate::ir::{Dim, Var};
 use crate::tensor::DType;
 
@@ -32,10 +33,16 @@ table! { n;
     "cosine_similarity" "x1 x2 dim eps" => cosine_similarity(n)?;
 
     "mse_loss" "target reduction" => { let gap = n.y()? - n.value("target")?; summary(n)?.of(gap * gap) };
-    "l1_loss" "target reduction" => summary(n)?.of((n.y()? - n.value("target")?).abs());
-    "binary_cross_entropy_with_logits" "target reduction" => summary(n)?.of(n.y()?.softplus() - n.y()? * n.value("target")?);
+    "l1_loss" "target reduction" => summary(n)?.of(magnitude(difference(n)?));
+    "binary_cross_entropy_with_logits" "target reduction" => summary(n)?.of((1.0 - n.value("target")?) * n.y()? - n.y()?.log_sigmoid());
     "nll_loss nll_loss_nd" "target weight reduction ignore_index" => likelihood(n, n.y()?)?;
     "cross_entropy_loss" "target weight reduction ignore_index label_smoothing" => likelihood(n, n.y()?.log_softmax((n.y()?.ty().rank() > 1).into()))?;
+}
+
+/// The first argument less the target. It stays complex if either is, although the loss is real.
+fn difference<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let dtype = if n.promoted()? == DType::Complex64 { DType::Complex64 } else { n.dtype()?.widened() };
+    Ok(n.x()?.cast(dtype) - n.tensor("target")?.cast(dtype))
 }
 
 fn linear<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
@@ -53,17 +60,25 @@ fn added<'g>(
 }
 
 fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let rank = shape_from(n.x()?, 2)?.len();
+    let ranks = ["query", "key", "value"].map(|name| Ok::<_, crate::Error>(shape_from(n.tensor(name)?, 2)?.len()));
+    let rank = ranks.into_iter().try_fold(0, |most, rank| rank.map(|rank| rank.max(most)))?;
     let rate = n.real("dropout_p").unwrap_or(0.0);
     let is_causal = n.flag("is_causal", false);
     let [q, k, v] = ["query", "key", "value"].map(|name| layout::expand(n.value(name)?, &[Dim::ONE; 4]));
     let (q, k, v) = (q?, k?, v?);
+    // The leading axes of all three broadcast against each other, except for heads that groups of queries share.
+    let is_grouped = n.flag("enable_gqa", false);
+    let own_axes = if is_grouped { 3 } else { 2 };
+    let q = [k, v].into_iter().try_fold(q, |q, other| {
+        let shape = shape_from(other, own_axes)?;
+        layout::expand(q, &[&shape[..shape.len() - own_axes], &vec![Dim::ONE; own_axes]].concat())
+    })?;
     let mask = n.optional("attn_mask").map(|mask| additive(mask, q.dtype()));
     let scale = n.real("scale").map_or_else(|| usual_scale(q), Ok)?;
     let y = if rank <= 4 && rate == 0.0 {
         attend([q, k, v], mask, scale, is_causal)?
     } else {
-        let [k, v] = [k, v].map(|x| if n.flag("enable_gqa", false) { for_each_head(q, x) } else { Ok(x) });
+        let [k, v] = [k, v].map(|x| if is_grouped { for_each_head(q, x) } else { Ok(x) });
         let scores = mask.into_iter().fold(q.matmul(k?.t()) * scale, |scores, mask| scores + mask);
         let sees = scores.indices_along(-1).less_equal(scores.indices_along(-2).unsqueeze(1));
         let weights = safe_softmax(if is_causal { sees.select(scores, f64::NEG_INFINITY) } else { scores }, -1);
@@ -124,8 +139,10 @@ fn batch_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
 
 fn weight_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let v = n.y()?;
-    let kept = n.int("dim").unwrap_or(0);
-    let norms = (v * v).sum_axes((0..v.ty().rank()).filter(|&axis| axis as i64 != kept).collect_dyn(), true).sqrt();
+    // -1 asks for one norm of all elements. Any other negative axis counts from the end.
+    let kept = Some(n.int("dim").unwrap_or(0)).filter(|&dim| dim != -1);
+    let kept = kept.map(|dim| axis_of(v.ty().rank(), dim)).transpose()?;
+    let norms = (v * v).sum_axes((0..v.ty().rank()).filter(|&axis| Some(axis) != kept).collect_dyn(), true).sqrt();
     Ok(v * (n.value("g")? / norms))
 }
 

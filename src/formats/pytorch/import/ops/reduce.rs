@@ -4,8 +4,9 @@ use super::Node;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::formats::build::attention::safe_softmax;
+use crate::formats::build::complex::is_complex;
 use crate::formats::build::reduce::ReductionAxes;
-use crate::formats::build::{index, layout};
+use crate::formats::build::{axis_of, index, item, layout};
 use crate::ir::{Dim, Var};
 use crate::tensor::DType;
 
@@ -19,25 +20,25 @@ table! { n;
     "min" "dim keepdim other" => extreme(n, Var::minimum, Var::min, Var::argmin_keepdims)?;
     "argmax" "dim keepdim" => search(n, Var::argmax_flat, Var::argmax_keepdims)?;
     "argmin" "dim keepdim" => search(n, Var::argmin_flat, Var::argmin_keepdims)?;
-    "any" "dim keepdim" => reduced_axes(n)?.max(n.x()?.cast(DType::Bool));
-    "all" "dim keepdim" => reduced_axes(n)?.min(n.x()?.cast(DType::Bool));
+    "any" "dim keepdim" => listed_axes(n)?.max(n.x()?.cast(DType::Bool));
+    "all" "dim keepdim" => listed_axes(n)?.min(n.x()?.cast(DType::Bool));
     "count_nonzero" "dim" => reduced_axes(n)?.sum(n.x()?.cast(DType::Bool).cast(DType::I64));
     "logsumexp" "dim keepdim" => reduced_axes(n)?.log_sum_exp(n.y()?);
     "var" "dim keepdim unbiased correction" => variance(n)?;
     "std" "dim keepdim unbiased correction" => deviation(n)?;
-    "var_mean" "dim keepdim unbiased correction" => [variance(n)?, reduced_axes(n)?.mean(n.y()?)];
-    "std_mean" "dim keepdim unbiased correction" => [deviation(n)?, reduced_axes(n)?.mean(n.y()?)];
-    "norm linalg_vector_norm" "p ord dim keepdim dtype" => reduced_axes(n)?.norm(n.y()?, n.real("ord").or(n.real("p")).unwrap_or(2.0));
+    "var_mean" "dim keepdim unbiased correction" => [variance(n)?, reduced_axes(n)?.mean(terms(n)?)];
+    "std_mean" "dim keepdim unbiased correction" => [deviation(n)?, reduced_axes(n)?.mean(terms(n)?)];
+    "norm linalg_vector_norm" "p ord dim keepdim dtype" => reduced_axes(n)?.norm(terms(n)?, n.real("ord").or(n.real("p")).unwrap_or(2.0));
     "linalg_norm" "ord dim keepdim dtype" => vector_norm(n)?;
-    "cumsum" "dim dtype" => n.y()?.cumsum(n.axis("dim", 0)? as isize);
-    "cumprod" "dim dtype" => n.y()?.cumprod(n.axis("dim", 0)? as isize);
-    "softmax _softmax" "dim dtype half_to_float" => n.y()?.softmax(n.axis("dim", 0)? as isize);
-    "log_softmax _log_softmax" "dim dtype half_to_float" => n.y()?.log_softmax(n.axis("dim", 0)? as isize);
-    "_safe_softmax" "dim dtype" => safe_softmax(n.y()?, n.axis("dim", 0)? as isize);
+    "cumsum" "dim dtype" => along_axis(n, Var::cumsum)?;
+    "cumprod" "dim dtype" => along_axis(n, Var::cumprod)?;
+    "softmax _softmax" "dim dtype half_to_float" => along_axis(n, Var::softmax)?;
+    "log_softmax _log_softmax" "dim dtype half_to_float" => along_axis(n, Var::log_softmax)?;
+    "_safe_softmax" "dim dtype" => along_axis(n, safe_softmax)?;
     // Every sort is stable.
-    "sort" "dim descending stable" => sorted(n)?;
-    "argsort" "dim descending stable" => sorted(n)?[1];
-    "topk" "k dim largest sorted" => index::sorted(n.x()?, n.axis("dim", -1)?, &n.size("k")?, n.flag("largest", true))?;
+    "sort" "dim descending stable" => sorted(n, None, n.flag("descending", false))?;
+    "argsort" "dim descending stable" => sorted(n, None, n.flag("descending", false))?[1];
+    "topk" "k dim largest sorted" => sorted(n, Some(n.size("k")?), n.flag("largest", true))?;
     "bincount" "weights minlength" => n.x()?.bincount(n.has("weights").then(|| n.value("weights")).transpose()?, n.count("minlength", 0)?);
 }
 
@@ -52,6 +53,36 @@ fn reduced_axes(n: &Node<'_, '_, '_>) -> Result<ReductionAxes> {
     )
 }
 
+/// Like [`reduced_axes`], but an empty list of axes means none.
+fn listed_axes(n: &Node<'_, '_, '_>) -> Result<ReductionAxes> {
+    if n.has("dim") && n.list("dim").is_empty() {
+        ReductionAxes::new(n.x()?, Some(&[]), false)
+    } else {
+        reduced_axes(n)
+    }
+}
+
+/// The first argument of a reduction whose result is real even if that argument is complex.
+fn terms<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    if is_complex(n.x()?) { n.x() } else { n.y() }
+}
+
+/// `x` and its axis `dim`. A scalar counts as a vector of one element.
+fn with_axis<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<(Var<'g>, usize)> {
+    let x = if x.ty().rank() == 0 { x.unsqueeze(0) } else { x };
+    Ok((x, axis_of(x.ty().rank(), n.int("dim").unwrap_or(-1))?))
+}
+
+/// Takes from a result the axis that [`with_axis`] has given a scalar.
+fn without_added_axis<'g>(n: &Node<'_, '_, 'g>, result: Var<'g>) -> Var<'g> {
+    if n.x().is_ok_and(|x| x.ty().rank() == 0) { item(result) } else { result }
+}
+
+fn along_axis<'g>(n: &Node<'_, '_, 'g>, apply: Along<'g>) -> Result<Var<'g>> {
+    let (x, axis) = with_axis(n, n.y()?)?;
+    Ok(without_added_axis(n, apply(x, axis as isize)))
+}
+
 /// Its gradient is zero where it is zero.
 fn deviation<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let variance = variance(n)?;
@@ -60,20 +91,21 @@ fn deviation<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 }
 
 fn variance<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    Ok(reduced_axes(n)?.variance(n.y()?, n.real("correction").unwrap_or(n.flag("unbiased", true).into())))
+    Ok(reduced_axes(n)?.variance(terms(n)?, n.real("correction").unwrap_or(n.flag("unbiased", true).into())))
 }
 
 fn vector_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let axes = if n.has("dim") { n.ints("dim").len() } else { n.x()?.ty().rank() };
     let is_euclidean = !n.has("ord") || n.text("ord") == "fro";
     ensure!(axes == 1 || is_euclidean, Unsupported, "of the norms of a matrix, only Frobenius's is supported");
-    Ok(reduced_axes(n)?.norm(n.y()?, if is_euclidean { 2.0 } else { n.required("ord", n.real("ord"))? }))
+    Ok(reduced_axes(n)?.norm(terms(n)?, if is_euclidean { 2.0 } else { n.required("ord", n.real("ord"))? }))
 }
 
-fn sorted<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
-    let x = n.x()?;
-    let axis = n.axis("dim", -1)?;
-    index::sorted(x, axis, &x.dim(axis as isize), n.flag("descending", false))
+/// The first `count` elements in order, or all, and their indices.
+fn sorted<'g>(n: &Node<'_, '_, 'g>, count: Option<Dim>, descending: bool) -> Result<[Var<'g>; 2]> {
+    let (x, axis) = with_axis(n, n.x()?)?;
+    let count = count.unwrap_or_else(|| x.dim(axis as isize));
+    Ok(index::sorted(x, axis, &count, descending)?.map(|result| without_added_axis(n, result)))
 }
 
 type Along<'g> = fn(Var<'g>, isize) -> Var<'g>;
@@ -102,9 +134,8 @@ fn extreme<'g>(
     if !n.has("dim") {
         return Ok(vec![if n.has("other") { of_two(n.y()?, n.value("other")?) } else { of_all(n.x()?) }]);
     }
-    let x = n.x()?;
-    let axis = n.axis("dim", 0)?;
+    let (x, axis) = with_axis(n, n.x()?)?;
     let indices = along(x, axis as isize);
     let values = index::gather(x, &index::coordinates_along(x, axis, indices)?)?;
-    Ok([values, indices].map(|result| kept_if_asked(n, result, vec![axis])).to_vec())
+    Ok([values, indices].map(|result| without_added_axis(n, kept_if_asked(n, result, vec![axis]))).to_vec())
 }

@@ -22,7 +22,7 @@ table! { n;
 
     "rand rand_like" "size dtype" => n.g().uniform(ty(n)?);
     "randn randn_like" "size dtype" => n.g().normal(ty(n)?);
-    "bernoulli" "p" => if n.has("p") { n.tensor("p")?.cast(DType::F32).broadcast_like(n.x()?) } else { n.x()? }.bernoulli();
+    "bernoulli" "p" => bernoulli(n)?;
     "dropout" "p train" ViewIfAble => dropout(n, shape(n.x()?))?[0];
     "native_dropout" "p train" => dropout(n, shape(n.x()?))?;
     "feature_dropout" "p train" ViewIfAble => dropout(n, shape(n.x()?).into_iter().zip(0..).map(|(size, axis)| if axis < 2 { size } else { Dim::ONE }).collect_dyn())?[0];
@@ -75,6 +75,16 @@ fn linspace<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 fn one_hot<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let given = n.sizes("num_classes").pop().filter(|classes| classes.number() != Some(-1));
     Ok(n.x()?.one_hot(given.map_or_else(|| n.x().map(|x| (x.max() + 1.0).to_size("classes")), Ok)?))
+}
+
+/// Only the default overload takes the probabilities from its first argument. The others have a `p`, which an archive
+/// leaves out if it is one half.
+fn bernoulli<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    if n.is(".default") {
+        return Ok(n.x()?.bernoulli());
+    }
+    let p = n.optional("p").unwrap_or_else(|| n.g().fill("f32[]", 0.5));
+    Ok(p.cast(DType::F32).broadcast_like(n.x()?).bernoulli())
 }
 
 /// The result, and where it keeps its input, which is drawn in `shape`.

@@ -3,10 +3,11 @@
 use super::Node;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
-use crate::formats::build::resample::{self, Alignment, Filter, Outside, Resize, Rounding};
-use crate::formats::build::window::{self, Pool, adaptive_pool, with_bias};
-use crate::formats::build::{iota, shape_from};
+use crate::formats::build::resample::{self, Alignment, Filter, Outside, Resize, Rounding, Scaling};
+use crate::formats::build::window::{self, Pool, adaptive_argmax, adaptive_pool, with_bias};
+use crate::formats::build::{fixed, iota, shape_from};
 use crate::ir::{Dim, Var};
+use crate::tensor::DType;
 
 table! { n;
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution" "weight bias stride padding dilation groups transposed output_padding" => batched(n, conv)?;
@@ -82,16 +83,17 @@ fn average_pool<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Vec<Var<'g>>> {
     }])
 }
 
-/// Gives no indices of maxima.
-fn adaptive<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+/// Maxima come with their positions in their channel.
+fn adaptive<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
     let x = n.y()?;
     let sizes = n.sizes("output_size");
     let sizes = if let [only] = &sizes[..] { vec![only.clone(); n.spatial_axes().unwrap_or(1)] } else { sizes };
     let first = shape_from(x, sizes.len())?.len() - sizes.len();
     if !n.is("max") && sizes.iter().all(Dim::is_one) {
-        return Ok(x.mean_axes((first..first + sizes.len()).collect_dyn(), true));
+        return Ok(vec![x.mean_axes((first..first + sizes.len()).collect_dyn(), true)]);
     }
-    sizes.iter().zip(first..).try_fold(x, |x, (len, axis)| adaptive_pool(x, axis, len, n.is("max")))
+    let pooled = sizes.iter().zip(first..).try_fold(x, |x, (len, axis)| adaptive_pool(x, axis, len, n.is("max")))?;
+    Ok(if n.is("max") { vec![pooled, adaptive_argmax(x, &sizes)?] } else { vec![pooled] })
 }
 
 fn resize<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
@@ -105,7 +107,8 @@ fn resize<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let fits =
         [sizes.len(), scales.len()].iter().all(|&given| given == 0 || given == axes) && sizes.len() + scales.len() > 0;
     ensure!(fits, Format, "needs a size or a scale for each of {axes} axes");
-    let edges = if aligns { Alignment::Corners } else { Alignment::Edges };
+    // With antialiasing, `align_corners` changes only the scale, and the outer edges still line up at the start.
+    let edges = if aligns && !antialiases { Alignment::Corners } else { Alignment::Edges };
     let (filter, alignment) = match () {
         () if n.is("nearest") => {
             (Filter::Nearest(Rounding::Down), if n.is("exact") { Alignment::Shifted } else { Alignment::Starts })
@@ -113,12 +116,42 @@ fn resize<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         () if n.is("cubic") => (Filter::Cubic(if antialiases { -0.5 } else { -0.75 }), edges),
         () => (Filter::Linear, edges),
     };
-    let resize = Resize { filter, alignment, antialiases, excludes_outside: antialiases };
-    (0..axes).try_fold(x, |x, axis| {
-        let len = sizes.get(axis).cloned().map_or_else(|| resample::scaled_size(x, axis + 2, scales[axis]), Ok)?;
-        let is_copied = n.is("linear") && !antialiases && len == x.dim(axis as isize + 2);
-        resize.axis(x, axis + 2, &len, scales.get(axis).copied().filter(|_| !aligns && !is_copied))
+    let new_size = |axis: usize| {
+        sizes.get(axis).cloned().map_or_else(|| resample::scaled_size(x, axis + 2, scales[axis], DType::F64), Ok)
+    };
+    let sizes = (0..axes).map(new_size).collect_dyn::<Result<Vec<_>>>()?;
+    let is_small = n.is("nearest") && is_small_image(&sizes);
+    let precision = if x.dtype() == DType::F64 && !is_small { DType::F64 } else { DType::F32 };
+    let excludes_outside = antialiases;
+    let resize = Resize { scaling: Scaling::Multiply, precision, filter, alignment, antialiases, excludes_outside };
+    // Bytes are rounded after each axis, so for them it matters that PyTorch starts with the last.
+    let mut order = (0..axes).map(|turn| if x.dtype().is_float() { turn } else { axes - 1 - turn });
+    order.try_fold(x, |x, axis| {
+        let (old, len) = (x.dim(axis as isize + 2), &sizes[axis]);
+        let is_copied = *len == old && (aligns || antialiases || n.is("linear"));
+        let is_repeated = is_small && !n.is("exact") && (*len == old || *len == old.clone() * 2);
+        let scale = match (is_copied || is_repeated, aligns, antialiases) {
+            (false, true, true) => Some(scale_between_corners(&old, len)?),
+            (false, false, _) => scales.get(axis).copied(),
+            _ => None,
+        };
+        resize.axis(x, axis + 2, len, scale)
     })
+}
+
+/// Whether PyTorch makes a result of these sizes with its other kernel for nearest interpolation. That one always
+/// computes in f32, and unless it is exact, it ignores the scale of an axis that keeps or doubles its size.
+fn is_small_image(sizes: &[Dim]) -> bool {
+    matches!(sizes, [height, width] if (height.clone() + width).fixed().is_some_and(|sum| sum <= 128))
+}
+
+/// The ratio of the distances from the first element to the last. For one new element it is infinite, which puts that
+/// element at the start.
+fn scale_between_corners(old: &Dim, new: &Dim) -> Result<f64> {
+    let gaps = |len| {
+        fixed(len).map(|len| len as f64 - 1.0).map_err(|error| error.context("antialiasing with `align_corners`"))
+    };
+    Ok(if new.is_one() { f64::INFINITY } else { gaps(new)? / gaps(old)? })
 }
 
 fn grid_sample<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
