@@ -181,9 +181,13 @@ impl<'a> Builder<'a> {
         self.add_with("Reshape", &[x, &shape], vec![int("allowzero", 1)])
     }
 
-    pub(super) fn expand(&mut self, x: &str, shape: &[Dim]) -> String {
-        let shape = self.shape(shape);
-        self.add("Expand", &[x, &shape])
+    /// Broadcasts `x` to a type of its dtype.
+    pub(super) fn expand(&mut self, x: &str, ty: &Type) -> String {
+        // ONNX Runtime has no kernel for bf16.
+        let wide = if ty.dtype() == DType::BF16 { DType::F32 } else { ty.dtype() };
+        let [x, shape] = [self.cast(x, ty.dtype(), wide), self.shape(ty.shape())];
+        let whole = self.add("Expand", &[&x, &shape]);
+        self.cast(&whole, wide, ty.dtype())
     }
 
     /// A list of axes or other numbers.

@@ -1,8 +1,11 @@
 //! From a program to an ONNX model.
 
+mod dtypes;
+mod functions;
 mod graph;
 mod loops;
 mod ops;
+mod window;
 
 use std::path::Path;
 

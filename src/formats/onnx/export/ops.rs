@@ -1,14 +1,16 @@
 //! The ONNX form of each dense op.
 
+use super::dtypes::Widening;
 use super::graph::{Builder, float, int, ints, text};
 use super::proto::Attribute;
+use super::{functions, window};
 use crate::erased::IteratorExt;
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::formats::dense::{BroadcastOperand, broadcast_operands};
 use crate::ir::ops::{
-    Binary, Compare, Conv, Distribution, Factor, Normalize, Reduction, RightLayout, Unary, WindowAxis,
+    Binary, Compare, Conv, Distribution, Factor, Normalize, Reduce, Reduction, RightLayout, Unary, WindowAxis,
 };
-use crate::ir::{Block, Dim, Node, Op, PerValue, Type, Value};
+use crate::ir::{Block, Dim, Guard, Node, Op, PerValue, Type, Value};
 use crate::tensor::DType;
 
 /// The values of one block. A fill or broadcast gets a node only once something needs it whole.
@@ -27,9 +29,19 @@ fn window(window_axes: &[WindowAxis]) -> Vec<Attribute> {
     vec![each("kernel_shape", |it| it.size), each("strides", |it| it.stride), each("dilations", |it| it.dilation), pads]
 }
 
-/// The dtype in which runtimes compare, sort and sum values of a dtype.
-fn comparable(dtype: DType) -> DType {
-    if dtype.size() < 4 && !dtype.is_float() { DType::I32 } else { dtype }
+fn refusal(node: &Node) -> Error {
+    error!(Unsupported, "{} has no ONNX form", node.origin.title(node.op.name()))
+}
+
+/// A block of other ops that computes a node, if that cannot be written as itself.
+fn replacement(node: &Node, types: &[&Type]) -> Option<Result<Block>> {
+    let function = functions::replacement(&node.op, types.first()?.dtype());
+    (function.is_some() || window::is_replaced(&node.op, types)).then(|| {
+        Guard::function(types.iter().copied(), true, |g, x| {
+            let build = || function.map_or_else(|| window::replacement(&node.op, x), |function| Ok(function(x)));
+            vec![g.at(node.origin, || build().unwrap_or_else(|error| g.fail(error)))]
+        })
+    })
 }
 
 fn capitalised(name: &str) -> String {
@@ -78,12 +90,11 @@ impl Builder<'_> {
         } else {
             self.whole(values, node.operands[0])
         };
-        values.names[value].insert(if ty.rank() == 0 { small } else { self.expand(&small, ty.shape()) }).clone()
+        values.names[value].insert(if ty.rank() == 0 { small } else { self.expand(&small, ty) }).clone()
     }
 
     fn node(&mut self, values: &mut Values<'_>, node: &Node) -> Result<Vec<String>> {
         let block = values.block;
-        let refusal = || error!(Unsupported, "{} has no ONNX form", node.origin.title(node.op.name()));
         let operands = match node.op {
             Op::Binary(_) | Op::Compare(_) | Op::Select(_) => broadcast_operands(block, &values.producers, node),
             _ => node.operands.iter().copied().map(BroadcastOperand::Value).collect_dyn(),
@@ -96,13 +107,41 @@ impl Builder<'_> {
         if let Op::While(looped) = &node.op {
             return self.data_dependent_loop(looped, owned);
         }
-        let (x, types): (Vec<&str>, _) =
-            (owned.iter().map(String::as_str).collect_dyn(), block.types_of(&node.operands));
-        let ty = &block.types[node.results[0]];
-        let dtype = types.first().map_or(DType::I64, |ty| ty.dtype());
+        let (types, ty) = (block.types_of(&node.operands), &block.types[node.results[0]]);
         if types.iter().chain([&ty]).any(|ty| ty.dtype() == DType::Complex64) {
-            return Err(refusal().note("it is of complex numbers"));
+            return Err(refusal(node).note("it is of complex numbers"));
         }
+        if let Some(replacement) = replacement(node, &types) {
+            return self.block(&replacement?, owned, None);
+        }
+
+        // The condition of a select is not among the values that it works on.
+        let first_value = usize::from(matches!(node.op, Op::Select(_)));
+        let widening = Widening::of(&node.op, types.get(first_value).map_or(DType::I64, |ty| ty.dtype()));
+        let mut operands = owned;
+        let mut types: Vec<Type> = types.into_iter().cloned().collect_dyn();
+        for (x, ty) in operands.iter_mut().zip(&mut types).skip(first_value).filter(|it| it.1.dtype() == widening.own) {
+            *x = self.widen(x, widening);
+            *ty = ty.with_dtype(widening.wide);
+        }
+        let x: Vec<&str> = operands.iter().map(String::as_str).collect_dyn();
+        if widening.wide == widening.own || matches!(node.op, Op::Compare(_) | Op::ArgSort(_) | Op::ArgMax(_)) {
+            return self.form(node, &x, &types, ty);
+        }
+        let mut results = self.form(node, &x, &types, &ty.with_dtype(widening.wide))?;
+        if let Op::Reduce(Reduce { reduction: Reduction::Max, .. }) = node.op
+            && widening.wide == DType::I32
+        {
+            // The maximum of nothing is the least value of the wide dtype, which the narrow one cannot hold.
+            let least = self.scalar(DType::I32, Reduction::Max.identity(widening.own));
+            results[0] = self.add("Max", &[&results[0], &least]);
+        }
+        Ok(results.into_iter().map(|result| self.narrow(result, widening)).collect_dyn())
+    }
+
+    /// Writes a node on the operands `x`, in dtypes that runtimes have it for. `ty` is the type of its first result.
+    fn form(&mut self, node: &Node, x: &[&str], types: &[Type], ty: &Type) -> Result<Vec<String>> {
+        let dtype = types.first().map_or(DType::I64, Type::dtype);
         Ok(vec![match &node.op {
             Op::Constant(constant) => self.constant(&constant.0),
             Op::Size(size) => {
@@ -111,10 +150,12 @@ impl Builder<'_> {
                 self.cast(&scalar, DType::I64, size.dtype)
             }
             Op::Random(random) => {
-                let zero = self.number(ty.dtype(), 0.0);
-                let like = self.expand(&zero, ty.shape());
+                let wide = ty.with_dtype(ty.dtype().widened());
+                let zero = self.number(wide.dtype(), 0.0);
+                let like = self.expand(&zero, &wide);
                 let is_uniform = random.distribution == Distribution::Uniform;
-                self.add(if is_uniform { "RandomUniformLike" } else { "RandomNormalLike" }, &[&like])
+                let draws = self.add(if is_uniform { "RandomUniformLike" } else { "RandomNormalLike" }, &[&like]);
+                self.cast(&draws, wide.dtype(), ty.dtype())
             }
             Op::Iota(iota) => self.range(&iota.size),
             Op::Sizing(sizing) => {
@@ -124,42 +165,35 @@ impl Builder<'_> {
             Op::Unary(unary) => self.unary(*unary, x[0], dtype),
             Op::Binary(binary) => self.binary(*binary, [x[0], x[1]], dtype),
             Op::Compare(compare) => {
-                let [a, b] = [x[0], x[1]].map(|x| self.cast(x, dtype, comparable(dtype)));
                 let op = match compare {
                     Compare::Equal | Compare::NotEqual => "Equal",
                     Compare::Less => "Less",
                     Compare::LessEqual => "LessOrEqual",
                 };
-                let truth = self.add(op, &[&a, &b]);
+                let truth = self.add(op, x);
                 if *compare == Compare::NotEqual { self.add("Not", &[&truth]) } else { truth }
             }
-            Op::Select(_) => {
-                let wide = comparable(ty.dtype());
-                let [yes, no] = [x[1], x[2]].map(|x| self.cast(x, ty.dtype(), wide));
-                let chosen = self.add("Where", &[x[0], &yes, &no]);
-                self.cast(&chosen, wide, ty.dtype())
-            }
+            Op::Select(_) => self.add("Where", x),
+            Op::Cast(cast) if dtype.is_float() && cast.0.is_integer() => self.saturating_cast(x[0], dtype, cast.0),
             Op::Cast(cast) => self.cast(x[0], dtype, cast.0),
             Op::StopGradient(_) => x[0].to_owned(),
             Op::Reshape(_) | Op::Conform(_) => self.reshape(x[0], ty.shape()),
-            Op::Transpose(transpose) => self.add_with("Transpose", &x, vec![ints("perm", transpose.order.clone())]),
+            Op::Transpose(transpose) => self.add_with("Transpose", x, vec![ints("perm", transpose.order.clone())]),
             Op::Slice(slice) => {
                 let [start, end, axis] = [&slice.bounds[0], &slice.bounds[1], &slice.axis.into()]
                     .map(|dim| self.shape(std::slice::from_ref(dim)));
                 self.add("Slice", &[x[0], &start, &end, &axis])
             }
-            Op::Concat(concat) => self.add_with("Concat", &x, vec![int("axis", concat.axis)]),
+            Op::Concat(concat) => self.add_with("Concat", x, vec![int("axis", concat.axis)]),
             Op::Gather(_) => {
                 let indices = self.cast(x[1], types[1].dtype(), DType::I64);
                 self.add("Gather", &[x[0], &indices])
             }
-            Op::Scatter(_) => self.scatter([x[0], x[1], x[2]], [types[1], ty], "none"),
+            Op::Scatter(_) => self.scatter([x[0], x[1], x[2]], [&types[1], ty], "none"),
             Op::ScatterAdd(_) => {
-                let zero = self.number(dtype.widened(), 0.0);
-                let terms = self.cast(x[0], dtype, dtype.widened());
-                let zeros = self.expand(&zero, ty.shape());
-                let sums = self.scatter([&zeros, x[1], &terms], [types[1], ty], "add");
-                self.cast(&sums, dtype.widened(), dtype)
+                let zero = self.number(dtype, 0.0);
+                let zeros = self.expand(&zero, ty);
+                self.scatter([&zeros, x[1], x[0]], [&types[1], ty], "add")
             }
             Op::OneHot(op) => {
                 let indices = self.cast(x[0], dtype, DType::I64);
@@ -168,34 +202,23 @@ impl Builder<'_> {
                 self.add("Equal", &[&column, &classes])
             }
             Op::ArgSort(_) => {
-                let keys = self.cast(x[0], dtype, comparable(dtype));
                 let count = self.shape(&ty.shape()[ty.rank() - 1..]);
-                self.add_many("TopK", &[&keys, &count], vec![int("largest", 0)], 2).remove(1)
+                self.add_many("TopK", &[x[0], &count], vec![int("largest", 0)], 2).remove(1)
             }
-            Op::ArgMax(op) => {
-                let keys = self.cast(x[0], dtype, comparable(dtype));
-                self.add_with("ArgMax", &[&keys], vec![int("axis", op.axis), int("keepdims", 0)])
-            }
+            Op::ArgMax(op) => self.add_with("ArgMax", x, vec![int("axis", op.axis), int("keepdims", 0)]),
             Op::Reduce(reduce) => {
                 let op = if reduce.reduction == Reduction::Sum { "ReduceSum" } else { "ReduceMax" };
-                let terms = self.cast(x[0], dtype, comparable(dtype));
                 let axes = self.list(&reduce.axes);
-                let mut total = self.add_with(op, &[&terms, &axes], vec![int("keepdims", u8::from(reduce.keep))]);
-                if dtype == DType::Bool {
-                    total = self.add("Relu", &[&total]);
-                }
-                self.cast(&total, comparable(dtype), dtype)
+                self.add_with(op, &[x[0], &axes], vec![int("keepdims", u8::from(reduce.keep))])
             }
             Op::Cumulative(op) => {
                 self.names.needs_recent_opset.set(self.names.needs_recent_opset.get() || op.multiplies);
                 let axis = self.number(DType::I64, op.axis as f64);
-                let terms = self.cast(x[0], dtype, comparable(dtype));
                 let name = if op.multiplies { "CumProd" } else { "CumSum" };
-                let totals = self.add_with(name, &[&terms, &axis], vec![int("reverse", u8::from(op.reverse))]);
-                self.cast(&totals, comparable(dtype), dtype)
+                self.add_with(name, &[x[0], &axis], vec![int("reverse", u8::from(op.reverse))])
             }
             Op::Softmax(op) => {
-                self.add_with(if op.log { "LogSoftmax" } else { "Softmax" }, &x, vec![int("axis", op.axis)])
+                self.add_with(if op.log { "LogSoftmax" } else { "Softmax" }, x, vec![int("axis", op.axis)])
             }
             Op::Normalize(op) => return Ok(self.normalize(op, x[0], ty)),
             Op::MatMul(matmul) => {
@@ -209,23 +232,21 @@ impl Builder<'_> {
                         }
                     },
                 );
-                let [a, b] = [a, b].map(|x| self.cast(&x, dtype, comparable(dtype)));
-                let result = self.add("MatMul", &[&a, &b]);
-                self.cast(&result, comparable(dtype), dtype)
+                self.add("MatMul", &[&a, &b])
             }
-            Op::Conv(conv) => self.conv(conv, &x, types[1]).ok_or_else(refusal)?,
+            Op::Conv(conv) => self.conv(conv, x, &types[1]).ok_or_else(|| refusal(node))?,
             Op::WindowPool(pool) if pool.reduction == Reduction::Sum => {
                 let means = self.add_with(
                     "AveragePool",
-                    &x,
+                    x,
                     [window(&pool.window_axes), vec![int("count_include_pad", 1)]].concat(),
                 );
                 let count =
                     self.number(dtype, pool.window_axes.iter().map(|window_axis| window_axis.size as f64).product());
                 self.add("Mul", &[&means, &count])
             }
-            Op::WindowPool(pool) if x.len() == 1 => self.add_with("MaxPool", &x, window(&pool.window_axes)),
-            _ => return Err(refusal()),
+            Op::WindowPool(pool) => self.add_with("MaxPool", x, window(&pool.window_axes)),
+            _ => return Err(refusal(node)),
         }])
     }
 
@@ -242,20 +263,11 @@ impl Builder<'_> {
                 let zero = self.number(dtype, 0.0);
                 self.add(if op == Unary::Neg { "Sub" } else { "Max" }, &[&zero, x])
             }
-            Unary::ExpM1 => {
-                let [exp, one] = [self.add("Exp", &[x]), self.number(dtype, 1.0)];
-                self.add("Sub", &[&exp, &one])
-            }
-            Unary::Ln1p => {
-                let one = self.number(dtype, 1.0);
-                let sum = self.add("Add", &[x, &one]);
-                self.add("Log", &[&sum])
-            }
             _ => self.add(&capitalised(Op::from(op).name()), &[x]),
         }
     }
 
-    fn binary(&mut self, op: Binary, x @ [a, b]: [&str; 2], dtype: DType) -> String {
+    fn binary(&mut self, op: Binary, x: [&str; 2], dtype: DType) -> String {
         match (op, dtype == DType::Bool) {
             (Binary::Max, true) => self.add("Or", &x),
             (Binary::Min, true) => self.add("And", &x),
@@ -263,18 +275,6 @@ impl Builder<'_> {
             (Binary::Min, _) => self.add("Min", &x),
             (Binary::And | Binary::Or | Binary::Xor, false) => self.add(&format!("Bitwise{op:?}"), &x),
             (Binary::Rem, _) => self.add_with("Mod", &x, vec![int("fmod", 1)]),
-            (Binary::Atan2, _) => {
-                let [zero, up, down] =
-                    [0.0, std::f64::consts::PI, -std::f64::consts::PI].map(|number| self.number(dtype, number));
-                let [is_below, is_left, is_level] =
-                    [("Less", a), ("Less", b), ("Equal", a)].map(|(op, x)| self.add(op, &[x, &zero]));
-                let ratio = self.add("Div", &x);
-                let slope = self.add("Where", &[&is_level, &zero, &ratio]);
-                let half_turn = self.add("Where", &[&is_below, &down, &up]);
-                let angle = self.add("Atan", &[&slope]);
-                let half_turn = self.add("Where", &[&is_left, &half_turn, &zero]);
-                self.add("Add", &[&angle, &half_turn])
-            }
             _ => self.add(&format!("{op:?}"), &x),
         }
     }
@@ -289,7 +289,7 @@ impl Builder<'_> {
         let flat = ty.with_dim(0, of_indices.count());
         let indices = self.cast(indices, of_indices.dtype(), DType::I64);
         let column = self.reshape(&indices, &[vec![of_indices.count()], vec![Dim::ONE; ty.rank() - 1]].concat());
-        let indices = self.expand(&column, flat.shape());
+        let indices = self.expand(&column, &flat.with_dtype(DType::I64));
         let rows = self.reshape(rows, flat.shape());
         self.add_with("ScatterElements", &[table, &indices, &rows], vec![text("reduction", reduction)])
     }
@@ -298,7 +298,7 @@ impl Builder<'_> {
         let one = self.number(ty.dtype(), 1.0);
         let row = &ty.shape()[op.axis..];
         if ty.dtype() == DType::F32 && matches!(row, [size] if size.fixed() > Some(0)) {
-            let gain = self.expand(&one, row);
+            let gain = self.expand(&one, &ty.with_shape(row));
             let mut results =
                 self.add_many("LayerNormalization", &[x, &gain], vec![float("epsilon", op.epsilon.real())], 3);
             results.remove(1);

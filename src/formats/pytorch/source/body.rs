@@ -3,7 +3,7 @@
 //! The nodes are visited twice: backward, to count how often the chosen forms use each value, and then forward. A
 //! value gets a statement if it has a name, is used again, or would make a line long.
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use rustc_hash::FxHashSet;
 
 use super::python::{self, Expr, Names, args, joined, tuple};
@@ -20,8 +20,8 @@ const MOST_INLINED: usize = 48;
 pub(super) struct Writer {
     pub(super) weights: Weights,
     pub(super) names: Names,
-    /// Whether any maximum may be of nothing.
-    pub(super) needs_amax: bool,
+    /// The source of each helper function that has been called.
+    pub(super) helpers: IndexSet<&'static str>,
     /// The input and axis of each size that is fed.
     fed: IndexMap<Dim, String>,
     /// The variable of each size that has been mentioned.
@@ -30,7 +30,13 @@ pub(super) struct Writer {
 
 impl Writer {
     pub(super) fn new(weights: Weights) -> Self {
-        Self { weights, names: Names::default(), needs_amax: false, fed: IndexMap::new(), sizes: IndexMap::new() }
+        Self {
+            weights,
+            names: Names::default(),
+            helpers: IndexSet::new(),
+            fed: IndexMap::new(),
+            sizes: IndexMap::new(),
+        }
     }
 
     pub(super) fn take_sizes(&mut self, input: &str, ty: &Type) {

@@ -21,13 +21,6 @@ use crate::formats::Model;
 use crate::formats::dense::Dense;
 use crate::ir::{Node, Op, Value};
 
-const AMAX: &str = r#"
-
-def amax(x: Tensor, lowest: float, **over) -> Tensor:
-    """Like `torch.amax`, but the maximum of nothing is `lowest`."""
-    return x.amax(**over) if x.numel() else x.sum(**over, dtype=x.dtype) + x.new_tensor(lowest)
-"#;
-
 /// Writes a Python file, and the weights beside it with the extension `safetensors`.
 ///
 /// The file's `load()` gives a module whose `forward` takes the program's inputs in order, and returns a tuple of its
@@ -53,7 +46,7 @@ pub fn save_source(path: impl AsRef<Path>, model: &Model) -> Result<()> {
         include_str!("module.py.in"),
         inputs = inputs,
         outputs = outputs,
-        helpers = writer.weights.helpers() + if writer.needs_amax { AMAX } else { "" },
+        helpers = writer.weights.helpers() + &writer.helpers.iter().copied().collect_dyn::<String>(),
         base = writer.weights.base_class(),
         init = indented(&writer.weights.statements()),
         forward = forward

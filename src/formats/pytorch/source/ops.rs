@@ -9,6 +9,22 @@ use crate::ir::ops::{Attention, Binary, Compare, Distribution, Reduction, Requir
 use crate::ir::{Dim, Node, Op, Type, Value};
 use crate::tensor::{DType, Tensor};
 
+const AMAX: &str = r#"
+
+def amax(x: Tensor, lowest: float, **over) -> Tensor:
+    """Like `torch.amax`, but the maximum of nothing is `lowest`."""
+    return x.amax(**over) if x.numel() else x.sum(**over, dtype=x.dtype) + x.new_tensor(lowest)
+"#;
+
+const SATURATE: &str = r#"
+
+def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Like `x.to(dtype)` for an integer dtype, but limited to its range, and with zero for NaN."""
+    limits, x = torch.iinfo(dtype), x.double().nan_to_num(0.0)
+    whole = x.clamp(min=float(limits.min)).to(dtype)
+    return torch.where(x < float(limits.max), whole, whole.new_tensor(limits.max))
+"#;
+
 /// An operand of an elementwise op.
 struct Operand {
     expr: Expr,
@@ -70,6 +86,10 @@ impl<'a> Body<'_, 'a> {
             Op::Unary(Unary::Neg) => self.get(x[0]).negated(),
             Op::Unary(_) => Expr::call(format_args!("torch.{}", node.op.name()), args![self.get(x[0])]),
             Op::Binary(_) | Op::Compare(_) | Op::Select(_) => self.elementwise(node),
+            Op::Cast(cast) if self.ty(x[0]).dtype().is_float() && cast.0.is_integer() => {
+                self.writer.helpers.insert(SATURATE);
+                Expr::call("saturate", args![self.get(x[0]), python::dtype(cast.0)])
+            }
             Op::Cast(cast) => self.get(x[0]).method("to", [python::dtype(cast.0)]),
             Op::StopGradient(_) => self.get(x[0]).method("detach", []),
             Op::Conform(_) => self.get(x[0]),
@@ -121,11 +141,13 @@ impl<'a> Body<'_, 'a> {
             Op::Reduce(reduce) if reduce.reduction == Reduction::Max => {
                 let operand = self.get(x[0]);
                 let axes = reduction_args(&reduce.axes, reduce.keep);
-                let may_be_zero = |size: &Dim| Requirement::not_negative(&(size.clone() - &Dim::ONE)).is_some();
+                let may_be_zero = |size: &Dim| {
+                    size.fixed() == Some(0) || Requirement::not_negative(&(size.clone() - &Dim::ONE)).is_some()
+                };
                 if !reduce.axes.iter().any(|&axis| may_be_zero(&self.ty(x[0]).shape()[axis])) {
                     return Ok(operand.method("amax", axes));
                 }
-                self.writer.needs_amax = true;
+                self.writer.helpers.insert(AMAX);
                 let lowest = Expr::number(Reduction::Max.identity(ty.dtype()), ty.dtype());
                 Expr::call("amax", args![operand, lowest].into_iter().chain(axes))
             }

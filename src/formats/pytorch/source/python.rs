@@ -160,7 +160,7 @@ pub(super) fn dtype(dtype: DType) -> String {
 const KEYWORDS: &str = "False None True and as assert async await break class continue def del elif else except finally \
     for from global if import in is lambda nonlocal not or pass raise return try while with yield";
 /// What generated code refers to.
-const IN_USE: &str = "F Tensor amax complex int min nn self torch tuple";
+const IN_USE: &str = "F Tensor amax complex int min nn saturate self torch tuple";
 
 /// Python would mangle a name with two underscores first, and fold some letters beyond ASCII.
 pub(super) fn is_identifier(name: &str) -> bool {
