@@ -40,8 +40,6 @@ def in_onnx_runtime(case: Path) -> None:
     try:
         actual = run_onnx(case.with_suffix(".onnx"), feeds)
     except Exception as error:
-        if lacking := re.search(r"NOT_IMPLEMENTED.* for (\w+)", str(error)):
-            raise Unrunnable(f"no kernel for {lacking[1]}") from None
         if "modulo by zero" in str(error):
             raise Unrunnable("an integer's remainder by zero is an error there") from None
         raise

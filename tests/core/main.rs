@@ -17,6 +17,7 @@ mod limits;
 mod loops;
 mod mutations;
 mod nan;
+mod numerics;
 mod onnx;
 mod onnx_bytes;
 mod onnx_weights;
