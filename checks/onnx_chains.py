@@ -5,8 +5,9 @@ import random
 import numpy as np
 import onnx
 import onnxruntime
-from common import Arrays
 from onnx import TensorProto, helper, numpy_helper
+
+from common import Arrays
 
 END = 2**63 - 1
 
@@ -20,7 +21,7 @@ class OnnxChain:
     def __init__(self, rng: random.Random) -> None:
         self.rng = rng
         self.nodes: list[onnx.NodeProto] = []
-        #: Sizes that must not be negative for ONNX to define the result, and how many nodes each needs.
+        #: Sizes that must not be negative for ONNX to define the result, with their node counts.
         self.preconditions: list[tuple[str, int]] = []
         self.current = "x" if rng.random() < 0.8 else self.table()
         steps = [self.slice] * 4 + [self.pad] * 3 + [self.reshape] * 2
@@ -56,7 +57,9 @@ class OnnxChain:
 
     def add(self, op: str, *inputs: str, **attributes: object) -> str:
         name = f"v{len(self.nodes)}"
-        self.nodes.append(helper.make_node(op, inputs, [name], None, None, None, None, **attributes))
+        self.nodes.append(
+            helper.make_node(op, inputs, [name], None, None, None, None, **attributes)
+        )
         return name
 
     def constant(self, *numbers: int) -> str:
@@ -91,7 +94,23 @@ class OnnxChain:
                 [8, 4, 6, 1],
             )[0]()
         a = self.size(depth - 1)
-        op = rng.choice("Add Sub Sub Sub Mul Div Div Mod Min Max Neg Abs Where".split())
+        op = rng.choice(
+            [
+                "Add",
+                "Sub",
+                "Sub",
+                "Sub",
+                "Mul",
+                "Div",
+                "Div",
+                "Mod",
+                "Min",
+                "Max",
+                "Neg",
+                "Abs",
+                "Where",
+            ]
+        )
         if op in ("Neg", "Abs"):
             return self.add(op, a)
         if op == "Mul":
@@ -149,27 +168,40 @@ class OnnxChain:
             count = self.add("Reshape", self.add("Size", self.current), self.constant(1))
             self.require(self.add("Sub", count, self.constant(1)))
         elif rng.random() < 0.3:
-            sizes[axis] = self.add("Where", self.add("Less", "k", sizes[0]), self.constant(-1), sizes[axis])
+            sizes[axis] = self.add(
+                "Where", self.add("Less", "k", sizes[0]), self.constant(-1), sizes[axis]
+            )
         shape = self.add("Concat", *sizes, axis=0)
         return self.add("Reshape", self.current, shape, allowzero=int(rng.random() < 0.2))
 
     def beside(self, axis: int, vector: str) -> str:
         """Appends a vector along an axis, repeated along the others."""
-        column = self.add("Unsqueeze", vector, self.constant(*(it for it in range(3) if it != axis)))
+        column = self.add(
+            "Unsqueeze", vector, self.constant(*(it for it in range(3) if it != axis))
+        )
         sizes = [self.constant(1) if it == axis else self.length(it) for it in range(3)]
         block = self.add("Expand", column, self.add("Concat", *sizes, axis=0))
         return self.add("Concat", self.current, block, axis=axis)
 
     def range(self, axis: int) -> str:
         step = self.constant(self.rng.choice([1, 1, 2, 3, -1, -2]))
-        scalars = [self.add("Squeeze", it, self.constant(0)) for it in (self.size(), self.size(), step)]
-        return self.beside(axis, self.add("Cast", self.add("Range", *scalars), to=TensorProto.FLOAT))
+        scalars = [
+            self.add("Squeeze", it, self.constant(0)) for it in (self.size(), self.size(), step)
+        ]
+        return self.beside(
+            axis, self.add("Cast", self.add("Range", *scalars), to=TensorProto.FLOAT)
+        )
 
     def fill(self, axis: int) -> str:
         return self.beside(axis, self.add("ConstantOfShape", self.size()))
 
-    def window(self, _: int) -> str:
-        size, stride, padding = self.rng.randint(1, 3), self.rng.randint(1, 3), self.rng.randint(0, 1)
+    def window(self, axis: int) -> str:
+        """Convolves the last axis, whichever is asked for."""
+        size, stride, padding = (
+            self.rng.randint(1, 3),
+            self.rng.randint(1, 3),
+            self.rng.randint(0, 1),
+        )
         images = self.add("Unsqueeze", self.current, self.constant(1))
         room = self.add("Add", self.length(2), self.constant(2 * padding - size))
         self.require(room, *(self.add("Sub", self.length(it), self.constant(1)) for it in (1, 2)))
@@ -178,10 +210,12 @@ class OnnxChain:
         return self.add("Squeeze", result, self.constant(1))
 
     def add_slices(self, axis: int) -> str:
-        """Broadcasts two slices, of which the second is often as long as the first, or of one element."""
+        """Broadcasts two slices, which are often equally long, or of one element."""
         bounds = [(1, END), (0, -1), (0, 1), (-1, END), (0, END), (0, 5), (2, END), (0, -2)]
         parts = [
-            self.add("Slice", self.current, self.constant(start), self.constant(end), self.constant(axis))
+            self.add(
+                "Slice", self.current, self.constant(start), self.constant(end), self.constant(axis)
+            )
             for start, end in self.rng.sample(bounds, 2)
         ]
         return self.add("Add", *parts)

@@ -9,6 +9,7 @@ same. It may refuse only a run that breaks an assumption which the manual lists.
 
 import argparse
 import collections
+import contextlib
 import logging
 import random
 import sys
@@ -21,8 +22,9 @@ import numpy as np
 import onnx
 import onnxruntime
 import torch
-from common import Arrays, Refusal, command, compare, run
 from numpy.typing import NDArray
+
+from common import Arrays, Refusal, command, compare, run
 from onnx_chains import OnnxChain
 from torch_chains import TorchChain
 
@@ -67,10 +69,8 @@ def agree(model: Path, feeds: Arrays, expected: NDArray) -> None:
 
 def survive(model: Path, feeds: Arrays) -> None:
     """Without a reference any result will do, and so will an error, but not a crash."""
-    try:
+    with contextlib.suppress(Refusal):
         run(model, feeds, "--threads", "1")
-    except Refusal:
-        pass
 
 
 def check_onnx(seed: int, folder: Path, tally: Tally) -> None:
@@ -173,7 +173,9 @@ def main() -> int:
                 except Exception as error:
                     failures += 1
                     text = " ".join(str(error).split())[:400]
-                    print(f"{check.__name__}, seed {seed}: {type(error).__name__}: {text}", flush=True)
+                    print(
+                        f"{check.__name__}, seed {seed}: {type(error).__name__}: {text}", flush=True
+                    )
     for outcome, count in sorted(tally.items()):
         print(f"{count:6} {outcome}")
     print(f"{failures:6} failures")
