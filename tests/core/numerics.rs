@@ -5,7 +5,8 @@
 use rillgraph::formats::{Model, onnx};
 use rillgraph::{Backward, DType, Scope, Tensor, Var};
 
-use crate::onnx::{Bytes, field, import, input, int, model, node, number, run, stored};
+use crate::onnx::run;
+use crate::onnx_bytes::*;
 use crate::support::{build, differentiated, expect, floats, ids, mismatch, numbers, run_all, vector};
 
 fn text(name: &str, value: &str) -> Bytes {

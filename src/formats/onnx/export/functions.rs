@@ -22,7 +22,7 @@ pub(super) fn replacement(op: &Op, dtype: DType) -> Option<Function> {
         Op::Unary(Unary::Ln1p) => |x| log1p(wide(x[0])).cast(x[0].dtype()),
         Op::Binary(Binary::Atan2) => |x| atan2(wide(x[0]), wide(x[1])).cast(x[0].dtype()),
         // ONNX Runtime takes this remainder through f64, which lacks the last digits.
-        Op::Binary(Binary::Rem) if dtype.is_integer() && dtype.size() == 8 => |x| x[0] - x[0] / x[1] * x[1],
+        Op::Binary(Binary::Rem) if dtype.is_integer() && dtype.size() == 8 => |x| remainder(x[0], x[1]),
         Op::Unary(unary) if dtype == DType::F64 => match unary {
             Unary::Tan => |x| x[0].sin() / x[0].cos(),
             Unary::Asin => |x| (x[0] / ((1.0 - x[0]) * (1.0 + x[0])).sqrt()).atan(),
@@ -38,6 +38,12 @@ pub(super) fn replacement(op: &Op, dtype: DType) -> Option<Function> {
         },
         _ => return None,
     })
+}
+
+/// For integers. A divisor of 0 or -1 gives zero, as 1 does, and must not reach a division that traps on it.
+fn remainder<'g>(a: Var<'g>, b: Var<'g>) -> Var<'g> {
+    let b = (b.equal(0.0) | (b.less(0.0) & (-b).equal(1.0))).select(1.0, b);
+    a - a / b * b
 }
 
 fn expm1(x: Var<'_>) -> Var<'_> {
