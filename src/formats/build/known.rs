@@ -48,6 +48,8 @@ pub(in crate::formats) struct Known<'g> {
     facts: RefCell<FxHashMap<Ref, Option<Fact>>>,
     /// The sizes that runs compute, for each value that needed some, and the block that they are of.
     computed: RefCell<Vec<(Var<'g>, FrameId, Vec<Dim>)>>,
+    /// The names that runs compute for sizes whose expressions are too long, by the block that they are of.
+    renamed: RefCell<FxHashMap<(Dim, FrameId), Dim>>,
     lengths: RefCell<Lengths>,
     /// The value of each symbol in the feeds that the import is specialised to, if it is.
     example_sizes: RefCell<FxHashMap<Dim, usize>>,
@@ -96,7 +98,11 @@ impl<'g> Known<'g> {
 
     /// A size as the length of an axis. Runs compute one whose expression is too long, under a new name.
     pub(in crate::formats) fn axis_length(&self, g: &'g Guard, size: &Dim) -> Dim {
-        if suits_an_axis(size) { size.clone() } else { super::size(g, size).to_size("size") }
+        if suits_an_axis(size) {
+            return size.clone();
+        }
+        let mut renamed = self.renamed.borrow_mut();
+        renamed.entry((size.clone(), g.innermost())).or_insert_with(|| super::size(g, size).to_size("size")).clone()
     }
 
     /// Like [`shape`](Self::shape), for amounts that may be negative.
@@ -168,12 +174,14 @@ impl<'g> Known<'g> {
             return shape.clone();
         }
         let sizes = self.sizes(var).map_err(|error| g.fail(error)).unwrap_or_else(|_| vec![Some(Dim::ONE)]);
-        let sizes: Vec<_> = sizes.into_iter().map(|size| size.filter(suits_an_axis)).collect_dyn();
         let count = sizes.len();
         let is_known = !sizes.contains(&None);
         let element = |index: usize| var.reshaped(&[count.into()]).slice(0, index..=index).to_size("size");
-        let shape: Vec<_> =
-            sizes.into_iter().enumerate().map(|(index, size)| size.unwrap_or_else(|| element(index))).collect_dyn();
+        let shape: Vec<_> = sizes
+            .into_iter()
+            .enumerate()
+            .map(|(index, size)| size.map_or_else(|| element(index), |size| self.axis_length(g, &size)))
+            .collect_dyn();
         computed.extend((!is_known).then(|| (var, g.innermost(), shape.clone())));
         shape
     }

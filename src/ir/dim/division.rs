@@ -18,10 +18,23 @@ impl Dim {
         let whole = Dim::from_terms(whole);
         let rest = Dim::from_terms(rest);
         if rest.number().is_some() {
-            whole
-        } else {
-            whole + Atom::Apply(Function::Quotient, vec![rest, divisor.into()])
+            return whole;
         }
+        let single = rest.merged_quotient(divisor);
+        whole + single.unwrap_or_else(|| Atom::Apply(Function::Quotient, vec![rest, divisor.into()]).into())
+    }
+
+    /// Rewrites `(a / c + b) / d` to `(a + c * b) / (c * d)`. The length after several strided windows then equals the
+    /// one that an exporter has worked out in another way.
+    fn merged_quotient(&self, divisor: usize) -> Option<Dim> {
+        const LARGEST: usize = 1 << 20;
+
+        self.terms().iter().filter(|term| term.coefficient == 1).find_map(|term| {
+            let [inner @ Atom::Apply(Function::Quotient, dims)] = &term.factors[..] else { return None };
+            let [dividend, by] = &dims[..] else { return None };
+            let both = by.fixed()?.checked_mul(divisor).filter(|both| (1..=LARGEST).contains(both))?;
+            Some(((self.clone() - inner.clone()) * by + dividend).quotient(both))
+        })
     }
 
     /// The quotient, if long division of the polynomials leaves no remainder.

@@ -251,17 +251,27 @@ impl Dim {
     /// Whether a shape is within the limits on symbolic sizes. Without them, a few ops could make an expression that
     /// is exponentially long.
     pub(crate) fn are_simple(dims: &[Dim]) -> bool {
-        fn fits(dim: &Dim, depth: usize, atoms: &mut usize) -> bool {
-            let Repr::Sum(terms) = &dim.0 else { return true };
-            terms.iter().flat_map(|term| &term.factors).all(|atom| {
-                *atoms += 1;
-                *atoms <= SIZE_ATOMS && depth < SIZE_DEPTH && atom.inner().iter().all(|dim| fits(dim, depth + 1, atoms))
-            })
-        }
         let terms = |dim: &Dim| if let Repr::Sum(terms) = &dim.0 { terms.len() } else { 1 };
-        let mut atoms = 0;
+        let mut atoms_left = SIZE_ATOMS;
         dims.iter().map(terms).fold(1, usize::saturating_mul) <= SIZE_TERMS
-            && dims.iter().all(|dim| fits(dim, 0, &mut atoms))
+            && dims.iter().all(|dim| dim.fits(&mut atoms_left, SIZE_DEPTH))
+    }
+
+    /// Whether it is written with at most so many atoms, which nest at most so deep.
+    #[cfg(feature = "formats")]
+    pub(crate) fn is_within(&self, mut atoms: usize, depth: usize) -> bool {
+        self.fits(&mut atoms, depth)
+    }
+
+    fn fits(&self, atoms_left: &mut usize, depth: usize) -> bool {
+        let Repr::Sum(terms) = &self.0 else { return true };
+        terms.iter().flat_map(|term| &term.factors).all(|atom| {
+            if *atoms_left == 0 || depth == 0 {
+                return false;
+            }
+            *atoms_left -= 1;
+            atom.inner().iter().all(|dim| dim.fits(atoms_left, depth - 1))
+        })
     }
 
     /// Whether it is a polynomial in symbols and levels alone.

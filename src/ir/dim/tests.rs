@@ -20,6 +20,7 @@ fn quotients_round_down() {
     let half = (n.clone() - 3).quotient(2);
     assert_eq!(half.to_string(), "quotient(n + 1, 2) - 2");
     assert_eq!([3, 4, 5, 8].map(|n| half.evaluate(&mut |_| n)), [0, 0, 1, 2]);
+    assert_eq!((half.clone() + 1).quotient(3), (n.clone() - 1).quotient(6));
     let gap = (Dim::from(16) - n).quotient(2);
     assert_eq!([0, 4, 15, 17, 20].map(|n| gap.evaluate_signed(&mut |_| n)), [8, 6, 0, -1, -2]);
 }
