@@ -1,14 +1,10 @@
-//! Reshaping, slicing and padding, with sizes that may be symbolic or negative.
+//! Reshaping, splitting and repeating, with sizes that may be symbolic.
 
-use super::assume::refuse_if;
-use super::signed::{Lengths, is_short, suits_an_axis};
-use super::{Known, axes_of, iota, shape, shape_from, size};
+use super::{axes_of, shape, shape_from};
 use crate::erased::{IteratorExt, SliceExt};
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::Slice;
-use crate::ir::{Applies, Dim, Function, Guard, Var};
-use crate::limits::ELEMENTS;
-use crate::tensor::DType;
+use crate::ir::{Dim, Function, Guard, Var};
 
 /// One size may be -1, for what the others leave.
 pub(in crate::formats) fn reshape<'g>(x: Var<'g>, mut shape: Vec<Dim>) -> Result<Var<'g>> {
@@ -104,142 +100,6 @@ pub(in crate::formats) fn chunks(total: &Dim, each: &Dim, count: usize) -> Vec<D
     (1..=count)
         .map(|part| if part < count { each.clone() } else { total.clone() - each.clone() * (count - 1) })
         .collect_dyn()
-}
-
-/// How many steps fit in a span that is not negative, the last of which may be cut short.
-pub(in crate::formats) fn steps(span: &Dim, step: usize) -> Dim {
-    (span.clone() + (step - 1)).quotient(step)
-}
-
-/// Where a bound of a slice lies in `low..=high`. One that is negative counts from the end of an axis of `len`.
-fn place(lengths: &Lengths, bound: &Dim, len: &Dim, [low, high]: [Dim; 2]) -> Dim {
-    let clamp = |lengths: &Lengths, at: &Dim| lengths.min(&lengths.max(at, &low), &high);
-    let from_the_end = bound.clone() + len;
-    let below_zero = Dim::integer(-1) - bound;
-    if lengths.is_never_negative(&below_zero) {
-        return clamp(lengths, &from_the_end);
-    }
-    // Both rules give `low` if a negative bound always lies before the axis, as `n - 1` does in one of `n`.
-    let if_negative = lengths.with(&below_zero);
-    if lengths.is_never_negative(bound) || if_negative.is_at_most(&from_the_end, &low) {
-        return clamp(lengths, bound);
-    }
-    let is_negative = lengths.less(bound, &0.into());
-    is_negative.clone() * clamp(&if_negative, &from_the_end)
-        + (Dim::ONE - is_negative) * clamp(&lengths.with(bound), bound)
-}
-
-/// `x[start:end:step]` along an axis, where the bounds are integer scalars.
-pub(in crate::formats) fn slice<'g>(
-    known: &Known<'g>,
-    mut x: Var<'g>,
-    axis: usize,
-    bounds: [Var<'g>; 2],
-    step: i64,
-) -> Result<Var<'g>> {
-    /// Exporters write "to the end" as some number beyond this.
-    const FAR: u64 = 1 << 29;
-
-    ensure!(step != 0, Type, "the step is zero");
-    let g = x.guard();
-    let len = x.dim(axis as isize);
-    let lengths = known.lengths().with(&len);
-    let stride = step.unsigned_abs().min(1 << 40) as usize;
-    let signed_stride = stride as f64 * step.signum() as f64;
-    let last = len.clone() - usize::from(step < 0);
-    let limits = [[0.into(), last.clone()], [Dim::integer(-i64::from(step < 0)), last]];
-
-    let mut placed = |side: usize| {
-        let bound = known.size(bounds[side])?;
-        let [low, high] = limits[side].clone();
-        let Some(far) = bound.number().filter(|far| far.unsigned_abs() >= FAR && len.fixed().is_none()) else {
-            return (suits_an_axis(&bound) || bound == len).then(|| place(&lengths, &bound, &len, [low, high]));
-        };
-        // The ends of the integers' ranges mean the end of any axis.
-        if !matches!(far.unsigned_abs(), 0x7fff_ffff | 0x8000_0000 | ELEMENTS..) {
-            let message = format!("the import has taken {far} for the end of an axis, but that is longer");
-            let is_longer = lengths.less(&(far.unsigned_abs() as usize).into(), &len);
-            x = refuse_if(x, &is_longer, &message, vec![Applies::Always]);
-        }
-        Some(if far > 0 { high } else { lengths.min(&low, &high) })
-    };
-    let (start, count) = match [placed(0), placed(1)].map(|place| place.filter(is_short)) {
-        [Some(start), Some(end)] => {
-            let span = if step > 0 { end - &start } else { start.clone() - end };
-            let count = known.axis_length(g, &steps(&lengths.positive(&span), stride));
-            if step == 1 && suits_an_axis(&start) {
-                return Ok(narrow(x, axis, &start, &count));
-            }
-            (size(g, &start), count)
-        }
-        _ => {
-            let [start, end] = [0, 1].map(|side| {
-                let bound = bounds[side].cast(DType::I64);
-                let [low, high] = &limits[side];
-                bound.less(0.0).select(bound + size(g, &len), bound).maximum(size(g, low)).minimum(size(g, high))
-            });
-            let count = (end - start + (signed_stride - signed_stride.signum())) / signed_stride;
-            (start, count.maximum(0.0).to_size("slice"))
-        }
-    };
-    Ok(x.gather_along(axis, iota(g, &count) * signed_stride + start))
-}
-
-/// What lies beyond the ends of an axis.
-#[derive(Clone, Copy)]
-pub(in crate::formats) enum Border<'g> {
-    /// A scalar.
-    Constant(Var<'g>),
-    Edge,
-    /// A mirror image about the outermost element.
-    Reflect,
-    Wrap,
-}
-
-/// Adds to both ends of an axis, and then takes from those whose amount is negative.
-pub(in crate::formats) fn pad<'g>(x: Var<'g>, axis: usize, amounts: [Dim; 2], border: Border<'g>) -> Result<Var<'g>> {
-    let g = x.guard();
-    let mut shape = shape_from(x, axis + 1)?;
-    let lengths = Lengths::default().with(&shape[axis]);
-    let total = shape[axis].clone() + &amounts[0] + &amounts[1];
-    let margins = amounts.each_ref().map(|amount| lengths.positive(amount));
-    let cut = lengths.deficit(&amounts[0]);
-    if margins.iter().all(|margin| margin.fixed() == Some(0)) {
-        return Ok(narrow(x, axis, &cut, &total));
-    }
-    let places = iota(g, &total) - size(g, &amounts[0]);
-    let len = size(g, &shape[axis]);
-    let sources = match border {
-        Border::Constant(value) => {
-            let [before, after] = margins.map(|amount| {
-                shape[axis] = amount;
-                (shape[axis].fixed() != Some(0)).then(|| value.stretch(&shape, x, "pad"))
-            });
-            let padded =
-                g.concat(axis as isize, [before, Some(x), after].into_iter().flatten().collect_dyn::<Vec<_>>());
-            return Ok(narrow(padded, axis, &cut, &total));
-        }
-        Border::Edge => places.minimum(len - 1.0).maximum(0.0),
-        Border::Reflect => len - 1.0 - (places.modulo(((len - 1.0) * 2.0).maximum(1.0)) - (len - 1.0)).abs(),
-        Border::Wrap => places.modulo(len),
-    };
-    Ok(x.gather_along(axis, sources))
-}
-
-/// Like [`pad`], but the border repeats only what is left once the negative amounts are taken.
-pub(in crate::formats) fn cut_then_pad<'g>(
-    x: Var<'g>,
-    axis: usize,
-    amounts: [Dim; 2],
-    border: Border<'g>,
-) -> Result<Var<'g>> {
-    if matches!(border, Border::Constant(_)) {
-        return pad(x, axis, amounts, border);
-    }
-    let margins = amounts.each_ref().map(|amount| Lengths::default().positive(amount));
-    let [first, last] = [0, 1].map(|end| margins[end].clone() - &amounts[end]);
-    let kept = shape_from(x, axis + 1)?[axis].clone() - &first - last;
-    pad(narrow(x, axis, &first, &kept), axis, margins, border)
 }
 
 /// Zeroes each matrix below a diagonal, or above it. `diagonal` is an integer scalar.

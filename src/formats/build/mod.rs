@@ -13,10 +13,12 @@ mod known;
 pub(super) mod layout;
 pub(super) mod loss;
 pub(super) mod norm;
+pub(super) mod pad;
 pub(super) mod recurrent;
 pub(super) mod reduce;
 pub(super) mod resample;
 mod signed;
+pub(super) mod slice;
 mod unsupported;
 pub(super) mod window;
 
@@ -117,7 +119,7 @@ pub(super) fn range<'g>(known: &Known<'g>, [start, limit, step]: [Var<'g>; 3]) -
     let count = match (known.size(start).zip(known.size(limit)), known.size(step).and_then(|step| step.number())) {
         (Some((start, limit)), Some(step)) if step != 0 => {
             let span = if step > 0 { limit - start } else { start - limit };
-            known.axis_length(g, &layout::steps(&known.lengths().positive(&span), step.unsigned_abs() as usize))
+            known.axis_length(g, &slice::steps(&known.lengths().positive(&span), step.unsigned_abs() as usize))
         }
         _ => {
             let count = ((limit - start).cast(DType::F64) / step.cast(DType::F64)).ceil().maximum(0.0);

@@ -1,7 +1,7 @@
 //! Reductions over several axes.
 
 use super::complex::{is_complex, magnitude, parts};
-use super::{as_floats, axes_of, layout, shape};
+use super::{as_floats, axes_of, layout, pad, shape};
 use crate::erased::{IteratorExt, SliceExt};
 use crate::error::Result;
 use crate::ir::ops::{Cumulative, Reduce, Reduction};
@@ -99,7 +99,7 @@ impl ReductionAxes {
 
 /// If it is `exclusive`, each total leaves out its own element.
 pub(in crate::formats) fn cumulate(x: Var<'_>, op: Cumulative, exclusive: bool) -> Result<Var<'_>> {
-    let neutral = layout::Border::Constant(x.new_full(&shape(x)[..0], f64::from(op.multiplies)));
+    let neutral = pad::Border::Constant(x.new_full(&shape(x)[..0], f64::from(op.multiplies)));
     let step = if op.reverse { -1 } else { 1 } * i64::from(exclusive);
-    Ok(layout::pad(x, op.axis, [step, -step].map(Dim::integer), neutral)?.apply(op))
+    Ok(pad::pad(x, op.axis, [step, -step].map(Dim::integer), neutral)?.apply(op))
 }

@@ -1,9 +1,12 @@
 //! Arithmetic on sizes that may be negative, with what other formats mean by each operation.
 
-use crate::ir::{Atom, Dim, Function};
+use crate::ir::{Dim, Function};
 
 /// No size comes near this. Larger numbers mean "to the end", and arithmetic on them saturates.
 const BEYOND_ANY_SIZE: i64 = 1 << 61;
+
+/// How deep the atoms of a size may nest, so that a saved program stays within the limit on nested JSON.
+const MOST_DEPTH: usize = 12;
 
 /// Sizes that cannot be negative although algebra does not show it, such as the `n - 2` that a convolution leaves.
 ///
@@ -118,27 +121,19 @@ fn quotient(a: Dim, b: &Dim) -> Dim {
 /// Whether a size is short enough to compute with. A product of two such sizes is within the limits of [`Dim`].
 pub(super) fn is_short(size: &Dim) -> bool {
     const MOST_TERMS: usize = 32;
-    const MOST_ATOMS: usize = 256;
+    const MOST_ATOMS: usize = 512;
 
     let terms = size.terms();
     let is_exact = terms.iter().all(|term| term.coefficient.unsigned_abs() <= crate::limits::ELEMENTS);
-    size.number().is_some() || (is_exact && terms.len() <= MOST_TERMS && has_at_most(size, MOST_ATOMS))
+    size.number().is_some() || (is_exact && terms.len() <= MOST_TERMS && size.is_within(MOST_ATOMS, MOST_DEPTH))
 }
 
 /// Whether a size is short enough to be the length of an axis, where it is multiplied by all the others.
 pub(super) fn suits_an_axis(size: &Dim) -> bool {
     const MOST_TERMS: usize = 5;
-    const MOST_ATOMS: usize = 32;
+    const MOST_ATOMS: usize = 128;
 
-    !size.is_clamped() || (size.terms().len() <= MOST_TERMS && has_at_most(size, MOST_ATOMS))
-}
-
-fn has_at_most(size: &Dim, atoms: usize) -> bool {
-    let mut seen = 0;
-    !size.any_atom(&mut |_: &Atom| {
-        seen += 1;
-        seen > atoms
-    })
+    !size.is_clamped() || (size.terms().len() <= MOST_TERMS && size.is_within(MOST_ATOMS, MOST_DEPTH))
 }
 
 #[cfg(test)]
@@ -146,6 +141,7 @@ mod tests {
     use fastrand::Rng;
 
     use super::*;
+    use crate::ir::Atom;
 
     /// The values of `n` and `m` that each expression is tried at.
     fn points() -> Vec<[usize; 2]> {

@@ -1,6 +1,6 @@
 //! Convolution and pooling over `[batch, channels, spatial...]`.
 
-use super::layout::{Border, pad};
+use super::pad::{Border, pad};
 use super::{along, fixed, index, iota, shape_from, size};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};

@@ -4,7 +4,8 @@
 
 use crate::erased::IteratorExt;
 use crate::error::{Result, error};
-use crate::formats::build::layout::{self, Border};
+use crate::formats::build::layout;
+use crate::formats::build::pad::{self, Border};
 use crate::formats::build::{iota, shape, size};
 use crate::ir::ops::{Conv, Factor, Reduction, WindowAxis, WindowPool};
 use crate::ir::{Dim, Op, Type, Var};
@@ -49,7 +50,7 @@ fn taps<'g>(x: Var<'g>, elements: &[Var<'g>], outside: f64) -> Result<Var<'g>> {
     for (axis, &indices) in (2..2 + axes).zip(elements).rev() {
         let len = size(x.guard(), &x.dim(axis as isize));
         let indices = (indices.greater_equal(0.0) & indices.less(len)).select(indices, len);
-        gathered = layout::pad(gathered, axis, [0.into(), Dim::ONE], border)?.gather_along(axis, indices);
+        gathered = pad::pad(gathered, axis, [0.into(), Dim::ONE], border)?.gather_along(axis, indices);
     }
     let [positions, taps] = [2, 3].map(|first| (first..).step_by(2).take(axes));
     layout::merge(gathered.permuted((0..2).chain(taps).chain(positions).collect_dyn()), 2..2 + axes)
@@ -100,7 +101,7 @@ fn label_of_max<'g>(pool: &WindowPool, x: Var<'g>, labels: Var<'g>) -> Result<Va
 /// Pads with what changes no result, and then pools without padding.
 fn padded_first<'g>(pool: &WindowPool, x: Var<'g>) -> Result<Var<'g>> {
     let border = Border::Constant(x.new_full([0usize; 0], pool.reduction.identity(x.dtype()).real()));
-    let pad = |x, (axis, index): (&WindowAxis, usize)| layout::pad(x, index, axis.padding.map(Dim::from), border);
+    let pad = |x, (axis, index): (&WindowAxis, usize)| pad::pad(x, index, axis.padding.map(Dim::from), border);
     let window_axes = pool.window_axes.iter().map(|&axis| WindowAxis { padding: [0; 2], ..axis }).collect_dyn();
     Ok(pool.window_axes.iter().zip(2..).try_fold(x, pad)?.apply(WindowPool { window_axes, ..pool.clone() }))
 }

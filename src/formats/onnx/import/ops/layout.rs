@@ -4,8 +4,9 @@ use super::reshape::{reshape, squeeze};
 use super::{Item, Node};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
-use crate::formats::build::layout::{self, Border};
-use crate::formats::build::{self, along, axes_of, axis_of, count, fixed, item, shape};
+use crate::formats::build::layout;
+use crate::formats::build::pad::{self, Border};
+use crate::formats::build::{self, along, axes_of, axis_of, count, fixed, item, shape, slice};
 use crate::ir::{Dim, Var};
 use crate::tensor::Scalar;
 
@@ -54,7 +55,7 @@ fn split<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
     let sizes = match (n.optional(1), n.ints("split")) {
         (Some(_), _) => n.sizes(1)?,
         (_, Some(sizes)) => sizes.iter().map(|&size| Dim::integer(size)).collect_dyn(),
-        _ => layout::chunks(&total, &layout::steps(&total, parts), parts),
+        _ => layout::chunks(&total, &slice::steps(&total, parts), parts),
     };
     Ok(layout::split(x, axis, &sizes))
 }
@@ -66,7 +67,7 @@ fn slice<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let steps = n.integers(4)?.unwrap_or_else(|| vec![1; count]);
     ensure!(axes.len() == count && steps.len() == count, Format, "needs an axis and a step for each start");
     (0..count).try_fold(x, |x, index| {
-        layout::slice(
+        slice::slice(
             n.known(),
             x,
             axes[index],
@@ -97,7 +98,7 @@ fn pad<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         _ => Border::Constant(n.optional(2).map_or(zero(x), item)),
     };
     let ends = |index: usize| [index, index + axes.len()].map(|index| amounts[index].clone());
-    axes.iter().enumerate().try_fold(x, |x, (index, &axis)| layout::cut_then_pad(x, axis, ends(index), border))
+    axes.iter().enumerate().try_fold(x, |x, (index, &axis)| pad::cut_then_pad(x, axis, ends(index), border))
 }
 
 fn center<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
@@ -105,7 +106,7 @@ fn center<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     axes_or_all(x, n.axes(2)?)?.into_iter().zip(n.sizes(1)?).try_fold(x, |x, (axis, size)| {
         let gain = size - x.dim(axis as isize);
         let before = n.required("shape", n.known().lengths().truncated_quotient(&gain, &2.into()))?;
-        layout::pad(x, axis, [before.clone(), gain - before], Border::Constant(zero(x)))
+        pad::pad(x, axis, [before.clone(), gain - before], Border::Constant(zero(x)))
     })
 }
 
@@ -138,7 +139,7 @@ fn split_to_sequence<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
     let total = x.dim(axis as isize);
     let each = if given.is_some() { n.size(1)? } else { Dim::ONE };
     let parts =
-        fixed(&total.divide(&each).map_or_else(|| fixed(&each).map(|each| layout::steps(&total, each.max(1))), Ok)?)?;
+        fixed(&total.divide(&each).map_or_else(|| fixed(&each).map(|each| slice::steps(&total, each.max(1))), Ok)?)?;
     let parts = layout::split(x, axis, &layout::chunks(&total, &each, parts)).into_iter();
     Ok(parts
         .map(|part| if given.is_some() || n.flag("keepdims", true) { part } else { part.squeeze(axis as isize) })

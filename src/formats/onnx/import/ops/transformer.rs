@@ -3,7 +3,8 @@
 use super::Node;
 use crate::error::{Result, ensure};
 use crate::formats::build::attention::{additive, attend, for_each_head, safe_softmax, usual_scale};
-use crate::formats::build::layout::{self, Border};
+use crate::formats::build::layout;
+use crate::formats::build::pad::{self, Border};
 use crate::formats::build::{along, count, exact_shape, iota, size};
 use crate::ir::{Dim, Var};
 
@@ -43,7 +44,7 @@ fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 4]> {
         ensure!(mask.ty().rank() > 0, Type, "the mask is a scalar");
         let hidden = q.new_full([0usize; 0], f64::NEG_INFINITY);
         let missing = k.dim(2) - mask.dim(-1);
-        masks.push(layout::pad(
+        masks.push(pad::pad(
             additive(mask, q.dtype()),
             mask.ty().rank() - 1,
             [0.into(), missing],

@@ -4,7 +4,8 @@ use super::Node;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::formats::build::index::{self, Combine};
-use crate::formats::build::layout::{self, Border};
+use crate::formats::build::layout;
+use crate::formats::build::pad::{self, Border};
 use crate::formats::build::reduce::ReductionAxes;
 use crate::formats::build::window::{self, Pool, with_bias};
 use crate::formats::build::{self, along, count, iota, shape_from, size};
@@ -96,7 +97,7 @@ fn causal_conv<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
     let past = Dim::from(sizes[0]) - 1;
     let whole = match n.optional(3) {
         Some(state) => n.g().concat(2, [state, x]),
-        None => layout::pad(x, 2, [past.clone(), 0.into()], Border::Constant(x.new_zeros([0usize; 0])))?,
+        None => pad::pad(x, 2, [past.clone(), 0.into()], Border::Constant(x.new_zeros([0usize; 0])))?,
     };
     let y = with_bias(window::conv(whole, w, window_axes, build::fixed(&channels)?)?, n.optional(2));
     Ok([
@@ -142,7 +143,7 @@ fn unpool<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         .into_iter()
         .zip(&shape)
         .enumerate()
-        .try_fold(y, |y, (axis, (wanted, own))| layout::pad(y, axis, [0.into(), wanted - own], zero))
+        .try_fold(y, |y, (axis, (wanted, own))| pad::pad(y, axis, [0.into(), wanted - own], zero))
 }
 
 /// Adds `[batch, channels · taps, places]` onto an image.

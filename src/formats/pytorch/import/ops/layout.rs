@@ -5,8 +5,9 @@ use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::formats::build::assume::{count_of_ones, refuse_if};
 use crate::formats::build::index::{Combine, gather, scatter_through, take};
-use crate::formats::build::layout::{self, Border};
-use crate::formats::build::{self, along, axes_of, axis_of, iota, shape, size};
+use crate::formats::build::layout;
+use crate::formats::build::pad::{self, Border};
+use crate::formats::build::{self, along, axes_of, axis_of, iota, shape, size, slice};
 use crate::ir::{Dim, Var};
 
 table! { n;
@@ -157,7 +158,7 @@ fn slice<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
     let step = n.int("step").unwrap_or(1);
     let bounds = [("start", 0.into()), ("end", x.dim(axis as isize))]
         .map(|(name, usual)| n.optional(name).unwrap_or_else(|| size(n.g(), &usual)));
-    layout::slice(n.known(), x, axis, bounds, step)
+    slice::slice(n.known(), x, axis, bounds, step)
 }
 
 fn select<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
@@ -199,7 +200,7 @@ fn split<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
     let count = n.call.metas.len();
     let total = x.dim(axis as isize);
     let sizes = match (n.get("split_size"), n.has("chunks")) {
-        (_, true) => layout::chunks(&total, &layout::steps(&total, n.count("chunks", 1)?.max(1)), count),
+        (_, true) => layout::chunks(&total, &slice::steps(&total, n.count("chunks", 1)?.max(1)), count),
         (Some(Arg::List(_)), _) => n.sizes("split_size"),
         (Some(_), _) => layout::chunks(&total, &n.size("split_size")?, count),
         (None, _) => n.sizes("split_sizes"),
@@ -289,7 +290,7 @@ fn pad<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         _ if n.has("value") => Border::Constant(n.converted(n.get("value"), "value", x.dtype())?),
         _ => Border::Constant(build::scalar(n.g(), x.dtype(), false.into())),
     };
-    let pad = if matches!(border, Border::Wrap) { layout::cut_then_pad } else { layout::pad };
+    let pad = if matches!(border, Border::Wrap) { pad::cut_then_pad } else { pad::pad };
     amounts
         .as_chunks()
         .0
