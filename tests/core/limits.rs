@@ -173,5 +173,7 @@ fn rows_that_take_no_room_are_refused() {
 
 #[test]
 fn deep_json_is_refused() {
-    assert!(bomb("a.jsonl", "[".repeat(100_000).as_bytes(), b"\n").contains("recursion limit"));
+    let [open, close] = ["[", "]"].map(|bracket| bracket.repeat(100_000));
+    assert!(bomb("a.jsonl", open.as_bytes(), b"\n").contains("not valid JSON"));
+    assert!(bomb("a.jsonl", (open + &close).as_bytes(), b"\n").contains("recursion limit"));
 }
