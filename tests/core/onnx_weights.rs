@@ -77,6 +77,13 @@ fn one_element_is_a_weight_only_as_part_of_a_layer() {
 }
 
 #[test]
+fn one_element_with_axes_is_a_weight_if_the_model_has_no_other() {
+    let tensors = [stored("t", vector([2.])), stored("e", vector([1e-6])), stored("half", Tensor::scalar(0.5f32))];
+    let text = "a = Add x e; r = Sqrt a; s = Div r t; y = Mul s half";
+    assert_trains(&import(&model(&[input("x", 1, "n 2"), tensors.concat(), nodes(text)])), &["t"]);
+}
+
+#[test]
 fn zeros_and_ones_are_a_weight_or_a_mask_by_their_use() {
     let with = |text| after_layer(&[stored("m", eye()), stored("big", Tensor::scalar(-1e4f32)), nodes(text)]);
     assert_trains(&with("y = MatMul h m"), &["w", "m"]);

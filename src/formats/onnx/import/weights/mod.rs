@@ -169,7 +169,8 @@ impl Inventory {
     /// if no initializer is a weight.
     pub(super) fn classify(self, graph: &mut Graph) -> Revision {
         let Self { entries, lacks_initializer_weights } = self;
-        let purposes = purposes(&entries, graph);
+        let mut purposes = purposes(&entries, graph);
+        fall_back_on_single_elements(&entries, &mut purposes);
         let is_node = |entry: &Entry| matches!(entry.storage, Storage::Constant(_) | Storage::LocalConstant(_));
         let judged = || entries.iter().zip(&purposes).filter_map(|(entry, all)| Some((entry, *all.first()?, all)));
         let has_initializer_weights =
@@ -218,6 +219,21 @@ impl Inventory {
             }
         }
         Revision { promoted, shared, lacks_initializer_weights: !has_initializer_weights }
+    }
+}
+
+/// In a model without any other weight, such as a calibration of logits, an initializer of one element is a weight if
+/// it has axes. Exporters write the numbers in a model's source without axes.
+fn fall_back_on_single_elements(entries: &[Entry], purposes: &mut [BTreeSet<Purpose>]) {
+    let is_any_weight = |purpose: &Purpose| purpose.is_weight() || *purpose == Purpose::IntegerWeight;
+    if purposes.iter().filter_map(BTreeSet::first).any(is_any_weight) {
+        return;
+    }
+    for (entry, all) in entries.iter().zip(purposes) {
+        let has_axes = !entry.tensor.shape().is_empty();
+        if entry.storage == Storage::Initializer && has_axes && all.first() == Some(&Purpose::Scalar) {
+            *all = BTreeSet::from([Purpose::Weight]);
+        }
     }
 }
 
