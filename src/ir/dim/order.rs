@@ -18,10 +18,18 @@ impl Dim {
         Proof { cases_left: MOST_CASES }.is_never_negative(self)
     }
 
+    /// This size with one factor of one of its terms replaced.
+    fn with_factor(&self, term: &Term, place: usize, factor: &Dim) -> Dim {
+        let (atom, cofactor) = term.split_off(place);
+        self.clone() + cofactor * (factor.clone() - atom)
+    }
+}
+
+#[cfg(any(test, feature = "formats"))]
+impl Dim {
     /// The lesser of two sizes, which may be negative.
     ///
     /// What they have in common stays outside the atom, so `min(n - 3, 0)` is `min(3, n) - 3`.
-    #[cfg_attr(not(any(test, feature = "formats")), expect(dead_code, reason = "only importers call it"))]
     pub(crate) fn minimum(&self, other: &Dim) -> Dim {
         if self.is_at_most(other) {
             return self.clone();
@@ -53,12 +61,6 @@ impl Dim {
             let [a, b] = [a, b].map(|argument| self.with_factor(term, place, argument));
             if limit.is_at_most(&a) { Some(b) } else { limit.is_at_most(&b).then_some(a) }
         })
-    }
-
-    /// This size with one factor of one of its terms replaced.
-    fn with_factor(&self, term: &Term, place: usize, factor: &Dim) -> Dim {
-        let (atom, cofactor) = term.split_off(place);
-        self.clone() + cofactor * (factor.clone() - atom)
     }
 }
 
