@@ -104,8 +104,8 @@ def check_onnx(seed: int, folder: Path, tally: Tally) -> None:
         except Refusal as refusal:
             if not any(part in str(refusal) for part in ONNX_ASSUMPTIONS):
                 raise
-            if "names no axes" in str(refusal) and "#" in str(refusal):
-                tally["ONNX: runs that squeeze a size which depends on data"] += 1
+            if "#" in str(refusal):
+                tally["ONNX: runs refused for a size that depends on data"] += 1
                 continue
             # `run` specialises an ONNX file to its feeds, and so needs no assumption.
             agree(source, feeds, expected)
@@ -138,8 +138,12 @@ def check_torch(seed: int, folder: Path, tally: Tally) -> None:
     n, _, m = example["x"].shape
     for size in [(n, m), (n + 1, m), (n, m + 2), (n + 6, m + 6), *sizes(rng)]:
         feeds = inputs(*size)
-        expected = attempt(through(module), feeds)
+        # The exporter's own mistakes at sizes below 2 are not the importer's.
+        expected = attempt(guarded, feeds)
         if expected is None:
+            expected = attempt(through(module), feeds)
+        # Circular padding leaves elements unwritten if it also crops, and those are NaN here.
+        if expected is None or np.isnan(expected).any():
             survive(folder / "m.rill", feeds)
             tally["PyTorch: runs without a reference"] += 1
             continue
@@ -162,6 +166,7 @@ def main() -> int:
     logging.disable(logging.CRITICAL)
     onnxruntime.set_default_logger_severity(4)
     torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(True)
 
     tally: Tally = collections.Counter()
     failures = 0

@@ -277,6 +277,20 @@ fn prefetching_reads_only_a_little_ahead() {
 }
 
 #[test]
+fn one_open_size_takes_what_a_flat_row_leaves() {
+    let shape = |ty: &str, row: Tensor| {
+        let batch = Feeder::new([("x", ty)]).unwrap().batch([(row,)]).ok()?;
+        Some(batch.get("x").unwrap().shape().to_vec())
+    };
+    let zeros = |shape: &[usize]| Tensor::zeros(rillgraph::DType::F32, shape).unwrap();
+    assert_eq!(shape("f32[n, steps, 2]", zeros(&[6])), Some(vec![1, 3, 2]));
+    assert_eq!(shape("f32[n, steps, 1]", zeros(&[])), Some(vec![1, 1, 1]));
+    assert_eq!(shape("f32[n, steps, 2]", zeros(&[5])), None);
+    assert_eq!(shape("f32[n, height, width]", zeros(&[6])), None);
+    assert_eq!(shape("f32[n, steps]", zeros(&[2, 3])), None);
+}
+
+#[test]
 fn rows_that_do_not_fit_are_refused() {
     let complaint = |batch: Result<rillgraph::data::Batch>| batch.unwrap_err().to_string();
     assert_eq!(complaint(feeder().batch([([1, 2], 0)])), "row 0, input `data`: expected the shape [3], not [2]");

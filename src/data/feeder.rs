@@ -35,6 +35,9 @@ pub(super) struct Slot {
     default_column: String,
     /// The columns of the first file that no other input took. All later files must have the same ones.
     pub(super) inferred_columns: Arc<OnceLock<Vec<String>>>,
+    /// How many columns the first CSV file with a header had, and the positions of its own among them.
+    #[cfg_attr(not(feature = "formats"), expect(dead_code, reason = "only files have columns"))]
+    pub(super) named_positions: Arc<OnceLock<(usize, Vec<usize>)>>,
     /// How many sequence levels it has.
     pub(super) levels: usize,
     bounds: Option<Bounds>,
@@ -62,6 +65,7 @@ impl Feeder {
                 default_column: name.to_owned(),
                 bounds: None,
                 inferred_columns: Arc::default(),
+                named_positions: Arc::default(),
                 levels: ty.shape()[0].levels().len(),
             })
         };
@@ -191,7 +195,7 @@ impl Slot {
     }
 
     /// Gives some items the dtype and the shape of a row. That may differ from theirs by axes of size 1,
-    /// or be flat where theirs is not, or the other way round.
+    /// or be flat where theirs is not, or the other way round. One open size then takes the elements that are left.
     pub(super) fn fit(&self, tensor: Tensor) -> Result<Tensor> {
         let levels = tensor.offsets().len();
         let ty = &self.ty;
@@ -205,9 +209,14 @@ impl Slot {
             tensor
         } else {
             let long = |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
-            let wanted = self.row().iter().map(Dim::fixed).collect::<Option<Vec<_>>>().filter(|wanted| {
+            let fixed = self.row().iter().filter_map(Dim::fixed).fold(1, usize::saturating_mul);
+            let is_fixed = self.row().iter().all(|size| size.fixed().is_some());
+            let mut left = given.iter().product::<usize>().checked_div(fixed);
+            let sizes = self.row().iter().map(|size| size.fixed().or_else(|| left.take()));
+            let wanted = sizes.collect::<Option<Vec<_>>>().filter(|wanted| {
                 let (a, b) = (long(wanted), long(given));
-                a.iter().product::<usize>() == b.iter().product::<usize>() && (a == b || a.len().min(b.len()) == 1)
+                a.iter().product::<usize>() == b.iter().product::<usize>()
+                    && (a == b || b.len() == 1 || (a.len() == 1 && is_fixed))
             });
             let wanted = wanted
                 .ok_or_else(|| error!(Data, "expected the shape [{}], not {given:?}", print::list(self.row())))?;

@@ -324,6 +324,24 @@ impl Interface {
         self.declaration_of(value).map(|(_, name, _)| name).or_else(label)
     }
 
+    /// The type of an input, with a new name for each size after the first that follows from those of other inputs.
+    pub(super) fn with_named_sizes(&self, input: &str, ty: &Type) -> Type {
+        let is_derived = |dim: &Dim| {
+            let is_unknown = |name: &Arc<str>| !self.sizes.contains_key(name);
+            let is_simple = dim.number().is_some() || dim.atom().is_some_and(|atom| atom.name().is_some());
+            !(is_simple || dim.is_computed() || dim.any_atom(&mut |atom| atom.name().is_some_and(is_unknown)))
+        };
+        let stem = input.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+        let derived = ty.shape().iter().enumerate().skip(1).filter(|(_, dim)| is_derived(dim));
+        derived.fold(ty.clone(), |ty, (axis, _)| {
+            let mut name = format!("axis{axis}_of_{stem}");
+            while self.sizes.contains_key(name.as_str()) {
+                name.push('_');
+            }
+            ty.with_dim(axis, Atom::Symbol(name.into()))
+        })
+    }
+
     /// Records the symbols and levels of an input, each of whose sizes a feed must be able to bind.
     pub(super) fn bind_sizes(&mut self, ty: &Type) -> Result<()> {
         for (axis, dim) in ty.shape().iter().enumerate() {

@@ -36,6 +36,12 @@ pub(crate) fn int(name: &str, value: i64) -> Bytes {
     field(5, [field(1, name), number(3, value), number(20, 2)].concat())
 }
 
+/// An attribute that is a graph with one output.
+pub(crate) fn branch(name: &str, output: &str, parts: &[Bytes]) -> Bytes {
+    let graph = [parts.concat(), field(12, field(1, output))].concat();
+    field(5, [field(1, name), field(6, graph), number(20, 5)].concat())
+}
+
 pub(crate) fn head(name: &str, tensor: &Tensor) -> Bytes {
     let dims = tensor.shape().iter().flat_map(|&size| number(1, size as i64)).collect();
     [dims, number(2, if tensor.dtype().is_float() { 1 } else { 7 }), field(8, name)].concat()

@@ -16,12 +16,6 @@ fn constant_body(name: &str, tensor: Tensor) -> Bytes {
     node_body(&format!("{name} = Constant "), &[field(5, [field(1, "value"), value, number(20, 4)].concat())])
 }
 
-/// An attribute that is a graph with one output.
-fn branch(name: &str, output: &str, parts: &[Bytes]) -> Bytes {
-    let graph = [parts.concat(), field(12, field(1, output))].concat();
-    field(5, [field(1, name), field(6, graph), number(20, 5)].concat())
-}
-
 /// Nodes without attributes, between semicolons.
 fn nodes(text: &str) -> Bytes {
     text.split("; ").flat_map(|text| node(text, &[])).collect()

@@ -264,6 +264,26 @@ fn the_guards_of_the_export_are_checked() {
 }
 
 #[test]
+fn a_guard_that_only_rules_out_an_axis_of_one_is_not_checked() {
+    let with_guard = |guard: &'static str| {
+        accepted_sizes(move |json, input| {
+            json["guards_code"] = [guard.replace('N', &format!("L['{input}'].size()[0]"))].into();
+            // The graph gets a record of a tensor with half as many rows.
+            let recorded = &mut json["graph_module"]["graph"]["tensor_values"];
+            recorded["half"] = recorded[input].clone();
+            let size = &mut recorded["half"]["sizes"][0]["as_expr"]["expr_str"];
+            *size = format!("FloorDiv({}, Integer(2))", size.as_str().unwrap()).into();
+        })
+    };
+    assert_eq!(with_guard("(N // 2) != 1").len(), 8);
+    assert_eq!(with_guard("((N // 2)*(N // 2)) != 1").len(), 8);
+    assert_eq!(with_guard("(4 % (4*(N // 2))) != 0").len(), 8);
+    assert_eq!(with_guard("(N // 3) != 1"), [0, 1, 2, 6, 7]);
+    assert_eq!(with_guard("(N % 2) != 1"), [0, 2, 4, 6]);
+    assert_eq!(with_guard("(N // 2) != 2"), [0, 1, 2, 3, 6, 7]);
+}
+
+#[test]
 fn a_size_that_follows_from_a_symbol_is_checked() {
     let odd = accepted_sizes(|json, input| {
         let size = &mut json["graph_module"]["graph"]["tensor_values"][input]["sizes"][0]["as_expr"]["expr_str"];

@@ -127,6 +127,50 @@ fn a_size_of_zero_in_a_shape_copies_or_is_refused() {
 }
 
 #[test]
+fn a_shape_that_is_partly_fed_resolves_its_sizes_for_an_empty_tensor_too() {
+    let inputs = [input("x", 1, "a b c"), input("z", 1, "n"), input("k", 7, "1")];
+    let model = converted(&inputs, "n = Shape z; shape = Concat k n -1; y = Reshape x shape");
+    let (x, z) = (counting(&[2, 3, 0]), counting(&[0]));
+    assert_eq!(result(&model, &[("x", &x), ("z", &z), ("k", &ids([5]))]).shape(), [5, 3, 0]);
+    let (x, z) = (counting(&[0, 3, 4]), counting(&[2]));
+    assert_eq!(result(&model, &[("x", &x), ("z", &z), ("k", &ids([0]))]).shape(), [0, 2, 6]);
+}
+
+#[test]
+fn a_squeeze_without_axes_drops_a_slice_of_one_element() {
+    let model = converted(&[input("x", 1, "n")], "last = Slice x -1 2147483647; y = Squeeze last");
+    assert_eq!(result(&model, &[("x", &counting(&[3]))]), Tensor::scalar(3f32));
+    assert!(refusal(&model, &[("x", &counting(&[0]))], "y").unwrap().contains("names no axes"));
+}
+
+#[test]
+fn a_traced_squeeze_of_one_axis_is_right_or_refused() {
+    let squeezing = |value: &str| {
+        let yes = branch("then_branch", "less", &[node(&format!("less = Squeeze {value} 0"), &[])]);
+        let no = branch("else_branch", "same", &[node(&format!("same = Identity {value}"), &[])]);
+        let lines = ["last = Slice x -1 end", &format!("size = Shape {value}"), "is_one = Equal size 1"];
+        let constants = [("-1", -1), ("0", 0), ("1", 1), ("end", END)].map(|(name, it)| stored(name, ids([it])));
+        let nodes = lines.map(|line| node(line, &[])).concat();
+        import(&model(&[input("x", 1, "n"), constants.concat(), nodes, node("y = If is_one", &[yes, no])]))
+    };
+    assert_eq!(result(&squeezing("last"), &[("x", &counting(&[3]))]), Tensor::scalar(3f32));
+    assert!(refusal(&squeezing("last"), &[("x", &counting(&[0]))], "y").is_some());
+    assert_eq!(result(&squeezing("x"), &[("x", &counting(&[3]))]).shape(), [3]);
+    assert!(refusal(&squeezing("x"), &[("x", &counting(&[1]))], "y").unwrap().contains("squeezed only if it is 1"));
+}
+
+#[test]
+fn a_target_may_have_the_type_of_a_clamped_prediction() {
+    let mut model = converted(&[input("x", 1, "batch n")], "last = Slice x -2 99 1; y = Identity last");
+    model.program.guard(|g| (g.var("y") - g.input("target", g.var("y").ty())).sum().named("gap").handle()).unwrap();
+    let gap = |n: usize, len: usize| {
+        let feeds = [("x", &counting(&[1, n])), ("target", &counting(&[1, len]))];
+        Executor::new().run(&model.program, feeds, ["gap"]).map(|[gap]| numbers(&gap)[0]).ok()
+    };
+    assert_eq!([gap(5, 2), gap(1, 1), gap(5, 1)], [Some(6.), Some(0.), None]);
+}
+
+#[test]
 fn a_clamped_table_adds_to_its_input_without_a_new_size() {
     let inputs = [input("x", 1, "n"), stored("table", vector([10., 20., 30.]))];
     let model = converted(&inputs, "n = Shape x; rows = Slice table 0 n; y = Add rows x");

@@ -192,6 +192,45 @@ fn bad_validation_data_is_found_first_or_loses_nothing() {
 }
 
 #[test]
+fn without_a_checkpoint_failed_validation_leaves_the_weights_in_the_output() {
+    let folder = with_rows(linear);
+    folder.write("test.csv", &format!("a,b,label\n{}1,oops,0\n", rows(30)));
+    let train = format!("{TRAIN} --data rows.csv --out");
+    folder.refuses(
+        &format!("{train} out.rill --epochs 3 --validation test.csv"),
+        "out.rill has the weights after epoch 1",
+    );
+    folder.succeeds(&format!("{train} whole.rill"));
+    assert!(folder.read("out.rill") == folder.read("whole.rill"));
+}
+
+#[test]
+fn a_file_without_a_header_may_not_contradict_an_earlier_header() {
+    let folder = with_rows(linear);
+    folder.write("first.csv", "label,a,b\n0,0.5,1\n");
+    folder.write("rest.csv", "1,0.5,0\n");
+    folder.refuses(&format!("{TRAIN} --out out.rill --data first.csv rest.csv"), "rest.csv: the file has no header");
+    folder.refuses(&format!("{TRAIN} --out out.rill --data first.csv --validation rest.csv"), "has no header");
+    folder.succeeds(&format!("{TRAIN} --out out.rill --data rows.csv rest.csv"));
+}
+
+#[test]
+fn a_huge_cell_is_found() {
+    let folder = with_rows(linear);
+    folder.write("huge.csv", &format!("a,b,label\n{}1e25,1,0\n1e25,1,1\n", rows(3)));
+    folder.refuses(&format!("{TRAIN} --out out.rill --data huge.csv"), "huge.csv: line 5: column `a`");
+}
+
+#[test]
+fn resuming_with_other_trained_parameters_gets_a_warning() {
+    let folder = with_rows(linear);
+    let train = format!("{TRAIN} --data rows.csv {RESUME} --epochs");
+    folder.succeeds(&format!("{train} 1"));
+    assert!(!folder.succeeds(&format!("{train} 2")).errors.contains("warning"));
+    assert!(folder.succeeds(&format!("{train} 3 --freeze *.b")).errors.contains("is now left alone"));
+}
+
+#[test]
 fn metrics_have_each_epoch_once() {
     let folder = with_rows(linear);
     let train = format!("{TRAIN} --data rows.csv {RESUME} --metrics m.jsonl --epochs");

@@ -182,8 +182,11 @@ impl Layout {
         let len = rows[0].len;
         let has = |mark: u8| rows.iter().any(|row| row.cells.as_slice().contains(&mark));
         let hint = "cells must stand between commas, semicolons, tabs or bars";
-        let columns =
-            Columns::in_order(feeder, len).map_err(|error| if len == 1 { error.hint(hint) } else { error })?;
+        let columns = Columns::in_order(feeder, len).map_err(|error| if len == 1 { error.hint(hint) } else { error });
+        let may_be_header = has_header.is_none() && Columns::named(feeder, &rows[0].names()).is_ok();
+        let columns = columns.map_err(|error| {
+            if may_be_header { error.note("if the first row is a header, say so with `Files::header`") } else { error }
+        })?;
         ensure!(
             len > 1 || delimiter == b',' || !has(b','),
             Data,
@@ -201,6 +204,24 @@ impl Layout {
             return Err(error.hint("say which with `Files::header`, or give the columns names"));
         }
         Ok(Self { delimiter, above: 0, names: Vec::new(), len, columns })
+    }
+
+    /// Refuses a file without a header that would be read in another order than an equally wide one with a header. The
+    /// two may be parts of one file.
+    fn compare_with_earlier_header(&self, feeder: &Feeder) -> Result<()> {
+        for (slot, own) in feeder.slots.iter().zip(&self.columns.0) {
+            if !self.names.is_empty() {
+                slot.named_positions.get_or_init(|| (self.len, own.clone()));
+            } else if slot.named_positions.get().is_some_and(|(len, named)| *len == self.len && named != own) {
+                let error = error!(
+                    Data,
+                    "the file has no header, so `{}` would be read from other columns than in an earlier file",
+                    slot.name
+                );
+                return Err(error.hint("give it a header too"));
+            }
+        }
+        Ok(())
     }
 
     /// Whether a quoted cell runs over lines that are whole rows by themselves. Many programs write TSV without quoting,
@@ -271,6 +292,7 @@ pub(super) fn records(input: Input, feeder: Feeder, has_header: Option<bool>) ->
     let mut rows = rows(std::io::Cursor::new(start).chain(text), delimiter);
     let Some(layout) = layout else { return rows.next().transpose().map(|_| Box::new(std::iter::empty()) as Stream) };
     layout.columns.remember_inferred(&feeder, &layout.names);
+    layout.compare_with_earlier_header(&feeder)?;
     let mut sample = Vec::new();
     let mut bytes = 0;
     for row in rows.by_ref().skip(layout.above).take(SAMPLE) {

@@ -85,6 +85,14 @@ impl<'g> Known<'g> {
         is_given.then_some(value)
     }
 
+    /// The value of a size in the runs that the import builds for if it must choose: those with the feeds that it is
+    /// specialised to, or else those with long inputs.
+    pub(in crate::formats) fn usual(&self, size: &Dim) -> i128 {
+        const LONG: usize = 1 << 16;
+
+        self.specialized(size).unwrap_or_else(|| size.evaluate_signed(&mut |_| LONG))
+    }
+
     /// Notes that no size of `x` is negative. That says nothing about other runs if `x` is in a loop or branch.
     pub(in crate::formats) fn add_lengths(&self, x: Var<'g>) {
         if x.guard().innermost() == FrameId::ROOT {

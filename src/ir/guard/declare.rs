@@ -17,9 +17,21 @@ impl Guard {
     ///
     /// Inputs that use one name for a size must be fed equal sizes, and for a level equal offsets.
     /// `seqs/source` and `seqs/target` share only the number of sequences.
+    ///
+    /// After the first axis, a size may also follow from those of earlier inputs, as in a target that has the type of
+    /// a prediction. It is declared under a name of its own, and a run checks it.
     #[track_caller]
     pub fn input(&self, name: &str, ty: impl IntoType) -> Var<'_> {
-        self.declare(self.scoped(name), ty.into_type(), Kind::Input)
+        let name = self.scoped(name);
+        let ty = match ty.into_type() {
+            Ok(ty) => ty,
+            refused => return self.declare(name, refused, Kind::Input),
+        };
+        let declared = self.attempt(|builder, _| Ok(builder.interface.with_named_sizes(&name, &ty)));
+        match declared.filter(|declared| *declared != ty) {
+            Some(declared) => self.declare(name, Ok(declared), Kind::Input).conform(ty.shape(), "input"),
+            None => self.declare(name, Ok(ty), Kind::Input),
+        }
     }
 
     /// Declares trainable state: floats of a fixed shape, which get a gradient.

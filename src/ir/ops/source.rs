@@ -64,10 +64,10 @@ impl Fill {
     pub(crate) fn exactly(ty: Type, number: f64) -> Result<Self> {
         let fill = Self::holding(ty, number)?;
         // From 2⁵³ on, several integers round to one `f64`. The user can be trusted to have meant this one only if it
-        // is the dtype's least, or a round number such as 1e18, whose few digits an `f64` always keeps.
+        // is the dtype's least or greatest, or a round number such as 1e18, whose few digits an `f64` always keeps.
         if let Scalar::Int(integer) = fill.value
             && integer.unsigned_abs() >= 1 << f64::MANTISSA_DIGITS
-            && integer != i64::MIN.into()
+            && ![i64::MIN.into(), i64::MAX.into(), u64::MAX.into()].contains(&integer)
             && integer.unsigned_abs().to_string().trim_end_matches('0').len() > f64::DIGITS as usize
         {
             let error =

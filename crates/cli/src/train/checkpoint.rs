@@ -1,5 +1,6 @@
 //! Saving and resuming. Only rank 0 reads and writes the file. Its reader position counts the batches of all ranks.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -83,6 +84,11 @@ impl Trainer<'_> {
         ensure!(is_alike, "{path} is of another model or loss");
         if let Some(earlier) = checkpoint.metadata.get(PROVENANCE) {
             self.compare(file, &checkpoint, &Provenance(serde_json::from_str(earlier)?))?;
+        }
+        let [before, now] = [&checkpoint.program, &self.data.program].map(|it| BTreeSet::from_iter(it.trainable()));
+        if let Some(name) = before.symmetric_difference(&now).next() {
+            let change = if now.contains(name) { "now trained" } else { "now left alone" };
+            warn(format_args!("{path} has trained other parameters: `{name}`, for one, is {change}"));
         }
         let position = checkpoint.positions.values().next();
         self.data.reader.seek(*position.with_context(|| format!("{path} has no position in its data"))?);

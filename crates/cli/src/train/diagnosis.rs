@@ -15,6 +15,14 @@ use super::Setup;
 use super::dataset::Dataset;
 use super::finite::NotFinite;
 
+/// What a float that spoils training may fail to be, the likeliest first. A mask may rightly hold `-inf`, and the square of
+/// a number beyond 1e19 is infinite in f32.
+const FLOAT_RANGES: [(RangeInclusive<f64>, &str); 3] = [
+    (f64::NEG_INFINITY..=f64::MAX, "a finite number"),
+    (f64::NEG_INFINITY..=1e19, "small enough to train on"),
+    (f64::MIN..=f64::MAX, "a finite number"),
+];
+
 /// Inputs that are suspected of having a number outside a range.
 struct Suspicion {
     inputs: Vec<String>,
@@ -25,17 +33,18 @@ struct Suspicion {
 
 /// The error of a step on `dataset`, with the place of the cell at fault before it if one is found.
 pub(super) fn explain(error: Error, setup: &Setup, dataset: &Dataset<'_>, state: &Scope) -> Error {
-    let suspicion = if error.is::<NotFinite>() {
+    let suspicions = if error.is::<NotFinite>() {
         let floats = setup.objective.inputs.iter().filter(|(_, ty)| ty.dtype().is_float());
-        let inputs = floats.map(|(name, _)| name.clone()).collect();
-        Some(Suspicion { inputs, range: f64::MIN..=f64::MAX, meaning: "a finite number" })
+        let inputs = Vec::from_iter(floats.map(|(name, _)| name.clone()));
+        Vec::from(FLOAT_RANGES.map(|(range, meaning)| Suspicion { inputs: inputs.clone(), range, meaning }))
     } else if error.downcast_ref().map(rillgraph::Error::kind) == Some(ErrorKind::Run) {
         // A failed run has put its batch back.
-        dataset.reader.clone().next().and_then(|batch| refused_integer(setup, &batch.ok()?, state).ok()?)
+        let batch = dataset.reader.clone().next();
+        Vec::from_iter(batch.and_then(|batch| refused_integer(setup, &batch.ok()?, state).ok()?))
     } else {
-        None
+        Vec::new()
     };
-    match suspicion.and_then(|suspicion| place(&suspicion, setup, dataset)) {
+    match suspicions.iter().find_map(|suspicion| place(suspicion, setup, dataset)) {
         Some(place) => anyhow!("{place}\n  {}", message(&error)),
         None => error,
     }

@@ -11,8 +11,8 @@ use rillgraph::{DType, Tensor};
 
 /// The records of a window.
 const WINDOW: f64 = 32.0;
-/// How much of the targets' variance the windows must explain, beyond what chance does. A file of two classes, one after
-/// the other, reaches this at about 1.6 times the size of the buffer.
+/// How much of the targets' variance the windows must explain, beyond what chance does. A file of two equal classes, one
+/// after the other, reaches this at about 1.6 times the size of the buffer.
 const LEAST_SHARE: f64 = 0.04;
 
 /// Sums over some records.
@@ -46,15 +46,17 @@ pub(super) struct Mixing {
     all: Sums,
     /// The part of their squares that the means of the windows account for.
     squares_of_means: f64,
+    has_classes: bool,
 }
 
 impl Mixing {
     /// Takes in a batch with a row for each record. A row of one integer is a class.
     pub(super) fn add(&mut self, batch: &Tensor) -> Result<()> {
         let width = batch.shape().iter().skip(1).product::<usize>().max(1);
+        self.has_classes = width == 1 && batch.dtype().is_integer();
         for row in batch.cast(DType::F64)?.as_slice::<f64>()?.chunks(width) {
             match row {
-                &[class] if batch.dtype().is_integer() => self.window.add(class as i64, 1.0),
+                &[class] if self.has_classes => self.window.add(class as i64, 1.0),
                 _ => (0..).zip(row).for_each(|(position, &element)| self.window.add(position, element)),
             }
             self.window.count += 1.0;
@@ -86,7 +88,19 @@ impl Mixing {
         let excess = statistic - freedom;
         // If all targets are equal, `total` is only rounding error.
         let varies = total > 1e-9 * squares;
-        varies && excess > 20.0 + 6.0 * (2.0 * freedom).sqrt() && excess > LEAST_SHARE * count
+        let (dimensions, scale) = if self.has_classes { self.class_corrections() } else { (1.0, 1.0) };
+        varies && excess > 20.0 + 6.0 * (2.0 * freedom / dimensions).sqrt() && excess > scale * LEAST_SHARE * count
+    }
+
+    /// The effective number of dimensions of the one-hot vectors, which narrows the spread of the statistic, and a
+    /// factor for [`LEAST_SHARE`]. Windows explain less of the variance if classes are many, or one of two is rare.
+    fn class_corrections(&self) -> (f64, f64) {
+        let moment = |power| self.all.vector.values().map(|count| (count / self.all.count).powi(power)).sum::<f64>();
+        // The chances that two records have the same class, and that they do not.
+        let same = moment(2);
+        let different = 1.0 - same;
+        let dimensions = different.powi(2) / (same - 2.0 * moment(3) + same.powi(2));
+        (dimensions, f64::min(same / different, 2.0 * different))
     }
 }
 
@@ -115,5 +129,16 @@ mod tests {
         }
         assert!(is_poor(4000, 2000, 0, two) && !is_poor(4000, 3500, 0, two));
         assert!(!is_poor(4000, 100, 0, |_| 1));
+    }
+
+    #[test]
+    fn many_or_rare_classes_are_noticed_in_a_file_of_a_few_buffers() {
+        let hundred = |place| (place * 100.0) as i64;
+        let thousand = |place| (place * 1000.0) as i64;
+        let rare = |place| i64::from(place >= 0.99);
+        for label in [hundred, thousand, rare as fn(f64) -> i64] {
+            assert!(is_poor(30_000, 5000, 0, label));
+            assert!((0..3).all(|seed| !is_poor(30_000, 30_000, seed, label)));
+        }
     }
 }

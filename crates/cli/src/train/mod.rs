@@ -22,7 +22,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use rillgraph::distributed::World;
 use rillgraph::{ErrorKind, Scope};
-use rillgraph_recipe::{extension, message, with_program, writer};
+use rillgraph_recipe::{extension, message, with_program};
 
 pub(crate) use self::arguments::Arguments;
 use self::lock::Lock;
@@ -64,8 +64,8 @@ fn train_on_this_rank(arguments: &Arguments, world: &World) -> Result<()> {
     let setup = Setup::new(arguments, &model.program)?;
     out.map(|path| outputs::check_export(path, &model)).transpose()?;
     if is_first {
-        crate::console::note(&setup.summary);
-        setup.warnings.iter().for_each(crate::console::warn);
+        console::note(&setup.summary);
+        setup.warnings.iter().for_each(console::warn);
     }
 
     let mut trainer = Trainer::new(arguments, world, &model, &setup)?;
@@ -73,15 +73,25 @@ fn train_on_this_rank(arguments: &Arguments, world: &World) -> Result<()> {
     trainer.try_validation()?;
     let finished_epochs = is_resumed.then(|| trainer.finished_epochs());
     let mut metrics = metrics.map(|path| MetricsFile::open(path, finished_epochs)).transpose()?;
+    let write_out = |trainer: &Trainer<'_>| {
+        let trained = with_program(&model, &model.program, trainer.executor.scope());
+        out.map_or(Ok(()), |path| outputs::write_or_rescue(path, &trained))
+    };
     while trainer.finished_epochs() < arguments.epochs {
-        trainer.epoch(|line| {
+        let outcome = trainer.epoch(|line| {
             let line = format!("{line}\n");
             if is_first {
                 console::print(&line)?;
             }
             metrics.iter_mut().try_for_each(|file| file.add(&line))
-        })?;
+        });
+        // An epoch whose validation or report has failed must not be lost.
+        if let Some(path) = out.filter(|_| outcome.is_err() && trainer.has_unsaved_epoch) {
+            write_out(&trainer)?;
+            let epoch = trainer.finished_epochs() + 1;
+            console::note(format_args!("{} has the weights after epoch {epoch}", path.display()));
+        }
+        outcome?;
     }
-    let Some(path) = out else { return Ok(()) };
-    Ok(writer(path)?(path, &with_program(&model, &model.program, trainer.executor.scope()))?)
+    write_out(&trainer)
 }

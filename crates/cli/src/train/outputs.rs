@@ -5,6 +5,7 @@ use std::{fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
 use rillgraph::formats::Model;
+use rillgraph::formats::onnx::Import;
 use rillgraph_recipe::{extension, writer};
 use tempfile::TempDir;
 
@@ -14,6 +15,8 @@ use super::Arguments;
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     Model,
+    /// The external data of an ONNX model.
+    ModelWeights,
     Bind,
     Data,
     Validation,
@@ -28,6 +31,7 @@ impl Role {
     fn title(self) -> &'static str {
         match self {
             Role::Model => "the model",
+            Role::ModelWeights => "the weights of the model",
             Role::Bind => "--bind",
             Role::Data => "--data",
             Role::Validation => "--validation",
@@ -44,8 +48,12 @@ pub(super) fn check_paths(arguments: &Arguments) -> Result<()> {
     let Arguments { model, data, validation, out, checkpoint, metrics, import, resume, .. } = arguments;
     out.as_deref().map(writer).transpose()?;
     let weights = out.as_ref().filter(|path| extension(path) == "py").map(|path| path.with_extension("safetensors"));
+    // A model that cannot be read is reported when it is loaded.
+    let external = (extension(model) == "onnx").then(|| Import::external_files(model).ok());
+    let external = Vec::from_iter(external.flatten().into_iter().flatten());
     let read = [
         (Role::Model, std::slice::from_ref(model)),
+        (Role::ModelWeights, &external),
         (Role::Bind, &import.bind),
         (Role::Data, data),
         (Role::Validation, validation),
@@ -88,6 +96,20 @@ pub(super) fn check_export(path: &Path, model: &Model) -> Result<()> {
     attempt().with_context(|| cannot_write(path))
 }
 
+/// Writes the trained model. If that fails after all, the model goes to a temporary file that the error names.
+pub(super) fn write_or_rescue(path: &Path, model: &Model) -> Result<()> {
+    let Err(error) = writer(path)?(path, model) else { return Ok(()) };
+    let rescue = || {
+        let file = tempfile::Builder::new().prefix("rillgraph-").suffix(".rill").tempfile()?.into_temp_path();
+        model.save(&file)?;
+        anyhow::Ok(file.keep()?)
+    };
+    match rescue() {
+        Ok(kept) => bail!("{error}\n  the trained model is in {} instead", kept.display()),
+        Err(_) => Err(error.into()),
+    }
+}
+
 pub(super) fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
@@ -119,7 +141,30 @@ fn is_same_file(a: &Path, b: &Path) -> bool {
 /// A model is saved as a new file in the same folder, which is then renamed.
 fn check_replaceable(target: &Path) -> Result<()> {
     ensure!(target.is_file() || !target.exists(), "it is not a regular file");
-    folder_beside(target).map(drop)
+    let own = folder_beside(target)?;
+    ensure!(
+        !is_protected(target, own.path()),
+        "it belongs to another user, in a folder where only its owner may replace it"
+    );
+    Ok(())
+}
+
+/// Whether the sticky bit of its folder, as `/tmp` has it, keeps the owner of `own` from replacing a file.
+#[cfg(unix)]
+fn is_protected(target: &Path, own: &Path) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    const STICKY: u32 = 0o1000;
+    const ROOT: u32 = 0;
+
+    let [Ok(file), Ok(folder), Ok(own)] = [target, target.parent().unwrap_or(target), own].map(fs::metadata) else {
+        return false;
+    };
+    folder.mode() & STICKY != 0 && ![file.uid(), folder.uid(), ROOT].contains(&own.uid())
+}
+
+#[cfg(not(unix))]
+fn is_protected(_: &Path, _: &Path) -> bool {
+    false
 }
 
 fn folder_beside(target: &Path) -> Result<TempDir> {

@@ -49,6 +49,8 @@ pub(super) struct Trainer<'a> {
     /// Whether there has been a step since the optimizer's state was last averaged.
     has_stepped: bool,
     is_stopped: Arc<AtomicBool>,
+    /// Whether the weights are those at the end of an epoch, and no checkpoint is kept of them.
+    pub(super) has_unsaved_epoch: bool,
 }
 
 impl<'a> Trainer<'a> {
@@ -75,6 +77,7 @@ impl<'a> Trainer<'a> {
             steps: None,
             mixing: labels.iter().filter(|_| is_first).map(|_| Mixing::default()).collect(),
             has_stepped: false,
+            has_unsaved_epoch: false,
             arguments,
             ranks,
             model,
@@ -111,8 +114,10 @@ impl<'a> Trainer<'a> {
     /// resumes from there takes no more steps, but validates and reports, so neither the epoch nor its metrics are lost.
     pub(super) fn epoch(&mut self, report: impl FnOnce(&Json) -> Result<()>) -> Result<()> {
         let started = Instant::now();
+        self.has_unsaved_epoch = false;
         let objective = &self.setup.objective;
         self.train().map_err(|error| explain(error, self.setup, &self.data, self.executor.scope()))?;
+        self.has_unsaved_epoch = self.arguments.checkpoint.is_none();
         let steps = *self.steps.insert(self.ranks.steps(self.batches));
         let epoch = self.finished_epochs() + 1;
         let mut line = Map::from_iter([("epoch".to_owned(), epoch.into()), ("steps".to_owned(), steps.into())]);

@@ -9,7 +9,7 @@ mod survey;
 mod weights;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use prost::Message;
 use prost::bytes::Bytes;
@@ -95,6 +95,16 @@ impl Import {
         crate::data::files::whole::take(path, |bytes| self.read(bytes.into(), Some(&tensor::Folder::of(path)), origin))
     }
 
+    /// The files that the initializers of a model's main graph are kept in, beside its own.
+    #[doc(hidden)]
+    pub fn external_files(path: &Path) -> Result<BTreeSet<PathBuf>> {
+        crate::data::files::whole::take(path, |bytes| {
+            let graph = decode(bytes.into())?.graph;
+            let entries = graph.iter().flat_map(|graph| &graph.initializers).flat_map(|stored| &stored.external);
+            Ok(entries.filter(|entry| entry.key == "location").map(|it| path.with_file_name(&it.value)).collect_dyn())
+        })
+    }
+
     /// Like [`load`](Self::load), from the contents of a file without external data.
     #[track_caller]
     pub fn from_bytes(&self, bytes: &[u8]) -> Result<Model> {
@@ -102,8 +112,7 @@ impl Import {
     }
 
     fn read(&self, bytes: Bytes, folder: Option<&tensor::Folder<'_>>, origin: Origin) -> Result<Model> {
-        let model = proto::Model::decode(bytes)
-            .map_err(|why| error!(Format, "this is no ONNX model, or it is damaged: {why}"))?;
+        let model = decode(bytes)?;
         let graph = model.graph.as_ref().ok_or_else(|| error!(Format, "this is no ONNX model: it has no graph"))?;
         survey::survey(&model, graph)?;
         let named = |stored: &proto::Tensor| {
@@ -249,4 +258,8 @@ impl Import {
             frame.get(&output.name)?.tensor().map(drop).map_err(|e| e.context(format_args!("output `{}`", output.name)))
         })
     }
+}
+
+fn decode(bytes: Bytes) -> Result<proto::Model> {
+    proto::Model::decode(bytes).map_err(|why| error!(Format, "this is no ONNX model, or it is damaged: {why}"))
 }

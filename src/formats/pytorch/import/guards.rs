@@ -8,6 +8,7 @@ use serde_json::Number;
 
 use super::expression::{Reference, apply, parse};
 use super::schema::{ExportedProgram, SymInt, TensorMeta};
+use super::unit_guards::RecordedSizes;
 use crate::erased::{IteratorExt, SliceExt};
 use crate::ir::{Applies, Assumption, Dim, Formula, Guard, Token};
 
@@ -71,8 +72,13 @@ pub(super) fn assume_all(g: &Guard, exported: &ExportedProgram, inputs: &[UserIn
     }
     // A feed has no strides of its own, and the graph's meaning does not depend on them.
     let is_of_layout = |guard: &str| guard.contains(".stride()") || guard.contains(".storage_offset()");
+    let axis_names = axes.iter().map(|axis| axis.size.to_string()).collect_dyn();
+    let recorded = RecordedSizes::new(&exported.graph_module.graph, axis_names, &|size| parse(size, &resolve));
     for guard in exported.guards_code.iter().filter(|guard| !is_of_layout(guard)) {
-        assume(parse(guard, &resolve), format!("inputs with {guard}"));
+        let tokens = parse(guard, &resolve);
+        if !tokens.as_ref().is_some_and(|tokens| recorded.is_unit_guard(tokens)) {
+            assume(tokens, format!("inputs with {guard}"));
+        }
     }
 }
 

@@ -10,6 +10,7 @@ mod ops;
 mod schema;
 mod signature;
 mod survey;
+mod unit_guards;
 mod values;
 
 use std::path::Path;

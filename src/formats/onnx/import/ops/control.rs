@@ -4,6 +4,7 @@ use super::super::proto::{Graph, Size};
 use super::{Item, Node};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
+use crate::formats::build::assume::refuse_if;
 use crate::formats::build::{self, axis_of, item};
 use crate::ir::{Dim, Var};
 
@@ -33,6 +34,9 @@ fn branch<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Item<'g>>> {
     let condition = item(n.x(0)?);
     let yes = n.graph("then_branch")?;
     let no = n.graph("else_branch")?;
+    if let Some(outputs) = optional_squeeze(n, condition, [yes, no])? {
+        return Ok(outputs);
+    }
     match n.known().constant(condition) {
         Some(truth) => n.importer.subgraph(n.frame, if truth.item()? { yes } else { no }, Vec::new()),
         None => Ok(n
@@ -42,6 +46,31 @@ fn branch<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Item<'g>>> {
             .map(Into::into)
             .collect_dyn()),
     }
+}
+
+/// Builds an `If` that squeezes an axis only if its size is 1, which is how PyTorch exports `squeeze(axis)`.
+///
+/// A program has one rank for each value, so this takes the branch that long inputs take, and refuses other runs.
+fn optional_squeeze<'a, 'g>(
+    n: &Node<'_, 'a, 'g>,
+    condition: Var<'g>,
+    [yes, no]: [&'a Graph; 2],
+) -> Result<Option<Vec<Item<'g>>>> {
+    let is_only = |graph: &Graph, op: &str| {
+        graph.nodes.iter().map(|node| node.op.as_str()).filter(|&own| own != "Constant").eq([op])
+    };
+    let is_idiom = is_only(yes, "Squeeze") && is_only(no, "Identity");
+    let Some(truth) = is_idiom.then(|| n.known().size(condition)).flatten() else { return Ok(None) };
+    let holds = n.known().usual(&truth) != 0;
+    let violation = if holds { Dim::ONE - truth } else { truth };
+    let message = format!(
+        "an axis is squeezed only if it is 1, and the import has taken it {}to be",
+        if holds { "" } else { "not " }
+    );
+    let checked =
+        |output: &Item<'g>| Ok(refuse_if(output.tensor()?, &violation, &message, n.where_rank_matters()).into());
+    let outputs = n.importer.subgraph(n.frame, if holds { yes } else { no }, Vec::new())?;
+    outputs.iter().map(checked).collect_dyn::<Result<_>>().map(Some)
 }
 
 /// Runs `body` with the number of each round, while that is below `limit` and the first carried value holds.

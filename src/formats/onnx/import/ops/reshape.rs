@@ -13,14 +13,14 @@ pub(super) fn reshape<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let own = shape(x);
     // The size that a 0 stands for at each place.
     let copied = |axis: usize| own.get(axis).filter(|_| !n.flag("allowzero", false));
-    let Some(mut shape) = n.known().sizes(given)?.into_iter().collect_dyn::<Option<Vec<_>>>() else {
-        return Ok(x.reshaped(&computed_shape(n, x, given)?));
-    };
+    // A size that depends on data is missing here.
+    let mut shape = n.known().sizes(given)?;
     let lengths = n.known().lengths();
     let count = x.ty().count();
     // The places whose size may be zero only in a run in which `x` is empty.
     let mut rarely_zero = Vec::new();
     for (axis, size) in shape.iter_mut().enumerate() {
+        let Some(size) = size else { continue };
         if size.number() == Some(0) && !n.flag("allowzero", false) {
             *size = x.ty().dim(axis)?.clone();
         }
@@ -49,10 +49,15 @@ pub(super) fn reshape<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         }
     }
     let message = "a size of 0 makes a Reshape keep the size of its input, which the import has not provided for";
+    // Like a -1, a missing size may be whatever makes the shape fit.
+    let open: Vec<_> = shape.iter().map(|size| size.clone().unwrap_or(Dim::integer(-1))).collect_dyn();
     for &axis in &rarely_zero {
-        x = refuse_if(x, &copies_a_size(&lengths, &shape, &own, axis, &rarely_zero), message, vec![Applies::Always]);
+        x = refuse_if(x, &copies_a_size(&lengths, &open, &own, axis, &rarely_zero), message, vec![Applies::Always]);
     }
-    layout::reshape(x, shape.iter().map(|size| n.known().axis_length(n.g(), size)).collect_dyn())
+    if shape.contains(&None) {
+        return Ok(x.reshaped(&computed_shape(n, x, given, &shape)));
+    }
+    layout::reshape(x, open.iter().map(|size| n.known().axis_length(n.g(), size)).collect_dyn())
 }
 
 /// Above zero in the runs in which ONNX would put another size at `axis`, and still find the right number of elements.
@@ -71,27 +76,31 @@ fn copies_a_size(lengths: &Lengths, shape: &[Dim], own: &[Dim], axis: usize, cop
     is_zero * lengths.min(&own[axis], &1.into())
 }
 
-/// The shape if a part of it depends on data. A run then resolves its 0 and -1 too.
-fn computed_shape<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>, given: Var<'g>) -> Result<Vec<Dim>> {
+/// The shape if some sizes depend on data, and so are not `known`. A run then resolves their 0, and any -1.
+fn computed_shape<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>, given: Var<'g>, known: &[Option<Dim>]) -> Vec<Dim> {
     let g = n.g();
-    let own = shape(x);
-    let known = n.known().sizes(given)?;
+    let own: Vec<_> = shape(x).iter().map(|len| size(g, len)).collect_dyn();
     let list = given.cast(DType::I64).reshaped(&[known.len().into()]);
-    let with_copies = |axis: usize| {
-        let element = known[axis].as_ref().map_or_else(|| item(list.slice(0, axis..=axis)), |it| size(g, it));
-        let copy = own.get(axis).filter(|_| !n.flag("allowzero", false));
-        copy.map_or(element, |copy| element.equal(0.0).select(size(g, copy), element))
+    let with_copies = |axis: usize| match &known[axis] {
+        Some(known) => size(g, known),
+        None => {
+            let element = item(list.slice(0, axis..=axis));
+            let copy = own.get(axis).filter(|_| !n.flag("allowzero", false));
+            copy.map_or(element, |&copy| element.equal(0.0).select(copy, element))
+        }
     };
     let sizes: Vec<_> = (0..known.len()).map(with_copies).collect_dyn();
-    let product = sizes.iter().fold(size(g, &Dim::ONE), |product, &size| product * size.abs());
-    let left_over = size(g, &x.ty().count()) / product.maximum(1.0);
+    let product = |sizes: &[Var<'g>], least: f64| {
+        sizes.iter().fold(size(g, &Dim::ONE), |product, &size| product * size.abs().maximum(least))
+    };
+    // Beside a size of 0, any size would fit a -1. ONNX Runtime then leaves out the zeros on both sides.
+    let count = product(&sizes, 0.0).equal(0.0).select(product(&own, 1.0), product(&own, 0.0));
+    let left_over = count / product(&sizes, 1.0);
     let resolved = |axis: usize| match &known[axis] {
-        // A symbolic size stays what it is, so that a batch keeps its name. If it is 0 after all, the run fails.
-        Some(size) if size.number().is_none_or(|number| number > 0) => size.clone(),
-        Some(size) if size.number() == Some(0) => n.known().shape(sizes[axis]).remove(0),
+        Some(size) if size.number() != Some(-1) => n.known().axis_length(g, size),
         _ => sizes[axis].equal(-1.0).select(left_over, sizes[axis]).to_size("size"),
     };
-    Ok((0..known.len()).map(resolved).collect_dyn())
+    (0..known.len()).map(resolved).collect_dyn()
 }
 
 pub(super) fn squeeze<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
@@ -101,10 +110,14 @@ pub(super) fn squeeze<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     if let Some(axes) = n.axes(1)?.filter(|axes| !axes.is_empty()) {
         return Ok(layout::squeeze(x, axes_of(shape.len(), &axes)?));
     }
-    let is_one = |axis: &usize| shape[*axis].is_one() || n.known().specialized(&shape[*axis]) == Some(1);
+    let is_one = |axis: &usize| n.known().usual(&shape[*axis]) == 1;
     let (dropped, kept): (Vec<_>, Vec<_>) = (0..shape.len()).partition(is_one);
     let violation = count_of_ones(kept.iter().map(|&axis| &shape[axis]));
     let name = n.outputs.first().map_or("", String::as_str);
+    let not_ones = Dim::from(dropped.len()) - count_of_ones(dropped.iter().map(|&axis| &shape[axis]));
+    let message =
+        format!("the Squeeze that gives `{name}` names no axes, and in this run would keep one more of {}", x.ty());
+    let x = refuse_if(x, &not_ones, &message, vec![Applies::Always]);
     let message =
         format!("the Squeeze that gives `{name}` names no axes, and in this run would drop one more of {}", x.ty());
     let scopes = if violation.number().is_none() { n.where_rank_matters() } else { Vec::new() };

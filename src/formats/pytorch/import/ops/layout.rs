@@ -84,16 +84,19 @@ fn flatten<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 fn squeeze<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let x = n.x()?;
     let shape = shape(n.x()?);
-    let mut axes = if n.has("dim") && !shape.is_empty() {
+    let axes = if n.has("dim") && !shape.is_empty() {
         axes_of(shape.len(), &n.ints("dim"))?
     } else {
         (0..shape.len()).collect_dyn()
     };
-    let violation = count_of_ones(axes.iter().map(|&axis| &shape[axis]).filter(|size| !size.is_one()));
-    axes.retain(|&axis| shape[axis].is_one());
+    // The graph goes on with the rank of the export, so an open axis that was 1 then must be 1 in every run.
+    let at_export = |axis: usize| n.call.viewed(0)?.1?.sizes.get(axis)?.at_export();
+    let (dropped, kept): (Vec<_>, Vec<_>) =
+        axes.into_iter().partition(|&axis| shape[axis].is_one() || at_export(axis) == Some(1));
+    let violation = count_of_ones(kept.iter().map(|&axis| &shape[axis]));
     let message = format!("the model was exported for sizes at which `squeeze` keeps each open axis of {}", x.ty());
     let scopes = if violation.number().is_none() { n.where_rank_matters() } else { Vec::new() };
-    Ok(refuse_if(layout::squeeze(x, axes), &violation, &message, scopes))
+    Ok(refuse_if(layout::squeeze(x, dropped), &violation, &message, scopes))
 }
 
 fn swap<'g>(n: &Node<'_, '_, 'g>, [a, b]: [usize; 2]) -> Result<Var<'g>> {
