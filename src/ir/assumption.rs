@@ -48,7 +48,7 @@ enum Function {
 }
 
 /// Saved files have these names.
-const OPERATORS: [(&str, Function); 21] = [
+const OPERATORS: [(&str, Function); 23] = [
     ("add", Function::Binary(|a, b| a + b)),
     ("sub", Function::Binary(|a, b| a - b)),
     ("mul", Function::Binary(|a, b| a * b)),
@@ -62,6 +62,8 @@ const OPERATORS: [(&str, Function); 21] = [
     ("greater", Function::Binary(|a, b| (a > b).into())),
     ("and", Function::Binary(|a, b| (a != 0.0 && b != 0.0).into())),
     ("or", Function::Binary(|a, b| (a != 0.0 || b != 0.0).into())),
+    ("bit_and", Function::Binary(|a, b| (a as i64 & b as i64) as f64)),
+    ("bit_or", Function::Binary(|a, b| (a as i64 | b as i64) as f64)),
     ("not", Function::Unary(|x| (x == 0.0).into())),
     ("abs", Function::Unary(f64::abs)),
     ("floor", Function::Unary(f64::floor)),

@@ -61,6 +61,10 @@ impl Program {
                 Definition::Op(Op::Binary(Binary::Div)) if is_decomposed_softmax(&flow, value) => {
                     return Ok(Some(("softmax", None)));
                 }
+                Definition::Op(Op::Unary(Unary::Exp)) if matches!(flow.original(operands[0]).op(), Some(Op::Softmax(op)) if op.log) =>
+                {
+                    return Ok(Some(("softmax", name_of(operands[0]))));
+                }
                 // Probabilities are still that when they are clipped, chosen between or rearranged.
                 Definition::Either | Definition::Op(Op::Binary(Binary::Min | Binary::Max)) => pending.extend(operands),
                 Definition::Op(Op::Select(_)) => pending.extend(&operands[1..]),

@@ -70,9 +70,19 @@ fn a_masked_row_that_is_zeroed_has_no_gradient() {
     expect(&gradient(false), &[("scores", &scores)], [("scores@GRAD", &[-0.5, 0.5, f64::NAN, f64::NAN])]);
 }
 
+#[test]
+fn a_decomposed_norm_of_a_row_of_zeros_has_no_gradient() {
+    for [square, root] in [["s = Mul x x", "y = Sqrt t"], ["s = Pow x two", "y = Pow t half"]] {
+        let numbers = [node("two = Constant ", &[int("value_int", 2)]), node("half = Identity step", &[])];
+        let nodes = [square, "t = ReduceSum s axis", root].map(|text| node(text, &[]));
+        let parts = [stored("axis", Tensor::new([1], [1i64]).unwrap()), numbers.concat(), nodes.concat()];
+        check_with_gradient(&parts, [3., 4., 0., 0.], &[5., 0.], [0.6, 0.8, 0., 0.]);
+    }
+}
+
 /// Checks `y` and the gradient of its sum, for a model of these nodes on `x: f32[2, 2]`.
 #[track_caller]
-fn check_quantised(nodes: &[Bytes], x: [f32; 4], y: &[f64], gradient: [f64; 4]) {
+fn check_with_gradient(nodes: &[Bytes], x: [f32; 4], y: &[f64], gradient: [f64; 4]) {
     let given = [input("x", 1, "2 2"), stored("step", Tensor::scalar(0.5f32)), stored("w", floats([2, 1], [1., 3.]))];
     let mut program = import(&model(&[given.concat(), nodes.concat()])).program;
     program.guard(|g| _ = g.var("y").sum().named("total")).unwrap();
@@ -86,11 +96,11 @@ fn gradients_pass_straight_through_quantisation_unless_it_saturates() {
     // The bytes cover 0 to 127.5, and what rounds into that range.
     let x = [-0.2, 1.3, -0.3, f32::INFINITY];
     let dequantize = node("y = DequantizeLinear q step", &[]);
-    check_quantised(&[quantize.clone(), dequantize], x, &[0., 1.5, 0., 127.5], [1., 1., 0., 0.]);
+    check_with_gradient(&[quantize.clone(), dequantize], x, &[0., 1.5, 0., 127.5], [1., 1., 0., 0.]);
 
     let moved =
         [quantize, node("t = Transpose q", &[]), node("v = DequantizeLinear t step", &[]), node("y = MatMul v w", &[])];
-    check_quantised(&moved, [1.3, 200., 2., 3.], &[7.5, 136.5], [1., 0., 3., 3.]);
+    check_with_gradient(&moved, [1.3, 200., 2., 3.], &[7.5, 136.5], [1., 0., 3., 3.]);
 
     let dynamic = [
         node("q scale zero = DynamicQuantizeLinear x", &[]),
@@ -99,11 +109,11 @@ fn gradients_pass_straight_through_quantisation_unless_it_saturates() {
         node("floats = Cast sums", &[int("to", 1)]),
         node("y = Mul floats scale", &[]),
     ];
-    check_quantised(&dynamic, [-5., 250., 1.25, 2.], &[745., 7.], [1., 3., 1., 3.]);
+    check_with_gradient(&dynamic, [-5., 250., 1.25, 2.], &[745., 7.], [1., 3., 1., 3.]);
 
     let plain =
         [node("whole = Cast x", &[int("to", 6)]), node("v = Cast whole", &[int("to", 1)]), node("y = Add v x", &[])];
-    check_quantised(&plain, [1.5, 2., 3., 4.], &[2.5, 4., 6., 8.], [1.; 4]);
+    check_with_gradient(&plain, [1.5, 2., 3., 4.], &[2.5, 4., 6., 8.], [1.; 4]);
 }
 
 /// `checks/exports.py` holds ONNX Runtime and PyTorch to these results.

@@ -144,6 +144,7 @@ fn external_data_comes_only_from_the_folder() {
         onnx::load(folder.join("model.onnx"))
     };
     assert_close(&run(&load("data").unwrap(), &[]).unwrap(), [-1., -2.]);
+    assert_eq!(onnx::Import::external_files(&folder.join("model.onnx")).unwrap(), [folder.join("data")].into());
     #[cfg(unix)]
     std::os::unix::fs::symlink(&outside, folder.join("link")).unwrap();
     for location in ["../outside", outside.to_str().unwrap(), "."].into_iter().chain(cfg!(unix).then_some("link")) {

@@ -1,8 +1,8 @@
 //! Writing small ONNX models byte by byte.
 
-use rillgraph::Tensor;
 use rillgraph::formats::Model;
 use rillgraph::formats::onnx::Import;
+use rillgraph::{DType, Tensor};
 
 use crate::mutations::edit::varint;
 
@@ -44,7 +44,12 @@ pub(crate) fn branch(name: &str, output: &str, parts: &[Bytes]) -> Bytes {
 
 pub(crate) fn head(name: &str, tensor: &Tensor) -> Bytes {
     let dims = tensor.shape().iter().flat_map(|&size| number(1, size as i64)).collect();
-    [dims, number(2, if tensor.dtype().is_float() { 1 } else { 7 }), field(8, name)].concat()
+    let code = match tensor.dtype() {
+        DType::U8 => 2,
+        dtype if dtype.is_float() => 1,
+        _ => 7,
+    };
+    [dims, number(2, code), field(8, name)].concat()
 }
 
 pub(crate) fn stored(name: &str, tensor: Tensor) -> Bytes {

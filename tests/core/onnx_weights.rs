@@ -140,6 +140,32 @@ fn quantisation_scales_are_no_weights() {
 }
 
 #[test]
+fn scales_and_zero_points_for_each_channel_are_found_however_they_are_applied() {
+    for text in [
+        "xq xs xz = DynamicQuantizeLinear h; i = MatMulInteger xq bytes xz; f = CastLike i h; k = Mul xs s; p = Mul f k",
+        "c = CastLike bytes h; d = Sub c z; v = Mul d s; p = MatMul h v",
+        "c = CastLike bytes h; m = MatMul h c; p = Mul m s",
+        "a = Div h s; o = Add a z; q = Round o; d = Sub q z; p = Mul d s",
+    ] {
+        let bytes = stored("bytes", Tensor::new([2, 2], [1u8, 2, 3, 4]).unwrap());
+        let vectors = ["s", "z", "b"].map(|name| stored(name, vector([0.1, 0.2]))).concat();
+        assert_trains(&after_layer(&[bytes, vectors, nodes(text), nodes("y = Add p b")]), &["w", "b"]);
+    }
+    let pruning = stored("keep", Tensor::new([2, 2], [1u8, 0, 0, 1]).unwrap());
+    let text = "k = CastLike keep v; m = Mul v k; y = MatMul h m";
+    assert_trains(&after_layer(&[pruning, stored("v", random(1, [2, 2])), nodes(text)]), &["w", "v"]);
+}
+
+#[test]
+fn unusual_biases_are_weights_and_a_mild_mask_is_none() {
+    assert_trains(&after_layer(&[stored("b", vector([-2e4, -3e4])), nodes("y = Add h b")]), &["w", "b"]);
+    assert_trains(&after_layer(&[stored("m", vector([0., -100.])), nodes("y = Add h m")]), &["w"]);
+    let tensors = [stored("v", random(1, [2, 1])), stored("b", vector([0.3]))].concat();
+    let text = "p = MatMul h v; q = Mul p p; s = Add p q; y = Add s b";
+    assert_trains(&after_layer(&[tensors, nodes(text)]), &["w", "v", "b"]);
+}
+
+#[test]
 fn bounds_and_sinusoids_are_no_weights() {
     let waves = Vec::from_iter((0..4).flat_map(|row| [(row as f32).sin(), (row as f32).cos()]));
     let model = after_layer(&[

@@ -77,6 +77,7 @@ fn probabilities_in_place_of_logits_get_a_warning() {
     assert!(warning(&softmax, "").contains("the result of a softmax; use --prediction logits"));
     assert!(!warning(&softmax, " --prediction logits").contains("warning"));
     assert!(warning(&with_head(|_, logits| logits.sigmoid()), "").contains("the result of a sigmoid"));
+    assert!(warning(&with_head(|_, logits| logits.log_softmax(-1).exp()), "").contains("the result of a softmax"));
     assert!(!warning(&with_head(|_, logits| logits.log_softmax(-1)), "").contains("warning"));
 }
 

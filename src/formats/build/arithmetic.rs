@@ -3,7 +3,8 @@
 use std::f64::consts::FRAC_2_SQRT_PI;
 
 use super::{Known, scalar};
-use crate::ir::Var;
+use crate::ir::ops::Binary;
+use crate::ir::{Op, Var};
 use crate::tensor::{DType, Scalar, Tensor};
 
 /// In the dtype that its arithmetic is done in.
@@ -18,8 +19,51 @@ pub(in crate::formats) fn as_floats<'g>(x: Var<'g>, apply: impl FnOnce(Var<'g>) 
     apply(if is_whole { x.cast(DType::F64) } else { wide(x) }).cast(x.dtype())
 }
 
+/// The square root. If `x` is a sum of squares, this is a norm or a deviation that an exporter has decomposed. It then
+/// keeps the gradient of zero that those have at zero, as for a row of padding, where the parts would give 0 · ∞.
+pub(in crate::formats) fn root<'g>(known: &Known<'g>, x: Var<'g>) -> Var<'g> {
+    if !is_sum_of_squares(known, x) {
+        return x.sqrt();
+    }
+    let is_zero = x.equal(0.0);
+    is_zero.select(0.0, is_zero.select(1.0, x).sqrt())
+}
+
+/// It may also have been scaled, as a mean is.
+fn is_sum_of_squares<'g>(known: &Known<'g>, x: Var<'g>) -> bool {
+    const MOST_STEPS: usize = 16;
+
+    let mut value = x;
+    let mut is_summed = false;
+    for _ in 0..MOST_STEPS {
+        let Some((op, operands)) = value.producer() else { break };
+        match op {
+            Op::Binary(Binary::Mul) if operands[0].is(operands[1]) => return is_summed,
+            Op::Binary(Binary::Pow) => return is_summed && is_number(known, operands[1], 2.0),
+            Op::Reduce(_) => is_summed = true,
+            Op::Binary(Binary::Mul | Binary::Div) | Op::Reshape(_) | Op::Conform(_) | Op::Cast(_) => {}
+            _ => break,
+        }
+        value = operands[0];
+    }
+    false
+}
+
+/// Whether `x` is one constant number, which may be repeated.
+fn is_number<'g>(known: &Known<'g>, mut x: Var<'g>, number: f64) -> bool {
+    while let Some((Op::Broadcast(_) | Op::Cast(_) | Op::Reshape(_), operands)) = x.producer() {
+        x = operands[0];
+    }
+    x.ty().count().is_one() && known.stored(x).is_some_and(|it| it.scalars().all(|own| own.real() == number))
+}
+
 /// `base` to a power, in the dtype of `base`. A power of integers wraps around, and a fraction becomes zero.
 pub(in crate::formats) fn power<'g>(known: &Known<'g>, base: Var<'g>, exponent: Var<'g>) -> Var<'g> {
+    if base.dtype().is_float() && is_sum_of_squares(known, base) && is_number(known, exponent, 0.5) {
+        let exponent = exponent.cast(base.dtype());
+        let is_zero = base.equal(0.0) & exponent.greater(0.0);
+        return is_zero.select(0.0, is_zero.select(1.0, base).pow(exponent));
+    }
     if !(base.dtype().is_integer() && exponent.dtype().is_integer()) {
         return as_floats(base, |base| base.pow(exponent.cast(base.dtype())));
     }

@@ -149,6 +149,13 @@ impl<'g> Known<'g> {
         if let Fact::Tensor(tensor) = self.given(var)? { Some(tensor) } else { None }
     }
 
+    /// The value, if it is a constant or a parameter that starts with it. That may guide only a choice of forms that
+    /// are equal whatever the value is.
+    pub(in crate::formats) fn stored(&self, var: Var<'g>) -> Option<Tensor> {
+        let offered = self.offered.borrow().get(&var.id).map(|(_, tensor)| tensor.clone());
+        offered.or_else(|| self.constant(var))
+    }
+
     /// The elements of a value that an op cannot do without.
     pub(in crate::formats) fn numbers(&self, var: Var<'g>) -> Result<Vec<Scalar>> {
         let Some(Fact::Tensor(tensor)) = self.demand(var) else {

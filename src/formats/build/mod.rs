@@ -22,7 +22,7 @@ pub(super) mod slice;
 mod unsupported;
 pub(super) mod window;
 
-pub(super) use self::arithmetic::{as_floats, clamp, power, shift, sign, wide};
+pub(super) use self::arithmetic::{as_floats, clamp, power, root, shift, sign, wide};
 pub(super) use self::known::Known;
 pub(super) use self::signed::Lengths;
 pub(super) use self::unsupported::UnsupportedFeatures;

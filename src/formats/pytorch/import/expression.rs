@@ -32,7 +32,7 @@ pub(super) fn apply(name: &str) -> Token {
 
 /// How tightly `not` and a minus sign bind, on the scale of [`INFIX`].
 const NOT: u8 = 3;
-const MINUS: u8 = 8;
+const MINUS: u8 = 9;
 
 /// Each infix operator with how tightly it binds, and the operators of its formula. A longer one precedes its prefix.
 const INFIX: [(&str, u8, &[&str]); 17] = [
@@ -44,15 +44,15 @@ const INFIX: [(&str, u8, &[&str]); 17] = [
     ("<=", 4, &["greater", "not"]),
     (">", 4, &["greater"]),
     ("<", 4, &["less"]),
-    ("|", 5, &["or"]),
-    ("&", 5, &["and"]),
-    ("+", 6, &["add"]),
-    ("-", 6, &["sub"]),
-    ("**", 9, &["pow"]),
-    ("*", 7, &["mul"]),
-    ("//", 7, &["div", "floor"]),
-    ("/", 7, &["div"]),
-    ("%", 7, &["mod"]),
+    ("|", 5, &["bit_or"]),
+    ("&", 6, &["bit_and"]),
+    ("+", 7, &["add"]),
+    ("-", 7, &["sub"]),
+    ("**", 10, &["pow"]),
+    ("*", 8, &["mul"]),
+    ("//", 8, &["div", "floor"]),
+    ("/", 8, &["div"]),
+    ("%", 8, &["mod"]),
 ];
 
 /// The operators of a function's formula. Those of a binary one join each further argument to those before.
@@ -217,6 +217,8 @@ mod tests {
         for (text, expected) in [
             ("(L['x'].size()[0] % 4) == 2", 1.0),
             ("(-7) + L['xs'][1]['a b'].mask.size()[2] >= 0 or not L['k'] <= 5 and True", 1.0),
+            ("1 | L['n'] & L['n'] - 1", 5.0),
+            ("(2 > 1) & (L['n'] & 1 == 0)", 1.0),
             ("-7 // 2 + -7 % 4 * 10", 6.0),
             ("-2 ** 2 ** 3 - 10 - 1", -267.0),
             ("math.trunc(torch.sym_float(L['x'].size()[0]) ** 0.5) + round(2.5) + 25e-1", 6.5),

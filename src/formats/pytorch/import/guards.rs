@@ -34,10 +34,12 @@ struct OpenAxis<'a> {
 pub(super) fn assume_all(g: &Guard, exported: &ExportedProgram, inputs: &[UserInput<'_>]) {
     let axes = open_axes(inputs);
     let symbols = solve_for_symbols(&axes);
+    let call = exported.graph_module.module_call_graph.first().and_then(|call| call.signature.as_ref());
+    let arguments = call.and_then(|call| call.forward_arg_names.as_deref()).unwrap_or_default();
     let resolve = |reference: Reference<'_>| match reference {
         Reference::Symbol(name) => symbols.get(name).cloned(),
         Reference::Argument { path, axis } => {
-            let input = find_input(inputs, path)?;
+            let input = find_input(inputs, arguments, path)?;
             Some(vec![match (&input.tensor, axis) {
                 (Some((_, shape)), Some(axis)) => Token::Size(shape.get(axis)?.clone()),
                 (None, None) => Token::Input(input.names.as_ref()?.1.clone()),
@@ -146,17 +148,20 @@ fn solve_for_symbols(axes: &[OpenAxis<'_>]) -> FxHashMap<String, Vec<Token>> {
 }
 
 /// The input that a guard means. The graph names each after its path, and a strict export counts them instead.
-fn find_input<'a, 'n>(inputs: &'a [UserInput<'n>], path: &[&str]) -> Option<&'a UserInput<'n>> {
+/// `arguments` are the names in the signature of `forward`.
+fn find_input<'a, 'n>(inputs: &'a [UserInput<'n>], arguments: &[String], path: &[&str]) -> Option<&'a UserInput<'n>> {
     if let ["flat_args", position] = path {
         return inputs.get(position.parse::<usize>().ok()?);
     }
-    let named = |path: &[&str]| {
-        let words = |name: &str| {
-            name.to_lowercase().split(|c: char| !c.is_ascii_alphanumeric()).collect_dyn::<Vec<_>>().join("_")
-        };
-        let wanted = words(&path.join("_"));
-        inputs.iter().find(|input| input.names.as_ref().is_some_and(|(own, _)| words(own) == wanted))
-    };
-    // An item of `**kwargs` may be named by its key alone.
-    named(path).or_else(|| named(path.get(1..)?))
+    let words =
+        |name: &str| name.to_lowercase().split(|c: char| !c.is_ascii_alphanumeric()).collect_dyn::<Vec<_>>().join("_");
+    let named = |wanted: &str| inputs.iter().find(|input| input.names.as_ref().is_some_and(|it| words(it.0) == wanted));
+    let wanted = words(&path.join("_"));
+    // Names that would be equal are numbered, so `forward(X, x)` has `x` and `x_1`.
+    let before = arguments.iter().position(|name| [name.as_str()] == path).map_or(&[][..], |place| &arguments[..place]);
+    match before.iter().filter(|name| words(name) == wanted).count() {
+        // An item of `**kwargs` may be named by its key alone.
+        0 => named(&wanted).or_else(|| named(&words(&path.get(1..)?.join("_")))),
+        number => named(&format!("{wanted}_{number}")),
+    }
 }

@@ -92,6 +92,19 @@ pub(super) struct RangeConstraint {
 pub(super) struct GraphModule {
     pub(super) graph: Graph,
     pub(super) signature: GraphSignature,
+    /// The first entry is the whole module.
+    #[serde(default)]
+    pub(super) module_call_graph: Vec<ModuleCall>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct ModuleCall {
+    pub(super) signature: Option<CallSignature>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct CallSignature {
+    pub(super) forward_arg_names: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]

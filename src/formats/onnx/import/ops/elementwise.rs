@@ -26,7 +26,7 @@ table! { n;
     Sigmoid "" => n.x(0)?.sigmoid();
     Sin "" => n.x(0)?.sin();
     Sinh "" => n.x(0)?.sinh();
-    Sqrt "" => n.x(0)?.sqrt();
+    Sqrt "" => build::root(n.known(), n.x(0)?);
     Tan "" => n.x(0)?.tan();
     Tanh "" => n.x(0)?.tanh();
     Softplus "" => n.x(0)?.softplus();

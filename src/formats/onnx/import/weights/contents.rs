@@ -18,6 +18,8 @@ pub(super) struct Contents {
     pub(super) is_binary: bool,
     /// Whether its elements are zero or so far below it that adding them before a softmax hides an item.
     pub(super) hides: bool,
+    /// Whether it [hides](Self::hides) some items and not others.
+    pub(super) hides_some: bool,
     /// Whether it is a table with a row for each position, and a column that is the sine or cosine of the position.
     pub(super) is_sinusoid: bool,
 }
@@ -25,10 +27,16 @@ pub(super) struct Contents {
 impl Contents {
     pub(super) fn of(tensor: &Tensor) -> Self {
         const HIDES: f64 = -1e4;
+        /// Enough beside zeros, if it is the only other value. Swin Transformer uses this.
+        const HIDES_ALONE: f64 = -100.0;
 
         let numbers = || tensor.scalars().map(|x| x.real());
         let first = numbers().next().unwrap_or(0.0);
         let is_uniform = numbers().all(|x| x == first);
+        let other = numbers().find(|&x| x != 0.0).unwrap_or(0.0);
+        let is_two_valued = !is_uniform && numbers().all(|x| x == 0.0 || x == other);
+        let hides =
+            (other <= HIDES && numbers().all(|x| x == 0.0 || x <= HIDES)) || (other <= HIDES_ALONE && is_two_valued);
         let long_axes: Vec<_> = tensor.shape().iter().copied().filter(|&size| size != 1).collect_dyn();
         Self {
             rank: tensor.shape().len(),
@@ -37,8 +45,9 @@ impl Contents {
             is_for_all_heads: matches!(tensor.shape(), [_, 1, _, _]),
             is_uniform,
             first,
-            is_binary: !is_uniform && numbers().all(|x| x == 0.0 || x == 1.0),
-            hides: numbers().all(|x| x == 0.0 || x <= HIDES) && numbers().any(|x| x != 0.0),
+            is_binary: is_two_valued && other == 1.0,
+            hides,
+            hides_some: hides && numbers().any(|x| x == 0.0),
             is_sinusoid: matches!(long_axes[..], [rows, width] if rows >= POSITIONS && is_sinusoid(tensor, width)),
         }
     }

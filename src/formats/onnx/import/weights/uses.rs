@@ -15,6 +15,8 @@ use crate::tensor::DType;
 /// How many values a search visits at most, which keeps the whole analysis linear in the size of the model.
 const MOST_VISITS: usize = 4096;
 
+type Test<'t> = &'t dyn Fn(&FlowValue<'_>) -> bool;
+
 /// What is known about a value of the program.
 #[derive(Clone, Copy, Default)]
 struct Facts {
@@ -78,6 +80,12 @@ impl<'a> Uses<'a> {
             && value.operands.iter().any(|&operand| self.facts[operand].is_stored)
     }
 
+    /// Whether it is broadcast and depends on no data, as a scale or a zero point for each channel is.
+    fn is_repeated_constant(&self, id: FlowId) -> bool {
+        let value = &self.flow.values[id];
+        !value.is_data && matches!(value.op(), Some(Op::Broadcast(_)))
+    }
+
     /// The facts of a value that follow from those of its operands.
     fn derive_facts(&self, value: &FlowValue<'_>, holds_tensor: bool) -> Facts {
         let operands = || value.operands.iter().map(|&operand| self.facts[operand]);
@@ -96,14 +104,17 @@ impl<'a> Uses<'a> {
         };
         let is_quantised = match op {
             Some(Op::Unary(Unary::Round)) => true,
-            Some(Op::Cast(_)) if !is_raw => {
+            Some(Op::Cast(_)) if !(is_raw && value.is_data) => {
                 let from = value.operands[0];
                 matches!(self.flow.values[from].ty.dtype(), DType::I8 | DType::U8 | DType::I32)
                     || self.facts[from].is_quantised
             }
             Some(Op::Binary(Binary::Add | Binary::Sub | Binary::Min | Binary::Max)) => {
                 let [a, b] = [0, 1].map(|side| self.facts[value.operands[side]]);
-                a.is_quantised && (b.is_quantised || b.is_scalar)
+                a.is_quantised && (b.is_quantised || b.is_scalar || self.is_repeated_constant(value.operands[1]))
+            }
+            Some(Op::MatMul(_) | Op::Conv(_)) => {
+                value.operands.iter().any(|&id| self.facts[id].is_quantised && !self.flow.values[id].is_data)
             }
             Some(Op::Select(_)) => operands().skip(1).any(|it| it.is_quantised),
             _ => value.is_copy() && operands().all(|it| it.is_quantised),
@@ -216,16 +227,16 @@ impl<'a> Uses<'a> {
 
         let is_variance = op == Binary::Add && !value.is_data && partner.is_scalar && contents.rank > 0;
         let is_pruning_mask = contents.is_binary && op == Binary::Mul && !partner.is_scalar;
-        let purpose = if !is_transformed && self.is_quantisation_scale(op, is_right, partner, user) {
+        let purpose = if !is_transformed && self.quantises(op, at, partner_id) {
             Purpose::QuantisationScale
         } else if !is_transformed && is_variance && self.leads_to(user, &is_root) {
             Purpose::Statistic
         } else if matches!(op, Binary::Add | Binary::Max) && contents.is_tiny() && self.guards_a_pole(user) {
             Purpose::Epsilon
-        } else if self.normalises_input(op, contents, partner, user) {
+        } else if !is_transformed && self.normalises_input(op, contents, partner, user) {
             Purpose::InputNormalisation
         } else if contents.is_single {
-            if self.is_single_weight(op, at, partner) { Purpose::Weight } else { Purpose::Scalar }
+            if self.is_single_weight(op, at, partner_id) { Purpose::Weight } else { Purpose::Scalar }
         } else if self.is_additive_mask(op, contents, partner, user) {
             Purpose::Mask
         } else if is_right && self.standardises(op, at, partner_id) {
@@ -246,14 +257,15 @@ impl<'a> Uses<'a> {
     fn is_additive_mask(&self, op: Binary, contents: &Contents, partner: Facts, user: FlowId) -> bool {
         if contents.hides {
             // The bias of a regression may be far below zero too.
-            return !(partner.is_projection && contents.is_uniform);
+            return contents.hides_some || !partner.is_projection;
         }
         let is_softmax = |next: &FlowValue<'_>| matches!(next.op(), Some(Op::Softmax(_)));
         op == Binary::Add && contents.is_all(0.0) && contents.is_for_all_heads && self.leads_to(user, &is_softmax)
     }
 
     /// Whether one element is the bias of a layer, or the weight of a model's only feature.
-    fn is_single_weight(&self, op: Binary, at: &Use<'_>, partner: Facts) -> bool {
+    fn is_single_weight(&self, op: Binary, at: &Use<'_>, partner_id: FlowId) -> bool {
+        let partner = self.facts[partner_id];
         let shape = self.flow.values[at.user].ty.shape();
         let has_one_feature = shape.len() <= 1 || shape.last().is_some_and(Dim::is_one);
         // Exporters write the numbers in a model's source with no axes, so that shape needs more evidence.
@@ -264,7 +276,14 @@ impl<'a> Uses<'a> {
                 Binary::Sub => has_axes,
                 _ => false,
             };
-        is_bias || (matches!(op, Binary::Add | Binary::Mul) && partner.is_raw && has_axes && has_one_feature)
+        // A model that sums several scores, as a factorisation machine does, has one bias for them all.
+        let sum = self.flow.original(partner_id);
+        let is_sum_of_scores = matches!(sum.op(), Some(Op::Binary(Binary::Add)))
+            && sum.operands.iter().all(|&id| self.flow.values[id].is_data);
+        let is_shared_bias = op == Binary::Add && is_sum_of_scores && has_axes && has_one_feature;
+        is_bias
+            || is_shared_bias
+            || (matches!(op, Binary::Add | Binary::Mul) && partner.is_raw && has_axes && has_one_feature)
     }
 
     /// Whether it shifts or scales a raw input on its way to a layer. That layer can learn whatever this could. A
@@ -290,23 +309,46 @@ impl<'a> Uses<'a> {
         match op {
             Binary::Sub if !left.is_data => self.facts[at.operand].has_root,
             Binary::Sub => at.contents.is_vector && self.leads_to(at.user, &scales),
-            Binary::Div => left.is_data && matches!(left.op(), Some(Op::Binary(Binary::Sub))) && has_stored_right(left),
+            Binary::Div => {
+                at.contents.is_vector
+                    && left.is_data
+                    && matches!(left.op(), Some(Op::Binary(Binary::Sub)))
+                    && has_stored_right(left)
+            }
             _ => false,
         }
     }
 
-    /// Whether it is the scale in `round(x / scale)` or in `steps * scale`, where it may first be multiplied by another.
-    fn is_quantisation_scale(&self, op: Binary, is_right: bool, partner: Facts, user: FlowId) -> bool {
-        let rounds = |next: &FlowValue<'_>| matches!(next.op(), Some(Op::Unary(Unary::Round)));
+    /// Whether it is the scale or the zero point in `round(x / scale + zero)` or in `(steps - zero) * scale`. A scale may
+    /// first be multiplied by another.
+    fn quantises(&self, op: Binary, at: &Use<'_>, partner_id: FlowId) -> bool {
+        let partner = self.facts[partner_id];
+        let is_right = self.flow.values[at.user].operands[1] == at.operand;
         let dequantises = |next: &FlowValue<'_>| {
             matches!(next.op(), Some(Op::Binary(Binary::Mul)))
                 && next.operands.iter().any(|&id| self.facts[id].is_quantised)
         };
+        // Stored integers that multiply a whole tensor are a mask for pruning it, and no steps.
+        let meets_steps =
+            partner.is_quantised && (self.flow.values[partner_id].is_data || self.is_repeated_constant(at.operand));
+        let is_quotient = matches!(self.flow.values[partner_id].op(), Some(Op::Binary(Binary::Div)));
         match op {
-            Binary::Div => is_right && self.leads_to(user, &rounds),
-            Binary::Mul => partner.is_quantised || (partner.is_scalar && self.leads_to(user, &dequantises)),
+            Binary::Div => is_right && self.is_rounded(at.user),
+            Binary::Add => is_quotient && self.is_rounded(at.user),
+            Binary::Sub => is_right && meets_steps && self.leads_to(at.user, &dequantises),
+            Binary::Mul => meets_steps || (partner.is_scalar && self.leads_to(at.user, &dequantises)),
             _ => false,
         }
+    }
+
+    /// Whether a value is rounded, perhaps after a shift and a clip.
+    fn is_rounded(&self, id: FlowId) -> bool {
+        let shifts_or_clips = |next: &FlowValue<'_>| {
+            let has_one_source = next.operands.iter().filter(|&&id| self.flow.values[id].is_data).count() <= 1;
+            matches!(next.op(), Some(Op::Select(_) | Op::Binary(Binary::Min | Binary::Max)))
+                || (matches!(next.op(), Some(Op::Binary(Binary::Add))) && has_one_source)
+        };
+        self.leads_through(id, &shifts_or_clips, &|next| matches!(next.op(), Some(Op::Unary(Unary::Round))))
     }
 
     /// Whether it multiplies positions to give the angles of a sinusoidal or rotary encoding.
@@ -328,13 +370,18 @@ impl<'a> Uses<'a> {
     }
 
     /// Whether `test` holds for a user of a value, or of a copy of it.
-    fn leads_to(&self, id: FlowId, test: &dyn Fn(&FlowValue<'_>) -> bool) -> bool {
+    fn leads_to(&self, id: FlowId, test: Test<'_>) -> bool {
+        self.leads_through(id, &|_| false, test)
+    }
+
+    /// Like [`leads_to`](Self::leads_to), and also follows the users for which `passes` holds.
+    fn leads_through(&self, id: FlowId, passes: Test<'_>, test: Test<'_>) -> bool {
         let mut pending = vec![id];
         for _ in 0..MOST_VISITS {
             let Some(id) = pending.pop() else { break };
             for &user in &self.flow.values[id].users {
                 let next = &self.flow.values[user];
-                if next.is_copy() || matches!(next.op(), Some(Op::Concat(_))) {
+                if next.is_copy() || matches!(next.op(), Some(Op::Concat(_))) || passes(next) {
                     pending.push(user);
                 } else if test(next) {
                     return true;

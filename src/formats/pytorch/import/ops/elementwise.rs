@@ -27,7 +27,7 @@ table! { n;
     "sigmoid" "" => n.y()?.sigmoid();
     "sin" "" => n.y()?.sin();
     "sinh" "" => n.y()?.sinh();
-    "sqrt" "" => n.y()?.sqrt();
+    "sqrt" "" => build::root(n.known(), n.y()?);
     "tan" "" => n.y()?.tan();
     "tanh" "" => n.y()?.tanh();
     "relu" "" => n.y()?.relu();
@@ -211,7 +211,7 @@ fn power<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let exponent =
         n.call.arguments.get(1).and_then(|it| if let Arg::Literal(it, _) = it.1 { Some(it.real()) } else { None });
     Ok(match exponent {
-        Some(0.5) => base.sqrt(),
+        Some(0.5) => build::root(n.known(), base),
         Some(-0.5) => 1.0 / base.sqrt(),
         Some(2.0) => base * base,
         Some(3.0) => base * base * base,
