@@ -148,7 +148,8 @@ fn scales_and_zero_points_for_each_channel_are_found_however_they_are_applied() 
         "a = Div h s; o = Add a z; q = Round o; d = Sub q z; p = Mul d s",
     ] {
         let bytes = stored("bytes", Tensor::new([2, 2], [1u8, 2, 3, 4]).unwrap());
-        let vectors = ["s", "z", "b"].map(|name| stored(name, vector([0.1, 0.2]))).concat();
+        let names = ["s", "b"].into_iter().chain(text.contains(" z").then_some("z"));
+        let vectors = names.flat_map(|name| stored(name, vector([0.1, 0.2]))).collect();
         assert_trains(&after_layer(&[bytes, vectors, nodes(text), nodes("y = Add p b")]), &["w", "b"]);
     }
     let pruning = stored("keep", Tensor::new([2, 2], [1u8, 0, 0, 1]).unwrap());
