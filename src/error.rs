@@ -100,8 +100,8 @@ impl Error {
     }
 
     /// Locates the error, unless it already is.
-    pub(crate) fn at(mut self, origin: Origin) -> Self {
-        self.0.origin.get_or_insert(origin);
+    pub(crate) fn at(mut self, origin: &Origin) -> Self {
+        self.0.origin.get_or_insert_with(|| origin.clone());
         self
     }
 
@@ -125,7 +125,7 @@ impl Error {
     }
 
     /// Locates the failure of an op in a run, and names the op.
-    pub(crate) fn in_op(self, op: &str, origin: Origin) -> Self {
+    pub(crate) fn in_op(self, op: &str, origin: &Origin) -> Self {
         self.context(origin.title(op)).at(origin)
     }
 
@@ -162,7 +162,7 @@ impl Error {
 
     /// The line that built the offending op or declaration, if there is one.
     pub fn location(&self) -> Option<&'static Location<'static>> {
-        self.0.origin.map(|origin| origin.location)
+        self.0.origin.as_ref().map(|origin| origin.location)
     }
 }
 

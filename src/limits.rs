@@ -18,8 +18,6 @@ pub(crate) const DEPTH: usize = 16;
 pub(crate) const NODES: usize = 2_000_000;
 /// The characters of an imported node's name that are kept for errors.
 pub(crate) const NODE_NAME: usize = 256;
-/// The bytes of all distinct such names in a process.
-pub(crate) const ALL_NODE_NAMES: usize = 1 << 25;
 
 /// The bytes of a record of text.
 #[cfg(feature = "formats")]

@@ -233,8 +233,8 @@ impl Program {
         let origin = crate::origin::Origin::caller();
         if let Some((name, _)) = reader.feeder().inputs().find(|(name, _)| !self.inputs().any(|(own, _)| own == *name))
         {
-            return Err(Error::unknown_name("input", name, self.inputs().map(|(name, _)| name)).at(origin));
+            return Err(Error::unknown_name("input", name, self.inputs().map(|(name, _)| name)).at(&origin));
         }
-        program.guard(|g| _ = g.at(origin, || reader.supply(g))).map(|()| program)
+        program.guard(|g| _ = g.at(&origin, || reader.supply(g))).map(|()| program)
     }
 }

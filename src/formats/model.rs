@@ -149,13 +149,13 @@ impl Model {
     #[track_caller]
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let origin = Origin::caller();
-        whole::read(path.as_ref(), |bytes| Self::read(bytes, origin))
+        whole::read(path.as_ref(), |bytes| Self::read(bytes, &origin))
     }
 
     /// Like [`load`](Self::load), from the contents of a file.
     #[track_caller]
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        Self::read(bytes, Origin::caller())
+        Self::read(bytes, &Origin::caller())
     }
 
     fn check_state(&self) -> Result<()> {
@@ -186,7 +186,7 @@ impl Model {
         output(&layout.parts())
     }
 
-    fn read(bytes: &[u8], origin: Origin) -> Result<Self> {
+    fn read(bytes: &[u8], origin: &Origin) -> Result<Self> {
         let (mut metadata, len) = safetensors::header(bytes)?;
         if !metadata.keys().any(|key| key.starts_with(RESERVED)) {
             let error = error!(Format, "this is a safetensors file without a program");

@@ -92,24 +92,24 @@ impl Block {
     }
 
     /// Appends a node whose only result has type `ty`.
-    pub(crate) fn add_node(&mut self, op: impl Into<Op>, operands: &[Value], ty: Type, origin: Origin) -> Value {
+    pub(crate) fn add_node(&mut self, op: impl Into<Op>, operands: &[Value], ty: Type, origin: &Origin) -> Value {
         let result = self.types.push(ty);
         self.nodes.push(Node {
             op: op.into(),
             operands: operands.into(),
             results: Values::from_elem(result, 1),
-            origin,
+            origin: origin.clone(),
         });
         result
     }
 
     /// Appends a node with results of the types that its op infers.
-    pub(crate) fn add_inferred(&mut self, op: Op, operands: Values, origin: Origin) -> crate::Result<&[Value]> {
+    pub(crate) fn add_inferred(&mut self, op: Op, operands: Values, origin: &Origin) -> crate::Result<&[Value]> {
         let types = op.def().infer(&self.types_of(&operands))?;
         debug_assert_eq!(types.len(), op.describe().results, "`{}` describes another number of results", op.name());
         types.iter().try_for_each(Type::require_sane)?;
         let results = types.into_iter().map(|ty| self.types.push(ty)).collect_dyn();
-        self.nodes.push(Node { op, operands, results, origin });
+        self.nodes.push(Node { op, operands, results, origin: origin.clone() });
         Ok(&self.nodes[self.nodes.len() - 1].results)
     }
 

@@ -90,7 +90,7 @@ fn fix_mode(block: &mut Block, is_training: bool, params: &[Option<bool>]) {
                 None
             }
             (Op::While(looped), [Some(false), ..], _) if looped.span.control == Control::When => {
-                node.op.body_mut().into_iter().for_each(|body| clear_body(body, node.origin));
+                node.op.body_mut().into_iter().for_each(|body| clear_body(body, &node.origin));
                 None
             }
             _ => {
@@ -109,7 +109,7 @@ fn fix_mode(block: &mut Block, is_training: bool, params: &[Option<bool>]) {
 }
 
 /// Replaces a body that never runs with one that yields zeros, so that its inputs are no longer needed.
-fn clear_body(body: &mut Block, origin: Origin) {
+fn clear_body(body: &mut Block, origin: &Origin) {
     body.nodes.clear();
     for index in 0..body.results.len() {
         let ty = body.types[body.results[index]].clone();

@@ -158,7 +158,7 @@ impl Program {
                 let Some(init) = kind.init().filter(|_| wanted(name)) else { continue };
                 let ty = &block.types[*value];
                 let key = Random::key(interface.seed, name);
-                g.at(*origin, || {
+                g.at(origin, || {
                     g.assign(g.declare(name.clone(), Ok(ty.clone()), kind.clone()), init.build(g, ty, key))
                 });
             }

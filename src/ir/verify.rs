@@ -29,7 +29,7 @@ pub(crate) fn verify(block: &Block) -> Result<PerValue<bool>> {
             ensure!(agree, Build, "gives {inferred:?}, not {declared:?}");
             define(&mut defined, &node.results)
         };
-        check().map_err(|error| error.context(format_args!("invalid {}", node.op.name())).at(node.origin))?;
+        check().map_err(|error| error.context(format_args!("invalid {}", node.op.name())).at(&node.origin))?;
     }
     require_defined(&defined, block.results.iter().copied())?;
     Ok(defined)
@@ -67,7 +67,7 @@ fn verify_sizes(block: &Block, mut scope: Interface, in_scan: bool) -> Result<()
             ensure!(in_scan || !dim.mentions_active(), Build, "the size `active` is used outside a scan");
             scope.require_bound(dim)
         };
-        node.op.dims().iter().try_for_each(check).map_err(|error| error.in_op(node.op.name(), node.origin))?;
+        node.op.dims().iter().try_for_each(check).map_err(|error| error.in_op(node.op.name(), &node.origin))?;
     }
     Ok(())
 }

@@ -63,7 +63,7 @@ pub trait Optimizer {
         let reached = program.trainable().filter(|name| !unreached.contains(name));
         let names: Vec<_> = reached.filter_map(|name| Some((name, gradients.of(name)?))).collect_dyn();
         if names.is_empty() {
-            return Err(error!(Gradient, "minimize: the loss depends on no parameter that is trained").at(origin));
+            return Err(error!(Gradient, "minimize: the loss depends on no parameter that is trained").at(&origin));
         }
         trained.guard(|g| {
             let trainable = |(name, gradient)| {
@@ -74,7 +74,7 @@ pub trait Optimizer {
                     whole
                 }
             };
-            g.at(origin.part_of("the optimizer"), || {
+            g.at(&origin.part_of("the optimizer"), || {
                 self.update(g, &names.into_iter().map(trainable).collect_dyn::<Vec<_>>())
             });
         })?;

@@ -44,7 +44,7 @@ fn widen_sums<'g>(site: &Site<'_, 'g>, scan: &Scan) -> Vars<'g> {
             let narrowed = producers[term].filter(|node| matches!(node.op, Op::Cast(_))).map(|node| node.operands[0]);
             body.results[result] =
                 narrowed.filter(|&wide| body.types[wide].dtype() == DType::F32).unwrap_or_else(|| {
-                    body.add_node(Cast(DType::F32), &[term], ty.with_dtype(DType::F32), site.node.origin)
+                    body.add_node(Cast(DType::F32), &[term], ty.with_dtype(DType::F32), &site.node.origin)
                 });
         }
     }

@@ -27,7 +27,7 @@ fn can_make_nan(op: &Op) -> bool {
 pub(crate) fn check_for_nan(block: &Block, interface: Option<&Interface>) -> Block {
     let mut checker = Checker { block: Block { nodes: Vec::new(), ..block.clone() }, checked: block.table(None) };
     for (name, declared) in interface.iter().flat_map(|interface| &interface.declarations) {
-        checker.check(declared.value, format!("the {} `{name}` holds", declared.kind.noun()), declared.origin);
+        checker.check(declared.value, format!("the {} `{name}` holds", declared.kind.noun()), &declared.origin);
     }
     for node in &block.nodes {
         let mut copy = node.clone();
@@ -37,7 +37,7 @@ pub(crate) fn check_for_nan(block: &Block, interface: Option<&Interface>) -> Blo
         copy.op.body_mut().into_iter().for_each(|body| *body = check_for_nan(body, None));
         checker.block.nodes.push(copy);
         for &result in node.results.iter().filter(|_| can_make_nan(&node.op)) {
-            checker.check(result, format!("{} gave", node.origin.title(node.op.name())), node.origin);
+            checker.check(result, format!("{} gave", node.origin.title(node.op.name())), &node.origin);
         }
     }
     let results = block.results.iter().map(|&result| checker.checked[result].unwrap_or(result)).collect_dyn();
@@ -52,7 +52,7 @@ struct Checker {
 
 impl Checker {
     /// Adds a check of `value`, unless its dtype has no NaN. `blame` is the start of the error message.
-    fn check(&mut self, value: Value, blame: String, origin: Origin) {
+    fn check(&mut self, value: Value, blame: String, origin: &Origin) {
         let ty = self.block.types[value].clone();
         if ty.dtype().is_float() || ty.dtype() == DType::Complex64 {
             self.checked[value] = Some(self.block.add_node(NanCheck { blame: blame.into() }, &[value], ty, origin));

@@ -86,5 +86,5 @@ fn prune_loop<C: LoopKind>(node: &Node, looped: &Loop<C>, mut results: Vec<bool>
     let op = C::into_op(Loop { span: looped.span.clone(), body, roles: kept(&looped.roles, &params), yields });
     let operands = kept(&node.operands, &params);
     let results = kept(&node.results, &results);
-    Node { op, operands, results, origin: node.origin }
+    Node { op, operands, results, origin: node.origin.clone() }
 }

@@ -65,11 +65,11 @@ impl<F> Rewriter<'_, F> {
             let operands: Vars<'g> = node.operands.iter().filter_map(|&operand| vars[operand]).collect_dyn();
             let rebuilt = match &node.op {
                 _ if g.has_failed() => None,
-                Op::Scan(scan) => g.at(node.origin, || self.scan(g, scan, &operands)),
+                Op::Scan(scan) => g.at(&node.origin, || self.scan(g, scan, &operands)),
                 op => Some((op.clone(), operands)),
             };
             let Some((op, operands)) = rebuilt else { return Vec::new() };
-            let results = g.at(node.origin, || {
+            let results = g.at(&node.origin, || {
                 let site = Site { g, node, op: &op, operands: &operands, vars: &vars };
                 (self.rule)(&site, &facts).unwrap_or_else(|| g.emit(op.clone(), &operands))
             });
@@ -113,7 +113,7 @@ impl<'a, 'g> Replay<'a, 'g> {
     }
 
     fn emit(&mut self, node: &Node, op: Op, operands: &[Var<'g>]) {
-        for (&result, var) in node.results.iter().zip(self.g.at(node.origin, || self.g.emit(op, operands))) {
+        for (&result, var) in node.results.iter().zip(self.g.at(&node.origin, || self.g.emit(op, operands))) {
             self.vars[result].get_or_insert(var);
         }
     }

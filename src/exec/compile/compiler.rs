@@ -176,7 +176,7 @@ impl Compiler<'_, '_> {
         self.remark(&format!("{} {details}", node.op.name()));
         Ok(match &node.op {
             Op::While(looped) => PhaseKind::Loop(Box::new(self.host_loop(node, looped, infos)?)),
-            Op::Sizing(sizing) => PhaseKind::Sizing(sizing.clone(), node.origin),
+            Op::Sizing(sizing) => PhaseKind::Sizing(sizing.clone(), node.origin.clone()),
             Op::Collective(Collective(merges)) => {
                 let operand_types = node.operands.iter().map(|&operand| types[operand].clone());
                 PhaseKind::Collective(merges.iter().copied().zip(operand_types).collect_dyn())

@@ -33,8 +33,8 @@ pub(super) fn run_call(invocation: &Invocation<'_>, scans: &ScanStates, thread: 
         Kernel::Scan(args) => scan::run(invocation, args, scans, thread, run_call)?,
         Kernel::Generic(args) => generic::run(invocation, args, thread.isa).map_err(|error| match error.kind() {
             // A NaN check's message already names the op that it watches.
-            ErrorKind::Nan => error.at(call.label.origin),
-            _ => error.in_op(call.label.op, call.label.origin),
+            ErrorKind::Nan => error.at(&call.label.origin),
+            _ => error.in_op(call.label.op, &call.label.origin),
         })?,
     }
     if let (Some(recorder), Some(started)) = (&mut thread.recorder, started) {

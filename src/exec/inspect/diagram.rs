@@ -89,7 +89,7 @@ impl Copies {
 
     /// Appends a copy of a node to the joined block.
     fn append(&mut self, joined: &mut Block, node: Node) -> Result<()> {
-        let results = joined.add_inferred(node.op, self.of(&node.operands), node.origin)?;
+        let results = joined.add_inferred(node.op, self.of(&node.operands), &node.origin)?;
         self.record(&node.results, results);
         Ok(())
     }

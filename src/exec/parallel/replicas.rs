@@ -46,7 +46,7 @@ impl ReplicaGroup<'_, '_> {
                     self.run_segment(segment, &|replica| Vec::from_iter(&inputs[replica]))?
                 }
                 PhaseKind::Loop(looped) => self.run_loop(looped, &inputs)?,
-                PhaseKind::Sizing(sizing, origin) => self.run_sizing(sizing, *origin, &inputs)?,
+                PhaseKind::Sizing(sizing, origin) => self.run_sizing(sizing, origin, &inputs)?,
                 PhaseKind::Collective(merges) => self.run_collective(merges, inputs)?,
             };
             for ((cx, live), outputs) in self.replicas.iter_mut().zip(&mut live).zip(outputs) {
@@ -107,7 +107,7 @@ impl ReplicaGroup<'_, '_> {
         })
     }
 
-    fn run_sizing(&mut self, sizing: &Sizing, origin: Origin, inputs: &[Tensors]) -> Result<PerReplica<Tensors>> {
+    fn run_sizing(&mut self, sizing: &Sizing, origin: &Origin, inputs: &[Tensors]) -> Result<PerReplica<Tensors>> {
         if sizing.measure == Measure::Unique {
             return self.run_unique(sizing, origin, inputs);
         }
@@ -121,7 +121,7 @@ impl ReplicaGroup<'_, '_> {
     }
 
     /// Finds the distinct ids of the whole batch. Every replica gets all of those, and the indices for its own ids.
-    fn run_unique(&mut self, sizing: &Sizing, origin: Origin, inputs: &[Tensors]) -> Result<PerReplica<Tensors>> {
+    fn run_unique(&mut self, sizing: &Sizing, origin: &Origin, inputs: &[Tensors]) -> Result<PerReplica<Tensors>> {
         let own_ids =
             inputs.iter().map(|inputs| inputs[0].tensor.as_slice()).collect::<Result<PerReplica<&[i64]>>>()?;
         let mut ids = own_ids.concat();

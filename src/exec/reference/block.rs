@@ -24,7 +24,7 @@ pub(super) fn run_block<'a>(env: &Env<'a>, block: &Block, params: Vec<Array>) ->
         let results = match &node.op {
             Op::Sizing(sizing) => {
                 let x = env_now.to_tensor(operands[0], &block.types[node.operands[0]])?;
-                let results = sizing.apply(x.as_slice()?, node.origin)?;
+                let results = sizing.apply(x.as_slice()?, &node.origin)?;
                 bindings.define_from_rows(&sizing.size, &results[0]);
                 results.iter().map(to_array).collect()
             }
@@ -60,12 +60,12 @@ fn run_node(env: &Env<'_>, block: &Block, node: &Node, operands: &[&Array]) -> R
     match op {
         Op::Scan(scan) => scan::run(env, scan, operands, &result_types, run_body),
         Op::Attention(_) | Op::AttentionGrad(_) => {
-            let definition = op.definition(&operand_types, node.origin).expect("attention is defined by other ops");
+            let definition = op.definition(&operand_types, &node.origin).expect("attention is defined by other ops");
             run_body(&Env { in_f64: true, ..*env }, &definition, operands.iter().copied().cloned().collect())
         }
         _ => require_small(env, &result_types)
             .and_then(|()| ops::apply(env, op, operands, &operand_types, result_types[0]))
-            .map_err(|error| error.in_op(op.name(), node.origin)),
+            .map_err(|error| error.in_op(op.name(), &node.origin)),
     }
 }
 

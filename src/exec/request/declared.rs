@@ -12,7 +12,7 @@ pub(crate) struct Declared<'a> {
     pub(crate) ty: &'a Type,
     pub(crate) is_input: bool,
     /// The user's line that declared it.
-    pub(crate) origin: Origin,
+    pub(crate) origin: &'a Origin,
 }
 
 impl<'a> Declared<'a> {
@@ -22,7 +22,7 @@ impl<'a> Declared<'a> {
             name,
             ty: &graph.block.types[declaration.value],
             is_input: declaration.kind == Kind::Input,
-            origin: declaration.origin,
+            origin: &declaration.origin,
         }
     }
 }

@@ -22,7 +22,7 @@ impl SizeCheck {
         let op = if let Op::Conform(conform) = &node.op { conform.reason.clone() } else { node.op.name().into() };
         let not_negative = node.op.dims().iter().filter_map(Requirement::not_negative);
         let requirements = not_negative.chain(node.op.def().requirements(&block.types_of(&node.operands)));
-        requirements.map(|requirement| SizeCheck { requirement, op: op.clone(), origin: node.origin }).collect()
+        requirements.map(|requirement| SizeCheck { requirement, op: op.clone(), origin: node.origin.clone() }).collect()
     }
 
     /// Runs a check that is outside any scan.
@@ -33,6 +33,6 @@ impl SizeCheck {
 
     /// Runs the check, given the sizes of its two sides. `offsets` is called only if it compares levels.
     pub(crate) fn run_on<'a>(&self, sizes: [usize; 2], offsets: impl Fn(usize) -> &'a [usize]) -> Result<()> {
-        self.requirement.check(sizes, offsets).map_err(|error| error.in_op(&self.op, self.origin))
+        self.requirement.check(sizes, offsets).map_err(|error| error.in_op(&self.op, &self.origin))
     }
 }

@@ -22,7 +22,7 @@ pub(super) fn run_early_phases(
         let outputs = match &phase.kind {
             PhaseKind::Segment(segment) => cx.run_segment(segment, &Vec::from_iter(&inputs))?,
             PhaseKind::Loop(looped) => run_loop(cx, looped, &inputs)?,
-            PhaseKind::Sizing(sizing, origin) => run_sizing(cx, sizing, *origin, &inputs[0])?,
+            PhaseKind::Sizing(sizing, origin) => run_sizing(cx, sizing, origin, &inputs[0])?,
             PhaseKind::Collective(_) => unreachable!("only a sharded program has collectives"),
         };
         cx.budget = live.store_outputs(phase, outputs)?;
@@ -57,7 +57,7 @@ fn run_body(
 pub(crate) fn run_sizing(
     cx: &mut RunContext<'_, '_>,
     sizing: &Sizing,
-    origin: Origin,
+    origin: &Origin,
     operand: &VersionedTensor,
 ) -> Result<Vec<VersionedTensor>> {
     let x = operand.tensor.as_slice::<i64>()?;

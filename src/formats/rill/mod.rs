@@ -29,11 +29,11 @@ pub(super) fn write(graph: &Graph, tensors: &mut Scope) -> Result<String> {
 }
 
 /// The program of a text. The tensors that belong to it alone are taken out of `tensors`.
-pub(super) fn read(text: &str, tensors: &mut Scope, origin: Origin) -> Result<Graph> {
+pub(super) fn read(text: &str, tensors: &mut Scope, origin: &Origin) -> Result<Graph> {
     let json: Json = serde_json::from_str(text).map_err(|why| error!(Format, "{why}"))?;
     let saved: schema::Program = typed(&json).map_err(SchemaError::into_error)?;
     drop(json);
-    let graph = load_program(&saved, &Reader { tensors, origin })?;
+    let graph = load_program(&saved, &Reader { tensors, origin: origin.clone() })?;
     let embedded = set_of::<String>(&saved.embedded);
     let state = tensors.iter().filter(|(name, _)| !embedded.contains(*name));
     *tensors = state.map(|(name, tensor)| (name, tensor.clone())).collect_dyn();
@@ -91,7 +91,7 @@ fn load_program(saved: &schema::Program, cx: &Reader<'_>) -> Result<Graph> {
         kind.check(&block.types[value])?;
         let update = declared.update.map(|number| numbered(&values, number)).transpose()?;
         ensure!(update.is_none() || kind != Kind::Input, Format, "the input `{name}` is updated");
-        interface.declarations.insert(name.clone(), Declaration { value, kind, update, origin: cx.origin });
+        interface.declarations.insert(name.clone(), Declaration { value, kind, update, origin: cx.origin.clone() });
     }
     for (label, number) in &saved.labels {
         interface.add_label(label, numbered(&values, *number)?, implied_gradient(label))?;
@@ -212,16 +212,16 @@ impl Saved for Block {
             values.push(block.add_param(load_field("params", ty, cx)?));
         }
         let mut sources = saved.sources.iter().peekable();
-        let mut origin = cx.origin;
+        let mut origin = cx.origin.clone();
         for (index, node) in saved.nodes.iter().enumerate() {
             if let Some((_, source)) = sources.next_if(|(first, _)| *first == index) {
-                origin = source.as_ref().map_or(cx.origin, |name| cx.origin.in_imported_node(name));
+                origin = source.as_ref().map_or(cx.origin.clone(), |name| cx.origin.in_imported_node(name));
             }
             let op = Op::load(&node.op, cx)?;
             let name = op.name();
             let operands =
                 all_numbered(&values, &node.operands).map_err(|error| error.context(format_args!("node {index}")))?;
-            values.extend(block.add_inferred(op, operands, origin).map_err(|error| error.context(name))?);
+            values.extend(block.add_inferred(op, operands, &origin).map_err(|error| error.context(name))?);
         }
         block.results = all_numbered(&values, &saved.results)?.to_vec();
         Ok(block)

@@ -62,7 +62,7 @@ impl<'g> Body<'g> {
             let outer = outer.map(|outer| guard.slot(builder, outer)).transpose()?;
             let outside = outer.is_none_or(|outer| outer.frame < frame);
             ensure!(outside, Build, "an input of a loop must come from outside it");
-            Ok(Slot { frame, value: builder.import(frame, Import { role, outer, origin }, ty) })
+            Ok(Slot { frame, value: builder.import(frame, Import { role, outer, origin: origin.clone() }, ty) })
         }))
     }
 

@@ -51,7 +51,7 @@ pub(super) enum Source {
 }
 
 /// What a parameter of a loop body stands for outside.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Import {
     pub(super) role: Role,
     pub(super) outer: Option<Slot>,
@@ -231,7 +231,7 @@ impl Builder {
     pub(super) fn import_of(&self, slot: Slot) -> Option<Import> {
         let frame = self.frame(slot.frame);
         let Source::Param(index) = frame.sources[slot.value]? else { return None };
-        frame.imports.get(index).copied()
+        frame.imports.get(index).cloned()
     }
 
     /// Gives a body a parameter of type `ty`. Imports other than carries are made only once.
@@ -248,7 +248,7 @@ impl Builder {
     }
 
     /// The value that `slot` is in `frame`, which captures it if it is from outside.
-    pub(super) fn localise(&mut self, frame: FrameId, slot: Slot, origin: Origin) -> Result<Value> {
+    pub(super) fn localise(&mut self, frame: FrameId, slot: Slot, origin: &Origin) -> Result<Value> {
         if slot.frame == frame {
             return Ok(slot.value);
         }
@@ -257,7 +257,7 @@ impl Builder {
         if ty.mentions_active() {
             return Err(captured_batch(&ty));
         }
-        Ok(self.import(frame, Import { role: Role::Invariant, outer: Some(slot), origin }, ty))
+        Ok(self.import(frame, Import { role: Role::Invariant, outer: Some(slot), origin: origin.clone() }, ty))
     }
 
     /// Adds a node. `anchor` is the frame whose `active` the op's attributes mean, if they say it
@@ -267,7 +267,7 @@ impl Builder {
         op: Op,
         operands: &[Slot],
         anchor: FrameId,
-        origin: Origin,
+        origin: &Origin,
     ) -> Result<SmallVec<[Slot; 1]>> {
         ensure!(self.open.len() <= 1 + DEPTH, Build, "loops and branches nest more than {DEPTH} deep");
         let types: SmallVec<[&Type; 4]> = operands.iter().map(|&slot| self.type_of(slot)).collect_dyn();
@@ -289,7 +289,7 @@ impl Builder {
         }
         let index = frame.block.nodes.len();
         ensure!(index < NODES, Build, "the program has more than {NODES} nodes");
-        frame.block.nodes.push(Node { op, operands, results: Values::new(), origin });
+        frame.block.nodes.push(Node { op, operands, results: Values::new(), origin: origin.clone() });
         let results: Values = result_types.into_iter().map(|ty| frame.add_result(index, ty)).collect_dyn();
         if is_checked
             && matches!(frame.kind, FrameKind::Scan(_))

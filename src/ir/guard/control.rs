@@ -56,19 +56,19 @@ impl Guard {
         let counters = self.builder.borrow().interface.counters.clone();
         let origin = self.origin();
         let first = condition(initial.clone());
-        let first = self.at(origin, || scalar_condition(NAME, first));
+        let first = self.at(&origin, || scalar_condition(NAME, first));
         let count = self.fresh_size("rounds", None);
         let frame = self.open(FrameKind::While(None));
         let carry = |&outer: &Var<'g>| frame.param(Role::Carry, Some(outer), outer.ty());
-        let params: Vars<'g> = self.at(origin, || [first].iter().chain(initial.vars()).map(carry).collect_dyn());
+        let params: Vars<'g> = self.at(&origin, || [first].iter().chain(initial.vars()).map(carry).collect_dyn());
         let (next, collected) = body(rebundle(&initial, &mut params[1..].iter().copied()));
-        let next = self.at(origin, || self.matching(NAME, "a carried value must keep its type", &initial, next));
+        let next = self.at(&origin, || self.matching(NAME, "a carried value must keep its type", &initial, next));
         // The condition is built twice, and its layers must get the same names both times.
         let counters = self.builder.borrow_mut().interface.swap_layer_counts(counters);
         let again = condition(next.clone());
         self.builder.borrow_mut().interface.swap_layer_counts(counters);
 
-        self.at(origin, || {
+        self.at(&origin, || {
             let carries = [scalar_condition(NAME, again)].into_iter().chain(next.vars().iter().copied());
             let mut results: Vec<_> = carries.enumerate().map(|(index, var)| (var, Yield::Carry(index))).collect_dyn();
             results.extend(collected.vars().iter().map(|&var| (var, Yield::Stack)).as_dyn());
@@ -92,7 +92,7 @@ impl Guard {
         let origin = self.origin();
         if self.builder.borrow().is_in_step() {
             let (yes, no) = (yes(), no());
-            return self.at(origin.part_of(NAME), || {
+            return self.at(&origin.part_of(NAME), || {
                 let no = self.matching(NAME, RULE, &yes, no);
                 let choose = |(&yes, &no): (&Var<'g>, _)| {
                     let ty = yes.ty();
@@ -108,11 +108,11 @@ impl Guard {
             });
         }
         let [holds, fails] =
-            self.at(origin, || [scalar_condition(NAME, condition), !scalar_condition(NAME, condition)]);
+            self.at(&origin, || [scalar_condition(NAME, condition), !scalar_condition(NAME, condition)]);
         let first = self.when(holds, None, yes);
         self.when(fails, Some(&first), || {
             let second = no();
-            self.at(origin, || self.matching(NAME, RULE, &first, second))
+            self.at(&origin, || self.matching(NAME, RULE, &first, second))
         })
     }
 

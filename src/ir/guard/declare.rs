@@ -104,7 +104,10 @@ impl Guard {
             });
             let ty = checked.map_err(|error| error.context(format_args!("{} `{name}`", kind.noun())))?;
             let value = builder.frame_mut(FrameId::ROOT).add_param(ty);
-            builder.interface.declarations.insert(name, Declaration { value, kind, update: None, origin });
+            builder
+                .interface
+                .declarations
+                .insert(name, Declaration { value, kind, update: None, origin: origin.clone() });
             Ok(Slot { frame: FrameId::ROOT, value })
         }))
     }

@@ -40,7 +40,7 @@ pub struct Guard {
     /// The name scopes, each followed by a dot.
     prefix: RefCell<String>,
     /// The location that ops get instead of their caller's.
-    pinned: Cell<Option<Origin>>,
+    pinned: RefCell<Option<Origin>>,
     /// The condition under which the assignments that are made now take effect in a run.
     condition: Cell<Option<Ref>>,
 }
@@ -58,7 +58,7 @@ impl Guard {
             builder,
             failure: OnceCell::new(),
             prefix: RefCell::default(),
-            pinned: Cell::new(None),
+            pinned: RefCell::new(None),
             condition: Cell::new(None),
         }
     }
@@ -95,7 +95,7 @@ impl Guard {
     #[cold]
     #[track_caller]
     pub(crate) fn fail(&self, error: Error) -> Var<'_> {
-        _ = self.failure.set(error.at(self.origin()));
+        _ = self.failure.set(error.at(&self.origin()));
         Var::new(self, Ref::Poison)
     }
 
@@ -119,32 +119,32 @@ impl Guard {
 
     /// Runs `action` on the builder, unless building has already failed, and records any error.
     #[track_caller]
-    fn attempt<T>(&self, action: impl FnOnce(&mut Builder, Origin) -> Result<T>) -> Option<T> {
+    fn attempt<T>(&self, action: impl FnOnce(&mut Builder, &Origin) -> Result<T>) -> Option<T> {
         if self.has_failed() {
             return None;
         }
         let origin = self.origin();
-        let outcome = action(&mut self.builder.borrow_mut(), origin);
-        outcome.map_err(|error| self.fail(error.at(origin))).ok()
+        let outcome = action(&mut self.builder.borrow_mut(), &origin);
+        outcome.map_err(|error| self.fail(error.at(&origin))).ok()
     }
 
     #[track_caller]
     pub(crate) fn origin(&self) -> Origin {
-        self.pinned.get().unwrap_or(Origin::caller())
+        self.pinned.borrow().clone().unwrap_or(Origin::caller())
     }
 
     /// Runs `build`, locating all that it builds at `origin`.
-    pub(crate) fn at<R>(&self, origin: Origin, build: impl FnOnce() -> R) -> R {
-        let outer = self.pinned.replace(Some(origin));
+    pub(crate) fn at<R>(&self, origin: &Origin, build: impl FnOnce() -> R) -> R {
+        let outer = self.pinned.replace(Some(origin.clone()));
         let output = build();
-        self.pinned.set(outer);
+        self.pinned.replace(outer);
         output
     }
 
     /// Runs `build`, locating all that it builds at the caller, since closures would lose that.
     #[track_caller]
     pub(crate) fn here<R>(&self, build: impl FnOnce() -> R) -> R {
-        self.at(self.origin(), build)
+        self.at(&self.origin(), build)
     }
 
     /// Runs `build` as if no `while` or branch were open.
@@ -237,7 +237,7 @@ impl Guard {
             let mut builder = self.builder.borrow_mut();
             let slots: Result<SmallVec<[Slot; 4]>> =
                 operands.iter().map(|&operand| self.slot(&builder, operand)).collect_dyn();
-            let results = slots.and_then(|slots| builder.emit(op, &slots, anchor, origin));
+            let results = slots.and_then(|slots| builder.emit(op, &slots, anchor, &origin));
             drop(builder);
             match results {
                 Ok(results) => {

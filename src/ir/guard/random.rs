@@ -44,7 +44,7 @@ impl Guard {
 
     #[track_caller]
     fn sample(&self, op: &'static str, distribution: Distribution, ty: Result<Type>) -> Var<'_> {
-        self.at(self.origin().part_of(op), || {
+        self.at(&self.origin().part_of(op), || {
             let drawn = ty.and_then(|ty| {
                 self.require_bound(ty.require_float()?.shape());
                 self.draw(distribution, &ty, self.innermost())

@@ -241,7 +241,7 @@ impl<'g> Rnn<'g> {
         let mut results = Vec::new();
         let mut promised = Vec::new();
         for entry in per_sequence {
-            guard.at(entry.origin, || {
+            guard.at(&entry.origin, || {
                 body.rebind(entry.param, entry.outer_value(&span, home));
                 if entry.role == Role::Carry {
                     let missing = || guard.fail(error!(Build, "this memory is never updated"));
@@ -294,7 +294,7 @@ fn refuse_captured_batch(body: &Body<'_>, span: &Span) {
             let ty = &frame.block.types[param];
             let is_own = &mut |atom: &Atom| Some(atom) == own;
             if import.role == Role::Invariant && ty.shape().iter().any(|dim| dim.any_atom(is_own)) {
-                return Err(captured_batch(ty).at(import.origin));
+                return Err(captured_batch(ty).at(&import.origin));
             }
         }
         Ok(())

@@ -316,7 +316,7 @@ impl Op {
     }
 
     /// Its [definition](OpDef::definition) as a function of operands of these types.
-    pub(crate) fn definition(&self, operands: &[&Type], origin: Origin) -> Option<Block> {
+    pub(crate) fn definition(&self, operands: &[&Type], origin: &Origin) -> Option<Block> {
         let block = Guard::function(operands.iter().copied(), false, |g, params| {
             g.at(origin, || self.def().definition(params)).unwrap_or_default().to_vec()
         });

@@ -30,7 +30,7 @@ pub(crate) struct Sizing {
 
 impl Sizing {
     /// The results. The first has the offsets of the level, if it defines one.
-    pub(crate) fn apply(&self, x: &[i64], origin: Origin) -> Result<Vec<Tensor>> {
+    pub(crate) fn apply(&self, x: &[i64], origin: &Origin) -> Result<Vec<Tensor>> {
         self.results(x).map_err(|error| error.with_kind(ErrorKind::Run).in_op(self.name(), origin))
     }
 

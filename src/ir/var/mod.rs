@@ -110,7 +110,7 @@ impl<'g> Var<'g> {
 
     #[track_caller]
     fn compose_boxed(self, op: &'static str, others: &[Self], build: Composite<'_, 'g>) -> Self {
-        self.guard.at(self.guard.origin().part_of(op), || {
+        self.guard.at(&self.guard.origin().part_of(op), || {
             build(&self.ty()).unwrap_or_else(|error| self.guard.reject(op, error, &[&[self], others].concat()))
         })
     }

@@ -113,14 +113,14 @@ pub fn append_backward<'a>(program: &mut Program, backward: impl Into<Backward<'
     let forward = program.graph.clone();
     let Graph { block, interface } = &*forward;
     let Resolved { output, seed, targets } =
-        resolve(&forward, &backward).map_err(|error| error.context("append_backward").at(origin))?;
+        resolve(&forward, &backward).map_err(|error| error.context("append_backward").at(&origin))?;
     let suffix = (1..)
         .map(|pass| if pass == 1 { GRADIENT_SUFFIX.to_owned() } else { format!("{GRADIENT_SUFFIX}{pass}") })
         .find(|suffix| targets.keys().all(|name| !interface.contains(&format!("{name}{suffix}"))))
         .expect("only finitely many names are taken");
 
     program.guard(|g| {
-        g.at(origin, || {
+        g.at(&origin, || {
             let seed = seed.map_or_else(
                 || g.top(output).fill_like(1.0),
                 |seed| g.top(seed).conform(block.types[output].shape(), "append_backward"),

@@ -34,7 +34,7 @@ pub(super) fn pull_back<'g>(
         if g.has_failed() || !asked.contains(&true) {
             continue;
         }
-        g.at(node.origin.gradient_of(node.op.name()), || {
+        g.at(&node.origin.gradient_of(node.op.name()), || {
             let grads: Vec<_> = node.results.iter().map(|&result| total(&mut terms, result)).collect_dyn();
             if grads.iter().any(Option::is_some) {
                 let [operands, results] = [&node.operands, &node.results]
@@ -91,7 +91,7 @@ fn apply_rule<'g>(g: &'g Guard, node: &Node, cx: &Vjp<'_, 'g>, asked: &[bool]) -
 /// The gradients of an op that has no rule for them, if it is defined by other ops.
 fn pull_back_definition<'g>(g: &'g Guard, op: &Op, cx: &Vjp<'_, 'g>, asked: &[bool]) -> Option<Vec<Grad<'g>>> {
     let types: Vec<_> = cx.operands.iter().map(|operand| operand.ty()).collect_dyn();
-    let block = op.definition(&types.iter().collect_dyn::<Vec<_>>(), g.origin())?;
+    let block = op.definition(&types.iter().collect_dyn::<Vec<_>>(), &g.origin())?;
     let mut given = block.table(None);
     for (&param, &operand) in block.params.iter().zip(cx.operands) {
         given[param] = Some(operand);

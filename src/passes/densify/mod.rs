@@ -71,7 +71,7 @@ impl<'g> Densifier<'_, 'g> {
                 break;
             }
             let operands: Vec<_> = node.operands.iter().filter_map(|&operand| vars[operand]).collect_dyn();
-            let results = self.g.at(node.origin, || self.node(block, node, &operands, sizes));
+            let results = self.g.at(&node.origin, || self.node(block, node, &operands, sizes));
             for (&result, var) in node.results.iter().zip(results) {
                 vars[result] = Some(var);
             }
@@ -117,7 +117,7 @@ impl<'g> Densifier<'_, 'g> {
                 return self.data_dependent_loop(looped, x, sizes);
             }
             Op::Attention(_) | Op::AttentionGrad(_) if !(self.keeps)(node) || types.iter().any(|ty| ty.rank() == 3) => {
-                let definition = node.op.definition(&types, node.origin).expect("attention is defined by other ops");
+                let definition = node.op.definition(&types, &node.origin).expect("attention is defined by other ops");
                 return self.block(&definition, x, sizes);
             }
             Op::Sizing(_) | Op::While(_) | Op::Spread(_) | Op::SegmentMask(_) => {

@@ -106,9 +106,9 @@ impl Group<'_> {
                 results.push(node.results[0]);
             }
         }
-        let origin = block.nodes[matmul.unwrap_or(self.members[self.members.len() - 1])].origin;
+        let origin = &block.nodes[matmul.unwrap_or(self.members[self.members.len() - 1])].origin;
         let op = Fused { rows: self.rows.clone(), body: region.body }.into();
-        Node { op, operands: region.operands, results, origin }
+        Node { op, operands: region.operands, results, origin: origin.clone() }
     }
 
     /// Copies the chain of views that ends in `value`, as far as the region lacks it.
@@ -147,7 +147,7 @@ impl Region<'_> {
         });
         let operands: Values = operands.collect_dyn();
         let result =
-            self.body.add_node(node.op.clone(), &operands, self.block.types[node.results[0]].clone(), node.origin);
+            self.body.add_node(node.op.clone(), &operands, self.block.types[node.results[0]].clone(), &node.origin);
         self.inner.insert((node.results[0], Reading::ByRow), result);
         result
     }

@@ -108,7 +108,7 @@ impl<'a, 'g> Sinker<'a, 'g> {
             match self.producers[term].filter(|_| over_all(&term)) {
                 Some(node) if node.op == Op::Binary(Binary::Add) => pending.extend(node.operands.iter().rev()),
                 node => {
-                    let sunk = node.and_then(|node| g.at(node.origin, || self.summed_outside(node)));
+                    let sunk = node.and_then(|node| g.at(&node.origin, || self.summed_outside(node)));
                     terms.push(sunk.unwrap_or_else(|| g.extend_loop(self.scan_result, term, Yield::Sum)));
                 }
             }

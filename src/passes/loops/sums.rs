@@ -25,7 +25,7 @@ pub(crate) fn carry_sums(block: &Block) -> Result<Block> {
             let outer = span.outer_type(ty, Role::Static).filter(|_| !ty.shape()[0].is_ragged());
             let (Yield::Sum, Some(source), Some(outer)) = (how, fuses, outer) else { continue };
             let before = body.add_param(ty.clone());
-            let after = body.add_node(Binary::Add, &[before, term], ty.clone(), source.origin);
+            let after = body.add_node(Binary::Add, &[before, term], ty.clone(), &source.origin);
             (body.results[result], yields[result]) = (after, Yield::Carry(roles.len()));
             roles.push(Role::Carry);
             operands.push(site.g.source(Fill { value: Scalar::of(ty.dtype(), 0.0), ty: outer }));

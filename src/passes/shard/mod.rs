@@ -35,7 +35,7 @@ pub(crate) fn shard(block: &Block, sharding: &Sharding) -> Result<Block> {
         if let Some(axis) = sharding.axis(&ty)? {
             let is_in_order = sharder.interleavings[*result].as_ref().is_none_or(Dim::is_one);
             ensure!(is_in_order, Shard, "cannot fetch {ty}, whose rows are not in the order of the batch");
-            *result = sharder.add(Collective(vec![Merge::Join(axis)]), &[*result], Origin::caller())?[0];
+            *result = sharder.add(Collective(vec![Merge::Join(axis)]), &[*result], &Origin::caller())?[0];
         }
     }
     Ok(sharder.finish(results))
@@ -84,7 +84,7 @@ impl<'a> Sharder<'a> {
         Ok(block.results.iter().filter_map(|&result| copies[result]).collect_dyn())
     }
 
-    fn add(&mut self, op: impl Into<Op>, operands: &[Value], origin: Origin) -> Result<Values> {
+    fn add(&mut self, op: impl Into<Op>, operands: &[Value], origin: &Origin) -> Result<Values> {
         let results = Values::from(self.block.add_inferred(op.into(), operands.into(), origin)?);
         results.iter().for_each(|_| _ = self.interleavings.push(None));
         Ok(results)
@@ -92,7 +92,7 @@ impl<'a> Sharder<'a> {
 
     fn node(&mut self, block: &Block, node: &Node, operands: &[Value]) -> Result<Values> {
         let sharding = self.sharding;
-        let origin = node.origin;
+        let origin = &node.origin;
         let axes =
             node.results.iter().map(|&result| sharding.axis(&block.types[result])).collect_dyn::<Result<Vec<_>>>()?;
         let Flow::Local(reduction) = flow(sharding, block, node)? else {
@@ -151,7 +151,7 @@ impl<'a> Sharder<'a> {
     }
 
     /// All replicas take the same rounds, since the condition is not sharded.
-    fn in_lockstep(&mut self, looped: &While, operands: &[Value], origin: Origin) -> Result<Values> {
+    fn in_lockstep(&mut self, looped: &While, operands: &[Value], origin: &Origin) -> Result<Values> {
         let mut inner = Sharder::new(self.sharding);
         let interleavings: Vec<_> = operands.iter().map(|&operand| self.interleavings[operand].clone()).collect_dyn();
         let yielded = inner.function(&looped.body, &interleavings)?;
@@ -176,13 +176,13 @@ impl<'a> Sharder<'a> {
 fn widened(block: &Block, node: &Node) -> Result<Block> {
     let mut alone = Block::default();
     let params = block.types_of(&node.operands).into_iter().map(|ty| alone.add_param(ty.clone())).collect_dyn();
-    alone.results = alone.add_inferred(node.op.clone(), params, node.origin)?.to_vec();
+    alone.results = alone.add_inferred(node.op.clone(), params, &node.origin)?.to_vec();
     widen_halves(&alone)
 }
 
 fn refusal(error: Error, node: &Node) -> Error {
     match error.location() {
         Some(_) => error,
-        None => error.context("cannot run on several replicas").in_op(node.op.name(), node.origin),
+        None => error.context("cannot run on several replicas").in_op(node.op.name(), &node.origin),
     }
 }

@@ -101,7 +101,7 @@ fn transfer(builder: &mut PlanBuilder<'_>, how: Transfer, ty: &Type, from: Buffe
         Transfer::Add => ("accumulate", Kernel::Accumulate { dtype: ty.dtype(), row_bytes }),
     };
     let supports_indexing = has_active_rows(ty);
-    let origin = builder.block.nodes.last().map_or(Origin::caller(), |node| node.origin);
+    let origin = builder.block.nodes.last().map_or(Origin::caller(), |node| node.origin.clone());
     KernelCall {
         kernel,
         inputs: smallvec![Access { buffer: from, supports_indexing }],
@@ -109,6 +109,6 @@ fn transfer(builder: &mut PlanBuilder<'_>, how: Transfer, ty: &Type, from: Buffe
         cost: builder.cost(|| ty.count() * (2 * BYTE * ty.dtype().size())),
         can_fail: false,
         can_split: true,
-        label: builder.label(name, ty.to_string(), origin),
+        label: builder.label(name, ty.to_string(), &origin),
     }
 }

@@ -95,8 +95,8 @@ impl<'a> PlanBuilder<'a> {
         self.size(&cost)
     }
 
-    pub(super) fn label(&self, op: &'static str, detail: String, origin: Origin) -> Arc<Label> {
-        Arc::new(Label { op, detail, origin, in_loop: self.is_in_scan() })
+    pub(super) fn label(&self, op: &'static str, detail: String, origin: &Origin) -> Arc<Label> {
+        Arc::new(Label { op, detail, origin: origin.clone(), in_loop: self.is_in_scan() })
     }
 
     pub(super) fn add_buffer(&mut self, ty: &Type, storage: Storage) -> BufferId {

@@ -73,7 +73,7 @@ fn add_call(builder: &mut PlanBuilder<'_>, node: &Node) {
         Splitting::Never => false,
     };
     let cost = builder.cost(|| estimate_cost(block, node));
-    let label = builder.label(node.op.name(), profile_detail(block, node), node.origin);
+    let label = builder.label(node.op.name(), profile_detail(block, node), &node.origin);
     builder.plan.calls.push(KernelCall { kernel, inputs, outputs, cost, can_fail, can_split, label });
 }
 

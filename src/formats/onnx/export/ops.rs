@@ -39,7 +39,7 @@ fn replacement(node: &Node, types: &[&Type]) -> Option<Result<Block>> {
     (function.is_some() || window::is_replaced(&node.op, types)).then(|| {
         Guard::function(types.iter().copied(), true, |g, x| {
             let build = || function.map_or_else(|| window::replacement(&node.op, x), |function| Ok(function(x)));
-            vec![g.at(node.origin, || build().unwrap_or_else(|error| g.fail(error)))]
+            vec![g.at(&node.origin, || build().unwrap_or_else(|error| g.fail(error)))]
         })
     })
 }
@@ -61,7 +61,7 @@ impl Builder<'_> {
             values.names[param] = Some(name);
         }
         for node in block.nodes.iter().filter(|node| !matches!(node.op, Op::Fill(_) | Op::Broadcast(_))) {
-            let results = self.node(&mut values, node).map_err(|error| error.at(node.origin))?;
+            let results = self.node(&mut values, node).map_err(|error| error.at(&node.origin))?;
             for (&result, mut name) in node.results.iter().zip(results) {
                 if let Some(label) = labels.and_then(|labels| labels[result].as_ref()) {
                     let is_new = self.is_last(&name)

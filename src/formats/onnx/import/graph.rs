@@ -102,7 +102,7 @@ impl<'a, 'g> Importer<'a, 'g> {
             ensure!(self.visited.get() <= NODES, Unsupported, "the model has more than {NODES} nodes");
             let name = [&node.name].into_iter().chain(&node.outputs).find(|name| !name.is_empty());
             let title = format!("{} `{}`", node.op, name.map_or("", String::as_str));
-            let built = self.g.at(self.g.origin().in_imported_node(&title), || self.node(frame, node));
+            let built = self.g.at(&self.g.origin().in_imported_node(&title), || self.node(frame, node));
             let outcome = built.and_then(|items| {
                 ensure!(
                     node.outputs.iter().skip(items.len()).all(String::is_empty),
@@ -145,7 +145,7 @@ impl<'a, 'g> Importer<'a, 'g> {
             }
             self.stored.note_operands(row.name, &mut inputs);
             let node = Node { importer: self, frame, inputs, attributes, outputs: &node.outputs };
-            return self.g.at(self.g.origin().part_of(row.name), || (row.build)(&node));
+            return self.g.at(&self.g.origin().part_of(row.name), || (row.build)(&node));
         };
         attributes.extend(function.defaults.iter().map(|default| (default.name.as_str(), default)).as_dyn());
         let opset = standard_version(&function.opsets).unwrap_or(frame.opset);

@@ -92,7 +92,7 @@ impl Import {
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
         let path = path.as_ref();
         let origin = Origin::caller();
-        crate::data::files::whole::take(path, |bytes| self.read(bytes.into(), Some(&tensor::Folder::of(path)), origin))
+        crate::data::files::whole::take(path, |bytes| self.read(bytes.into(), Some(&tensor::Folder::of(path)), &origin))
     }
 
     /// The files that the initializers of a model's main graph are kept in, beside its own.
@@ -108,10 +108,10 @@ impl Import {
     /// Like [`load`](Self::load), from the contents of a file without external data.
     #[track_caller]
     pub fn from_bytes(&self, bytes: &[u8]) -> Result<Model> {
-        self.read(Bytes::copy_from_slice(bytes), None, Origin::caller())
+        self.read(Bytes::copy_from_slice(bytes), None, &Origin::caller())
     }
 
-    fn read(&self, bytes: Bytes, folder: Option<&tensor::Folder<'_>>, origin: Origin) -> Result<Model> {
+    fn read(&self, bytes: Bytes, folder: Option<&tensor::Folder<'_>>, origin: &Origin) -> Result<Model> {
         let model = decode(bytes)?;
         let graph = model.graph.as_ref().ok_or_else(|| error!(Format, "this is no ONNX model: it has no graph"))?;
         survey::survey(&model, graph)?;
@@ -130,7 +130,8 @@ impl Import {
         let overridable: BTreeSet<_> = inputs().filter(|_| model.ir_version >= 4).collect_dyn();
         let defaults = initializers.iter().filter(|(name, it)| !it.dtype().is_float() && overridable.contains(&**name));
         let defaults = defaults.map(|(name, _)| name.as_str()).collect_dyn();
-        let mut source = Source { model: &model, graph, initializers: &initializers, defaults, folder, origin };
+        let mut source =
+            Source { model: &model, graph, initializers: &initializers, defaults, folder, origin: origin.clone() };
 
         let mut built = self.program(&source, &Revision::default());
         if built.is_err() && !source.defaults.is_empty() {
@@ -171,7 +172,7 @@ impl Import {
             let mut place = None;
             let built = program.guard(|g| {
                 let importer = Importer::new(g, source.model, source.folder, revision);
-                g.at(source.origin, || {
+                g.at(&source.origin, || {
                     self.build(&importer, source, &constants).unwrap_or_else(|error| _ = g.fail(error))
                 });
                 place = importer.place.take();

@@ -127,7 +127,7 @@ impl<'a, 'g> Importer<'a, 'g> {
         for node in frame.graph.nodes.iter().take_while(|_| !self.g.has_failed()) {
             let operator = node.target.trim_start_matches("torch.ops.");
             let title = format!("{operator} `{}`", node.outputs.first().and_then(Argument::name).unwrap_or(""));
-            match self.g.at(self.g.origin().in_imported_node(&title), || self.node(frame, node)) {
+            match self.g.at(&self.g.origin().in_imported_node(&title), || self.node(frame, node)) {
                 Ok(own) => made.extend(own),
                 Err(error) => _ = self.g.fail(error),
             }

@@ -33,16 +33,16 @@ use crate::passes::trimmed;
 #[track_caller]
 pub fn load(path: impl AsRef<Path>) -> Result<Model> {
     let origin = Origin::caller();
-    whole::read(path.as_ref(), |bytes| read(bytes, origin))
+    whole::read(path.as_ref(), |bytes| read(bytes, &origin))
 }
 
 /// Like [`load`], from the contents of a file.
 #[track_caller]
 pub fn from_bytes(bytes: &[u8]) -> Result<Model> {
-    read(bytes, Origin::caller())
+    read(bytes, &Origin::caller())
 }
 
-fn read(bytes: &[u8], origin: Origin) -> Result<Model> {
+fn read(bytes: &[u8], origin: &Origin) -> Result<Model> {
     let mut archive = Archive::open(bytes)?;
     let exported = archive.program()?;
     survey::survey(&exported.graph_module.graph)?;

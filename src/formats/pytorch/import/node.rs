@@ -108,7 +108,7 @@ impl<'a, 'g> Call<'a, 'g> {
     pub(super) fn build(&self, importer: &Importer<'a, 'g>) -> Result<Vec<Var<'g>>> {
         let g = importer.g;
         let name = self.row.names.split(' ').next().unwrap_or_default();
-        g.at(g.origin().part_of(name), || (self.row.build)(&Node { importer, call: self }))
+        g.at(&g.origin().part_of(name), || (self.row.build)(&Node { importer, call: self }))
     }
 }
 

@@ -210,7 +210,7 @@ impl<'w, 'a> Body<'w, 'a> {
             if self.uses[result] == 0 {
                 continue;
             }
-            let mut expr = self.expression(node, result).map_err(|error| error.at(node.origin))?;
+            let mut expr = self.expression(node, result).map_err(|error| error.at(&node.origin))?;
             let stands_alone = self.labels[result].is_some()
                 || (!expr.is_name() && (self.uses[result] > 1 || expr.len() > MOST_INLINED));
             if stands_alone && !self.is_counting() {
