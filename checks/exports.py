@@ -40,8 +40,8 @@ def in_onnx_runtime(case: Path) -> None:
     try:
         actual = run_onnx(case.with_suffix(".onnx"), feeds)
     except Exception as error:
-        if "modulo by zero" in str(error):
-            raise Unrunnable("an integer's remainder by zero is an error there") from None
+        if re.search("Integer (division|modulo) by zero", str(error)):
+            raise Unrunnable("dividing an integer by zero is an error there") from None
         raise
     compare_all(actual, expected)
 
