@@ -43,6 +43,7 @@ impl Program {
         let interface = &self.graph.interface;
         let flow = Dataflow::new(&self.graph);
         let output = flow.ids[interface.value(name.into())?];
+        let is_log_softmax = |id| matches!(flow.original(id).op(), Some(Op::Softmax(op)) if op.log);
         let name_of = |logits: FlowId| {
             let fits = |value| flow.ids[value] == logits && flow.values[logits].ty == flow.values[output].ty;
             interface.labels.iter().find(|&(_, &value)| fits(value)).map(|(name, _)| name.as_str())
@@ -61,8 +62,7 @@ impl Program {
                 Definition::Op(Op::Binary(Binary::Div)) if is_decomposed_softmax(&flow, value) => {
                     return Ok(Some(("softmax", None)));
                 }
-                Definition::Op(Op::Unary(Unary::Exp)) if matches!(flow.original(operands[0]).op(), Some(Op::Softmax(op)) if op.log) =>
-                {
+                Definition::Op(Op::Unary(Unary::Exp)) if is_log_softmax(operands[0]) => {
                     return Ok(Some(("softmax", name_of(operands[0]))));
                 }
                 // Probabilities are still that when they are clipped, chosen between or rearranged.

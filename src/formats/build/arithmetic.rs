@@ -25,11 +25,15 @@ pub(in crate::formats) fn root<'g>(known: &Known<'g>, x: Var<'g>) -> Var<'g> {
     if !is_sum_of_squares(known, x) {
         return x.sqrt();
     }
-    let is_zero = x.equal(0.0);
-    is_zero.select(0.0, is_zero.select(1.0, x).sqrt())
+    masked_root(x, x.equal(0.0), |x| x.sqrt())
 }
 
-/// It may also have been scaled, as a mean is.
+/// Zero where `is_zero` holds, and the root elsewhere. The root never sees those zeros, at which its slope is infinite.
+fn masked_root<'g>(x: Var<'g>, is_zero: Var<'g>, root: impl FnOnce(Var<'g>) -> Var<'g>) -> Var<'g> {
+    is_zero.select(0.0, root(is_zero.select(1.0, x)))
+}
+
+/// Whether `x` is a sum of squares, or a multiple of one, as a mean of squares is.
 fn is_sum_of_squares<'g>(known: &Known<'g>, x: Var<'g>) -> bool {
     const MOST_STEPS: usize = 16;
 
@@ -61,8 +65,9 @@ fn is_number<'g>(known: &Known<'g>, mut x: Var<'g>, number: f64) -> bool {
 pub(in crate::formats) fn power<'g>(known: &Known<'g>, base: Var<'g>, exponent: Var<'g>) -> Var<'g> {
     if base.dtype().is_float() && is_sum_of_squares(known, base) && is_number(known, exponent, 0.5) {
         let exponent = exponent.cast(base.dtype());
+        // The exponent may be a parameter that has changed since the import.
         let is_zero = base.equal(0.0) & exponent.greater(0.0);
-        return is_zero.select(0.0, is_zero.select(1.0, base).pow(exponent));
+        return masked_root(base, is_zero, |base| base.pow(exponent));
     }
     if !(base.dtype().is_integer() && exponent.dtype().is_integer()) {
         return as_floats(base, |base| base.pow(exponent.cast(base.dtype())));

@@ -85,9 +85,9 @@ impl<'g> Known<'g> {
         is_given.then_some(value)
     }
 
-    /// The value of a size in the runs that the import builds for if it must choose: those with the feeds that it is
-    /// specialised to, or else those with long inputs.
-    pub(in crate::formats) fn usual(&self, size: &Dim) -> i128 {
+    /// The value that the import assumes for a size on which a rank depends. It comes from the feeds that the import is
+    /// specialised to. Without those, all inputs are taken to be long.
+    pub(in crate::formats) fn assumed_value(&self, size: &Dim) -> i128 {
         const LONG: usize = 1 << 16;
 
         self.specialized(size).unwrap_or_else(|| size.evaluate_signed(&mut |_| LONG))
@@ -149,8 +149,8 @@ impl<'g> Known<'g> {
         if let Fact::Tensor(tensor) = self.given(var)? { Some(tensor) } else { None }
     }
 
-    /// The value, if it is a constant or a parameter that starts with it. That may guide only a choice of forms that
-    /// are equal whatever the value is.
+    /// The value of a constant, or the initial value of a parameter. Training may change the latter, so use it only to
+    /// choose between equivalent ways of building an op.
     pub(in crate::formats) fn stored(&self, var: Var<'g>) -> Option<Tensor> {
         let offered = self.offered.borrow().get(&var.id).map(|(_, tensor)| tensor.clone());
         offered.or_else(|| self.constant(var))

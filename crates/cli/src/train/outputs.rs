@@ -49,8 +49,8 @@ pub(super) fn check_paths(arguments: &Arguments) -> Result<()> {
     out.as_deref().map(writer).transpose()?;
     let weights = out.as_ref().filter(|path| extension(path) == "py").map(|path| path.with_extension("safetensors"));
     // A model that cannot be read is reported when it is loaded.
-    let external = (extension(model) == "onnx").then(|| Import::external_files(model).ok());
-    let external = Vec::from_iter(external.flatten().into_iter().flatten());
+    let external = (extension(model) == "onnx").then(|| Import::external_files(model).unwrap_or_default());
+    let external = Vec::from_iter(external.unwrap_or_default());
     let read = [
         (Role::Model, std::slice::from_ref(model)),
         (Role::ModelWeights, &external),

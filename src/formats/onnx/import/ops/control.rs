@@ -61,7 +61,7 @@ fn optional_squeeze<'a, 'g>(
     };
     let is_idiom = is_only(yes, "Squeeze") && is_only(no, "Identity");
     let Some(truth) = is_idiom.then(|| n.known().size(condition)).flatten() else { return Ok(None) };
-    let holds = n.known().usual(&truth) != 0;
+    let holds = n.known().assumed_value(&truth) != 0;
     let violation = if holds { Dim::ONE - truth } else { truth };
     let message = format!(
         "an axis is squeezed only if it is 1, and the import has taken it {}to be",

@@ -13,7 +13,7 @@ pub(super) fn reshape<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let own = shape(x);
     // The size that a 0 stands for at each place.
     let copied = |axis: usize| own.get(axis).filter(|_| !n.flag("allowzero", false));
-    // A size that depends on data is missing here.
+    // A size that depends on data is `None` here.
     let mut shape = n.known().sizes(given)?;
     let lengths = n.known().lengths();
     let count = x.ty().count();
@@ -49,7 +49,7 @@ pub(super) fn reshape<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         }
     }
     let message = "a size of 0 makes a Reshape keep the size of its input, which the import has not provided for";
-    // Like a -1, a missing size may be whatever makes the shape fit.
+    // A size that depends on data may be whatever makes the shape fit, so it counts as -1.
     let open: Vec<_> = shape.iter().map(|size| size.clone().unwrap_or(Dim::integer(-1))).collect_dyn();
     for &axis in &rarely_zero {
         x = refuse_if(x, &copies_a_size(&lengths, &open, &own, axis, &rarely_zero), message, vec![Applies::Always]);
@@ -110,7 +110,7 @@ pub(super) fn squeeze<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     if let Some(axes) = n.axes(1)?.filter(|axes| !axes.is_empty()) {
         return Ok(layout::squeeze(x, axes_of(shape.len(), &axes)?));
     }
-    let is_one = |axis: &usize| n.known().usual(&shape[*axis]) == 1;
+    let is_one = |axis: &usize| n.known().assumed_value(&shape[*axis]) == 1;
     let (dropped, kept): (Vec<_>, Vec<_>) = (0..shape.len()).partition(is_one);
     let violation = count_of_ones(kept.iter().map(|&axis| &shape[axis]));
     let name = n.outputs.first().map_or("", String::as_str);
