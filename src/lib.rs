@@ -13,10 +13,12 @@ pub mod distributed;
 mod erased;
 mod error;
 mod exec;
+pub mod extend;
 #[cfg(feature = "formats")]
 pub mod formats;
 mod ir;
 mod limits;
+pub mod lora;
 pub mod nn;
 pub mod optim;
 mod origin;

@@ -197,15 +197,20 @@ impl Guard {
     }
 
     fn scoped(&self, name: &str) -> String {
-        if name.is_empty() { String::new() } else { format!("{}{name}", self.prefix.borrow()) }
+        match &*self.scope.borrow() {
+            Some(scope) if !name.is_empty() => format!("{scope}.{name}"),
+            _ => name.to_owned(),
+        }
     }
 
     /// Runs `build` with `name` and a dot before all names that it gives. Scopes nest.
     pub fn name_scope<R>(&self, name: &str, build: impl FnOnce() -> R) -> R {
-        let outer = self.prefix.borrow().len();
-        self.prefix.borrow_mut().extend([name, "."].into_iter().filter(|_| !name.is_empty()));
+        if name.is_empty() {
+            return build();
+        }
+        let outer = self.scope.replace(Some(self.scoped(name).into()));
         let output = build();
-        self.prefix.borrow_mut().truncate(outer);
+        self.scope.replace(outer);
         output
     }
 

@@ -10,6 +10,7 @@ mod random;
 mod rnn;
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
@@ -37,8 +38,8 @@ type FunctionBody<'a> = Box<dyn for<'g> FnOnce(&'g Guard, &[Var<'g>]) -> Vec<Var
 pub struct Guard {
     builder: RefCell<Builder>,
     failure: OnceCell<Error>,
-    /// The name scopes, each followed by a dot.
-    prefix: RefCell<String>,
+    /// The open name scopes, with dots between them.
+    scope: RefCell<Option<Arc<str>>>,
     /// The location that ops get instead of their caller's.
     pinned: RefCell<Option<Origin>>,
     /// The condition under which the assignments that are made now take effect in a run.
@@ -57,7 +58,7 @@ impl Guard {
         Self {
             builder,
             failure: OnceCell::new(),
-            prefix: RefCell::default(),
+            scope: RefCell::default(),
             pinned: RefCell::new(None),
             condition: Cell::new(None),
         }
@@ -232,7 +233,10 @@ impl Guard {
     pub(crate) fn emit_in(&self, anchor: FrameId, op: Op, operands: &[Var<'_>]) -> Vars<'_> {
         let name = op.name();
         let count = op.result_count();
-        let origin = self.origin();
+        let origin = match &*self.scope.borrow() {
+            Some(scope) => self.origin().within(scope),
+            None => self.origin(),
+        };
         if !self.has_failed() {
             let mut builder = self.builder.borrow_mut();
             let slots: Result<SmallVec<[Slot; 4]>> =

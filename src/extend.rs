@@ -1,0 +1,1 @@
+//! Reading and rewriting programs, and adding ops.

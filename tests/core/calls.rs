@@ -1,0 +1,1 @@
+//! Calling one program inside another.

@@ -1,0 +1,1 @@
+//! Cancelling a run, and deadlines.

@@ -1,0 +1,1 @@
+//! Custom gradients and custom ops.

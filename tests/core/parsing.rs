@@ -1,0 +1,1 @@
+//! Parsing the IR's text, and serde.

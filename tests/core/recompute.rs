@@ -1,0 +1,1 @@
+//! Recompute scopes, and how long activations live.

@@ -1,0 +1,1 @@
+//! Reading the nodes of a program, and users' own passes.
