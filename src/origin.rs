@@ -29,15 +29,29 @@ impl Origin {
         Self { whole: self.whole.or(Some(op)), ..self.clone() }
     }
 
-    /// The origin of what is built for a node of an imported model.
+    /// The origin of what is built for a node of an imported model, whose `title` is like ``Gather `embedding` ``.
+    /// If the node's name is a path, the directories of that path become the scope.
     #[cfg_attr(not(feature = "formats"), expect(dead_code, reason = "only importers call it"))]
     pub(crate) fn in_imported_node(&self, title: &str) -> Self {
-        let end = title.char_indices().nth(NODE_NAME).map_or(title.len(), |(end, _)| end);
-        Self { imported_node: Some(title[..end].into()), ..self.clone() }
+        let title = shortened(title);
+        let scope = title.split_once('`').and_then(|(_, name)| scope_of_path(name)).or_else(|| self.scope.clone());
+        Self { imported_node: Some(title.into()), scope, ..self.clone() }
     }
 
     pub(crate) fn imported_node(&self) -> Option<&str> {
         self.imported_node.as_deref()
+    }
+
+    /// The name scopes that the op is in, outermost first and with dots between them, such as `encoder.layer.0`.
+    #[allow(dead_code, reason = "its readers come next")]
+    pub(crate) fn scope(&self) -> Option<&str> {
+        self.scope.as_deref()
+    }
+
+    /// This origin with the scope that a file gives for it, in place of its own. An empty scope means none.
+    #[cfg_attr(not(feature = "formats"), expect(dead_code, reason = "only importers call it"))]
+    pub(crate) fn with_scope(self, scope: &str) -> Self {
+        Self { scope: (!scope.is_empty()).then(|| shortened(scope).into()), ..self }
     }
 
     /// This origin inside a further name scope.
@@ -62,5 +76,39 @@ impl Origin {
             Some(whole) if whole != op => format!("{op} in {whole}"),
             _ => op.to_owned(),
         }
+    }
+}
+
+/// As much of a name from a file as is kept.
+fn shortened(name: &str) -> &str {
+    name.char_indices().nth(NODE_NAME).map_or(name, |(end, _)| &name[..end])
+}
+
+/// The scope of a node that is named by a path: `/encoder/layer.0/MatMul` is in `encoder.layer.0`.
+fn scope_of_path(path: &str) -> Option<Arc<str>> {
+    let (directories, _) = path.rsplit_once('/')?;
+    let mut parts: Vec<&str> = Vec::new();
+    for part in directories.split('/').filter(|part| !part.is_empty()) {
+        // PyTorch repeats the name of a `Sequential` in those of its children, as in `/layer1/layer1.0/Conv`.
+        if parts.last().and_then(|parent| part.strip_prefix(parent)).is_some_and(|rest| rest.starts_with('.')) {
+            parts.pop();
+        }
+        parts.push(part);
+    }
+    (!parts.is_empty()).then(|| parts.join(".").into())
+}
+
+#[cfg(all(test, feature = "formats"))]
+mod tests {
+    use super::Origin;
+
+    #[test]
+    fn imported_nodes_take_their_scope_from_their_name() {
+        let scope = |title: &str| Origin::caller().in_imported_node(title).scope().map(str::to_owned);
+        assert_eq!(scope("MatMul `/encoder/layer.0/query/MatMul`").as_deref(), Some("encoder.layer.0.query"));
+        assert_eq!(scope("Conv `/layer1/layer1.0/conv1/Conv`").as_deref(), Some("layer1.0.conv1"));
+        assert_eq!(scope("Relu `model/dense/Relu`").as_deref(), Some("model.dense"));
+        assert_eq!(scope("Cast `/Cast`"), None);
+        assert_eq!(scope("Add `Add_7`"), None);
     }
 }

@@ -127,7 +127,11 @@ impl<'a, 'g> Importer<'a, 'g> {
         for node in frame.graph.nodes.iter().take_while(|_| !self.g.has_failed()) {
             let operator = node.target.trim_start_matches("torch.ops.");
             let title = format!("{operator} `{}`", node.outputs.first().and_then(Argument::name).unwrap_or(""));
-            match self.g.at(&self.g.origin().in_imported_node(&title), || self.node(frame, node)) {
+            let mut origin = self.g.origin().in_imported_node(&title);
+            if let Some(path) = node.module_path() {
+                origin = origin.with_scope(path);
+            }
+            match self.g.at(&origin, || self.node(frame, node)) {
                 Ok(own) => made.extend(own),
                 Err(error) => _ = self.g.fail(error),
             }

@@ -123,6 +123,21 @@ pub(super) struct Node {
     pub(super) target: String,
     pub(super) inputs: Vec<NamedArgument>,
     pub(super) outputs: Vec<Argument>,
+    #[serde(default)]
+    metadata: NodeMetadata,
+}
+
+#[derive(Default, Deserialize)]
+struct NodeMetadata {
+    /// The modules that were running, outermost first and with semicolons between them. Each is `key,path,class`.
+    nn_module_stack: Option<String>,
+}
+
+impl Node {
+    /// The path of the innermost module that called the operator, such as `layers.0.self_attn`.
+    pub(super) fn module_path(&self) -> Option<&str> {
+        self.metadata.nn_module_stack.as_ref()?.rsplit(';').next()?.split(',').nth(1).filter(|path| !path.is_empty())
+    }
 }
 
 #[derive(Deserialize)]
