@@ -8,6 +8,7 @@
 //! makes new parameters, unless it has a name: layers with one name in one scope share theirs.
 
 mod attention;
+mod contrastive;
 mod conv;
 mod crf;
 mod embedding;
@@ -19,6 +20,7 @@ mod transformer;
 mod window;
 
 pub use self::attention::{Attention, MultiHeadAttention};
+pub use self::contrastive::ContrastiveLoss;
 pub use self::conv::{Conv, SequenceConv};
 pub use self::crf::Crf;
 pub use self::embedding::Embedding;

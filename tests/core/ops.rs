@@ -1,6 +1,6 @@
 //! Every op against the reference interpreter, in every dtype that it takes.
 
-use rillgraph::nn::{Attention, Conv, Window, average_pool, max_pool};
+use rillgraph::nn::{Attention, ContrastiveLoss, Conv, Window, average_pool, max_pool};
 use rillgraph::{Complex32, DType, ErrorKind, Executor, NO_FEEDS, Pool, Program, Tensor, Var};
 
 use crate::parallel::replicas;
@@ -100,6 +100,8 @@ pub(crate) const OPS: &[(&str, Op)] = &[
     ("log_softmax", |a, _| a.log_softmax(1)),
     ("normalize", |a, _| a.normalize(1, 0.01)),
     ("normalize rows", |a, _| a.normalize(0, 0.01)),
+    ("l2_normalize", |a, b| a.l2_normalize(1, 1e-12) + b.l2_normalize(0, 0.5)),
+    ("contrastive loss", |a, b| ContrastiveLoss::new(0.5).symmetric().apply(a, b)),
     ("matmul, right transposed", |a, b| a.matmul(b.t())),
     ("matmul, left transposed", |a, b| a.t().matmul(b)),
     ("matmul, both transposed", |a, b| a.t().matmul(b.t().matmul(a).matmul(b.t()).t())),

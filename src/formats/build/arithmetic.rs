@@ -25,12 +25,7 @@ pub(in crate::formats) fn root<'g>(known: &Known<'g>, x: Var<'g>) -> Var<'g> {
     if !is_sum_of_squares(known, x) {
         return x.sqrt();
     }
-    masked_root(x, x.equal(0.0), |x| x.sqrt())
-}
-
-/// Zero where `is_zero` holds, and the root elsewhere. The root never sees those zeros, at which its slope is infinite.
-fn masked_root<'g>(x: Var<'g>, is_zero: Var<'g>, root: impl FnOnce(Var<'g>) -> Var<'g>) -> Var<'g> {
-    is_zero.select(0.0, root(is_zero.select(1.0, x)))
+    x.masked_root(x.equal(0.0), |x| x.sqrt())
 }
 
 /// Whether `x` is a sum of squares, or a multiple of one, as a mean of squares is.
@@ -67,7 +62,7 @@ pub(in crate::formats) fn power<'g>(known: &Known<'g>, base: Var<'g>, exponent: 
         let exponent = exponent.cast(base.dtype());
         // The exponent may be a parameter that has changed since the import.
         let is_zero = base.equal(0.0) & exponent.greater(0.0);
-        return masked_root(base, is_zero, |base| base.pow(exponent));
+        return base.masked_root(is_zero, |base| base.pow(exponent));
     }
     if !(base.dtype().is_integer() && exponent.dtype().is_integer()) {
         return as_floats(base, |base| base.pow(exponent.cast(base.dtype())));

@@ -24,8 +24,13 @@ mod sealed {
         Number(f64),
     }
 
-    pub trait Sealed<'g> {
+    pub trait Sealed<'g>: Copy {
         fn term(self) -> Term<'g>;
+
+        /// The number, unless this is a value of the program.
+        fn as_number(self) -> Option<f64> {
+            if let Term::Number(number) = self.term() { Some(number) } else { None }
+        }
     }
 
     impl<'g> Sealed<'g> for Var<'g> {

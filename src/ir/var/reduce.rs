@@ -2,6 +2,7 @@
 
 use super::Var;
 use crate::erased::IteratorExt;
+use crate::error::ensure;
 use crate::ir::Dim;
 use crate::ir::ops::{Cumulative, Normalize, Reduce, Reduction, Size, Softmax};
 use crate::tensor::{DType, Scalar};
@@ -146,5 +147,26 @@ impl Var<'_> {
     pub fn normalize(self, axis: isize, epsilon: f64) -> Self {
         let epsilon = Scalar::Real(epsilon);
         self.compose("normalize", &[], |ty| Ok(self.apply(Normalize { axis: ty.axis(axis)?, epsilon })))
+    }
+
+    /// Scales to a Euclidean length of one along an axis: `x / max(‖x‖, epsilon)`. PyTorch's `epsilon` is 1e-12.
+    ///
+    /// A vector of zeros stays zero, and its gradient is that of `x / epsilon`.
+    #[track_caller]
+    pub fn l2_normalize(self, axis: isize, epsilon: f64) -> Self {
+        self.compose("l2_normalize", &[], |ty| {
+            let axis = ty.axis(axis)?;
+            ensure!(epsilon > 0.0 && epsilon.is_finite(), Type, "epsilon must be finite and above 0, not {epsilon}");
+            Ok(self.on_floats("l2_normalize", |x| {
+                let squares = (x * x).sum_axes(vec![axis], true);
+                x / squares.masked_root(squares.equal(0.0), Self::sqrt).maximum(epsilon)
+            }))
+        })
+    }
+
+    /// Zero where `is_zero` holds, and the root elsewhere. The root never sees those zeros, where its slope is infinite.
+    #[track_caller]
+    pub(crate) fn masked_root(self, is_zero: Self, root: impl FnOnce(Self) -> Self) -> Self {
+        is_zero.select(0.0, root(is_zero.select(1.0, self)))
     }
 }
