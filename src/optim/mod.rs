@@ -33,7 +33,7 @@ pub use self::adaptive::{Adagrad, RmsProp};
 pub use self::schedule::Schedule;
 pub use self::sgd::Sgd;
 pub use self::trainable::Trainable;
-pub use self::wrappers::{ClipByGlobalNorm, Group, L2Penalty};
+pub use self::wrappers::{ClipByGlobalNorm, Group, L2Penalty, ReportGlobalNorm};
 use crate::erased::IteratorExt;
 use crate::error::{Result, error};
 use crate::ir::{Guard, Program, matches_pattern};
@@ -88,6 +88,28 @@ pub trait Optimizer {
         Self: Sized,
     {
         ClipByGlobalNorm { inner: self, limit }
+    }
+
+    /// Gives the joint Euclidean norm of all gradients a name, by which runs can fetch it. It is a scalar of f32, or of
+    /// f64 if a parameter is. The name must be free.
+    ///
+    /// Wrap this around any clipping to see the norm before it, which is what PyTorch's `clip_grad_norm_` returns.
+    ///
+    /// ```
+    /// # use rillgraph::optim::{Optimizer, Sgd};
+    /// # use rillgraph::{Executor, Init, NO_FEEDS, Program};
+    /// let mut program = Program::new();
+    /// program.guard(|g| _ = g.parameter("w", [], Init::Constant(3.0)).pow(2.0).named("loss"))?;
+    /// Sgd::new(0.1).clip_by_global_norm(1.0).report_global_norm("norm").minimize(&mut program, "loss")?;
+    /// assert_eq!(Executor::new().run(&program, NO_FEEDS, ["norm"])?[0].item::<f32>()?, 6.0);
+    /// # Ok::<(), rillgraph::Error>(())
+    /// ```
+    #[doc(alias("grad_norm", "gradient_norm"))]
+    fn report_global_norm(self, name: &str) -> ReportGlobalNorm<Self>
+    where
+        Self: Sized,
+    {
+        ReportGlobalNorm { inner: self, name: name.to_owned() }
     }
 
     /// First adds `decay` times each parameter to its gradient, as PyTorch's `weight_decay` does. For the

@@ -1,9 +1,31 @@
-//! Optimizers that change the gradients or divide the parameters into groups, and leave the step to another optimizer.
+//! Optimizers that change or measure the gradients or divide the parameters into groups, and leave the step to another optimizer.
 
 use super::{NOT_NEGATIVE, Optimizer, Trainable, require_option};
 use crate::erased::IteratorExt;
-use crate::ir::{Guard, matches_pattern, require_match};
+use crate::ir::{Guard, Type, Var, matches_pattern, require_match};
 use crate::tensor::DType;
+
+/// The joint Euclidean norm of the gradients, unless there are none.
+fn global_norm<'g>(parameters: &[Trainable<'_, 'g>]) -> Option<Var<'g>> {
+    let any_f64 = parameters.iter().any(|parameter| parameter.value.dtype() == DType::F64);
+    let dtype = if any_f64 { DType::F64 } else { DType::F32 };
+    let squares = parameters.iter().map(|parameter| parameter.gradient.cast(dtype).pow(2.0).sum());
+    squares.reduce(|a, b| a + b).map(Var::sqrt)
+}
+
+/// An optimizer whose gradients have a norm that can be fetched, from [`Optimizer::report_global_norm`].
+#[derive(Clone, Debug)]
+pub struct ReportGlobalNorm<O> {
+    pub(super) inner: O,
+    pub(super) name: String,
+}
+
+impl<O: Optimizer> Optimizer for ReportGlobalNorm<O> {
+    fn update<'g>(&self, g: &'g Guard, parameters: &[Trainable<'_, 'g>]) {
+        global_norm(parameters).unwrap_or_else(|| g.fill(Type::scalar(DType::F32), 0.0)).named(&self.name);
+        self.inner.update(g, parameters);
+    }
+}
 
 /// An optimizer that sees clipped gradients, from [`Optimizer::clip_by_global_norm`].
 #[derive(Clone, Debug)]
@@ -15,11 +37,9 @@ pub struct ClipByGlobalNorm<O> {
 impl<O: Optimizer> Optimizer for ClipByGlobalNorm<O> {
     fn update<'g>(&self, g: &'g Guard, parameters: &[Trainable<'_, 'g>]) {
         require_option(g, "the greatest norm", self.limit, f64::from(f32::MIN_POSITIVE)..f64::INFINITY);
-        let any_f64 = parameters.iter().any(|parameter| parameter.value.dtype() == DType::F64);
-        let dtype = if any_f64 { DType::F64 } else { DType::F32 };
-        let squares = parameters.iter().map(|parameter| parameter.gradient.cast(dtype).pow(2.0).sum());
-        let Some(total) = squares.reduce(|a, b| a + b) else { return };
-        let scale = self.limit / total.sqrt().maximum(self.limit);
+        let Some(norm) = global_norm(parameters) else { return };
+        let dtype = norm.dtype();
+        let scale = self.limit / norm.maximum(self.limit);
         let clipped = parameters
             .iter()
             .map(|&it| Trainable { gradient: (it.gradient.cast(dtype) * scale).cast(it.gradient.dtype()), ..it });

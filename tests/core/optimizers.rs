@@ -79,3 +79,18 @@ fn a_bilstm_learns() {
     let losses: Vec<f64> = (0..150).map(step).collect();
     assert!(losses[149] < losses[0] / 100.0, "{losses:?}");
 }
+
+#[test]
+fn the_global_norm_can_be_fetched_before_and_after_clipping() {
+    let own = Sgd::new(1.0).report_global_norm("of_b");
+    let nothing = Sgd::new(1.0).report_global_norm("of_nothing");
+    let grouped = Sgd::new(1.0).group("b", own).group("unused", nothing);
+    let program =
+        linear("f32", grouped.report_global_norm("after").clip_by_global_norm(1.0).report_global_norm("norm"));
+    let fetches = ["norm", "after", "of_b", "of_nothing", "a"];
+    for results in run_all(&program, &[("gradients", &vector([3.0, -4.0]))], fetches) {
+        results.iter().zip([5.0, 1.0, 0.8, 0.0, 0.4]).for_each(|(actual, expected)| assert_close(actual, [expected]));
+    }
+    let error = Sgd::new(1.0).report_global_norm("norm").minimize(&mut program.clone(), "loss").unwrap_err();
+    assert!(error.to_string().starts_with("the name `norm` is already taken"), "{error}");
+}
