@@ -303,3 +303,62 @@ fn rows_that_do_not_fit_are_refused() {
     let unequal = numbers(0..2).beside(extra).unwrap().last().unwrap();
     assert_eq!(complaint(unequal), "`extra` ends after 1 records, but `data` has more");
 }
+
+/// Labels of `100 * pass + label`, with a sequence as long as the number of the record.
+fn mapped(reader: Reader) -> Reader {
+    let target = Feeder::new([("words", "u8[n/words]"), ("label", "i64[n]")]).unwrap();
+    reader.map_records(&target.clone(), move |record, position| {
+        let label = record.get("label")?.item::<i64>()? + 100 * position.pass as i64;
+        Ok(target.batch([(vec![1; position.batches as usize], label)])?)
+    })
+}
+
+#[test]
+fn mapped_records_shuffle_prefetch_and_resume() {
+    let make = || mapped(numbers(0..7)).shuffle(4, 1).batch(2).double_buffer();
+    let reader = make();
+    assert_eq!(sorted(labels(&reader)), [0, 1, 2, 3, 4, 5, 6]);
+    reader.reset();
+    let first = reader.clone().next().unwrap().unwrap();
+    let numbers = first.get("label").unwrap().as_slice::<i64>().unwrap().iter().map(|&label| label as usize - 100);
+    assert_eq!(first.get("words").unwrap().lengths(), [Vec::from_iter(numbers)]);
+    let resumed = make();
+    resumed.seek(reader.tell());
+    let rest = batches(&reader);
+    assert_eq!((rest.len(), batches(&resumed)), (3, rest));
+}
+
+#[test]
+fn whole_batches_can_be_mapped() {
+    let target = Feeder::new([("label", "i64[n]")]).unwrap();
+    let reader = numbers(0..5).batch(3).map_records(&target, |batch, _| Ok([batch.get("label")?.cast(DType::U8)?]));
+    assert_eq!(batches(&reader), [vec![0, 1, 2], vec![3, 4]]);
+}
+
+#[test]
+fn a_failed_mapping_fails_the_reader() {
+    type Outcome = Result<Vec<Tensor>, Box<dyn std::error::Error>>;
+    type Change = fn() -> Outcome;
+    fn zeros(shapes: &[&[usize]]) -> Outcome {
+        Ok(shapes.iter().map(|shape| Tensor::zeros(DType::F32, shape)).collect::<Result<_>>()?)
+    }
+    let cases: [(Change, &str); 4] = [
+        (|| Err("no such image".into()), "record 1: no such image"),
+        (|| zeros(&[&[1, 3]]), "record 1 has 1 tensors, but there are 2 inputs"),
+        (|| zeros(&[&[1, 4], &[1]]), "record 1, input `data`: expected the shape [3], not [4]"),
+        (|| zeros(&[&[1, 3], &[2]]), "record 1 has 1 items of `data`, but 2 of `label`"),
+    ];
+    for (outcome, expected) in cases {
+        let reader = numbers(0..3).map_records(&feeder(), move |record, position| match position.batches {
+            1 => outcome(),
+            _ => Ok(record.as_ref().to_vec()),
+        });
+        let (program, mut executor) = (reading(&reader.double_buffer()), Executor::new());
+        executor.run(&program, NO_FEEDS, ["sum"]).unwrap();
+        for _ in 0..2 {
+            let error = executor.run(&program, NO_FEEDS, ["sum"]).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Data);
+            assert!(error.to_string().contains(&format!("map_records: {expected}")), "{error}");
+        }
+    }
+}

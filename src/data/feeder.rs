@@ -173,7 +173,6 @@ impl Slot {
     }
 
     /// Fails at the first element that is outside the input's bounds.
-    #[cfg(feature = "formats")]
     fn admit_all(&self, tensor: &Tensor) -> Result<()> {
         if self.bounds.is_none() {
             return Ok(());
@@ -186,7 +185,6 @@ impl Slot {
     }
 
     /// Like [`fit`](Self::fit), for a tensor of a numbered record, or the failure to read that.
-    #[cfg(feature = "formats")]
     pub(super) fn fit_record(&self, number: impl std::fmt::Display, tensor: Result<Tensor>) -> Result<Tensor> {
         tensor
             .and_then(|it| self.fit(it))

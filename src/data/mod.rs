@@ -25,6 +25,7 @@ mod batch;
 mod feeder;
 #[cfg(feature = "formats")]
 pub(crate) mod files;
+mod map;
 mod nested;
 mod prefetch;
 mod reader;

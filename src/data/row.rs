@@ -105,12 +105,16 @@ tuples!(A a B b C c D d E e F f G g H h);
 
 impl<R: Row, E: Into<Box<dyn std::error::Error>>> sealed::Row for Result<R, E> {
     fn record(self, convert: &dyn Fn(&[&dyn sealed::Datum]) -> Result<Record>) -> Result<Record> {
-        // One of our own errors keeps its kind, unless it would pass for the end of this reader.
-        let failure = |why: E| match why.into().downcast::<Error>() {
-            Ok(own) if own.kind() != crate::ErrorKind::EndOfData => *own,
-            Ok(own) => error!(Data, "{own}"),
-            Err(other) => error!(Data, "{other}"),
-        };
-        self.map_err(failure)?.record(convert)
+        self.map_err(|why| user_error(why.into()))?.record(convert)
+    }
+}
+
+/// An error from a user's code as one of a reader. One of our own keeps its kind, unless it would pass for the end of
+/// this reader.
+pub(super) fn user_error(why: Box<dyn std::error::Error>) -> Error {
+    match why.downcast::<Error>() {
+        Ok(own) if own.kind() != crate::ErrorKind::EndOfData => *own,
+        Ok(own) => error!(Data, "{own}"),
+        Err(other) => error!(Data, "{other}"),
     }
 }
