@@ -14,6 +14,6 @@ mod rill;
 mod weights;
 
 pub use self::model::Model;
-pub use self::weights::{load_tensors, load_weights, save_tensors, tensors_from_bytes};
+pub use self::weights::{PartialWeights, load_tensors, load_weights, save_tensors, tensors_from_bytes};
 
 const _: () = assert!(cfg!(target_endian = "little"), "tensors are read and written in the machine's byte order");

@@ -5,9 +5,9 @@ use std::path::Path;
 use super::checksum;
 use crate::data::files::{npz, safetensors, whole};
 use crate::erased::IteratorExt;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, ensure};
 use crate::exec::{Scope, require_state};
-use crate::ir::{Kind, Program};
+use crate::ir::{Kind, Program, matches_pattern, require_match};
 
 /// Writes all of a scope by name: as `.npz` if the path ends so, and else as safetensors.
 pub fn save_tensors(path: impl AsRef<Path>, tensors: &Scope) -> Result<()> {
@@ -54,27 +54,99 @@ fn read(bytes: &[u8], wanted: &dyn Fn(&str) -> bool) -> Result<Scope> {
 ///
 /// Each parameter must be there, in its shape. Other state, such as running statistics, is read if it is
 /// there. Tensors that the program lacks are left out, and so is the state of optimizers and random draws.
-/// Floats are converted to the declared dtype.
+/// Floats are converted to the declared dtype. To read only some of the parameters, see [`PartialWeights`].
 pub fn load_weights(path: impl AsRef<Path>, program: &Program) -> Result<Scope> {
-    whole::read(path.as_ref(), |bytes| {
-        let graph = &program.graph;
-        let mut scope = Scope::new();
-        let is_weight =
-            |name: &str| graph.interface.declarations.contains_key(name) && !graph.interface.is_training_state(name);
-        let tensors = read(bytes, &is_weight)?;
-        for (name, declared) in &graph.interface.declarations {
-            let tensor = match (&declared.kind, tensors.find(name)) {
-                (Kind::Parameter(_), None) => {
-                    let names = safetensors::names(bytes);
-                    return Err(Error::unknown_name("stored value", name, names.iter().map(String::as_str)));
-                }
-                (Kind::Parameter(_) | Kind::State(..), Some(tensor)) => tensor,
-                _ => continue,
-            };
-            let ty = &graph.block.types[declared.value];
-            require_state(name, ty, tensor, true)?;
-            scope.set(name, if tensor.dtype() == ty.dtype() { tensor.clone() } else { tensor.cast(ty.dtype())? });
+    whole::read(path.as_ref(), |bytes| read_weights(bytes, program, &|_| true))
+}
+
+/// Reads the state of `program` whose names are `chosen`.
+fn read_weights(bytes: &[u8], program: &Program, chosen: &dyn Fn(&str) -> bool) -> Result<Scope> {
+    let graph = &program.graph;
+    let mut scope = Scope::new();
+    let tensors = read(bytes, &|name| is_weight(program, name) && chosen(name))?;
+    for (name, declared) in graph.interface.declarations.iter().filter(|(name, _)| chosen(name)) {
+        let tensor = match (&declared.kind, tensors.find(name)) {
+            (Kind::Parameter(_), None) => {
+                let names = safetensors::names(bytes);
+                return Err(Error::unknown_name("stored value", name, names.iter().map(String::as_str)));
+            }
+            (_, Some(tensor)) => tensor,
+            (_, None) => continue,
+        };
+        let ty = &graph.block.types[declared.value];
+        require_state(name, ty, tensor, true)?;
+        scope.set(name, if tensor.dtype() == ty.dtype() { tensor.clone() } else { tensor.cast(ty.dtype())? });
+    }
+    Ok(scope)
+}
+
+/// Whether this names a parameter of the program, or other state of its model.
+fn is_weight(program: &Program, name: &str) -> bool {
+    let interface = &program.graph.interface;
+    let is_state = interface.declarations.get(name).is_some_and(|declared| declared.kind != Kind::Input);
+    is_state && !interface.is_training_state(name)
+}
+
+/// Reads a part of a program's weights, such as a pretrained encoder under a new head.
+///
+/// The part is chosen by patterns, which are as for [`Backward::freeze`](crate::Backward::freeze): a name or a scope,
+/// with `*` for any text. An executor initialises the rest as usual.
+///
+/// ```no_run
+/// # use rillgraph::{Executor, Program, formats::PartialWeights};
+/// # let program = Program::new();
+/// let weights = PartialWeights::new().except("head").load("pretrained.safetensors", &program)?;
+/// let fresh: Vec<_> = program.parameters().filter(|(name, _)| weights.get(name).is_err()).collect();
+/// println!("loaded {} tensors, but not {fresh:?}", weights.iter().len());
+/// let executor = Executor::new().with_scope(weights);
+/// # Ok::<(), rillgraph::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct PartialWeights {
+    only: Vec<String>,
+    except: Vec<String>,
+}
+
+impl PartialWeights {
+    /// Chooses all weights.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Chooses only the weights that match this pattern, or that of another call.
+    pub fn only(mut self, pattern: &str) -> Self {
+        self.only.push(pattern.to_owned());
+        self
+    }
+
+    /// Leaves out the weights that match this pattern, whatever else they match.
+    pub fn except(mut self, pattern: &str) -> Self {
+        self.except.push(pattern.to_owned());
+        self
+    }
+
+    /// Like [`load_weights`], for the chosen weights. The result has exactly those that were read.
+    ///
+    /// Each chosen parameter must be in the file, in its shape, and the others may be missing or have any shape. It is
+    /// an error if a pattern matches nothing in the program, or if nothing is read, in all or for a pattern of
+    /// [`only`](Self::only).
+    pub fn load(&self, path: impl AsRef<Path>, program: &Program) -> Result<Scope> {
+        let names = program.graph.interface.declarations.keys().map(String::as_str);
+        let names: Vec<_> = names.filter(|name| is_weight(program, name)).collect_dyn();
+        for pattern in self.only.iter().chain(&self.except) {
+            require_match(pattern, names.iter().copied())?;
         }
-        Ok(scope)
-    })
+        let matches = |patterns: &[String], name: &str| patterns.iter().any(|pattern| matches_pattern(pattern, name));
+        let chosen = |name: &str| (self.only.is_empty() || matches(&self.only, name)) && !matches(&self.except, name);
+        whole::read(path.as_ref(), |bytes| {
+            let scope = read_weights(bytes, program, &chosen)?;
+            for pattern in &self.only {
+                let is_read = scope.iter().any(|(name, _)| matches_pattern(pattern, name));
+                ensure!(is_read, Name, "all that `{pattern}` matches is left out, or missing from the file");
+            }
+            ensure!(scope.iter().len() > 0, Name, "all weights are left out, or missing from the file");
+            Ok(scope)
+        })
+    }
 }

@@ -257,3 +257,38 @@ fn labels_of_sequences_are_not_those_of_rows() {
         assert!(error.contains("cannot pair") && error.contains("sequence_pool"), "{error}");
     }
 }
+
+#[test]
+fn a_part_of_the_weights_can_be_loaded() {
+    use rillgraph::formats::{PartialWeights, save_tensors};
+    use rillgraph::nn::Fc;
+
+    let model = |head: &str, classes| {
+        build(|g| _ = Fc::new(classes).name(head).apply(Fc::new(3).name("encoder").apply(g.input("x", "f32[n, 2]"))))
+    };
+    let mut pretrained = Executor::new();
+    pretrained.run(&model("head", 5).startup(), rillgraph::NO_FEEDS, rillgraph::NO_FETCHES).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("pretrained.safetensors");
+    save_tensors(&path, pretrained.scope()).unwrap();
+
+    let (all, resized, renamed) = (PartialWeights::new, model("head", 2), model("tagger", 2));
+    let encoder = pretrained.scope().iter().filter(|(name, _)| name.starts_with("encoder"));
+    let encoder: rillgraph::Scope = encoder.map(|(name, tensor)| (name, tensor.clone())).collect();
+    assert_eq!(encoder.iter().len(), 2);
+    assert_eq!(all().except("head").load(&path, &resized).unwrap(), encoder);
+    assert_eq!(all().only("encoder").load(&path, &renamed).unwrap(), encoder);
+    assert_eq!(all().only("*.w").only("*.b").except("tagger").load(&path, &renamed).unwrap(), encoder);
+
+    for (part, program, expected) in [
+        (all().only("encodr"), &resized, "`encodr`"),
+        (all().except("head"), &renamed, "`head`"),
+        (all().only("tagger"), &renamed, "`tagger.w`"),
+        (all().only("head"), &resized, "`head.w` is declared as f32[3, 2]"),
+        (all().only("encoder").only("head").except("head"), &resized, "all that `head` matches is left out"),
+        (all().except("*"), &resized, "all weights are left out"),
+    ] {
+        let error = part.load(&path, program).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+}
