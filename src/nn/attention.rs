@@ -1,17 +1,19 @@
 //! Attention.
 
-use super::{Fc, features};
+use super::attention_dropout::attend_with_dropout;
+use super::{Fc, Rotary, features};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::ir::{Atom, Dim, Var, ops};
+use crate::limits::ELEMENTS;
 use crate::tensor::{DType, Scalar};
 
 const NAME: &str = "attention";
 
 /// Scaled dot-product attention, `softmax(scale · q·kᵀ + mask) · v`, and what it may see.
 ///
-/// Ragged sequences are never padded, and the weights are never stored. A query that sees no key gives
-/// zeros, and has no gradient.
+/// Ragged sequences are never padded, and the weights are never stored, except to train with
+/// [`dropout`](Self::dropout). A query that sees no key gives zeros, and has no gradient.
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct Attention<'g> {
@@ -19,6 +21,9 @@ pub struct Attention<'g> {
     is_causal: bool,
     mask: Option<Var<'g>>,
     key_mask: Option<Var<'g>>,
+    window: Option<usize>,
+    rotary: Option<Rotary<'g>>,
+    dropout: f64,
 }
 
 impl<'g> Attention<'g> {
@@ -49,8 +54,36 @@ impl<'g> Attention<'g> {
         Self { key_mask: Some(mask), ..self }
     }
 
+    /// Lets query `i` of a sequence see only the keys less than `size` steps from `i`. If it is also
+    /// [`causal`](Self::causal), those are the last `size` keys, its own included.
+    ///
+    /// The window is a mask as large as the longest sequence squared, so it saves no time.
+    #[doc(alias = "local")]
+    pub fn sliding_window(self, size: usize) -> Self {
+        Self { window: Some(size), ..self }
+    }
+
+    /// First turns the queries and the keys by their positions.
+    ///
+    /// Both count from 0, or both have the positions that `rotary` was given. Where they differ, as with a cache of
+    /// keys, use [`Rotary::apply`] on each instead.
+    pub fn rotary(self, rotary: Rotary<'g>) -> Self {
+        Self { rotary: Some(rotary), ..self }
+    }
+
+    /// Sets the rate of [dropout](Var::dropout) on the weights, after the softmax.
+    ///
+    /// Training then pads the sequences and stores the weights. A copy
+    /// [for evaluation](crate::Program::for_evaluation) does neither.
+    pub fn dropout(self, rate: f64) -> Self {
+        Self { dropout: rate, ..self }
+    }
+
     /// Attends within each sequence and head. Queries, and keys with their values, are each
     /// `[seqs/steps, heads, width]` or `[batch, steps, heads, width]`. The result has the rows of `q`.
+    ///
+    /// Keys and values may have fewer heads, if their number divides that of the queries. Each then serves a group of
+    /// consecutive query heads, which is grouped-query attention.
     #[track_caller]
     pub fn apply(&self, q: Var<'g>, k: Var<'g>, v: Var<'g>) -> Var<'g> {
         q.compose(NAME, &[k, v], |ty| {
@@ -63,22 +96,28 @@ impl<'g> Attention<'g> {
                 return Err(error.hint("pass them in with `rnn.static_input`, so that each sequence sees its own"));
             }
             let k = if k.ty().rank() == 4 { k.conform_axis(0, &count, NAME) } else { k.in_batch(&count, NAME)? };
-            let [_, keys, ..] = ops::Attention::sizes(&k.ty())?;
+            let [_, keys, key_heads, _] = ops::Attention::sizes(&k.ty())?;
             let rank = k.ty().rank();
             let v = v.conform(k.ty().with_dim(rank - 1, v.dim(-1)).shape(), NAME);
-            let mask = q.guard().with_padding(|| self.terms(k, [count, heads, queries, keys]))?;
+            let [q, k] = [q, k].map(|side| self.rotary.map_or(side, |rotary| rotary.apply(side)));
+            let [k, v] = [shared_among(k, &key_heads, &heads)?, shared_among(v, &key_heads, &heads)?];
+            let mask = q.guard().with_padding(|| self.terms(q, k, [count, heads, queries, keys]))?;
             let op = ops::Attention {
                 scale: Scalar::Real(scale.unwrap_or(1.0)),
                 is_causal: self.is_causal,
                 is_strict: false,
             };
-            let attend = || q.guard().emit(op, &[&[q, k, v], mask.as_slice()].concat())[0];
+            let operands = [&[q, k, v], mask.as_slice()].concat();
+            if self.dropout != 0.0 {
+                return q.guard().with_padding(|| attend_with_dropout(op, &operands, self.dropout));
+            }
+            let attend = || q.guard().emit(op, &operands)[0];
             Ok(if mask.is_some() { q.guard().with_padding(attend) } else { attend() })
         })
     }
 
-    /// What the masks add to scores of the shape `full`.
-    fn terms(&self, k: Var<'g>, full: [Dim; 4]) -> Result<Option<Var<'g>>> {
+    /// What the masks and the window add to scores of the shape `full`.
+    fn terms(&self, q: Var<'g>, k: Var<'g>, full: [Dim; 4]) -> Result<Option<Var<'g>>> {
         let additive = |mask: Var<'g>| match mask.dtype() {
             DType::Bool => Ok(mask.select(0.0, f64::NEG_INFINITY).cast(k.dtype())),
             _ => mask.ty().require_float().map(|_| mask.cast(k.dtype())),
@@ -110,10 +149,27 @@ impl<'g> Attention<'g> {
             let dense = if is_ragged { mask.conform_axis(0, &k.dim(0), NAME).padded_with_zeros() } else { mask };
             Ok(dense.unsqueeze(1))
         };
-        let masks = self.mask.map(Ok).into_iter().chain(self.key_mask.map(of_keys));
+        let of_window = |size: usize| {
+            ensure!(size > 0, Type, "the sliding window is empty");
+            let [query, key] = [(q, 2), (k, 3)]
+                .map(|(side, axis)| side.beside(ops::Iota { size: full[axis].clone(), restarts: false }, &[]));
+            // No sequence is as long as the limit on elements, and a larger number might not be exact.
+            Ok((query.unsqueeze(1) - key).abs().less((size as u64).min(ELEMENTS) as f64))
+        };
+        let masks = [self.mask.map(Ok), self.key_mask.map(of_keys), self.window.map(of_window)].into_iter().flatten();
         let masks = masks.map(|mask| fitted(additive(mask?)?)).collect_dyn::<Result<Vec<_>>>()?;
         Ok(masks.into_iter().reduce(|a, b| a + b))
     }
+}
+
+/// Repeats each of the `own` heads of keys or values, so that there is one for each of the `heads` of the queries.
+fn shared_among<'g>(x: Var<'g>, own: &Dim, heads: &Dim) -> Result<Var<'g>> {
+    if own == heads {
+        return Ok(x);
+    }
+    let times =
+        heads.divide(own).ok_or_else(|| error!(Type, "cannot share {own} key heads among {heads} query heads"))?;
+    Ok(x.repeated(x.ty().axis(-2)?, &times, true))
 }
 
 /// [`Attention`] between linear layers, over `[seqs/steps, width]` or `[batch, steps, width]`.
@@ -123,6 +179,7 @@ impl<'g> Attention<'g> {
 #[derive(Clone, Debug)]
 pub struct MultiHeadAttention<'g> {
     heads: usize,
+    kv_heads: usize,
     attention: Attention<'g>,
     name: Option<String>,
 }
@@ -130,7 +187,7 @@ pub struct MultiHeadAttention<'g> {
 impl<'g> MultiHeadAttention<'g> {
     /// A layer that cuts the width into this many heads.
     pub fn new(heads: usize) -> Self {
-        Self { heads, attention: Attention::new(), name: None }
+        Self { heads, kv_heads: heads, attention: Attention::new(), name: None }
     }
 
     /// Names the scope of its parameters.
@@ -138,7 +195,13 @@ impl<'g> MultiHeadAttention<'g> {
         Self { name: Some(name.to_owned()), ..self }
     }
 
-    /// Sets the masks and the scale.
+    /// Gives the keys and values only so many heads, which must divide the number of query heads. That is grouped-query
+    /// attention, or multi-query attention with one. Their parts of `qkv` or `kv` are narrower in proportion.
+    pub fn kv_heads(self, kv_heads: usize) -> Self {
+        Self { kv_heads, ..self }
+    }
+
+    /// Sets the masks, the window, the scale, rotary positions and dropout on the weights.
     pub fn attention(self, attention: Attention<'g>) -> Self {
         Self { attention, ..self }
     }
@@ -146,7 +209,11 @@ impl<'g> MultiHeadAttention<'g> {
     /// Adds self-attention, which keeps the type of `x`.
     #[track_caller]
     pub fn apply(&self, x: Var<'g>) -> Var<'g> {
-        self.build(x, &[], |width| Fc::new(3 * width).name("qkv").apply(x).split(-1))
+        self.build(x, &[], |width, kv_width| {
+            let all = Fc::new(width + 2 * kv_width).name("qkv").apply(x);
+            let values = width + kv_width;
+            [0..width, width..values, values..values + kv_width].map(|part| all.slice(-1, part))
+        })
     }
 
     /// Adds attention from `x` to the same sequences of `source`. `x` may also be one query for each of
@@ -159,29 +226,35 @@ impl<'g> MultiHeadAttention<'g> {
         if own.rank() == 2 && depth(&own) + usize::from(other.rank() == 2) <= depth(&other) {
             return self.apply_to(x.unsqueeze(1), source).squeeze(1);
         }
-        self.build(x, &[source], |width| {
+        self.build(x, &[source], |width, kv_width| {
             let q = Fc::new(width).name("q").apply(x);
-            let [k, v] = Fc::new(2 * width).name("kv").apply(source).split(-1);
+            let [k, v] = Fc::new(2 * kv_width).name("kv").apply(source).split(-1);
             [q, k, v]
         })
     }
 
+    /// `project` gives the queries, keys and values, from the width of the first and that of the other two.
     #[track_caller]
-    fn build(&self, x: Var<'g>, others: &[Var<'g>], project: impl FnOnce(usize) -> [Var<'g>; 3]) -> Var<'g> {
+    fn build(&self, x: Var<'g>, others: &[Var<'g>], project: impl FnOnce(usize, usize) -> [Var<'g>; 3]) -> Var<'g> {
         x.compose("multi_head_attention", others, |ty| {
             let width = features(ty)?;
             let heads = self.heads;
             ensure!(heads > 0 && width % heads == 0, Type, "cannot cut a width of {width} into {heads} heads");
+            let kv_heads = self.kv_heads;
+            let is_shared = kv_heads > 0 && heads.is_multiple_of(kv_heads);
+            ensure!(is_shared, Type, "cannot share {kv_heads} key heads among {heads} query heads");
+            let head_width = width / heads;
             let has_steps = |ty: crate::Type| ty.rank() == 3 || (ty.rank() == 2 && ty.shape()[0].is_ragged());
             let fits = others.iter().chain([&x]).all(|side| has_steps(side.ty()));
             ensure!(fits, Type, "expected `[seqs/steps, width]` or `[batch, steps, width]`");
-            let cut = |x: Var<'g>| {
+            let cut = |x: Var<'g>, heads: usize| {
                 let mut shape = x.ty().shape().to_vec();
-                shape.splice(shape.len().saturating_sub(1).., [heads.into(), (width / heads).into()]);
+                shape.splice(shape.len().saturating_sub(1).., [heads.into(), head_width.into()]);
                 x.reshaped(&shape)
             };
             Ok(x.guard().layer(NAME, self.name.as_deref(), || {
-                let [q, k, v] = project(width).map(cut);
+                let [q, k, v] = project(width, kv_heads * head_width);
+                let [q, k, v] = [cut(q, heads), cut(k, kv_heads), cut(v, kv_heads)];
                 Fc::new(width).name("proj").apply(self.attention.apply(q, k, v).flatten(-2))
             }))
         })

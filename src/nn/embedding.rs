@@ -1,6 +1,8 @@
 //! The embedding layer.
 
-use crate::ir::{Init, Type, Var};
+use super::features;
+use crate::error::{ensure, error};
+use crate::ir::{Guard, Init, Type, Var};
 use crate::tensor::DType;
 
 /// Looks up a row of a trainable f32 table `w` for each id. The table starts standard normal.
@@ -31,7 +33,40 @@ impl Embedding {
     #[track_caller]
     pub fn apply<'g>(&self, ids: Var<'g>) -> Var<'g> {
         let g = ids.guard();
-        let ty = Type::new(DType::F32, self.shape);
-        g.layer("embedding", self.name.as_deref(), || g.shared_parameter("w", ty, self.init.clone()).gather(ids))
+        g.layer("embedding", self.name.as_deref(), || self.table(g).gather(ids))
+    }
+
+    /// Adds an output layer that is tied to the table, `x·wᵀ`: `[..., width]` gives a logit for each id, `[..., ids]`.
+    ///
+    /// As for any layers that share weights, the embedding must have a [`name`](Self::name), and both uses must be in one
+    /// name scope. A standard normal table gives large logits, so it is usual to start with a smaller one.
+    ///
+    /// ```
+    /// # use rillgraph::{Init, Program, nn::Embedding};
+    /// let mut program = Program::new();
+    /// program.guard(|g| {
+    ///     let tokens = Embedding::new(1000, 64).name("tokens").init(Init::Normal(0.0, 0.02));
+    ///     tokens.logits(tokens.apply(g.input("ids", "i64[seqs/words]")).tanh()).named("logits");
+    /// })?;
+    /// assert!(program.trainable().eq(["tokens.w"]));
+    /// # Ok::<(), rillgraph::Error>(())
+    /// ```
+    #[doc(alias("tie_weights", "attend"))]
+    #[track_caller]
+    pub fn logits<'g>(&self, x: Var<'g>) -> Var<'g> {
+        let g = x.guard();
+        x.compose("embedding logits", &[], |ty| {
+            let Some(name) = &self.name else {
+                let error = error!(Build, "an embedding without a name has no table to share");
+                return Err(error.hint("give it one with `name`"));
+            };
+            let (given, width) = (features(ty)?, self.shape[1]);
+            ensure!(given == width, Type, "the table has a width of {width}, not {given}");
+            Ok(g.name_scope(name, || x.matmul(self.table(g).t())))
+        })
+    }
+
+    fn table<'g>(&self, g: &'g Guard) -> Var<'g> {
+        g.shared_parameter("w", Type::new(DType::F32, self.shape), self.init.clone())
     }
 }

@@ -8,14 +8,17 @@
 //! makes new parameters, unless it has a name: layers with one name in one scope share theirs.
 
 mod attention;
+mod attention_dropout;
 mod contrastive;
 mod conv;
 mod crf;
+mod ctc_decode;
 mod embedding;
 mod fc;
 mod loss;
 mod norm;
 mod recurrent;
+mod rotary;
 mod transformer;
 mod window;
 
@@ -23,11 +26,15 @@ pub use self::attention::{Attention, MultiHeadAttention};
 pub use self::contrastive::ContrastiveLoss;
 pub use self::conv::{Conv, SequenceConv};
 pub use self::crf::Crf;
+pub use self::ctc_decode::ctc_greedy_decode;
 pub use self::embedding::Embedding;
 pub use self::fc::{Fc, fc};
 pub use self::loss::{CrossEntropy, accuracy, binary_cross_entropy, huber, mean_squared_error, softmax_cross_entropy};
 pub use self::norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use self::recurrent::{Recurrent, RecurrentOutput};
+pub use self::rotary::Rotary;
+#[cfg(feature = "formats")]
+pub(crate) use self::rotary::rotate_pairs;
 pub use self::transformer::TransformerLayer;
 pub use self::window::{Window, average_pool, max_pool};
 use crate::error::{Result, error};

@@ -40,7 +40,12 @@ impl<'g> TransformerLayer<'g> {
         Self { name: Some(name.to_owned()), ..self }
     }
 
-    /// Sets the masks and the scale.
+    /// Gives the keys and values fewer heads, as [`MultiHeadAttention::kv_heads`] does.
+    pub fn kv_heads(self, kv_heads: usize) -> Self {
+        Self { attention: self.attention.kv_heads(kv_heads), ..self }
+    }
+
+    /// Sets the masks, the window, the scale, rotary positions and dropout on the attention weights.
     pub fn attention(self, attention: Attention<'g>) -> Self {
         Self { attention: self.attention.attention(attention), ..self }
     }
@@ -55,8 +60,8 @@ impl<'g> TransformerLayer<'g> {
         Self { norms_first: true, ..self }
     }
 
-    /// Sets the rate of dropout on the hidden units and on the result of each branch. There is none on the
-    /// weights of the attention.
+    /// Sets the rate of dropout on the hidden units and on the result of each branch. That on the attention
+    /// weights is set apart, with [`Attention::dropout`].
     pub fn dropout(self, dropout: f64) -> Self {
         Self { dropout, ..self }
     }

@@ -1,6 +1,6 @@
 //! Every op against the reference interpreter, in every dtype that it takes.
 
-use rillgraph::nn::{Attention, ContrastiveLoss, Conv, Window, average_pool, max_pool};
+use rillgraph::nn::{Attention, ContrastiveLoss, Conv, Rotary, Window, average_pool, max_pool};
 use rillgraph::{Complex32, DType, ErrorKind, Executor, NO_FEEDS, Pool, Program, Tensor, Var};
 
 use crate::parallel::replicas;
@@ -122,6 +122,17 @@ pub(crate) const OPS: &[(&str, Op)] = &[
     ("pick", |a, b| a.pick(b.argmax(1))),
     ("sort", |a, _| a.pick(a.argsort(-1))),
     ("scatter", |a, b| a.t().scatter(a.guard().constant(&ids([4, 0, 4])), b.t().slice(0, 0..3))),
+    ("sort with values", |a, _| heads(a).sort(1).0),
+    ("top_k", |a, _| a.top_k(-1, 2).0),
+    ("scatter_add", |a, b| a.scatter_add(1, b.argsort(1) / 2.0, b)),
+    ("scatter_add of rows", |a, b| a.t().scatter_add(0, a.guard().constant(&ids([4, 0, 4])), b.t().slice(0, 0..3))),
+    ("flip and roll", |a, _| a.flip(1).roll(1, 2.0)),
+    ("pad an axis", |a, _| a.pad(1, 2, 1, 1.0)),
+    ("stack", |a, b| a.guard().stack(1, [a, b])),
+    ("narrow", |a, b| a.narrow(1, 1, 5).narrow_at(1, b.argmax(1) / 2.0, 3)),
+    ("sequence cumsum", |a, _| a.sequence_cumsum()),
+    ("sequence filter", |a, b| a.sequence_filter(b.argmax(1).less(3.0))),
+    ("merge levels", |a, _| a.sequence_expand(a.sequence_lengths() % 4.0).merge_levels(1)),
     ("positions", |a, _| a.sequence_positions().cast(a.dtype())),
     ("sequence softmax", |a, _| a.sequence_softmax()),
     ("sequence reverse", |a, _| a.sequence_reverse()),
@@ -136,6 +147,12 @@ pub(crate) const OPS: &[(&str, Op)] = &[
     ("with_padded", |a, _| a.with_padded(|padded| padded.data.maximum(padded.data.max_keepdims(0).slice(2, 0..1)))),
     ("attention", |a, b| Attention::new().apply(heads(a), heads(b), heads(a))),
     ("causal attention", |a, b| Attention::new().causal().key_mask(b.sum_axis(1)).apply(heads(a), heads(b), heads(b))),
+    ("rotary", |a, _| Rotary::new().interleaved().apply(a.unsqueeze(1))),
+    ("grouped attention in a window", |a, b| {
+        let shared = heads(b).slice(1, 1..);
+        Attention::new().sliding_window(2).apply(heads(a), shared, shared)
+    }),
+    ("attention dropout", |a, b| Attention::new().dropout(0.25).apply(heads(a), heads(b), heads(a))),
     ("conv", |a, b| Conv::new(2, Window::new([2]).same()).convolve(heads(a), weight(b, [2, 2, 2]))),
     ("conv, transposed", |a, b| {
         Conv::new(4, Window::new([2]).stride(2)).groups(2).transposed().convolve(heads(a), weight(b, [2, 2, 2]))

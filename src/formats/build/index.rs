@@ -129,7 +129,6 @@ pub(in crate::formats) fn nonzero(mask: Var<'_>) -> Vec<Var<'_>> {
 
 /// The first `count` elements along an axis once it is sorted, and their indices. Ties keep their order.
 pub(in crate::formats) fn sorted<'g>(x: Var<'g>, axis: usize, count: &Dim, descending: bool) -> Result<[Var<'g>; 2]> {
-    let order = if descending { x.argsort_descending(axis as isize) } else { x.argsort(axis as isize) };
-    let order = layout::narrow(order, axis, &0.into(), count);
+    let order = x.leading_order(axis, count, descending);
     Ok([gather(x, &coordinates_along(x, axis, order)?)?, order])
 }

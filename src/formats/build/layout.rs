@@ -4,7 +4,7 @@ use super::{axes_of, shape, shape_from};
 use crate::erased::{IteratorExt, SliceExt};
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::Slice;
-use crate::ir::{Dim, Function, Guard, Var};
+use crate::ir::{Dim, Function, Var};
 
 /// One size may be -1, for what the others leave.
 pub(in crate::formats) fn reshape<'g>(x: Var<'g>, mut shape: Vec<Dim>) -> Result<Var<'g>> {
@@ -57,19 +57,13 @@ pub(in crate::formats) fn expand<'g>(x: Var<'g>, shape: &[Dim]) -> Result<Var<'g
     Ok(x.stretch(&crate::ir::unify_shapes(x.ty().shape(), shape)?, x, "expand"))
 }
 
-pub(in crate::formats) fn stack<'g>(g: &'g Guard, axis: isize, parts: &[Var<'g>]) -> Var<'g> {
-    g.concat(axis, parts.iter().map(|part| part.unsqueeze(axis)).collect_dyn::<Vec<_>>())
-}
-
 /// Repeats an axis as a whole, or each of its elements in turn.
 pub(in crate::formats) fn repeat<'g>(x: Var<'g>, axis: usize, times: &Dim, each_in_turn: bool) -> Result<Var<'g>> {
     if times.is_one() {
         return Ok(x);
     }
-    let mut shape = shape_from(x, axis + 1)?;
-    let new = axis + usize::from(each_in_turn);
-    shape.insert(new, times.clone());
-    merge(x.unsqueeze(new as isize).stretch(&shape, x, "repeat"), axis..axis + 2)
+    shape_from(x, axis + 1)?;
+    Ok(x.repeated(axis, times, each_in_turn))
 }
 
 pub(in crate::formats) fn tile<'g>(x: Var<'g>, times: &[Dim]) -> Result<Var<'g>> {

@@ -2,7 +2,6 @@
 
 use super::layout::narrow;
 use super::{Lengths, iota, shape_from, size};
-use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::ir::{Dim, Var};
 
@@ -20,7 +19,7 @@ pub(in crate::formats) enum Border<'g> {
 /// Adds to both ends of an axis, and then takes from those whose amount is negative.
 pub(in crate::formats) fn pad<'g>(x: Var<'g>, axis: usize, amounts: [Dim; 2], border: Border<'g>) -> Result<Var<'g>> {
     let g = x.guard();
-    let mut shape = shape_from(x, axis + 1)?;
+    let shape = shape_from(x, axis + 1)?;
     let lengths = Lengths::default().with(&shape[axis]);
     let total = shape[axis].clone() + &amounts[0] + &amounts[1];
     let margins = amounts.each_ref().map(|amount| lengths.positive(amount));
@@ -31,15 +30,7 @@ pub(in crate::formats) fn pad<'g>(x: Var<'g>, axis: usize, amounts: [Dim; 2], bo
     let places = iota(g, &total) - size(g, &amounts[0]);
     let len = size(g, &shape[axis]);
     let sources = match border {
-        Border::Constant(value) => {
-            let [before, after] = margins.map(|amount| {
-                shape[axis] = amount;
-                (shape[axis].fixed() != Some(0)).then(|| value.stretch(&shape, x, "pad"))
-            });
-            let padded =
-                g.concat(axis as isize, [before, Some(x), after].into_iter().flatten().collect_dyn::<Vec<_>>());
-            return Ok(narrow(padded, axis, &cut, &total));
-        }
+        Border::Constant(value) => return Ok(narrow(x.extended(axis, margins, value), axis, &cut, &total)),
         Border::Edge => places.minimum(len - 1.0).maximum(0.0),
         Border::Reflect => len - 1.0 - (places.modulo(((len - 1.0) * 2.0).maximum(1.0)) - (len - 1.0)).abs(),
         Border::Wrap => places.modulo(len),

@@ -278,6 +278,6 @@ pub(in crate::formats) fn affine_grid<'g>(maps: Var<'g>, spatial: &[Dim], aligns
     };
     let points: Vec<_> =
         spatial.iter().enumerate().rev().map(coordinate).chain([maps.new_full(spatial, 1.0)]).collect_dyn();
-    let points = layout::merge(layout::stack(g, -1, &points), 0..spatial.len())?;
+    let points = layout::merge(g.stack(-1, &points), 0..spatial.len())?;
     Ok(points.matmul(maps.t()).reshaped(&[&[batch], spatial, &[axes]].concat()))
 }

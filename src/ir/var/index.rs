@@ -76,15 +76,24 @@ impl Var<'_> {
     /// Gathers along `axis`, which must exist. The axes of `indices` replace it in the result.
     #[track_caller]
     pub(crate) fn gather_along(self, axis: usize, indices: Self) -> Self {
+        if axis > 0 && self.ty().mentions_active() {
+            // In a step of a loop the rows must stay on the first axis, so each gets a copy of the indices.
+            let shape = [&[self.dim(0)], indices.ty().shape()].concat();
+            return self.pick_along(axis, indices.stretch(&shape, self, "gather"));
+        }
         let own = indices.ty().rank();
         let gathered = self.moved(axis, 0).gather(indices);
         gathered.permuted((own..own + axis).chain(0..own).chain(own + axis..gathered.ty().rank()).collect_dyn())
     }
 
-    /// Reverses `axis`, which must exist.
+    /// Like [`pick`](Self::pick), along any `axis` but the first. The later axes of `indices` replace it in the result.
     #[track_caller]
-    pub(crate) fn flipped(self, axis: usize) -> Self {
-        self.gather_along(axis, self.size_of_axis(axis) - 1.0 - self.indices_along(axis as isize))
+    pub(super) fn pick_along(self, axis: usize, indices: Self) -> Self {
+        let own = indices.ty().rank();
+        let picked = self.moved(axis, 1).pick(indices);
+        let earlier = own..own + axis - 1;
+        let later = earlier.end..picked.ty().rank();
+        picked.permuted([0].into_iter().chain(earlier).chain(1..own).chain(later).collect_dyn())
     }
 
     /// The indices `0..size` of an axis.

@@ -4,12 +4,14 @@
 //! would lengthen the build and gain nothing.
 
 mod activation;
+mod along;
 mod arithmetic;
 mod compound;
 mod index;
 mod matmul;
 mod order;
 mod padding;
+mod rearrange;
 mod reduce;
 mod regroup;
 mod sequence;
@@ -24,7 +26,7 @@ pub use self::sequence::Pool;
 use super::guard::Ref;
 use super::ops::StopGradient;
 use super::{Guard, Handle, Op, Type, Vars};
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::tensor::DType;
 
 /// A value of a program, for as long as its [`Guard`] lives.
@@ -124,6 +126,15 @@ impl<'g> Var<'g> {
     pub(crate) fn is(self, other: Self) -> bool {
         self.id == other.id
     }
+}
+
+/// The axis that a user means, for an op that would move rows from one sequence to another if that were ragged.
+fn dense_axis(ty: &Type, axis: isize, hint: &str) -> Result<usize> {
+    let axis = ty.axis(axis)?;
+    if ty.shape()[axis].is_ragged() {
+        return Err(error!(Type, "axis {axis} is ragged, so this would mix its sequences").hint(hint));
+    }
+    Ok(axis)
 }
 
 impl fmt::Debug for Var<'_> {

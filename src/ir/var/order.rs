@@ -1,7 +1,9 @@
-//! Ops that give the positions of elements by their order.
+//! Ops that order elements, or give their positions by their order.
 
-use super::Var;
-use crate::ir::ops::{ArgMax, ArgSort};
+use super::{Var, dense_axis};
+use crate::error::ensure;
+use crate::ir::Dim;
+use crate::ir::ops::{ArgMax, ArgSort, Slice};
 
 /// The three forms of a search: among all elements, along one axis, and along one that is kept.
 macro_rules! search {
@@ -47,6 +49,62 @@ impl Var<'_> {
             let axis = ty.axis(axis)?;
             Ok(self.size_of_axis(axis) - 1.0 - self.flipped(axis).argsort(axis as isize).flipped(axis))
         })
+    }
+
+    /// The elements of an axis in ascending order, and their [`argsort`](Self::argsort) indices. The axis must not be
+    /// ragged.
+    #[track_caller]
+    pub fn sort(self, axis: isize) -> (Self, Self) {
+        self.first_in_order("sort", axis, None, false)
+    }
+
+    /// Like [`sort`](Self::sort), in the order of [`argsort_descending`](Self::argsort_descending).
+    #[track_caller]
+    pub fn sort_descending(self, axis: isize) -> (Self, Self) {
+        self.first_in_order("sort", axis, None, true)
+    }
+
+    /// The `k` greatest elements along an axis from the greatest down, and their `i64` indices. Ties keep their order,
+    /// and NaN counts as greatest.
+    ///
+    /// `k` is a number or a [`Dim`]. One beyond the size of the axis is an error, in the run if not before. The axis must
+    /// not be ragged. It costs as much as sorting the axis.
+    ///
+    /// ```
+    /// # rillgraph::Program::new().guard(|g| {
+    /// let (scores, classes) = g.input("logits", "f32[seqs/words, 100]").top_k(-1, 5);
+    /// assert_eq!(scores.ty().to_string(), "f32[seqs/words, 5]");
+    /// assert_eq!(classes.ty().to_string(), "i64[seqs/words, 5]");
+    /// # })?; Ok::<(), rillgraph::Error>(())
+    /// ```
+    #[doc(alias = "topk")]
+    #[track_caller]
+    pub fn top_k(self, axis: isize, k: impl Into<Dim>) -> (Self, Self) {
+        self.first_in_order("top_k", axis, Some(k.into()), true)
+    }
+
+    /// The first `count` elements of a sorted axis, or all, and their indices.
+    #[track_caller]
+    fn first_in_order(self, op: &'static str, axis: isize, count: Option<Dim>, descending: bool) -> (Self, Self) {
+        let mut indices = None;
+        let values = self.compose(op, &[], |ty| {
+            let axis = dense_axis(ty, axis, "`sequence_pad` gives the steps an axis of their own")?;
+            let size = &ty.shape()[axis];
+            let count = count.unwrap_or_else(|| size.clone());
+            let fits = count.fixed().zip(size.fixed()).is_none_or(|(count, size)| count <= size);
+            ensure!(fits, Type, "cannot take {count} of {size} elements");
+            self.require_known(std::slice::from_ref(&count));
+            Ok(self.take_along(ty, axis, *indices.insert(self.leading_order(axis, &count, descending))))
+        });
+        (values, indices.unwrap_or(values))
+    }
+
+    /// The first `count` of the indices that sort `axis`.
+    #[track_caller]
+    pub(crate) fn leading_order(self, axis: usize, count: &Dim, descending: bool) -> Self {
+        let order = if descending { self.argsort_descending(axis as isize) } else { self.argsort(axis as isize) };
+        let is_whole = order.ty().shape().get(axis) == Some(count);
+        if is_whole { order } else { order.apply(Slice { axis, bounds: [0.into(), count.clone()] }) }
     }
 
     /// Values that compare the other way round. Doing it twice changes nothing.

@@ -1,9 +1,9 @@
 //! Ops that make sequences of new lengths. Each gives a new level, such as `seqs/slice#0`.
 
-use super::{Operand, Var};
+use super::{Operand, Pool, Var};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
-use crate::ir::ops::{Measure, Sizing};
+use crate::ir::ops::{Lengths, Measure, Size, Sizing, Spread};
 use crate::ir::{Dim, Guard};
 use crate::tensor::DType;
 
@@ -23,6 +23,21 @@ impl<'g> Var<'g> {
     pub(crate) fn to_size(self, stem: &str) -> Dim {
         let size = self.guard.fresh_size(stem, None);
         self.cast(DType::I64).reshaped(&[Dim::ONE]).apply(Sizing { measure: Measure::Count, size: size.clone() });
+        size
+    }
+
+    /// This integer scalar as a size, for a shape or a bound that the run computes. A negative number fails the run.
+    ///
+    /// The size is new, and shows in types under a name such as `size#0`. It cannot leave the `while_loop` or branch
+    /// that makes it, nor depend on a step of a `dynamic_rnn`.
+    #[track_caller]
+    pub fn to_dim(self) -> Dim {
+        let mut size = Dim::ONE;
+        self.compose("to_dim", &[], |ty| {
+            ensure!(ty.require_integer()?.count().is_one(), Type, "expected one integer");
+            size = self.to_size("size");
+            Ok(self)
+        });
         size
     }
 
@@ -81,6 +96,72 @@ impl<'g> Var<'g> {
             let start = offset.less(0.0).select(offset + whole, offset).maximum(0.0);
             let positions = length.minimum(whole - start).maximum(0.0).new_level("slice")?;
             Ok(self.take_or_zeros([1, 1], positions + start.sequence_expand_as(positions)))
+        })
+    }
+
+    /// Keeps the rows at which `mask` is true, in their order and in their sequences: `[seqs/words, d]` by
+    /// `bool[seqs/words]` gives `[seqs/kept, d]`, with a new level. A sequence that keeps no row is empty.
+    #[doc(alias = "masked_select")]
+    #[track_caller]
+    pub fn sequence_filter(self, mask: Self) -> Self {
+        const NAME: &str = "sequence_filter";
+
+        self.compose(NAME, &[mask], |ty| {
+            let rows = ty.require_ragged()?.0;
+            let given = mask.ty();
+            let fits = given.dtype() == DType::Bool && given.rank() == 1 && !given.shape()[0].is_nested_with(rows);
+            ensure!(fits, Type, "the mask must be bool[{rows}]");
+            let mask = mask.conform_axis(0, rows, NAME);
+            let counts = mask.cast(DType::I64);
+            let kept = counts.sequence_pool(Pool::Sum).new_level("kept")?;
+            // Each kept row writes its old position at its new one, and the others write nowhere. `Spread` takes only
+            // floats, and f64 holds every position exactly.
+            let targets = mask.select(counts.sequence_cumsum() - 1.0, -1.0);
+            let spread = Spread { depths: [1, 1], shape: vec![kept.dim(0)] };
+            let sources = self.sequence_positions().cast(DType::F64).apply_with(spread, targets);
+            Ok(self.take_or_zeros([1, 1], sources.cast(DType::I64)))
+        })
+    }
+
+    /// Merges one of the sizes that a ragged first axis names with the next, and leaves the rows as they are. The sizes
+    /// are numbered as axes are, so a negative `outer` counts from the end.
+    ///
+    /// | type | `outer` | result |
+    /// | --- | --- | --- |
+    /// | `[docs/sentences/words, d]` | 1 or -2 | the words of each document, `[docs/merged, d]` |
+    /// | `[docs/sentences/words, d]` | 0 or -3 | a batch of all sentences, `[merged/rows, d]` |
+    /// | `[seqs/words, d]` | 0 or -2 | all words, no longer ragged, `[merged, d]` |
+    ///
+    /// ```
+    /// # use rillgraph::{Executor, Program, Tensor};
+    /// let mut program = Program::new();
+    /// program.guard(|g| _ = g.input("x", "i64[docs/sentences/words]").merge_levels(1).named("words"))?;
+    /// let x = Tensor::new([4], [1i64, 2, 3, 4])?.with_lengths([1, 2, 1])?.with_lengths([2, 1])?;
+    /// let [words] = Executor::new().run(&program, [("x", &x)], ["words"])?;
+    /// assert_eq!(words.lengths(), [[3, 1]]);
+    /// # Ok::<(), rillgraph::Error>(())
+    /// ```
+    #[doc(alias = "sequence_flatten")]
+    #[track_caller]
+    pub fn merge_levels(self, outer: isize) -> Self {
+        self.compose("merge_levels", &[], |ty| {
+            let rows = ty.require_ragged()?.0;
+            // The size with the number `i` is the parent of `levels[i]`.
+            let levels = rows.levels();
+            let index = if outer < 0 { (levels.len() + 1).checked_add_signed(outer) } else { Some(outer as usize) };
+            let Some(index) = index.filter(|&index| index < levels.len()) else {
+                return Err(error!(Type, "{rows} has no size {outer} with a level under it"));
+            };
+            let lengths = |level: &Dim| self.beside(Lengths { level: level.clone(), dtype: DType::I64 }, &[]);
+            let mut merged = match index {
+                0 => self.beside(Size { dim: levels[0].clone(), dtype: DType::I64 }, &[]).to_size("merged"),
+                _ => lengths(levels[index]).sequence_pool(Pool::Sum).new_level("merged")?.dim(0),
+            };
+            // The levels further in keep their lengths, under a new parent.
+            for level in &levels[index + 1..] {
+                merged = lengths(level).reshaped(&[merged]).new_level("rows")?.dim(0);
+            }
+            Ok(self.reshaped(ty.with_dim(0, merged).shape()))
         })
     }
 

@@ -2,7 +2,7 @@
 
 use super::Var;
 use crate::erased::IteratorExt;
-use crate::ir::ops::{Iota, Lengths, Pooling, SegmentExpand, SegmentReduce, Take};
+use crate::ir::ops::{Binary, Iota, Lengths, OpDef, Pooling, SegmentExpand, SegmentReduce, Take};
 use crate::tensor::{DType, Tensor};
 
 /// How [`Var::sequence_pool`] makes one row of a sequence.
@@ -82,6 +82,26 @@ impl Var<'_> {
                 let exp = (x - x.stop_gradient().sequence_pool(Pool::Max).sequence_expand_as(x)).exp();
                 exp / exp.sequence_pool(Pool::Sum).sequence_expand_as(x)
             }))
+        })
+    }
+
+    /// Each row added to all before it in its innermost sequence, column by column.
+    ///
+    /// Each sum starts from zero, so no other sequence affects it. Floats are summed in f64, and integers wrap.
+    #[track_caller]
+    pub fn sequence_cumsum(self) -> Self {
+        self.compose("sequence_cumsum", &[], |ty| {
+            ty.require_ragged()?;
+            Binary::Add.infer(&[ty, ty])?;
+            let terms = if ty.dtype().is_float() { self.cast(DType::F64) } else { self };
+            let sums = self.guard.dynamic_rnn(|rnn| {
+                let term = rnn.step_rows(terms);
+                let sum = rnn.memory(ty.with_dtype(terms.dtype()).with_shape(&ty.shape()[1..]));
+                let next = sum.previous() + term;
+                sum.update(next);
+                rnn.output(next)
+            });
+            Ok(sums.cast(ty.dtype()))
         })
     }
 

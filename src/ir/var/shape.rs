@@ -239,4 +239,18 @@ impl Guard {
             Ok(self.emit(Concat { axis }, &parts.iter().map(conform).collect_dyn::<Result<Vec<_>>>()?)[0])
         })
     }
+
+    /// Joins values of one shape along a new axis, which becomes axis `axis` of the result: three of `[n, d]` along
+    /// axis 1 give `[n, 3, d]`.
+    #[track_caller]
+    pub fn stack<'g>(&'g self, axis: isize, parts: impl AsRef<[Var<'g>]>) -> Var<'g> {
+        let parts = parts.as_ref();
+        let Some((&first, rest)) = parts.split_first() else {
+            return self.fail(error!(Type, "stack: there is nothing to join"));
+        };
+        first.compose("stack", rest, |ty| {
+            ensure!(rest.iter().all(|part| part.ty().may_have_shape(ty.shape())), Type, "the shapes differ");
+            Ok(self.concat(axis, parts.iter().map(|part| part.unsqueeze(axis)).collect_dyn::<Vec<_>>()))
+        })
+    }
 }

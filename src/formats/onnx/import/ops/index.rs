@@ -4,7 +4,7 @@ use super::Node;
 use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::formats::build::index::{self, Combine, coordinates_along, listed_coordinates};
-use crate::formats::build::{along, count, layout, shape_from};
+use crate::formats::build::{along, count, shape_from};
 use crate::ir::{Dim, Var};
 
 table! { n;
@@ -50,7 +50,7 @@ fn nonzero<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let x = n.x(0)?;
     Ok(match x.ty().rank() {
         0 => n.g().fill(crate::Type::new(crate::DType::I64, [Dim::from(0), index::true_positions(x).dim(0)]), 0.0),
-        _ => layout::stack(n.g(), 0, &index::nonzero(x)),
+        _ => n.g().stack(0, index::nonzero(x)),
     })
 }
 

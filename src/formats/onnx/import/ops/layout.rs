@@ -151,5 +151,5 @@ fn concat_sequence<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let stacks = n.flag("new_axis", false);
     let rank = list.first().map_or(1, |first| first.ty().rank() + usize::from(stacks));
     let axis = axis_of(rank, n.required("axis", n.int("axis"))?)? as isize;
-    Ok(if stacks { layout::stack(n.g(), axis, &list) } else { n.g().concat(axis, list) })
+    Ok(if stacks { n.g().stack(axis, &list) } else { n.g().concat(axis, list) })
 }

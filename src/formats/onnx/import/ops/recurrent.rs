@@ -3,8 +3,8 @@
 use super::Node;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
+use crate::formats::build::exact_shape;
 use crate::formats::build::recurrent::{Activation, Cell, Kind, to_padded, to_sequences};
-use crate::formats::build::{exact_shape, layout};
 use crate::ir::{Dim, Var};
 
 table! { n;
@@ -91,9 +91,9 @@ fn layer<'g>(n: &Node<'_, '_, 'g>, usual: &[&str], kind: impl Fn(usize) -> Kind<
             ends.push(ended(last));
         }
     }
-    let y = layout::stack(g, 2, &outputs);
+    let y = g.stack(2, &outputs);
     Ok([if is_batch_first { y } else { y.moved(0, 2) }]
         .into_iter()
-        .chain(ends.iter().map(|ends| layout::stack(g, state_axis, ends)))
+        .chain(ends.iter().map(|ends| g.stack(state_axis, ends)))
         .collect_dyn())
 }

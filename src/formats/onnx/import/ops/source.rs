@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use super::Node;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
-use crate::formats::build::{self, iota, item, layout, shape, size};
+use crate::formats::build::{self, iota, item, shape, size};
 use crate::ir::ops::Fill;
 use crate::ir::{Dim, Type, Var};
 use crate::tensor::{DType, Tensor};
@@ -55,7 +55,7 @@ fn shape_of<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let shape = &shape[start..end.max(start)];
     Ok(match shape.iter().map(Dim::number).collect_dyn::<Option<Vec<_>>>() {
         Some(numbers) => g.constant(&Tensor::new([numbers.len()], numbers)?),
-        None => layout::stack(g, 0, &shape.iter().map(|dim| size(g, dim)).collect_dyn::<Vec<_>>()),
+        None => g.stack(0, shape.iter().map(|dim| size(g, dim)).collect_dyn::<Vec<_>>()),
     })
 }
 

@@ -2,7 +2,7 @@
 
 use super::Node;
 use crate::error::{Result, ensure};
-use crate::formats::build::attention::{additive, attend, for_each_head, safe_softmax, usual_scale};
+use crate::formats::build::attention::{additive, attend, for_each_head, usual_scale};
 use crate::formats::build::layout;
 use crate::formats::build::pad::{self, Border};
 use crate::formats::build::{along, count, exact_shape, iota, size};
@@ -64,7 +64,7 @@ fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 4]> {
     let scores = q.matmul(for_each_head(q, k)?.t()) * scale;
     let capped = cap.map_or(scores, |cap| (scores / cap).tanh() * cap);
     let masked = mask.map_or(capped, |mask| capped + mask);
-    let stages = [scores, capped, masked, safe_softmax(masked, -1)];
+    let stages = [scores, capped, masked, masked.safe_softmax(-1)];
     let y = if cap.is_some() { stages[3].matmul(for_each_head(q, v)?) } else { attend([q, k, v], mask, scale, false)? };
     let stage = stages.get(count(n.int("qk_matmul_output_mode").unwrap_or(0))?).copied();
     Ok([as_given(n, y)?, k, v, n.required("qk_matmul_output_mode", stage)?])
@@ -77,12 +77,8 @@ fn rotary<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let turned = n.int("rotary_embedding_dim").filter(|&size| size > 0).map_or(width.clone(), Dim::integer);
     let [cos, sin] =
         [n.x(1)?, n.x(2)?].map(|table| n.optional(3).map_or(table, |positions| table.gather(positions)).unsqueeze(1));
-    let half = turned.quotient(2);
     let own = layout::narrow(x, 3, &0.into(), &turned);
-    let interleaves = n.flag("interleaved", false);
-    let (axis, pairs) = if interleaves { (4, [half, 2.into()]) } else { (3, [2.into(), half]) };
-    let [a, b] = layout::unmerge(own, 3, &pairs)?.split(axis).map(|part| part.squeeze(axis));
-    let own = layout::merge(layout::stack(g, axis, &[cos * a - sin * b, sin * a + cos * b]), 3..5)?;
+    let own = crate::nn::rotate_pairs(own, cos, sin, n.flag("interleaved", false))?;
     as_given(
         n,
         if turned == width { own } else { g.concat(3, [own, layout::narrow(x, 3, &turned, &(width - &turned))]) },

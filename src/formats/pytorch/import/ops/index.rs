@@ -21,7 +21,7 @@ table! { n;
     "scatter_add" "dim index src" => scatter(n, Combine::Add)?;
     "scatter_reduce" "dim index src reduce include_self" => scatter(n, combiner(n)?)?;
     "masked_select" "mask" => selected(n)?;
-    "nonzero" "" => layout::stack(n.g(), 1, &index::nonzero(n.x()?));
+    "nonzero" "" => n.g().stack(1, index::nonzero(n.x()?));
     "nonzero_numpy" "" => index::nonzero(n.x()?);
 }
 

@@ -40,7 +40,7 @@ table! { n;
     "unbind" "dim" View => { let axis = n.axis("dim", 0)?; layout::split(n.x()?, axis, &vec![Dim::ONE; n.call.metas.len()]).iter().map(|it| it.squeeze(axis as isize)).collect_dyn::<Vec<_>>() };
 
     "cat concat concatenate" "tensors dim" => n.g().concat(n.int("dim").unwrap_or(0) as isize, parts(n, true)?);
-    "stack" "tensors dim" => layout::stack(n.g(), n.int("dim").unwrap_or(0) as isize, &parts(n, false)?);
+    "stack" "tensors dim" => n.g().stack(n.int("dim").unwrap_or(0) as isize, &parts(n, false)?);
     "broadcast_tensors" "tensors" View => broadcast_all(n.tensors("tensors"))?;
     "meshgrid" "tensors indexing" View => mesh(n)?;
     "repeat tile" "repeats dims" => tile(n)?;
@@ -253,12 +253,10 @@ fn roll<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let x = n.x()?;
     let given = n.ints("dims");
     let (whole, axes) = if given.is_empty() { (x.reshaped(&[x.ty().count()]), vec![0]) } else { (x, given) };
-    let rolled = axes.into_iter().zip(n.tensors("shifts")).try_fold(whole, |x, (axis, shift)| {
-        let axis = axis_of(x.ty().rank(), axis)?;
-        Ok::<_, crate::Error>(
-            x.gather_along(axis, (x.indices_along(axis as isize) - shift).modulo(x.size_of_axis(axis))),
-        )
-    });
+    let rolled = axes
+        .into_iter()
+        .zip(n.tensors("shifts"))
+        .try_fold(whole, |x, (axis, shift)| axis_of(x.ty().rank(), axis).map(|axis| x.rolled(axis, shift)));
     Ok(rolled?.reshaped(&shape(x)))
 }
 

@@ -5,7 +5,7 @@ use super::source::dropped;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::formats::build::recurrent::{Activation, Cell, Kind, to_sequences};
-use crate::formats::build::{exact_shape, layout, shape};
+use crate::formats::build::{exact_shape, shape};
 use crate::ir::Var;
 
 table! { n;
@@ -60,5 +60,5 @@ fn layers<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
         rows = g.concat(1, outputs);
     }
     let y = rows.reshaped(&[batch, steps, rows.dim(-1)]).moved(1, time_axis);
-    Ok([y].into_iter().chain(ends.iter().map(|ends| layout::stack(g, 0, ends))).collect_dyn())
+    Ok([y].into_iter().chain(ends.iter().map(|ends| g.stack(0, ends))).collect_dyn())
 }
