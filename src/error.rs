@@ -49,6 +49,8 @@ pub enum ErrorKind {
     Unsupported,
     /// An option or environment variable has an unusable value.
     Config,
+    /// A run's [`CancelToken`](crate::CancelToken) was cancelled, or its deadline has passed. The run did nothing.
+    Cancelled,
 }
 
 /// Any failure. Its text names the cause and, where there is one, the user's line.

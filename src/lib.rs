@@ -8,6 +8,7 @@
 #![doc = include_str!("../docs/sequences.md")]
 #![warn(missing_debug_implementations)]
 
+mod cancel;
 pub mod data;
 pub mod distributed;
 mod erased;
@@ -30,6 +31,7 @@ pub use half::{bf16, f16};
 pub use ndarray;
 pub use num_complex::Complex32;
 
+pub use self::cancel::CancelToken;
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::exec::{
     BuildStrategy, ExecutionStrategy, Executor, Explanation, Fetches, GradientCheck, Interpreter, NO_FEEDS, NO_FETCHES,

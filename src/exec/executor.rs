@@ -7,6 +7,7 @@ use super::request::{Fetches, Request};
 use super::scope::Scope;
 use super::session::Session;
 use super::settings::Settings;
+use crate::cancel::CancelToken;
 use crate::error::Result;
 use crate::ir::{Key, Program};
 use crate::tensor::Tensor;
@@ -124,7 +125,22 @@ impl Executor {
         fetches: F,
     ) -> Result<F::Output> {
         let (request, feeds) = Request::resolve(&program.graph, feeds, fetches.keys())?;
-        self.session.run(&mut self.scope, program, request, &feeds).map(F::collect)
+        self.session.run(&mut self.scope, program, request, &feeds, None).map(F::collect)
+    }
+
+    /// Like [`run`](Self::run), but stops when `token` is cancelled or its deadline passes.
+    ///
+    /// The error then has the kind [`Cancelled`](crate::ErrorKind::Cancelled). The state and any readers are as they
+    /// were, and the executor can run again.
+    pub fn run_cancellable<'a, 'k, 'f, F: Fetches<'f>>(
+        &mut self,
+        program: &Program,
+        feeds: impl IntoIterator<Item = (impl Into<Key<'k>>, &'a Tensor)>,
+        fetches: F,
+        token: &CancelToken,
+    ) -> Result<F::Output> {
+        let (request, feeds) = Request::resolve(&program.graph, feeds, fetches.keys())?;
+        self.session.run(&mut self.scope, program, request, &feeds, Some(token)).map(F::collect)
     }
 
     /// The state store.

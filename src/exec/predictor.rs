@@ -9,6 +9,7 @@ use super::request::{Bindings, Declared, Feed, PrunedProgram, Request, require_s
 use super::scope::Scope;
 use super::session::{LinkedProgram, RunContext, SegmentCaches};
 use super::settings::Settings;
+use crate::cancel::{CancelToken, check_cancelled};
 use crate::error::{Result, error};
 use crate::ir::{Key, Program, StateRole};
 use crate::tensor::Tensor;
@@ -70,8 +71,9 @@ struct Worker {
 }
 
 impl Worker {
-    fn run(&mut self, feeds: &[Feed<'_>], bindings: Bindings<'_>) -> Result<Vec<Tensor>> {
-        self.linked.run(&mut RunContext::new(&mut self.backend, &mut self.caches, bindings), &mut self.weights, feeds)
+    fn run(&mut self, feeds: &[Feed<'_>], bindings: Bindings<'_>, cancel: Option<&CancelToken>) -> Result<Vec<Tensor>> {
+        let mut cx = RunContext::new(&mut self.backend, &mut self.caches, bindings, cancel);
+        self.linked.run(&mut cx, &mut self.weights, feeds)
     }
 }
 
@@ -146,14 +148,38 @@ impl Predictor {
         &self,
         feeds: impl IntoIterator<Item = (impl Into<Key<'k>>, &'a Tensor)>,
     ) -> Result<Vec<Tensor>> {
-        let count =
-            self.run_counter.as_ref().map(|counter| Tensor::scalar(counter.next.fetch_add(1, Ordering::Relaxed)));
+        let count = self.count_run();
         let (request, feeds) = Request::resolve(&self.program.graph, feeds, std::iter::empty())?;
-        self.run_resolved(request, &feeds, count.as_ref())
+        self.run_resolved(request, &feeds, count.as_ref(), None)
+    }
+
+    /// Like [`run`](Self::run), but stops when `token` is cancelled or its deadline passes.
+    ///
+    /// The error then has the kind [`Cancelled`](crate::ErrorKind::Cancelled). Runs that do not have this token go on.
+    pub fn run_cancellable<'a, 'k>(
+        &self,
+        feeds: impl IntoIterator<Item = (impl Into<Key<'k>>, &'a Tensor)>,
+        token: &CancelToken,
+    ) -> Result<Vec<Tensor>> {
+        check_cancelled(Some(token))?;
+        let count = self.count_run();
+        let (request, feeds) = Request::resolve(&self.program.graph, feeds, std::iter::empty())?;
+        self.run_resolved(request, &feeds, count.as_ref(), Some(token))
+    }
+
+    /// Advances the run counter, if there is one, and returns its value for this run.
+    fn count_run(&self) -> Option<Tensor> {
+        self.run_counter.as_ref().map(|counter| Tensor::scalar(counter.next.fetch_add(1, Ordering::Relaxed)))
     }
 
     /// `request` has what the caller has fed, and `count` is the value of the run counter if there is one.
-    fn run_resolved(&self, request: Request, feeds: &[Feed<'_>], count: Option<&Tensor>) -> Result<Vec<Tensor>> {
+    fn run_resolved(
+        &self,
+        request: Request,
+        feeds: &[Feed<'_>],
+        count: Option<&Tensor>,
+        cancel: Option<&CancelToken>,
+    ) -> Result<Vec<Tensor>> {
         let graph = &*self.program.graph;
         let mut fed = feeds.iter().map(|feed| Declared::at(graph, feed.position));
         if let Some(Declared { name, .. }) = fed.find(|declared| !declared.is_input) {
@@ -172,12 +198,12 @@ impl Predictor {
             && let Ok(mut threaded) = self.threaded_worker.try_lock()
         {
             let worker = threaded.take().map_or_else(|| self.new_worker(self.settings.threads), Ok)?;
-            return threaded.insert(worker).run(&feeds, bindings);
+            return threaded.insert(worker).run(&feeds, bindings, cancel);
         }
         let idle_workers = || self.idle_workers.lock().unwrap_or_else(PoisonError::into_inner);
         let idle = idle_workers().pop();
         let mut worker = idle.map_or_else(|| self.new_worker(1), Ok)?;
-        let outcome = worker.run(&feeds, bindings);
+        let outcome = worker.run(&feeds, bindings, cancel);
         idle_workers().push(worker);
         outcome
     }

@@ -37,7 +37,7 @@ fn status_of(error: &anyhow::Error) -> RgStatus {
         Some(ErrorKind::Io) => RgStatus::RG_IO_ERROR,
         Some(ErrorKind::Format | ErrorKind::Data) => RgStatus::RG_BAD_FILE,
         Some(ErrorKind::Unsupported | ErrorKind::Gradient) => RgStatus::RG_UNSUPPORTED,
-        Some(ErrorKind::Run) => RgStatus::RG_RUN_FAILED,
+        Some(ErrorKind::Run | ErrorKind::Cancelled) => RgStatus::RG_RUN_FAILED,
         Some(ErrorKind::Memory) => RgStatus::RG_OUT_OF_MEMORY,
         _ => RgStatus::RG_INVALID_ARGUMENT,
     }

@@ -12,9 +12,11 @@ use super::invocation::Invocation;
 use super::part::Part;
 use super::raw_buffer::RawBuffer;
 use super::recorder::Recorder;
+use super::rollback::{Cancellation, Rollback};
 use super::scan::{self, ScanStates};
 use super::scheduler::{Scheduler, Thresholds};
 use super::thread_state::ThreadState;
+use crate::cancel::{CancelToken, check_cancelled};
 use crate::error::{ErrorKind, Result, ensure};
 use crate::exec::compile::{Plan, ResultTarget};
 use crate::exec::request::Bindings;
@@ -39,6 +41,7 @@ pub(crate) struct CpuBackend {
     /// does not allocate them.
     params: Vec<RawBuffer>,
     results: Vec<RawBuffer>,
+    rollback: Rollback,
 }
 
 /// What a backend keeps for one plan from run to run, so that a run does not allocate it.
@@ -54,6 +57,7 @@ pub(crate) struct PlanRun<'a> {
     pub(crate) state: &'a mut PlanState,
     pub(crate) bindings: &'a Bindings<'a>,
     pub(crate) budget: MemoryBudget,
+    pub(crate) cancel: Option<&'a CancelToken>,
 }
 
 /// The memory of one parameter of a plan.
@@ -96,6 +100,7 @@ impl CpuBackend {
             arena: Arena::default(),
             params: Vec::new(),
             results: Vec::new(),
+            rollback: Rollback::default(),
         })
     }
 
@@ -123,7 +128,10 @@ impl CpuBackend {
     }
 
     /// The rest of [`run`](Self::run), once `self.params` has the memory of the arguments.
-    fn run_on_params(&mut self, PlanRun { plan, state, bindings, budget }: PlanRun<'_>) -> Result<Vec<Tensor>> {
+    fn run_on_params(&mut self, run: PlanRun<'_>) -> Result<Vec<Tensor>> {
+        let PlanRun { plan, state, bindings, budget, cancel } = run;
+        // Each round of a host loop comes here, even if its plan has no calls.
+        check_cancelled(cancel)?;
         let budget = budget.after(new_result_bytes(plan, bindings))?;
         let mut new_results = Vec::with_capacity(plan.new_result_types.len());
         for ty in &plan.new_result_types {
@@ -140,21 +148,39 @@ impl CpuBackend {
         frame.start_run(plan, bindings)?;
         frame.budget = budget.after(frame.arena_bytes())?;
         frame.bind(plan, self.arena.reserve(frame.arena_bytes())?, &self.params, &self.results);
+        let mut cancellation = Cancellation::default();
+        if cancel.is_some() {
+            // SAFETY: the frame has just been bound to memory that is borrowed for this call, and no call has begun.
+            cancellation = Cancellation { token: cancel, calls: unsafe { self.rollback.save(plan, frame) } };
+        }
         // SAFETY: the frame has just been bound to our arena, which only the plan's calls use.
-        unsafe { frame.with_arena_check(plan, || self.run_calls(plan, frame, scans))? };
-        Ok(new_results)
+        let outcome = unsafe { frame.with_arena_check(plan, || self.run_calls(plan, frame, scans, cancellation)) };
+        if outcome.is_err() && cancel.is_some() {
+            // SAFETY: the state that was saved above is still borrowed, and all calls have ended.
+            unsafe { self.rollback.restore() };
+        }
+        outcome.map(|()| new_results)
     }
 
-    fn run_calls(&mut self, plan: &Plan, frame: &Frame, scans: &ScanStates) -> Result<()> {
+    fn run_calls(
+        &mut self,
+        plan: &Plan,
+        frame: &Frame,
+        scans: &ScanStates,
+        cancellation: Cancellation<'_>,
+    ) -> Result<()> {
         if self.thread_count > 1 && self.thresholds.is_worth_threads(plan, frame) {
             // New threads inherit the floating-point mode, so they are started before denormals are flushed.
             let scheduler = self.scheduler.take().map_or_else(|| self.start_scheduler(), Ok)?;
             let _mode = FlushDenormals::enter();
-            return self.scheduler.insert(scheduler).run(plan, frame, scans, &mut self.threads);
+            return self.scheduler.insert(scheduler).run(plan, frame, scans, cancellation, &mut self.threads);
         }
         let _mode = FlushDenormals::enter();
-        for call in &plan.calls {
-            let invocation = Invocation { plan, frame, call, row_indices: RowIndices::default(), part: Part::WHOLE };
+        for (index, call) in plan.calls.iter().enumerate() {
+            let cancel = cancellation.during(index);
+            check_cancelled(cancel)?;
+            let invocation =
+                Invocation { plan, frame, call, row_indices: RowIndices::default(), part: Part::WHOLE, cancel };
             run_call(&invocation, scans, &mut self.threads[0])?;
         }
         Ok(())

@@ -15,6 +15,7 @@ use rillgraph_kernels::{ElementKind, RowIndices, View};
 use super::frame::Frame;
 use super::part::Part;
 use super::raw_buffer::RawBuffer;
+use crate::cancel::CancelToken;
 use crate::exec::compile::{Access, KernelCall, Plan};
 
 /// A kernel call with all that is needed to run one part of it.
@@ -25,6 +26,8 @@ pub(super) struct Invocation<'a> {
     /// In a scan, the row of each stack that each running sequence is at.
     pub(super) row_indices: RowIndices<'a>,
     pub(super) part: Part,
+    /// The run's token, if it has one and can still be cancelled during this call.
+    pub(super) cancel: Option<&'a CancelToken>,
 }
 
 impl<'a> Invocation<'a> {

@@ -21,6 +21,7 @@ mod load_balancer;
 mod part;
 mod raw_buffer;
 mod recorder;
+mod rollback;
 mod scan;
 mod scheduler;
 mod thread_state;

@@ -16,6 +16,7 @@ use super::invocation::Invocation;
 use super::part::Part;
 use super::raw_buffer::RawBuffer;
 use super::thread_state::ThreadState;
+use crate::cancel::check_cancelled;
 use crate::error::Result;
 use crate::exec::compile::{Access, Kernel, Plan, Port, ScanArgs, ScanParam, ScanResult};
 use crate::ir::ops::{Role, Yield};
@@ -62,6 +63,7 @@ pub(super) fn run(
         if active == 0 {
             break;
         }
+        check_cancelled(invocation.cancel)?;
         if time == 0 || active < active_before || has_ragged_values(scan) {
             state.resize(invocation, scan)?;
         }
@@ -204,7 +206,8 @@ impl ScanState {
                 if scan.prefetching_call == Some(index) && invocation.frame[invocation.call.cost] >= PREFETCH_COST {
                     cursor.queue_prefetches(scan, frame, &mut thread.matmul_scratch.prefetch_queue);
                 }
-                run_call(&Invocation { plan, frame, call, row_indices, part: Part::WHOLE }, inner_scans, thread)?;
+                let inner = Invocation { plan, frame, call, row_indices, part: Part::WHOLE, cancel: invocation.cancel };
+                run_call(&inner, inner_scans, thread)?;
             }
             Ok(())
         };

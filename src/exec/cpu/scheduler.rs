@@ -17,8 +17,10 @@ use super::frame::Frame;
 use super::invocation::Invocation;
 use super::load_balancer::LoadBalancer;
 use super::part::Part;
+use super::rollback::Cancellation;
 use super::scan::ScanStates;
 use super::thread_state::ThreadState;
+use crate::cancel::check_cancelled;
 use crate::error::{Error, Result, error};
 use crate::exec::compile::{Kernel, KernelCall, Plan};
 
@@ -101,6 +103,7 @@ impl Scheduler {
         plan: &Plan,
         frame: &Frame,
         scans: &ScanStates,
+        cancellation: Cancellation<'_>,
         threads: &mut [ThreadState],
     ) -> Result<()> {
         self.tasks.clear();
@@ -116,6 +119,7 @@ impl Scheduler {
             plan,
             frame,
             scans,
+            cancellation,
             finished_tasks: AtomicUsize::new(0),
             running_helpers: AtomicUsize::new(helpers.len()),
             stop_after: AtomicUsize::new(usize::MAX),
@@ -183,6 +187,8 @@ struct Progress<'a> {
     plan: &'a Plan,
     frame: &'a Frame,
     scans: &'a ScanStates,
+    /// A task that is cancelled fails like any other, so no later stage begins.
+    cancellation: Cancellation<'a>,
     /// This is the barrier between stages: one begins when all the tasks before it have finished.
     finished_tasks: AtomicUsize,
     /// How many threads, other than the caller's, have not yet been through all stages.
@@ -227,9 +233,10 @@ impl Progress<'_> {
         let part = task.part;
         let call = &plan.calls[task.call];
         let started = Instant::now();
-        let outcome =
-            run_call(&Invocation { plan, frame, call, row_indices: RowIndices::default(), part }, scans, state);
-        if task.thread == thread && part.count == scheduler.thread_count() {
+        let cancel = self.cancellation.during(task.call);
+        let invocation = Invocation { plan, frame, call, row_indices: RowIndices::default(), part, cancel };
+        let outcome = check_cancelled(cancel).and_then(|()| run_call(&invocation, scans, state));
+        if outcome.is_ok() && task.thread == thread && part.count == scheduler.thread_count() {
             state.timing.add(frame[call.cost] as f64 * (part.end - part.start), started.elapsed());
         }
         if let Err(error) = outcome {

@@ -4,6 +4,7 @@ use super::run::ParallelSession;
 use super::sharded::ShardedProgram;
 use super::splitter::CallerFeeds;
 use super::strategy::{BuildStrategy, ExecutionStrategy, Strategy};
+use crate::cancel::{CancelToken, check_cancelled};
 use crate::error::{Result, ensure, error};
 use crate::exec::request::{Fetches, Request};
 use crate::exec::scope::Scope;
@@ -74,7 +75,27 @@ impl ParallelExecutor {
     ) -> Result<F::Output> {
         self.together(|this| {
             let (request, feeds) = Request::resolve(&program.graph, feeds, fetches.keys())?;
-            this.run_request(program, request, CallerFeeds::Whole(&feeds)).map(F::collect)
+            this.run_request(program, request, CallerFeeds::Whole(&feeds), None).map(F::collect)
+        })
+    }
+
+    /// Like [`run`](Self::run), but stops when `token` is cancelled or its deadline passes, as
+    /// [`Executor::run_cancellable`](crate::Executor::run_cancellable) does.
+    ///
+    /// In a job of several ranks the token counts only when the run starts, so that no rank stops while the others
+    /// update their state. The others then fail with an error of kind [`Rank`](crate::ErrorKind::Rank).
+    pub fn run_cancellable<'a, 'k, 'f, F: Fetches<'f>>(
+        &mut self,
+        program: &Program,
+        feeds: impl IntoIterator<Item = (impl Into<Key<'k>>, &'a Tensor)>,
+        fetches: F,
+        token: &CancelToken,
+    ) -> Result<F::Output> {
+        self.together(|this| {
+            check_cancelled(Some(token))?;
+            let cancel = this.session.strategy.ranks.is_none().then_some(token);
+            let (request, feeds) = Request::resolve(&program.graph, feeds, fetches.keys())?;
+            this.run_request(program, request, CallerFeeds::Whole(&feeds), cancel).map(F::collect)
         })
     }
 
@@ -94,7 +115,7 @@ impl ParallelExecutor {
             if let Some(other) = requests.iter().position(|request| *request != requests[0]) {
                 return Err(error!(Feed, "replica {other} is fed other inputs than replica 0"));
             }
-            this.run_request(program, requests.swap_remove(0), CallerFeeds::PerReplica(&each)).map(F::collect)
+            this.run_request(program, requests.swap_remove(0), CallerFeeds::PerReplica(&each), None).map(F::collect)
         })
     }
 
@@ -106,12 +127,18 @@ impl ParallelExecutor {
         }
     }
 
-    fn run_request(&mut self, program: &Program, request: Request, feeds: CallerFeeds<'_, '_>) -> Result<Vec<Tensor>> {
+    fn run_request(
+        &mut self,
+        program: &Program,
+        request: Request,
+        feeds: CallerFeeds<'_, '_>,
+        cancel: Option<&CancelToken>,
+    ) -> Result<Vec<Tensor>> {
         let Self { scope, plans, session } = self;
         let compile =
             |request: &Request| ShardedProgram::compile(&program.graph, request, &session.settings, &session.strategy);
         let sharded = plans.get_or_compile(program, request, compile)?;
-        session.run(scope, program, sharded, feeds)
+        session.run(scope, program, sharded, feeds, cancel)
     }
 
     /// The state store, which all replicas share.

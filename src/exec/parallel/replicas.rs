@@ -71,8 +71,10 @@ impl ReplicaGroup<'_, '_> {
         let next = || waiting.lock().unwrap_or_else(PoisonError::into_inner).next();
         let run_waiting = || {
             while let Some((replica, (cx, outcome))) = next() {
-                let note = || format!("on replica {replica}, whose own rows these are");
-                *outcome = cx.run_segment(segment, &params(replica)).map_err(|error| error.note(note()));
+                *outcome = cx.run_segment(segment, &params(replica)).map_err(|error| match error.kind() {
+                    ErrorKind::Cancelled => error,
+                    _ => error.note(format!("on replica {replica}, whose own rows these are")),
+                });
             }
         };
         match self.pool {

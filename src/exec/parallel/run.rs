@@ -8,6 +8,7 @@ use super::replicas::ReplicaGroup;
 use super::sharded::ShardedProgram;
 use super::splitter::{BatchSplitter, CallerFeeds, borrowed};
 use super::strategy::Strategy;
+use crate::cancel::CancelToken;
 use crate::error::Result;
 use crate::exec::cpu::{CpuBackend, thread_pool};
 use crate::exec::request::{Batches, Feed};
@@ -60,6 +61,7 @@ impl ParallelSession {
         program: &Program,
         sharded: &mut ShardedProgram,
         feeds: CallerFeeds<'_, '_>,
+        cancel: Option<&CancelToken>,
     ) -> Result<Vec<Tensor>> {
         let compiled = Arc::clone(&sharded.linked.compiled);
         let mut batches = Batches::take(&compiled.pruned.readers, self.strategy.replicas)?;
@@ -68,8 +70,8 @@ impl ParallelSession {
         }
         batches.require_data(&program.graph)?;
         let results = scope.undo_additions_on_error(|scope| match sharded.sharding {
-            Some(_) => self.run_sharded(scope, program, sharded, feeds, &batches),
-            None => self.run_whole(scope, program, sharded, feeds, &batches),
+            Some(_) => self.run_sharded(scope, program, sharded, feeds, &batches, cancel),
+            None => self.run_whole(scope, program, sharded, feeds, &batches, cancel),
         })?;
         batches.consume();
         self.synchronized_revision = Some(scope.revision());
@@ -84,12 +86,13 @@ impl ParallelSession {
         sharded: &mut ShardedProgram,
         feeds: CallerFeeds<'_, '_>,
         batches: &Batches<'_>,
+        cancel: Option<&CancelToken>,
     ) -> Result<Vec<Tensor>> {
         let ShardedProgram { linked, caches, .. } = sharded;
         let feeds = batches.added_to(feeds.undivided(&program.graph)?);
         let bindings = linked.compiled.pruned.bind(&program.graph, &feeds)?;
-        self.prepare_state(scope, program, linked, &feeds, &|_| Ok(None))?;
-        linked.run(&mut RunContext::new(&mut self.main_backend, &mut caches[0], bindings), scope, &feeds)
+        self.prepare_state(scope, program, linked, &feeds, &|_| Ok(None), cancel)?;
+        linked.run(&mut RunContext::new(&mut self.main_backend, &mut caches[0], bindings, cancel), scope, &feeds)
     }
 
     fn run_sharded(
@@ -99,6 +102,7 @@ impl ParallelSession {
         sharded: &mut ShardedProgram,
         feeds: CallerFeeds<'_, '_>,
         batches: &Batches<'_>,
+        cancel: Option<&CancelToken>,
     ) -> Result<Vec<Tensor>> {
         let ShardedProgram { linked, caches, sharding, joined_fetches, .. } = sharded;
         let sharding = sharding.as_ref().expect("the caller has seen that there is a sharding");
@@ -112,12 +116,12 @@ impl ParallelSession {
         };
         linked.compiled.pruned.assumptions.run(&program.graph, &feeds[0], &whole_size)?;
         let shares = bindings.iter().map(|bindings| splitter.item_count(bindings)).collect();
-        self.prepare_state(scope, program, linked, &feeds[0], &|position| splitter.sharded_axis(position))?;
+        self.prepare_state(scope, program, linked, &feeds[0], &|position| splitter.sharded_axis(position), cancel)?;
 
         let replicas = self.replica_backends.iter_mut().zip(caches).zip(bindings);
         let mut group = ReplicaGroup {
             replicas: replicas
-                .map(|((backend, caches), bindings)| RunContext::new(backend, caches, bindings))
+                .map(|((backend, caches), bindings)| RunContext::new(backend, caches, bindings, cancel))
                 .collect(),
             pool: self.pool.as_ref(),
             ranks: self.strategy.ranks.as_deref(),
@@ -145,13 +149,14 @@ impl ParallelSession {
         linked: &mut LinkedProgram,
         feeds: &[Feed<'_>],
         sharded_axis: &dyn Fn(usize) -> Result<Option<usize>>,
+        cancel: Option<&CancelToken>,
     ) -> Result<()> {
-        linked.initialize_and_link(program, scope, &self.settings, &mut self.main_backend)?;
+        linked.initialize_and_link(program, scope, &self.settings, &mut self.main_backend, cancel)?;
         let Some(ranks) = &self.strategy.ranks else { return Ok(()) };
         let has_new_state = self.synchronized_revision != Some(scope.revision());
         if ranks.compare_feeds(&program.graph, feeds, sharded_axis, has_new_state)? {
             ranks.broadcast(scope)?;
-            linked.initialize_and_link(program, scope, &self.settings, &mut self.main_backend)?;
+            linked.initialize_and_link(program, scope, &self.settings, &mut self.main_backend, cancel)?;
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::early_phases::run_early_phases;
 use super::segment::{RunContext, SegmentCaches};
+use crate::cancel::CancelToken;
 use crate::error::Result;
 use crate::exec::compile::{CompiledProgram, compile};
 use crate::exec::cpu::{Argument, CpuBackend};
@@ -46,6 +47,7 @@ impl LinkedProgram {
         scope: &mut Scope,
         settings: &Settings,
         backend: &mut CpuBackend,
+        cancel: Option<&CancelToken>,
     ) -> Result<()> {
         if self.linked_revision == Some(scope.revision()) {
             return Ok(());
@@ -58,7 +60,7 @@ impl LinkedProgram {
             // A startup program reads no state, so it needs no links.
             let startup = Self::new(Arc::new(compile(&startup.graph, &Request::default(), settings)?));
             let mut caches = SegmentCaches::default();
-            startup.run(&mut RunContext::new(backend, &mut caches, Bindings::default()), scope, &[])?;
+            startup.run(&mut RunContext::new(backend, &mut caches, Bindings::default(), cancel), scope, &[])?;
         }
         self.link(&program.graph, scope);
         Ok(())

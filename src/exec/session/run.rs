@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::linked::LinkedProgram;
 use super::plan_cache::PlanCache;
 use super::segment::{RunContext, SegmentCaches};
+use crate::cancel::{CancelToken, check_cancelled};
 use crate::error::Result;
 use crate::exec::compile::compile;
 use crate::exec::cpu::CpuBackend;
@@ -40,7 +41,9 @@ impl Session {
         program: &Program,
         request: Request,
         feeds: &[Feed<'_>],
+        cancel: Option<&CancelToken>,
     ) -> Result<Vec<Tensor>> {
+        check_cancelled(cancel)?;
         let graph = &*program.graph;
         let settings = &self.settings;
         let backend = backend_in(&mut self.backend, settings)?;
@@ -54,8 +57,8 @@ impl Session {
         let results = scope.undo_additions_on_error(|scope| {
             let feeds = batches.added_to(feeds);
             let bindings = compiled.pruned.bind(graph, &feeds)?;
-            linked.initialize_and_link(program, scope, settings, backend)?;
-            linked.run(&mut RunContext::new(backend, caches, bindings), scope, &feeds)
+            linked.initialize_and_link(program, scope, settings, backend, cancel)?;
+            linked.run(&mut RunContext::new(backend, caches, bindings, cancel), scope, &feeds)
         })?;
         batches.consume();
         Ok(results)

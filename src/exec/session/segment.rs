@@ -1,7 +1,9 @@
 //! Running a segment: its size checks, its precomputed values, and its main plan.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::Duration;
 
+use crate::cancel::{CancelToken, check_cancelled};
 use crate::error::Result;
 use crate::exec::compile::{Precomputed, Segment};
 use crate::exec::cpu::{Argument, CpuBackend, MemoryBudget, PlanRun, PlanState};
@@ -43,11 +45,17 @@ pub(crate) struct RunContext<'a, 'b> {
     pub(crate) budget: MemoryBudget,
     /// A number that no other run has.
     pub(crate) run_id: u64,
+    pub(crate) cancel: Option<&'a CancelToken>,
 }
 
 impl<'a, 'b> RunContext<'a, 'b> {
-    pub(crate) fn new(backend: &'a mut CpuBackend, caches: &'a mut SegmentCaches, bindings: Bindings<'b>) -> Self {
-        Self { budget: backend.full_budget(), backend, caches, bindings, run_id: unique() }
+    pub(crate) fn new(
+        backend: &'a mut CpuBackend,
+        caches: &'a mut SegmentCaches,
+        bindings: Bindings<'b>,
+        cancel: Option<&'a CancelToken>,
+    ) -> Self {
+        Self { budget: backend.full_budget(), backend, caches, bindings, run_id: unique(), cancel }
     }
 
     /// Runs a segment that writes no state, on all its parameters.
@@ -86,11 +94,17 @@ impl<'a, 'b> RunContext<'a, 'b> {
 
             // The lock is held while the plan runs, so that other threads wait for these results and do not repeat it.
             let shared = precompute.shared_results.as_ref();
-            let mut shared = shared.map(|shared| shared.lock().unwrap_or_else(PoisonError::into_inner));
+            let mut shared = shared.map(|shared| lock_unless_cancelled(shared, self.cancel)).transpose()?;
             let current = match shared.as_deref().and_then(Option::as_ref).filter(|known| is_current(known)) {
                 Some(known) => Arc::clone(known),
                 None => {
-                    let run = PlanRun { plan: &precompute.plan, state, bindings: &self.bindings, budget: self.budget };
+                    let run = PlanRun {
+                        plan: &precompute.plan,
+                        state,
+                        bindings: &self.bindings,
+                        budget: self.budget,
+                        cancel: self.cancel,
+                    };
                     let arguments =
                         precompute.sources.iter().map(|&number| Argument::read(number, &source(number).tensor));
                     let results = self.backend.run(run, arguments)?.into_iter().map(VersionedTensor::new).collect();
@@ -118,11 +132,34 @@ impl<'a, 'b> RunContext<'a, 'b> {
         // The cast shortens the lifetime of each argument to that of the precomputed ones.
         let arguments = arguments.map(|argument| argument as Argument<'_>).chain(precomputed);
         let state = &mut plan_states[segment.precompute_plans.len()];
-        let run = PlanRun { plan: &segment.main_plan, state, bindings: &self.bindings, budget: self.budget };
+        let run = PlanRun {
+            plan: &segment.main_plan,
+            state,
+            bindings: &self.bindings,
+            budget: self.budget,
+            cancel: self.cancel,
+        };
         self.backend.run(run, arguments)
     }
 }
 
 fn results_of(precomputed: &[Arc<Precomputed>]) -> impl Iterator<Item = &VersionedTensor> {
     precomputed.iter().flat_map(|precomputed| &precomputed.results)
+}
+
+/// Waits for a lock that another caller may hold for a long time, but not beyond the cancellation of this run.
+fn lock_unless_cancelled<'m, T>(mutex: &'m Mutex<T>, cancel: Option<&CancelToken>) -> Result<MutexGuard<'m, T>> {
+    const POLLING_INTERVAL: Duration = Duration::from_micros(100);
+
+    if cancel.is_none() {
+        return Ok(mutex.lock().unwrap_or_else(PoisonError::into_inner));
+    }
+    loop {
+        match mutex.try_lock() {
+            Ok(guard) => return Ok(guard),
+            Err(TryLockError::Poisoned(poisoned)) => return Ok(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => check_cancelled(cancel)?,
+        }
+        std::thread::sleep(POLLING_INTERVAL);
+    }
 }
