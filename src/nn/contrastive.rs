@@ -1,6 +1,5 @@
 //! The in-batch contrastive loss.
 
-use super::softmax_cross_entropy;
 use crate::error::ensure;
 use crate::ir::{Operand, Var};
 
@@ -57,12 +56,13 @@ impl<'g, T: Operand<'g>> ContrastiveLoss<T> {
             ensure!(given.require_float()?.count().is_one(), Type, "the temperature must be one number, not {given}");
 
             let logits = (a / temperature.reshaped(&[]).cast(wide)).matmul(b.t());
-            let partners = a.indices_along(0);
-            let mut loss = softmax_cross_entropy(logits, partners);
+            let mut logs = logits.log_softmax(1);
             if self.is_symmetric {
-                loss = (loss + softmax_cross_entropy(logits.t(), partners)) * 0.5;
+                logs = (logs + logits.log_softmax(0)) * 0.5;
             }
-            Ok(loss.cast(ty.dtype()))
+            let rows = a.indices_along(0);
+            let total = rows.unsqueeze(1).equal(rows).select(-logs, 0.0).sum();
+            Ok((total / a.size_of(&[0]).maximum(1.0)).cast(ty.dtype()))
         })
     }
 }

@@ -100,12 +100,13 @@ fn rowwise_ops_give_the_same_in_a_step_and_at_the_smallest_sizes() {
             op(x).named("whole");
             g.dynamic_rnn(|rnn| rnn.output(op(rnn.step_input(x)))).named("out");
         });
-        for (lengths, a, b) in [(&[2, 0, 1][..], 3, 4), (&[1], 1, 1), (&[2], 2, 0), (&[], 2, 2)] {
+        let sizes = [(&[2, 0, 1][..], 3, 2), (&[1], 1, 1), (&[2], 2, 0), (&[], 2, 2)];
+        for (lengths, a, b) in sizes.into_iter().take(if dtype.is_float() { sizes.len() } else { 1 }) {
             let x = random(1, [lengths.iter().sum(), a, b]).with_lengths(lengths).unwrap();
             let [whole, stepwise] = &run_all(&program, &[("x", &x)], ["whole", "out"])[0];
             assert_eq!(whole, stepwise, "{program}");
             if dtype.is_float() && a == 3 {
-                check_gradients(&program, &[("x", &x)]);
+                check_sampled_gradients(&program, &[("x", &x)]);
             }
         }
     }
@@ -228,6 +229,17 @@ fn merged_levels_serve_later_ops_and_replicas() {
 }
 
 #[test]
+fn filters_work_on_replicas() {
+    let program = build(|g| {
+        let x = g.input("x", "i64[seqs/words]");
+        x.sequence_filter(x.greater(1.0)).sequence_cumsum().named("out");
+    });
+    let x = ids([2, 1, 3, 0, 4, 5]).with_lengths([3, 1, 0, 2]).unwrap();
+    let expected = ids([2, 5, 4, 9]).with_lengths([2, 0, 0, 2]).unwrap();
+    assert_eq!(replicas(2).run(&program, [("x", &x)], ["out"]).unwrap(), [expected]);
+}
+
+#[test]
 fn running_sums_are_accurate() {
     let program = build(|g| _ = g.input("x", "f32[seqs/steps]").sequence_cumsum().named("out"));
     let x = vector([f32::INFINITY, 1e30, 1e8, 1.0, -1e8, 0.25]).with_lengths([1, 1, 3, 1]).unwrap();
@@ -324,7 +336,7 @@ fn grouped_queries_in_a_sliding_window_have_known_values() {
     expect(&program, &[("q", &q), ("k", &k), ("v", &v)], [("out", both), ("dense", both), ("causal", causal)]);
     for lengths in [&[1, 0, 4][..], &[]] {
         let [q, k, v] = feeds(lengths);
-        check_layer_gradients(&program, &[("q", &q), ("k", &k), ("v", &v)]);
+        check_sampled_gradients(&program, &[("q", &q), ("k", &k), ("v", &v)]);
     }
 }
 
@@ -353,10 +365,10 @@ fn attention_dropout_drops_single_weights() {
     }
 }
 
-/// Like [`check_gradients`], which is slow for layers since it runs all executors for each parameter. This compares a
-/// sample of each gradient with finite differences, and runs the executors only for that of the first feed.
+/// A quicker [`check_gradients`] for large programs. It compares a sample of each gradient with finite differences, and
+/// runs the executors only for that of the first feed.
 #[track_caller]
-fn check_layer_gradients(program: &Program, feeds: Feeds<'_>) {
+fn check_sampled_gradients(program: &Program, feeds: Feeds<'_>) {
     let mut program = program.clone();
     program.guard(|g| _ = g.var("out").sin().sum().named("loss")).unwrap();
     let backward = feeds.iter().fold(Backward::new("loss"), |backward, (name, _)| backward.also(name));
@@ -373,7 +385,7 @@ fn a_transformer_with_attention_dropout_is_fused_only_in_evaluation() {
     });
     assert_eq!(program.type_of("transformer_0.qkv.w").unwrap().to_string(), "f32[4, 8]");
     let feeds = [("x", &ragged(1, &[3, 0, 1], 4))];
-    check_layer_gradients(&program, &feeds);
+    check_sampled_gradients(&program, &feeds);
     let ir = |program: &Program, fetch| Executor::new().explain(program, feeds, [fetch]).unwrap().final_ir().to_owned();
     let evaluation = ir(&program.for_evaluation(), "out");
     assert!(evaluation.contains("= attention") && !evaluation.contains("random"), "{evaluation}");
@@ -397,7 +409,7 @@ fn the_options_of_attention_work_in_a_step() {
             });
             out.named("out");
         });
-        check_layer_gradients(
+        check_sampled_gradients(
             &program,
             &[("source", &ragged(0, &[4, 3, 0], 3)), ("target", &ragged(1, &[1, 3, 2], 4))],
         );

@@ -1,20 +1,12 @@
 //! Lookups and sums whose indices run along one axis, and differ from place to place on the others.
-//!
-//! Unless that axis is the first, they index within each row, so they work in a step of a loop and on replicas.
 
 use std::ops::Range;
 
 use super::{Var, dense_axis};
 use crate::error::ensure;
-use crate::ir::ops::{Binary, OpDef, ScatterAdd, Spread};
+use crate::ir::ops::{Binary, OpDef, ScatterAdd};
 use crate::ir::{Dim, Type};
 use crate::tensor::DType;
-
-/// The shape with a range of its axes made one.
-fn merged(ty: &Type, axes: Range<usize>) -> Vec<Dim> {
-    let shape = ty.shape();
-    [&shape[..axes.start], &[Dim::product(&shape[axes.clone()])], &shape[axes.end..]].concat()
-}
 
 impl Var<'_> {
     /// Adds `values` to this at `indices` along an axis, as PyTorch's `scatter_add` does. For a matrix and axis 1, that
@@ -23,6 +15,8 @@ impl Var<'_> {
     /// `values` has this shape but for the axis, which must not be ragged here. The integer `indices` have the shape of
     /// `values`, or lack some of its last axes beyond `axis`. So a vector of indices on axis 0 adds whole rows, as
     /// `index_add` does. An index out of range fails the run.
+    ///
+    /// In a step of a `dynamic_rnn`, it costs the number of values times the size of the axis.
     ///
     /// ```
     /// # rillgraph::Program::new().guard(|g| {
@@ -52,29 +46,28 @@ impl Var<'_> {
             let indices = indices.paired_with(leading, NAME)?.cast(DType::I64);
             // The lookup fails on an index out of range, which would otherwise reach into a neighbouring row.
             let indices = self.indices_along(axis as isize).gather(indices);
-            let is_rowwise = axis > 0 && (ty.dtype().is_float() || ty.mentions_active());
-            let axes = usize::from(is_rowwise)..rank;
-            let positions = self.flat_positions(axes.clone(), axis, indices);
-            let shape = merged(ty, axes.clone());
-            let sums = if !is_rowwise {
-                values.apply_with(ScatterAdd { rows: shape[0].clone() }, positions)
-            } else if ty.dtype().is_float() {
-                values.apply_with(Spread { depths: [0, 0], shape }, positions)
-            } else {
-                // `Spread` takes only floats, so each position is compared with all of its row.
-                let is_target = positions.unsqueeze(-1).equal(self.reshaped(&shape).indices_along(1));
-                let terms = is_target.aligned_first(ty.rank() + 1).select(values.unsqueeze(rank as isize), 0.0);
-                terms.sum_axes(Vec::from_iter(axes), false)
-            };
+            if axis > 0 && ty.mentions_active() {
+                // `ScatterAdd` would mix the rows of a step, so each index is compared with all places on the axis.
+                let places = self.indices_along(axis as isize).aligned_first(ty.rank() - axis);
+                let is_target = indices.aligned_first(ty.rank()).unsqueeze(axis as isize + 1).equal(places);
+                return Ok(
+                    self + is_target.select(values.unsqueeze(axis as isize + 1), 0.0).sum_axes(vec![axis], false)
+                );
+            }
+            let rows = Dim::product(&ty.shape()[..rank]);
+            let sums = values.apply_with(ScatterAdd { rows }, self.flat_positions(0..rank, axis, indices));
             Ok(self + sums.reshaped(ty.shape()))
         })
     }
 
     /// The element at each of the `i64` `indices`, which have this shape but for `axis`, and must be in range.
+    ///
+    /// Unless the axis is the first, this indexes within each row, so it works in a step of a loop and on replicas.
     #[track_caller]
     pub(super) fn take_along(self, ty: &Type, axis: usize, indices: Self) -> Self {
         let axes = usize::from(axis > 0)..ty.rank();
-        let table = self.reshaped(&merged(ty, axes.clone()));
+        let (rows, rest) = ty.shape().split_at(axes.start);
+        let table = self.reshaped(&[rows, &[Dim::product(rest)]].concat());
         let positions = self.flat_positions(axes, axis, indices);
         if axis > 0 { table.take_or_zeros([0, 0], positions) } else { table.gather(positions) }
     }

@@ -3,7 +3,7 @@
 use super::{Operand, Pool, Var};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
-use crate::ir::ops::{Lengths, Measure, Size, Sizing, Spread};
+use crate::ir::ops::{Lengths, Measure, Size, Sizing};
 use crate::ir::{Dim, Guard};
 use crate::tensor::DType;
 
@@ -112,14 +112,10 @@ impl<'g> Var<'g> {
             let fits = given.dtype() == DType::Bool && given.rank() == 1 && !given.shape()[0].is_nested_with(rows);
             ensure!(fits, Type, "the mask must be bool[{rows}]");
             let mask = mask.conform_axis(0, rows, NAME);
-            let counts = mask.cast(DType::I64);
-            let kept = counts.sequence_pool(Pool::Sum).new_level("kept")?;
-            // Each kept row writes its old position at its new one, and the others write nowhere. `Spread` takes only
-            // floats, and f64 holds every position exactly.
-            let targets = mask.select(counts.sequence_cumsum() - 1.0, -1.0);
-            let spread = Spread { depths: [1, 1], shape: vec![kept.dim(0)] };
-            let sources = self.sequence_positions().cast(DType::F64).apply_with(spread, targets);
-            Ok(self.take_or_zeros([1, 1], sources.cast(DType::I64)))
+            let kept = mask.cast(DType::I64).sequence_pool(Pool::Sum).new_level("kept")?;
+            // A stable sort puts the positions of the kept rows first, in their order. Only the mask is padded.
+            let sources = (!mask.padded_with_zeros()).argsort(1).sequence_unpad_as(kept);
+            Ok(self.take_or_zeros([1, 1], sources))
         })
     }
 
