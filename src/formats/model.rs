@@ -9,7 +9,7 @@ use crate::data::files::safetensors::{self, Layout};
 use crate::data::files::whole;
 use crate::data::{Position, Reader};
 use crate::erased::IteratorExt;
-use crate::error::{Error, ErrorKind, Result, error};
+use crate::error::{Error, Result, error};
 use crate::exec::{Scope, require_exact_state, require_state};
 use crate::ir::{Declaration, Graph, Init, Kind, Program, ReaderBinding, Type};
 use crate::origin::Origin;
@@ -86,7 +86,7 @@ impl Model {
         }
     }
 
-    /// The same model, or an error of kind [`State`](ErrorKind::State) if its scope lacks a parameter or other model
+    /// The same model, or an error of kind [`State`](crate::ErrorKind::State) if its scope lacks a parameter or other model
     /// state of its program, or has any that the program does not declare. The state of optimizers and random draws
     /// may be missing or left over.
     ///
@@ -144,8 +144,9 @@ impl Model {
         self.write(|parts| Ok(parts.concat()))
     }
 
-    /// Reads a file. It is an error of kind [`Format`](ErrorKind::Format) if that is cut short, has any
-    /// byte changed, or is of a newer version.
+    /// Reads a file. It is an error of kind [`Format`](crate::ErrorKind::Format) if that is cut short, has any
+    /// byte changed, or is of a newer version, and of kind [`Unsupported`](crate::ErrorKind::Unsupported) if it has a
+    /// custom op that is not [registered](crate::extend::register).
     #[track_caller]
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let origin = Origin::caller();
@@ -193,13 +194,7 @@ impl Model {
             return Err(error.hint("read it with `load_weights` or `load_tensors`"));
         }
         // A later version may have another checksum, so this comes first.
-        if let Some(version) =
-            metadata.get(VERSION_KEY).and_then(|text| text.parse().ok()).filter(|&it: &u64| it > VERSION)
-        {
-            let error =
-                error!(Format, "the file has format version {version}, but this rillgraph reads up to {VERSION}");
-            return Err(error.hint("upgrade rillgraph"));
-        }
+        metadata.get(VERSION_KEY).and_then(|text| text.parse().ok()).map_or(Ok(()), rill::require_readable)?;
         safetensors::require_whole(bytes, len)?;
         checksum::verify(bytes)?;
 
@@ -213,6 +208,6 @@ impl Model {
         metadata.retain(|key, _| !key.starts_with(RESERVED));
         let model = graph.map(|graph| Self { program: Program { graph: graph.into() }, scope, metadata, positions });
         let model = model.and_then(|model| model.check_state().map(|()| model));
-        model.map_err(|error| error.with_kind(ErrorKind::Format).context("the program is not valid"))
+        model.map_err(rill::invalid_program)
     }
 }

@@ -2,7 +2,6 @@
 //!
 //! An exporter may have chosen a branch by a size, and an importer a rank. Neither leaves a trace in the nodes, so the
 //! program lists these assumptions, and a run that breaks one is refused.
-#![cfg_attr(not(feature = "formats"), expect(dead_code, reason = "only importers make assumptions"))]
 
 use super::{Atom, Dim};
 

@@ -128,6 +128,15 @@ impl Block {
         producers
     }
 
+    /// Like [`producers`](Self::producers), with the index of each node.
+    pub(crate) fn producer_indices(&self) -> PerValue<Option<usize>> {
+        let mut producers = self.table(None);
+        for (index, node) in self.nodes.iter().enumerate() {
+            node.results.iter().for_each(|&result| producers[result] = Some(index));
+        }
+        producers
+    }
+
     /// The values that `roots` are computed from, themselves included.
     pub(crate) fn ancestors(&self, roots: impl IntoIterator<Item = Value>) -> PerValue<bool> {
         let mut marked = self.table(false);

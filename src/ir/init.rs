@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::ops::{Constant, Distribution, Fill, OpDef, Orthonormalize, Random};
+use super::ops::{Constant, Distribution, Fill, Omitted, OpDef, Orthonormalize, Random};
 use super::{Guard, Type, Var};
 use crate::error::{Result, ensure};
 use crate::tensor::{DType, Scalar, Tensor};
@@ -28,13 +28,16 @@ pub enum Init {
     Orthogonal,
     /// A copy of this tensor, which must have the declared type.
     Value(Tensor),
+    /// A tensor of which a parsed text had only this checksum.
+    #[doc(hidden)]
+    Omitted(u32),
 }
 
 impl Init {
     /// Checks that this can make a value of the type, whose shape is fixed.
     pub(super) fn check(&self, ty: &Type) -> Result<()> {
         match *self {
-            Init::Zeros => return Ok(()),
+            Init::Zeros | Init::Omitted(_) => return Ok(()),
             Init::Constant(value) => return Fill::holding(ty.clone(), value).map(drop),
             Init::Value(ref tensor) => {
                 let fits = Type::of(tensor) == *ty && tensor.offsets().is_empty();
@@ -77,6 +80,7 @@ impl Init {
                 if fan_in > fan_out { rows.t() } else { rows }.reshape(shape).cast(ty.dtype())
             }
             Init::Value(ref tensor) => g.constant(tensor),
+            Init::Omitted(checksum) => g.source(Omitted { ty: ty.clone(), checksum }),
         }
     }
 }
@@ -93,6 +97,7 @@ impl fmt::Display for Init {
             Init::Xavier => f.write_str("xavier"),
             Init::Orthogonal => f.write_str("orthogonal"),
             Init::Value(tensor) => write!(f, "value({})", Constant(tensor.clone()).attributes()),
+            Init::Omitted(checksum) => write!(f, "value(#{checksum:08x})"),
         }
     }
 }

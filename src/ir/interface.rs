@@ -114,7 +114,7 @@ pub(crate) struct Interface {
     pub(crate) labels: IndexMap<String, Value>,
     /// The labels that are gradients, each with the name of the value that it is the gradient of.
     pub(super) gradients: IndexMap<String, String>,
-    pub(super) handles: IndexMap<Handle, Value>,
+    pub(crate) handles: IndexMap<Handle, Value>,
     /// Each value that was ever assigned, with the position of its state.
     pub(super) assigned: IndexMap<Value, usize>,
     /// How many automatic names each stem has had.
@@ -128,6 +128,8 @@ pub(crate) struct Interface {
     pub(crate) outputs: Vec<String>,
     /// The parameters that optimizers leave alone.
     pub(crate) frozen: BTreeSet<String>,
+    /// The second name of each declaration that an importer found with a generated one.
+    pub(crate) readable_names: IndexMap<String, String>,
     /// What an importer has taken for granted about the feeds.
     pub(crate) assumptions: Vec<Assumption>,
     /// What an importer has found the stored values that are not trained to be, by name. This is not saved.
@@ -164,6 +166,10 @@ pub(crate) fn require_match<'a>(pattern: &str, names: impl Iterator<Item = &'a s
 }
 
 impl Interface {
+    /// The stems under which computed sizes and random draws are counted.
+    pub(super) const SIZE_STEM: &str = "#size";
+    pub(super) const DRAW_STEM: &str = "#draw";
+
     /// The next number for automatic names with this stem.
     pub(super) fn count(&mut self, stem: String) -> usize {
         let count = self.counters.entry(stem).or_default();
@@ -196,12 +202,32 @@ impl Interface {
         self.readers.clear();
         self.declarations.retain(|_, declared| kept[declared.value]);
         self.frozen.retain(|name| self.declarations.contains_key(name));
+        self.readable_names.retain(|name, _| self.declarations.contains_key(name));
         self.labels.retain(|_, value| kept[*value]);
         self.untrained_notes.retain(|name, _| self.labels.contains_key(name) || self.declarations.contains_key(name));
         self.gradients.retain(|label, _| self.labels.contains_key(label));
         self.handles.retain(|_, value| kept[*value]);
         self.declarations.values_mut().for_each(|declared| _ = declared.update.take_if(|update| !kept[*update]));
         self.outputs.retain(|name| self.labels.contains_key(name) || self.declarations.contains_key(name));
+    }
+
+    /// Whether a [pattern](matches_pattern) matches either name of a declaration.
+    pub(crate) fn matches(&self, pattern: &str, name: &str) -> bool {
+        matches_pattern(pattern, name) || self.readable_names.get(name).is_some_and(|it| matches_pattern(pattern, it))
+    }
+
+    /// Fails unless a pattern matches a parameter.
+    pub(crate) fn require_match(&self, pattern: &str) -> Result<()> {
+        let parameters = self.declarations.keys().filter(|name| self.is_parameter(name));
+        let names = parameters.flat_map(|name| self.readable_names.get(name).into_iter().chain([name]));
+        require_match(pattern, names.map(String::as_str))
+    }
+
+    /// The name that a readable name stands for. That holds for names such as `W@GRAD` that are derived from it, too.
+    fn first_name(&self, readable: &str) -> Option<String> {
+        let (stem, suffix) = readable.split_at(readable.find('@').unwrap_or(readable.len()));
+        let (name, _) = self.readable_names.iter().find(|(_, known)| *known == stem)?;
+        Some(format!("{name}{suffix}"))
     }
 
     pub(crate) fn contains(&self, name: &str) -> bool {
@@ -264,14 +290,14 @@ impl Interface {
                 Ok(self.declaration_of(value).map_or(value, |(_, _, declared)| latest(declared)))
             }
             Target::Name(name) => {
-                let value = self.labels.get(name).copied();
-                value.or_else(|| self.declarations.get(name).map(latest)).ok_or_else(|| self.unknown(name))
+                let find = |name: &str| self.labels.get(name).copied().or(self.declarations.get(name).map(latest));
+                find(name).or_else(|| find(&self.first_name(name)?)).ok_or_else(|| self.unknown(name))
             }
         }
     }
 
     fn unknown(&self, name: &str) -> Error {
-        let known = self.declarations.keys().chain(self.labels.keys());
+        let known = self.declarations.keys().chain(self.labels.keys()).chain(self.readable_names.values());
         let error = Error::unknown_name("value", name, known.map(String::as_str));
         match name.strip_suffix(GRADIENT_SUFFIX).filter(|base| self.contains(base)) {
             Some(base) if self.is_parameter(base) => error.hint("call `append_backward` first"),
@@ -285,10 +311,11 @@ impl Interface {
     }
 
     /// The position of the input or state that a key stands for, if it is one.
-    pub(super) fn position(&self, key: Key<'_>) -> Option<usize> {
+    pub(crate) fn position(&self, key: Key<'_>) -> Option<usize> {
         match key.0 {
             Target::Handle(handle) => Some(self.declaration_of(*self.handles.get(&handle)?)?.0),
-            Target::Name(name) => self.declarations.get_index_of(name),
+            Target::Name(name) if self.contains(name) => self.declarations.get_index_of(name),
+            Target::Name(name) => self.declarations.get_index_of(&self.first_name(name)?),
         }
     }
 

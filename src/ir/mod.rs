@@ -2,6 +2,7 @@
 
 mod assumption;
 mod block;
+mod custom;
 mod diagram;
 mod dim;
 mod evaluation;
@@ -9,20 +10,24 @@ mod guard;
 mod init;
 mod interface;
 pub(crate) mod ops;
+mod parse;
 pub(crate) mod print;
 mod program;
 mod role;
 mod types;
 mod var;
 mod verify;
+pub(crate) mod view;
 
-pub(crate) use self::assumption::{Applies, Assumption, Token};
+pub(crate) use self::assumption::{Applies, Assumption, Formula, Operator, Token};
 pub(crate) use self::block::{Block, Node, PerValue, Value, Values};
+pub(crate) use self::custom::registered;
+pub use self::custom::{CustomOp, OpError, register};
 pub use self::diagram::Diagram;
 pub use self::dim::Dim;
 pub(crate) use self::dim::{Atom, Function, sample_values};
 pub use self::guard::{Bundle, Guard, Memory, Rnn};
-pub(crate) use self::guard::{RUN_COUNTER, Vars};
+pub(crate) use self::guard::{Copier, RUN_COUNTER, Substitution, Vars};
 pub use self::init::Init;
 pub(crate) use self::interface::{Declaration, Interface, Kind, ReaderBinding, matches_pattern, require_match};
 pub use self::interface::{Handle, Key};
@@ -34,4 +39,4 @@ pub use self::types::{IntoType, Type};
 pub use self::var::{Operand, Pool, Var};
 pub(crate) use self::verify::{verify, verify_graph};
 #[cfg(feature = "formats")]
-pub(crate) use self::{assumption::Formula, assumption::Operator, guard::FrameId, guard::Ref, var::unify_shapes};
+pub(crate) use self::{guard::FrameId, guard::Ref, var::unify_shapes};

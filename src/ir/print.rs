@@ -1,11 +1,12 @@
 //! The text form of the IR. Users snapshot it, so it depends on nothing but the program: unnamed
 //! values are numbered in print order, and no location or address shows.
 
-use crate::erased::IteratorExt;
 use std::fmt::Display;
 
-use super::ops::{Role, Yield};
-use super::{Block, Graph, Node, Op, PerValue, Value};
+use super::ops::{AttentionGrad, Role, Yield};
+use super::{Applies, Assumption, Block, Graph, Init, Interface, Node, Op, PerValue, Token, Value};
+use crate::erased::IteratorExt;
+use crate::tensor::{DType, Scalar, Tensor};
 
 /// The items with commas between them.
 pub(crate) fn list(items: impl IntoIterator<Item = impl Display>) -> String {
@@ -33,11 +34,16 @@ pub(super) fn names(Graph { block, interface }: &Graph) -> Names {
 }
 
 pub(super) fn program(graph: &Graph) -> String {
+    program_text(graph, false)
+}
+
+/// The text of a program. Only the full text has large tensors, every digit of each number, and the program's settings.
+pub(super) fn program_text(graph: &Graph, is_full: bool) -> String {
     let Graph { block, interface } = graph;
-    let mut printer = Printer::open("program");
+    let mut printer = Printer { is_full, ..Printer::open("program") };
     let mut names = names(graph);
     for declared in interface.declarations.values() {
-        let init = declared.kind.init().map(|init| format!(" = {init}")).unwrap_or_default();
+        let init = declared.kind.init().map(|init| format!(" = {}", printer.init(init))).unwrap_or_default();
         let typed = printer.define(block, &mut names, &[declared.value]);
         printer.line(format!("{} {typed}{init}", declared.kind.noun()));
     }
@@ -55,6 +61,9 @@ pub(super) fn program(graph: &Graph) -> String {
         if let Some(update) = declared.update {
             printer.line(format!("assign {} = {}", names[declared.value], names[update]));
         }
+    }
+    if is_full {
+        printer.settings(interface);
     }
     printer.close();
     printer.text
@@ -78,15 +87,25 @@ pub(crate) fn function<'a>(block: &Block, params: impl IntoIterator<Item = Optio
     printer.text
 }
 
+/// An element with all the digits that its dtype needs.
+fn element(value: Scalar, dtype: DType) -> String {
+    if dtype == DType::F64 { format!("{:?}", value.real()) } else { value.to_string() }
+}
+
+fn all_elements(tensor: &Tensor) -> String {
+    format!("[{}]", list(tensor.scalars().map(|value| element(value, tensor.dtype()))))
+}
+
 struct Printer {
     text: String,
     depth: usize,
     next_number: usize,
+    is_full: bool,
 }
 
 impl Printer {
     fn open(keyword: &str) -> Self {
-        Printer { text: format!("{keyword} {{\n"), depth: 1, next_number: 0 }
+        Printer { text: format!("{keyword} {{\n"), depth: 1, next_number: 0, is_full: false }
     }
 
     fn close(&mut self) {
@@ -110,11 +129,61 @@ impl Printer {
         list(values.iter().map(|&value| format!("{}: {}", self.name(names, value), block.types[value])))
     }
 
+    fn init(&self, init: &Init) -> String {
+        match init {
+            Init::Value(tensor) if self.is_full => format!("value({})", all_elements(tensor)),
+            Init::Uniform(low, high) if self.is_full => format!("uniform({low:?}, {high:?})"),
+            Init::Normal(mean, deviation) if self.is_full => format!("normal({mean:?}, {deviation:?})"),
+            _ => init.to_string(),
+        }
+    }
+
+    fn attributes(&self, op: &Op) -> String {
+        let usual = || op.def().attributes();
+        // An f64 that an f32 can hold is usually written with only the digits of that.
+        let with_all_digits =
+            |key: &str, x: Scalar| usual().replace(&format!("{key}={x}"), &format!("{key}={:?}", x.real()));
+        match op {
+            _ if !self.is_full => usual(),
+            Op::Constant(constant) => all_elements(&constant.0),
+            Op::Fill(fill) => element(fill.value, fill.ty.dtype()),
+            Op::Normalize(normalize) => with_all_digits("epsilon", normalize.epsilon),
+            Op::Attention(attention) | Op::AttentionGrad(AttentionGrad(attention)) => {
+                with_all_digits("scale", attention.scale)
+            }
+            _ => usual(),
+        }
+    }
+
+    /// Prints what is no part of the computation, but changes how it is run or trained.
+    fn settings(&mut self, interface: &Interface) {
+        self.line(format!("seed {}", interface.seed));
+        interface.frozen.iter().for_each(|name| self.line(format!("frozen {}", quoted(name))));
+        interface.outputs.iter().for_each(|name| self.line(format!("output {}", quoted(name))));
+        for (name, readable) in &interface.readable_names {
+            self.line(format!("readable {} = {}", quoted(readable), quoted(name)));
+        }
+        for Assumption { condition, message, applies } in &interface.assumptions {
+            let tokens = condition.tokens().iter().map(|token| match token {
+                Token::Number(number) => format!("{number:?}"),
+                Token::Size(size) => format!("size {size}"),
+                Token::Input(name) => format!("input {}", quoted(name)),
+                Token::Apply(operator) => operator.name().to_owned(),
+            });
+            let applies = match applies {
+                Applies::Always => String::new(),
+                Applies::IfComputed(name) => format!("if_computed={}", quoted(name)),
+                Applies::IfFetched(name) => format!("if_fetched={}", quoted(name)),
+            };
+            self.line(format!("assume [{}] {message:?} {applies}", list(tokens)));
+        }
+    }
+
     fn nodes(&mut self, block: &Block, names: &mut Names) {
         for node in &block.nodes {
             let results = self.define(block, names, &node.results);
-            let name = node.op.name();
-            let attributes = node.op.def().attributes();
+            let name = node.op.printed_name();
+            let attributes = self.attributes(&node.op);
             match node.op.body() {
                 Some(body) => {
                     self.line(format!("{} {{", format!("{results} = {name} {attributes}").trim_end()));
@@ -146,6 +215,9 @@ impl Printer {
         self.nodes(body, &mut names);
         let results = body.results.iter().enumerate().map(|(index, &value)| {
             let value = &names[value];
+            if let Op::CustomGradient(custom) = &node.op {
+                return format!("gradient({} = {value})", names[body.params[custom.targets[index]]]);
+            }
             match node.op.ports().map(|(_, yields)| yields[index]) {
                 Some(Yield::Carry(param)) => {
                     format!("carry({} = {value})", names[body.params[param]])
@@ -162,6 +234,9 @@ impl Printer {
 
 /// The keyword for the role of a body's parameter in its loop. A parameter that is just its operand has none.
 pub(super) fn keyword(op: &Op, param: usize) -> Option<&'static str> {
+    if let Op::CustomGradient(custom) = op {
+        return (param < custom.results).then_some("gradient");
+    }
     let (roles, _) = op.ports()?;
     match roles[param] {
         _ if param == 0 && op.defines().is_some() => Some("condition"),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::interface::Interface;
 use super::ops::Random;
-use super::{Atom, Block, Declaration, Guard, Key, Kind, Type, matches_pattern, require_match};
+use super::{Atom, Block, Declaration, Guard, Key, Kind, Type};
 use crate::erased::IteratorExt;
 use crate::error::Result;
 
@@ -33,7 +33,8 @@ impl Graph {
 /// A computation over named inputs and state.
 ///
 /// Ops are added inside [`guard`](Self::guard). Cloning is cheap, and ops that are added to a clone
-/// do not affect the original. The `Display` form is a stable text made for snapshot tests.
+/// do not affect the original. The `Display` form is a stable text made for snapshot tests, which
+/// [`parse`](Self::parse) reads back.
 ///
 /// ```
 /// # use rillgraph::{Init, Program};
@@ -107,10 +108,10 @@ impl Program {
     /// Sets whether optimizers that are added later update the parameters that match a
     /// [pattern](crate::Backward::freeze). Their gradients can be fetched either way.
     pub fn set_trainable(&mut self, pattern: &str, is_trainable: bool) -> Result<()> {
-        let names: Vec<_> = self.parameters().map(|(name, _)| name).collect_dyn();
-        require_match(pattern, names.iter().copied())?;
+        let interface = &self.graph.interface;
+        interface.require_match(pattern)?;
         let mut graph = Graph::clone(&self.graph);
-        for name in names.into_iter().filter(|name| matches_pattern(pattern, name)) {
+        for (name, _) in self.parameters().filter(|(name, _)| interface.matches(pattern, name)) {
             _ = if is_trainable {
                 graph.interface.frozen.remove(name)
             } else {
@@ -119,6 +120,14 @@ impl Program {
         }
         self.graph = Arc::new(graph);
         Ok(())
+    }
+
+    /// The second name of an imported weight whose own is generated, such as `encoder.layer.0.output.dense.weight` for
+    /// `onnx::MatMul_787`. It comes from the node that reads the weight.
+    ///
+    /// Feeds, fetches and patterns take either name. Scopes and files of weights have only the first.
+    pub fn readable_name(&self, name: &str) -> Option<&str> {
+        self.graph.interface.readable_names.get(name).map(String::as_str)
     }
 
     /// The names of the values that it was imported with, or last [pruned](Self::pruned) to. Otherwise they are
@@ -187,12 +196,12 @@ impl Program {
 
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&super::print::program(&self.graph))
+        f.write_str(&super::print::program_text(&self.graph, f.alternate()))
     }
 }
 
 impl fmt::Debug for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
+        write!(f, "{self}")
     }
 }

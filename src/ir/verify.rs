@@ -60,7 +60,7 @@ pub(crate) fn verify_graph(Graph { block, interface }: &Graph) -> Result<()> {
 fn verify_sizes(block: &Block, mut scope: Interface, in_scan: bool) -> Result<()> {
     for node in &block.nodes {
         if let Some(body) = node.op.body() {
-            verify_sizes(body, scope.clone(), matches!(node.op, Op::Scan(_)))?;
+            verify_sizes(body, scope.clone(), matches!(node.op, Op::Scan(_)) || (in_scan && node.op.is_annotation()))?;
         }
         scope.sizes.extend(node.op.defines().and_then(|size| Some((size.atom()?.name()?.clone(), size.clone()))));
         let check = |dim: &Dim| {

@@ -4,13 +4,17 @@
 //! is fetched beside it. The exception is decomposed attention, which is not recognised across a host op.
 
 mod advice;
+mod annotations;
 mod attention;
 mod backward;
+mod call;
 mod convolve;
 mod dataflow;
 mod decompose;
 #[cfg(feature = "formats")]
 mod densify;
+#[cfg(all(test, feature = "formats"))]
+mod filetests;
 mod fold;
 mod fuse;
 mod loops;
@@ -23,7 +27,9 @@ mod rewrite;
 mod shard;
 mod simplify;
 mod trim;
+mod user;
 
+pub(crate) use self::annotations::drop_annotations;
 pub use self::backward::{Backward, Gradients, append_backward};
 #[cfg(feature = "formats")]
 pub(crate) use self::dataflow::{Dataflow, Definition, FlowId, FlowValue};
@@ -37,6 +43,7 @@ pub(crate) use self::prune::prune;
 pub(crate) use self::shard::{GlobalSize, Sharding, shard};
 #[cfg(feature = "formats")]
 pub(crate) use self::trim::trimmed;
+pub use self::user::Site;
 use crate::error::Result;
 use crate::ir::{Block, Op, verify};
 

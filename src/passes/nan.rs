@@ -19,6 +19,7 @@ fn can_make_nan(op: &Op) -> bool {
             | Op::Select(_)
             | Op::Gather(_)
             | Op::StopGradient(_)
+            | Op::Barrier(_)
     )
 }
 

@@ -5,7 +5,7 @@
 
 use crate::erased::IteratorExt;
 use crate::error::Result;
-use crate::ir::ops::{Scan, Span, Yield};
+use crate::ir::ops::{Scan, Span};
 use crate::ir::{Block, Guard, Node, Op, PerValue, Value, Var, Vars};
 
 /// A node about to be rebuilt.
@@ -84,12 +84,8 @@ impl<F> Rewriter<'_, F> {
         let body = g.open_body::<Span>();
         let imports = scan.roles.iter().zip(operands);
         let params: Vec<_> = imports.map(|(&role, &outer)| body.import(&scan.span, role, outer)).collect_dyn();
-        let renumber = |&how: &Yield| match how {
-            Yield::Carry(index) => Yield::Carry(body.position(params[index])),
-            other => other,
-        };
         let results = self.block(g, &scan.body, Some(scan), &params);
-        let results: Vec<_> = results.into_iter().zip(scan.yields.iter().map(renumber)).collect_dyn();
+        let results = body.yielding(&results, &scan.yields, &params);
         body.close(scan.span.clone(), &results)
     }
 }

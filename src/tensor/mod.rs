@@ -1,5 +1,6 @@
 //! Tensors: dense row-major data, with any number of sequence levels over its rows.
 
+mod borrowed;
 mod dtype;
 mod ndarray;
 mod padded;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use rillgraph_kernels::AlignedBytes;
 use smallvec::SmallVec;
 
+pub use self::borrowed::{TensorMut, TensorRef};
 pub use self::dtype::{DType, Element};
 pub use self::padded::Padded;
 pub(crate) use self::scalar::{Flag, Scalar, Stored, convert, elements, elements_mut, with_stored};
@@ -128,10 +130,7 @@ impl Tensor {
 
     /// The elements in row-major order, or an error if they are not of type `T`.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
-        let held = self.dtype;
-        let wanted = T::DTYPE;
-        ensure!(held == wanted, Tensor, "cannot read a tensor of {held} as {wanted}");
-        Ok(bytemuck::checked::cast_slice(&self.data))
+        TensorRef { dtype: self.dtype, shape: &self.shape, offsets: &[], bytes: &self.data }.as_slice()
     }
 
     /// The only element, or an error if there are more or it is not of type `T`.

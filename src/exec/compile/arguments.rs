@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::sizes::{LevelId, SizeId};
 use crate::ir::Op;
-use crate::ir::ops::{Attention, MatMul, Reduction, WindowAxis};
+use crate::ir::ops::{Attention, Custom, MatMul, Reduction, WindowAxis};
 use crate::tensor::DType;
 
 /// A fused region, whose operands are the inputs and outputs of the call.
@@ -125,6 +125,15 @@ pub(crate) struct GenericArgs {
     /// The op's [own sizes](Op::dims).
     pub(crate) sizes: SmallVec<[SizeId; 4]>,
     /// The op's [sequence levels](crate::ir::ops::OpDef::sequence_levels).
+    pub(crate) levels: Vec<Vec<LevelId>>,
+}
+
+/// The arguments of the kernel of a custom op.
+pub(crate) struct CustomArgs {
+    pub(crate) op: Custom,
+    pub(crate) inputs: Vec<TensorLayout>,
+    pub(crate) outputs: Vec<TensorLayout>,
+    /// For each input, the levels whose offsets the kernel sees.
     pub(crate) levels: Vec<Vec<LevelId>>,
 }
 

@@ -4,6 +4,7 @@ use std::sync::Mutex;
 
 use rustc_hash::FxHashSet;
 
+use super::early_checks::check_indices_early;
 use super::host_program::{CompiledProgram, HostLoop, HostProgram, Phase, PhaseKind, PrecomputePlan, Segment};
 use super::lower::lower;
 use super::plan::{Plan, ResultTarget};
@@ -256,6 +257,7 @@ impl Compiler<'_, '_> {
     /// Makes the plan of a block in which every op has a kernel.
     fn plan(&self, block: &Block, targets: &[ResultTarget]) -> Plan {
         let mut plan = lower(block, targets);
+        check_indices_early(&mut plan);
         schedule(&mut plan);
         assign_slots(&mut plan);
         if self.verifies

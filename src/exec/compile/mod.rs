@@ -1,17 +1,19 @@
 //! From IR to plans.
 //!
-//! [`compile`] cuts a pruned program at its host ops into segments, and runs the passes on each. Then four steps
+//! [`compile`] cuts a pruned program at its host ops into segments, and runs the passes on each. Then five steps
 //! turn a segment's block into a [`Plan`]:
 //!
 //! | step | does |
 //! | --- | --- |
 //! | `lower` | chooses a kernel for each node, and makes a buffer for each value |
+//! | `early_checks` | checks the indices of gradients before the backward pass, so that state need not wait for it |
 //! | `schedule` | sorts the kernel calls into stages, and finds the state that can be updated in place |
 //! | `slots` | gives each intermediate buffer a slot of the arena |
 //! | `verify` | checks the result, in debug builds and in tests |
 
 mod arguments;
 mod compiler;
+mod early_checks;
 mod host_program;
 mod lower;
 mod plan;
@@ -21,8 +23,8 @@ mod slots;
 mod verify;
 
 pub(crate) use self::arguments::{
-    AttentionArgs, BroadcastKind, ChannelwiseArgs, GenericArgs, Im2colArgs, MatmulArgs, RegionArgs, RegionOperand,
-    SequenceRows, WindowArgs, reduce_op,
+    AttentionArgs, BroadcastKind, ChannelwiseArgs, CustomArgs, GenericArgs, Im2colArgs, MatmulArgs, RegionArgs,
+    RegionOperand, SequenceRows, TensorLayout, WindowArgs, reduce_op,
 };
 pub(crate) use self::compiler::{Compilation, Observer, compile};
 pub(crate) use self::host_program::{CompiledProgram, HostLoop, HostProgram, Phase, PhaseKind, Precomputed, Segment};

@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::arguments::{AttentionArgs, ChannelwiseArgs, GenericArgs, MatmulArgs, RegionArgs};
+use super::arguments::{AttentionArgs, ChannelwiseArgs, CustomArgs, GenericArgs, MatmulArgs, RegionArgs};
 use super::sizes::{LevelId, SizeId, SizeTable};
 use crate::exec::request::SizeCheck;
-use crate::ir::Type;
 use crate::ir::ops::{Role, Yield};
+use crate::ir::{Op, Type};
 use crate::origin::Origin;
 use crate::tensor::{DType, Tensor};
 
@@ -153,6 +153,7 @@ pub(crate) struct KernelCall {
     /// An estimate of its time, in the units of `lower::cost`. It is zero in a scan's body, whose calls are never
     /// split.
     pub(crate) cost: SizeId,
+    /// Whether state must wait for it. A call that fails only if another one does need not say so.
     pub(crate) can_fail: bool,
     /// Whether several threads can each compute a part of it.
     pub(crate) can_split: bool,
@@ -169,6 +170,19 @@ impl KernelCall {
     /// Its inputs, and then its outputs.
     pub(crate) fn accesses(&self) -> impl Iterator<Item = &Access> {
         self.inputs.iter().chain(&self.outputs)
+    }
+
+    /// If it fails exactly when an index is out of range, the buffer of its indices and the number of rows.
+    pub(super) fn checked_indices(&self) -> Option<(BufferId, SizeId)> {
+        match &self.kernel {
+            Kernel::CheckIndices { rows, .. } => Some((self.inputs[0].buffer, *rows)),
+            Kernel::Generic(args) => match args.op {
+                Op::Gather(_) => Some((self.inputs[1].buffer, args.inputs[0].shape[0])),
+                Op::ScatterAdd(_) => Some((self.inputs[1].buffer, args.output.shape[0])),
+                _ => None,
+            },
+            _ => None,
+        }
     }
 
     /// Whether it writes `new`, and could do so in the memory of `old`, whether or not it reads that.
@@ -210,6 +224,10 @@ pub(crate) enum Kernel {
     Scan(Box<ScanArgs>),
     /// The generic kernel of an op, which takes any dtype.
     Generic(Box<GenericArgs>),
+    /// The kernel of a user's op.
+    Custom(Box<CustomArgs>),
+    /// Fails unless each element of its input is an index below `rows`. It has no output.
+    CheckIndices { dtype: DType, rows: SizeId },
 }
 
 impl Kernel {

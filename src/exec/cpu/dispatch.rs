@@ -7,7 +7,7 @@ use super::invocation::Invocation;
 use super::scan::{self, ScanStates};
 use super::thread_state::ThreadState;
 use super::{generic, transfer};
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::exec::compile::Kernel;
 
 /// Runs one part of a kernel call on this thread. `scans` is the working state of the scans of the call's plan.
@@ -19,6 +19,7 @@ pub(super) fn run_call(invocation: &Invocation<'_>, scans: &ScanStates, thread: 
         return Ok(());
     }
     let started = thread.recorder.as_ref().map(|_| Instant::now());
+    let in_op = |error: Error| error.in_op(call.label.op, &call.label.origin);
     match &call.kernel {
         &Kernel::Copy { row_bytes } => transfer::copy(invocation, frame[row_bytes]),
         &Kernel::Accumulate { dtype, row_bytes } => {
@@ -31,10 +32,14 @@ pub(super) fn run_call(invocation: &Invocation<'_>, scans: &ScanStates, thread: 
         Kernel::Channelwise(args) => channelwise::run(invocation, args, thread.isa),
         Kernel::Attention(args) => attention::run(invocation, args, thread),
         Kernel::Scan(args) => scan::run(invocation, args, scans, thread, run_call)?,
+        Kernel::Custom(args) => generic::run_custom(invocation, args).map_err(in_op)?,
+        &Kernel::CheckIndices { dtype, rows } => {
+            generic::check_indices_of(invocation, dtype, frame[rows]).map_err(in_op)?
+        }
         Kernel::Generic(args) => generic::run(invocation, args, thread.isa).map_err(|error| match error.kind() {
             // A NaN check's message already names the op that it watches.
             ErrorKind::Nan => error.at(&call.label.origin),
-            _ => error.in_op(call.label.op, &call.label.origin),
+            _ => in_op(error),
         })?,
     }
     if let (Some(recorder), Some(started)) = (&mut thread.recorder, started) {

@@ -4,7 +4,7 @@ use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::exec::reference::Interpreter;
 use crate::exec::request::{Declared, Request};
-use crate::ir::{Key, Program};
+use crate::ir::{Key, Op, Program};
 use crate::passes::{Backward, append_backward};
 use crate::tensor::{DType, Tensor};
 
@@ -13,6 +13,9 @@ use crate::tensor::{DType, Tensor};
 ///
 /// Dropout is on, with the same draws in every run. Differences see through `stop_gradient`, and mean
 /// nothing at a kink such as `relu(0)`.
+///
+/// Custom gradients and custom ops are checked like any other. A custom op runs in its own dtypes unless it
+/// [supports f64](crate::extend::CustomOp::supports_f64), and the step and the tolerance then default to 1e-3.
 ///
 /// ```
 /// # use rillgraph::{Backward, GradientCheck, Init, Program, Tensor};
@@ -28,26 +31,26 @@ use crate::tensor::{DType, Tensor};
 #[derive(Clone, Debug)]
 pub struct GradientCheck<'a> {
     backward: Backward<'a>,
-    step: f64,
-    tolerance: f64,
+    step: Option<f64>,
+    tolerance: Option<f64>,
     max_elements: usize,
 }
 
 impl<'a> GradientCheck<'a> {
     /// Checks every parameter, and any inputs or state that `backward` also asks for.
     pub fn new(backward: impl Into<Backward<'a>>) -> Self {
-        Self { backward: backward.into(), step: 1e-6, tolerance: 1e-6, max_elements: usize::MAX }
+        Self { backward: backward.into(), step: None, tolerance: None, max_elements: usize::MAX }
     }
 
     /// How far each element is moved either way. The default is 1e-6.
     pub fn step(self, step: f64) -> Self {
-        Self { step, ..self }
+        Self { step: Some(step), ..self }
     }
 
     /// The greatest error that passes: absolute for gradients up to 1, relative above. The default
     /// is 1e-6.
     pub fn tolerance(self, tolerance: f64) -> Self {
-        Self { tolerance, ..self }
+        Self { tolerance: Some(tolerance), ..self }
     }
 
     /// Checks only this many elements of each tensor, evenly spread. Each costs two runs.
@@ -79,6 +82,8 @@ impl<'a> GradientCheck<'a> {
             None => None,
         };
 
+        let rounds = graph.block.any_op(&|op| matches!(op, Op::Custom(custom) if !custom.op.supports_f64()));
+        let [step, tolerance] = [self.step, self.tolerance].map(|own| own.unwrap_or(if rounds { 1e-3 } else { 1e-6 }));
         let mut worst = 0.0f64;
         for (name, gradient) in gradients.iter() {
             let movable = graph.interface.declarations.contains_key(name);
@@ -98,9 +103,9 @@ impl<'a> GradientCheck<'a> {
             let analytic = analytic.as_slice::<f64>()?;
             let stride = analytic.len().div_ceil(self.max_elements).max(1);
             for (element, &analytic) in analytic.iter().enumerate().step_by(stride) {
-                let numeric = (objective(element, self.step)? - objective(element, -self.step)?) / (2.0 * self.step);
+                let numeric = (objective(element, step)? - objective(element, -step)?) / (2.0 * step);
                 let error = (analytic - numeric).abs() / numeric.abs().max(1.0);
-                if error.is_nan() || error > self.tolerance {
+                if error.is_nan() || error > tolerance {
                     return Err(error!(
                         Gradient,
                         "element {element} of `{gradient}` is {analytic}, but finite differences give {numeric}"

@@ -81,7 +81,13 @@ fn require_small(env: &Env<'_>, types: &[&Type]) -> Result<()> {
 pub(crate) fn evaluate(op: &Op, operands: &[Tensor]) -> Option<Tensor> {
     if matches!(
         op,
-        Op::Im2col(_) | Op::Col2im(_) | Op::Convolve(_) | Op::Depthwise(_) | Op::Attention(_) | Op::Sizing(_)
+        Op::Custom(_)
+            | Op::Im2col(_)
+            | Op::Col2im(_)
+            | Op::Convolve(_)
+            | Op::Depthwise(_)
+            | Op::Attention(_)
+            | Op::Sizing(_)
     ) || op.body().is_some()
         || op.result_count() != 1
     {

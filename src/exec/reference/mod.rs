@@ -6,6 +6,8 @@
 mod array;
 mod block;
 mod control;
+mod ctc;
+mod custom;
 mod env;
 mod interpreter;
 mod ops;

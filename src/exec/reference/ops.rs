@@ -6,7 +6,7 @@ use ndarray::{ArrayView1, ArrayViewD, Axis, Dimension};
 
 use super::array::{Array, add, filled, from_elements, map, to_array, zeros, zip_map};
 use super::env::Env;
-use super::{take, window};
+use super::{ctc, custom, take, window};
 use crate::error::Result;
 use crate::ir::ops::{ArgMax, ArgSort, Binary, MatMul, Orthonormalize, Pooling, RightLayout, checked_index};
 use crate::ir::{Dim, Op, Type};
@@ -26,6 +26,7 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
     let count = shape.iter().product();
     let result = match op {
         Op::Constant(constant) => to_array(&constant.0),
+        Op::Omitted(omitted) => return Err(omitted.failure()),
         Op::Fill(fill) => filled(&shape, fill.value),
         Op::Size(size) => filled(&shape, env.size(&size.dim).into()),
         Op::Lengths(op) => from_elements(&shape, sequences(env, &op.level).iter().map(|range| range.len().into())),
@@ -46,7 +47,7 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
             let choices = x[0].iter().zip(x[1].iter().zip(x[2]));
             from_elements(&shape, choices.map(|(condition, (&a, &b))| if condition.is_true() { a } else { b }))
         }
-        Op::Cast(_) | Op::StopGradient(_) | Op::Conform(_) => x[0].clone(),
+        Op::Cast(_) | Op::StopGradient(_) | Op::Conform(_) | Op::Barrier(_) => x[0].clone(),
 
         Op::Reshape(_) => from_elements(&shape, x[0].iter().copied()),
         Op::Broadcast(_) => zip_map(&zeros(&shape, ty), x[0], &|_, x| x),
@@ -175,7 +176,11 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
             let owners = sequences(env, &op.level).into_iter().enumerate().flat_map(|(i, range)| range.map(move |_| i));
             from_elements(&shape, owners.flat_map(|row| rows(x[0], row..row + 1).into_iter().copied()))
         }
+        Op::Ctc(op) => ctc::run(env, *op, x, types, &shape)?,
+        Op::Custom(op) => return custom::run(env, op, x, types),
         Op::Scan(_)
+        | Op::Recompute(_)
+        | Op::CustomGradient(_)
         | Op::While(_)
         | Op::Sizing(_)
         | Op::Collective(_)

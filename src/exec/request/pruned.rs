@@ -9,7 +9,7 @@ use super::feeds::{Feed, Request};
 use crate::error::{Error, Result, error};
 use crate::exec::scope::Scope;
 use crate::ir::{Block, Graph, Program, ReaderBinding};
-use crate::passes::prune;
+use crate::passes::{drop_annotations, prune};
 
 /// A program cut down to the fetches of a request and the updates of its state.
 pub(crate) struct PrunedProgram {
@@ -38,7 +38,9 @@ impl PrunedProgram {
                 state_updated.push(position);
             }
         }
-        let block = prune(&Block { results, ..graph.block.clone() });
+        let mut block = Block { results, ..graph.block.clone() };
+        drop_annotations(&mut block);
+        let block = prune(&block);
 
         let used = block.used();
         let mut missing_inputs = Vec::new();

@@ -91,6 +91,8 @@ pub(super) struct Node {
     pub(super) domain: String,
     #[prost(string, tag = "8")]
     pub(super) overload: String,
+    #[prost(message, repeated, tag = "9")]
+    pub(super) metadata: Vec<Pair>,
 }
 
 /// Which field of an attribute has its value.

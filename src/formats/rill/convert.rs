@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::schema::{self, Expression, Float};
 use crate::erased::IteratorExt;
-use crate::error::{Result, ensure};
+use crate::error::{ErrorKind, Result, ensure};
 use crate::exec::Scope;
 use crate::ir::{Atom, Dim, Function, Init, Interface, IntoType, Type};
 use crate::origin::Origin;
@@ -71,7 +71,10 @@ pub(super) struct Reader<'a> {
 /// Loads the value of a field, and names the field in any error.
 pub(super) fn load_field<T: Saved>(key: &str, saved: &T::Schema, cx: &Reader<'_>) -> Result<T> {
     match T::load(saved, cx) {
-        Err(error) => Err(error.context(format_args!("`{}`", key.trim_start_matches("r#")))),
+        // An op that is not registered is no fault of the field.
+        Err(error) if error.kind() != ErrorKind::Unsupported => {
+            Err(error.context(format_args!("`{}`", key.trim_start_matches("r#"))))
+        }
         loaded => loaded,
     }
 }
@@ -98,6 +101,7 @@ macro_rules! plain {
 plain! {
     bool as bool: |flag| *flag, |flag| *flag;
     usize as usize: |count| *count, |count| *count;
+    u32 as u32: |number| *number, |number| *number;
     u64 as u64: |number| *number, |number| *number;
     i64 as i64: |number| *number, |number| *number;
     isize as i64: |offset| *offset as i64, |offset| *offset as isize;
@@ -301,6 +305,7 @@ impl Saved for Init {
             Init::Uniform(low, high) => schema::Init::Uniform([Float(low), Float(high)]),
             Init::Normal(mean, deviation) => schema::Init::Normal([Float(mean), Float(deviation)]),
             Init::Value(ref tensor) => schema::Init::Value(tensor.save(cx)),
+            Init::Omitted(checksum) => schema::Init::Omitted(checksum),
         }
     }
 
@@ -313,6 +318,7 @@ impl Saved for Init {
             schema::Init::Uniform([Float(low), Float(high)]) => Init::Uniform(low, high),
             schema::Init::Normal([Float(mean), Float(deviation)]) => Init::Normal(mean, deviation),
             schema::Init::Value(ref name) => Init::Value(Tensor::load(name, cx)?),
+            schema::Init::Omitted(checksum) => Init::Omitted(checksum),
         })
     }
 }

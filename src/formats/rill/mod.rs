@@ -8,6 +8,7 @@ mod assumptions;
 mod convert;
 mod ops;
 mod schema;
+mod serialize;
 
 use serde_json::Value as Json;
 
@@ -15,7 +16,7 @@ use self::convert::{Reader, Saved, Writer, load_field, set_of};
 pub(super) use self::schema::VERSION;
 use super::json::{SchemaError, typed};
 use crate::erased::IteratorExt;
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::exec::Scope;
 use crate::ir::{Block, Declaration, Graph, Interface, Kind, Op, PerValue, StateRole, Value, Values, implied_gradient};
 use crate::origin::Origin;
@@ -38,6 +39,23 @@ pub(super) fn read(text: &str, tensors: &mut Scope, origin: &Origin) -> Result<G
     let state = tensors.iter().filter(|(name, _)| !embedded.contains(*name));
     *tensors = state.map(|(name, tensor)| (name, tensor.clone())).collect_dyn();
     Ok(graph)
+}
+
+/// Refuses what a later release has written in a later version of the format.
+pub(super) fn require_readable(version: u64) -> Result<()> {
+    if version > VERSION {
+        let error = error!(Format, "the file has format version {version}, but this rillgraph reads up to {VERSION}");
+        return Err(error.hint("upgrade rillgraph"));
+    }
+    Ok(())
+}
+
+/// The error for a saved program that cannot be loaded.
+pub(super) fn invalid_program(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::Unsupported => error,
+        _ => error.with_kind(ErrorKind::Format).context("the program is not valid"),
+    }
 }
 
 fn save_program(Graph { block, interface }: &Graph, tensors: &mut Scope) -> schema::Program {
@@ -71,6 +89,7 @@ fn save_program(Graph { block, interface }: &Graph, tensors: &mut Scope) -> sche
         embedded: cx.embedded,
         gradient_of,
         assumptions,
+        readable_names: interface.readable_names.clone().into_iter().collect_dyn(),
     }
 }
 
@@ -109,6 +128,7 @@ fn load_program(saved: &schema::Program, cx: &Reader<'_>) -> Result<Graph> {
     interface.outputs = saved.outputs.clone();
     interface.frozen = set_of(&saved.frozen);
     interface.seed = saved.seed;
+    interface.readable_names = saved.readable_names.iter().cloned().collect_dyn();
     interface.assumptions = load_field("assumptions", &saved.assumptions, cx)?;
     interface.reindex(&block)?;
     let graph = Graph { block, interface };
@@ -190,15 +210,20 @@ impl Saved for Block {
         let numbers = numbers(self);
         let list = |values: &[Value]| values.iter().map(|&value| numbers[value]).collect_dyn();
         let results = list(&self.results);
-        let mut saved = schema::Block { params: Vec::new(), nodes: Vec::new(), results, sources: Vec::new() };
+        let mut saved =
+            schema::Block { params: Vec::new(), nodes: Vec::new(), results, sources: Vec::new(), scopes: Vec::new() };
         for &param in &self.params {
             saved.params.push(self.types[param].save(cx));
         }
-        let mut source = None;
+        let (mut source, mut scope) = (None, None);
         for (index, node) in self.nodes.iter().enumerate() {
             if node.origin.imported_node() != source {
                 source = node.origin.imported_node();
                 saved.sources.push((index, source.map(str::to_owned)));
+            }
+            if node.origin.scope() != scope {
+                scope = node.origin.scope();
+                saved.scopes.push((index, scope.unwrap_or_default().to_owned()));
             }
             saved.nodes.push(schema::Node { op: node.op.save(cx), operands: list(&node.operands) });
         }
@@ -212,10 +237,17 @@ impl Saved for Block {
             values.push(block.add_param(load_field("params", ty, cx)?));
         }
         let mut sources = saved.sources.iter().peekable();
+        let mut scopes = saved.scopes.iter().peekable();
+        let mut scope = None;
         let mut origin = cx.origin.clone();
         for (index, node) in saved.nodes.iter().enumerate() {
             if let Some((_, source)) = sources.next_if(|(first, _)| *first == index) {
                 origin = source.as_ref().map_or(cx.origin.clone(), |name| cx.origin.in_imported_node(name));
+            }
+            scope = scopes.next_if(|(first, _)| *first == index).or(scope);
+            // A file without scopes has those that the names of its imported nodes imply.
+            if let Some((_, scope)) = scope.filter(|(_, scope)| origin.scope().unwrap_or_default() != scope) {
+                origin = origin.with_scope(scope);
             }
             let op = Op::load(&node.op, cx)?;
             let name = op.name();

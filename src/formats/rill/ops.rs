@@ -4,11 +4,13 @@
 //! the same names. Left of each `=` stands a word of the file format, which must never change. Right of it stands the
 //! IR's name for the same thing, which may.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
 use super::convert::{Reader, Saved, Writer, load_field};
-use super::schema::{Block, DType, Dim, Scalar, TensorName, Type, Yield};
+use super::schema::{Block, CustomOp, DType, Dim, Scalar, TensorName, Type, Yield};
 use crate::error::{Result, error};
 use crate::formats::json::{SchemaError, typed};
 use crate::ir::ops as ir;
@@ -145,6 +147,7 @@ ops! {
     internal: Fused, Pack, Im2col, Col2im, Convolve, Depthwise, NanCheck, Collective;
 
     "constant" Constant { tensor: TensorName = 0 }
+    "omitted" Omitted { r#type: Type = ty, checksum: u32 = checksum }
     "fill" Fill { r#type: Type = ty, value: Scalar = value }
     "size" Size { size: Dim = dim, dtype: DType = dtype }
     "lengths" Lengths { level: Dim = level, dtype: DType = dtype }
@@ -155,6 +158,10 @@ ops! {
     "select" Select {}
     "cast" Cast { dtype: DType = 0 }
     "stop_gradient" StopGradient {}
+    "recompute" Recompute { results: usize = results }
+    "barrier" Barrier {}
+    "custom_gradient" CustomGradient { results: usize = results, body: Block = body, targets: Vec<usize> = targets }
+    "custom" Custom { definition: CustomOp = op, inputs: usize = operands, results: usize = results }
     "reshape" Reshape { shape: Vec<Dim> = shape }
     "conform" Conform { shape: Vec<Dim> = shape, reason: String = reason }
     "broadcast" Broadcast { shape: Vec<Dim> = shape }
@@ -188,16 +195,13 @@ ops! {
     "sequence_pool" SegmentReduce { pooling: Pooling = 0 }
     "sequence_choice" SegmentMask { pooling: Pooling = 0 }
     "sequence_expand" SegmentExpand { level: Dim = level }
+    "ctc" Ctc { blank: usize = blank, gradient: bool = is_gradient }
     "scan" Scan { span: Span = span, body: Block = body, roles: Vec<Role> = roles, yields: Vec<Yield> = yields }
     "while" While { rounds: Rounds = span, body: Block = body, roles: Vec<Role> = roles, yields: Vec<Yield> = yields }
 }
 
 fn elementwise(name: &str) -> Result<ir::Op> {
-    let unary = ir::Unary::ALL.iter().map(|&op| ir::Op::from(op));
-    let binary = ir::Binary::ALL.iter().map(|&op| op.into());
-    let comparisons = ir::Compare::ALL.iter().map(|&op| op.into());
-    let found = unary.chain(binary).chain(comparisons).find(|op| op.name() == name);
-    found.ok_or_else(|| error!(Format, "`op`: expected a known op, not {name:?}"))
+    ir::Op::elementwise(name).ok_or_else(|| error!(Format, "`op`: expected a known op, not {name:?}"))
 }
 
 /// Saved as whether the operand is transposed. Only the compiler prepacks one.
@@ -210,6 +214,18 @@ impl Saved for ir::RightLayout {
 
     fn load(&is_transposed: &bool, _: &Reader<'_>) -> Result<Self> {
         Ok(if is_transposed { Self::Transposed } else { Self::Plain })
+    }
+}
+
+impl Saved for Arc<dyn crate::ir::CustomOp> {
+    type Schema = CustomOp;
+
+    fn save(&self, _: &mut Writer<'_>) -> CustomOp {
+        CustomOp { name: self.name().to_owned(), attributes: self.attributes() }
+    }
+
+    fn load(saved: &CustomOp, _: &Reader<'_>) -> Result<Self> {
+        crate::ir::registered(&saved.name, &saved.attributes)
     }
 }
 

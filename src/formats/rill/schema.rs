@@ -47,6 +47,9 @@ pub(super) struct Program {
     pub(super) gradient_of: Vec<(String, Option<String>)>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) assumptions: Vec<Assumption>,
+    /// Declarations with generated names, each with its second name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) readable_names: Vec<(String, String)>,
 }
 
 /// A condition on the feeds, which a run checks.
@@ -120,6 +123,15 @@ pub(super) enum Init {
     /// The mean and the standard deviation.
     Normal([Float; 2]),
     Value(TensorName),
+    /// The checksum of a tensor that the text which the program was parsed from omits.
+    Omitted(u32),
+}
+
+/// A user's op, which must have been registered with this name and these attributes.
+#[derive(Serialize, Deserialize)]
+pub(super) struct CustomOp {
+    pub(super) name: String,
+    pub(super) attributes: String,
 }
 
 /// Only the types of the parameters are stored. All others are inferred on loading, which also checks the nodes.
@@ -132,6 +144,9 @@ pub(super) struct Block {
     /// nodes, and holds up to the next entry.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) sources: Vec<(usize, Option<String>)>,
+    /// The name scopes that its nodes were built in, for runs of nodes as in `sources`. The outermost scope is empty.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) scopes: Vec<(usize, String)>,
 }
 
 /// One object with the attributes of the op, then its name as `op`, and then `operands`.

@@ -11,6 +11,10 @@ impl fmt::Display for Atom {
         match self {
             Atom::Active => f.write_str("active"),
             Atom::Symbol(name) => f.write_str(name),
+            // Without brackets, a level under `n + 1` would read as `n` plus a level.
+            Atom::Level { parent, name } if parent.atom().is_none() && parent.fixed().is_none() => {
+                write!(f, "({parent})/{name}")
+            }
             Atom::Level { parent, name } => write!(f, "{parent}/{name}"),
             Atom::Longest(level) => write!(f, "longest({level})"),
             Atom::Apply(Function::Broadcast, dims) => write!(f, "broadcast({})", list(dims)),

@@ -7,7 +7,7 @@ use super::{Guard, Vars};
 use crate::erased::IteratorExt;
 use crate::error::ensure;
 use crate::ir::ops::{Loop, LoopKind, Role, Yield};
-use crate::ir::{Op, Type, Value, Var};
+use crate::ir::{Block, Op, Type, Value, Var};
 
 /// An open loop body. Bodies close in the reverse of the order in which they were opened.
 pub(crate) struct Body<'g> {
@@ -76,6 +76,16 @@ impl<'g> Body<'g> {
         }
     }
 
+    /// Pairs the results of a copied body with how they are yielded. `params` are the copies of its parameters, which
+    /// may have other positions than the originals.
+    pub(crate) fn yielding(&self, results: &[Var<'g>], yields: &[Yield], params: &[Var<'g>]) -> Vec<(Var<'g>, Yield)> {
+        let renumbered = |&how: &Yield| match how {
+            Yield::Carry(index) => Yield::Carry(self.position(params[index])),
+            other => other,
+        };
+        results.iter().copied().zip(yields.iter().map(renumbered)).collect_dyn()
+    }
+
     /// Changes what a parameter stands for.
     pub(super) fn rebind(&self, param: Var<'g>, outer: Var<'g>) {
         let index = self.position(param);
@@ -87,17 +97,23 @@ impl<'g> Body<'g> {
 
     /// Ends the body. Returns the loop and its operands, unless building has failed.
     pub(crate) fn close<C: LoopKind>(self, span: C, results: &[(Var<'g>, Yield)]) -> Option<(Op, Vars<'g>)> {
+        let values: Vars<'g> = results.iter().map(|&(value, _)| value).collect_dyn();
+        let (body, roles, operands) = self.close_block(&values)?;
+        let yields = results.iter().map(|&(_, how)| how).collect_dyn();
+        Some((C::into_op(Loop { span, body, roles, yields }), operands))
+    }
+
+    /// Ends the body. Returns its block, and the role and outer value of each parameter, unless building has failed.
+    pub(super) fn close_block(self, results: &[Var<'g>]) -> Option<(Block, Vec<Role>, Vars<'g>)> {
         let guard = self.guard;
         let values = guard.attempt(|builder, origin| {
-            let localise =
-                |&(result, _): &(Var<'g>, Yield)| builder.localise(self.frame, guard.slot(builder, result)?, origin);
+            let localise = |&result: &Var<'g>| builder.localise(self.frame, guard.slot(builder, result)?, origin);
             results.iter().map(localise).collect_dyn()
         });
         let mut frame = guard.builder.borrow_mut().close_frame();
         frame.block.results = values?;
         let roles = frame.imports.iter().map(|import| import.role).collect_dyn();
         let operands = frame.imports.iter().map(|import| guard.wrap(import.outer)).collect_dyn();
-        let yields = results.iter().map(|&(_, how)| how).collect_dyn();
-        Some((C::into_op(Loop { span, body: frame.block, roles, yields }), operands))
+        Some((frame.block, roles, operands))
     }
 }

@@ -71,6 +71,8 @@ pub(super) enum FrameKind {
     While(Option<Value>),
     /// A branch of a `cond`.
     Branch,
+    /// The body of a custom gradient. It runs on the same rows as its node, so it may capture those of a scan.
+    Gradient,
 }
 
 #[derive(Default)]
@@ -119,7 +121,7 @@ pub(super) struct Builder {
     frames: Vec<Frame>,
     /// The frames that are still open, outermost first.
     pub(super) open: Vec<FrameId>,
-    /// The outermost frame that new nodes may go in: the innermost open `while` or branch, or else the root.
+    /// The outermost frame that new nodes may go in: the innermost open one that is no scan.
     pub(super) floor: FrameId,
     pub(super) promises: Vec<Promise>,
     pub(super) interface: Interface,
@@ -127,6 +129,8 @@ pub(super) struct Builder {
     pub(super) merges: bool,
     /// Whether to skip the check that the nodes of a step treat each sequence independently.
     pub(super) skips_rowwise_check: bool,
+    /// Whether it builds a bare block, which has no declarations and takes its sizes from where it is used.
+    pub(super) is_function: bool,
 }
 
 impl Builder {
@@ -149,6 +153,7 @@ impl Builder {
             interface,
             merges: false,
             skips_rowwise_check: false,
+            is_function: false,
         }
     }
 
@@ -176,7 +181,7 @@ impl Builder {
     pub(super) fn open_frame(&mut self, kind: FrameKind) -> FrameId {
         let id = FrameId(self.frames.len());
         let outer_floor = self.floor;
-        if matches!(kind, FrameKind::While(_) | FrameKind::Branch) {
+        if matches!(kind, FrameKind::While(_) | FrameKind::Branch | FrameKind::Gradient) {
             self.floor = id;
         }
         self.open.push(id);
@@ -186,15 +191,20 @@ impl Builder {
 
     /// A new symbol, or a new level under `parent`, for the next node to define.
     pub(super) fn fresh_size(&mut self, stem: &str, parent: Option<Dim>) -> Dim {
-        let number = self.interface.count(format!("{}size", Atom::COMPUTED));
+        let number = self.interface.count(Interface::SIZE_STEM.to_owned());
         let name: Arc<str> = format!("{stem}{}{number}", Atom::COMPUTED).into();
         let size = Dim::from(match parent {
             Some(parent) => Atom::Level { parent, name: name.clone() },
             None => Atom::Symbol(name.clone()),
         });
+        self.define_size(name, &size);
+        size
+    }
+
+    /// Records a size that the next node defines.
+    pub(super) fn define_size(&mut self, name: Arc<str>, size: &Dim) {
         self.frame_mut(self.floor).locals.insert(name.clone());
         self.interface.sizes.insert(name, size.clone());
-        size
     }
 
     /// Closes the innermost frame. Only the types of its values stay, for `Var`s that outlive it.
@@ -254,7 +264,7 @@ impl Builder {
         }
         ensure!(slot.frame < frame, Build, "a value of an inner loop is used outside that loop");
         let ty = self.type_of(slot).clone();
-        if ty.mentions_active() {
+        if ty.mentions_active() && !matches!(self.frame(frame).kind, FrameKind::Gradient) {
             return Err(captured_batch(&ty));
         }
         Ok(self.import(frame, Import { role: Role::Invariant, outer: Some(slot), origin: origin.clone() }, ty))

@@ -156,7 +156,7 @@ impl Guard {
 
 impl<'g> Body<'g> {
     /// Ends the body of a `while` or a branch, and gives its results. A carry with no initial value starts from zeros.
-    fn finish(self, control: Control, count: Dim, mut results: Vec<(Var<'g>, Yield)>) -> Vars<'g> {
+    pub(super) fn finish(self, control: Control, count: Dim, mut results: Vec<(Var<'g>, Yield)>) -> Vars<'g> {
         let g = self.guard;
         let frame = self.frame;
         let (kind, locals) = {

@@ -81,7 +81,7 @@ impl Guard {
 
     /// The declaration with this full name, which must have the type. It is made if it does not exist.
     #[track_caller]
-    pub(super) fn shared(&self, name: String, ty: Type, kind: Kind) -> Var<'_> {
+    pub(crate) fn shared(&self, name: String, ty: Type, kind: Kind) -> Var<'_> {
         let known = self.builder.borrow().interface.declarations.get(&name).cloned();
         match known.filter(|known| known.kind.noun() == kind.noun()).map(|known| self.top(known.value)) {
             Some(known) if known.ty() == ty => known,
@@ -98,6 +98,7 @@ impl Guard {
     #[track_caller]
     pub(crate) fn declare(&self, name: String, ty: Result<Type>, kind: Kind) -> Var<'_> {
         self.wrap(self.attempt(|builder, origin| {
+            ensure!(!builder.is_function, Build, "a gradient in a loop can neither declare `{name}` nor draw numbers");
             builder.interface.require_free(&name)?;
             let checked = ty.and_then(|ty| {
                 if kind == Kind::Input { builder.interface.bind_sizes(&ty) } else { kind.check(&ty) }.map(|()| ty)
@@ -151,6 +152,14 @@ impl Guard {
         self.builder.borrow().interface.contains(name)
     }
 
+    /// The name of `var`, if it is an input.
+    pub(crate) fn input_name(&self, var: Var<'_>) -> Option<String> {
+        let builder = self.builder.borrow();
+        let slot = self.slot(&builder, var).ok().filter(|slot| slot.frame == FrameId::ROOT)?;
+        let (_, name, declared) = builder.interface.declaration_of(slot.value)?;
+        (declared.kind == Kind::Input).then(|| name.to_owned())
+    }
+
     pub(crate) fn parameter_names(&self) -> Vec<String> {
         let declarations = &self.builder.borrow().interface.declarations;
         declarations
@@ -190,13 +199,17 @@ impl Guard {
     #[track_caller]
     pub(in crate::ir) fn require_bound(&self, dims: &[Dim]) {
         self.attempt(|builder, _| {
+            if builder.is_function {
+                return Ok(());
+            }
             let stale = !builder.is_in_step() && dims.iter().any(Dim::mentions_active);
             ensure!(!stale, Build, "the size `active` is used outside its loop");
             dims.iter().try_for_each(|dim| builder.interface.require_bound(dim))
         });
     }
 
-    fn scoped(&self, name: &str) -> String {
+    /// The full name that `name` has in the open name scopes.
+    pub(crate) fn scoped(&self, name: &str) -> String {
         match &*self.scope.borrow() {
             Some(scope) if !name.is_empty() => format!("{scope}.{name}"),
             _ => name.to_owned(),
@@ -239,7 +252,6 @@ impl Guard {
     }
 
     /// Has runs check an assumption, unless they already check the same condition.
-    #[cfg(feature = "formats")]
     pub(crate) fn assume(&self, new: crate::ir::Assumption) {
         let assumptions = &mut self.builder.borrow_mut().interface.assumptions;
         if !assumptions.iter().any(|known| known.condition == new.condition && known.applies == new.applies) {

@@ -1,15 +1,18 @@
 //! The guard: the builder as users and passes hold it.
 
+mod annotate;
 mod assign;
 mod body;
 mod builder;
 mod bundle;
 mod control;
+mod copy;
 mod declare;
 mod random;
 mod rnn;
+mod substitution;
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
@@ -18,10 +21,12 @@ pub(crate) use self::builder::FrameId;
 pub(crate) use self::builder::Ref;
 use self::builder::{Builder, Slot, Source};
 pub use self::bundle::Bundle;
+pub(crate) use self::copy::Copier;
 pub(crate) use self::random::RUN_COUNTER;
 pub use self::rnn::{Memory, Rnn};
+pub(crate) use self::substitution::Substitution;
 use super::ops::Role;
-use super::{Block, Dim, Graph, Op, Type, Value, Var};
+use super::{Block, Dim, Graph, Interface, Op, Type, Value, Var};
 use crate::erased::{DynIter, IteratorExt};
 use crate::error::{Error, Result, ensure};
 use crate::origin::Origin;
@@ -37,7 +42,8 @@ type FunctionBody<'a> = Box<dyn for<'g> FnOnce(&'g Guard, &[Var<'g>]) -> Vec<Var
 /// It makes inputs, parameters, constants, random draws, loops and branches. All other ops are methods of [`Var`].
 pub struct Guard {
     builder: RefCell<Builder>,
-    failure: OnceCell<Error>,
+    /// The first error.
+    failure: RefCell<Option<Error>>,
     /// The open name scopes, with dots between them.
     scope: RefCell<Option<Arc<str>>>,
     /// The location that ops get instead of their caller's.
@@ -53,18 +59,18 @@ impl std::fmt::Debug for Guard {
 }
 
 impl Guard {
-    pub(super) fn resume(graph: Graph) -> Self {
+    pub(crate) fn resume(graph: Graph) -> Self {
         let builder = RefCell::new(Builder::new(graph));
         Self {
             builder,
-            failure: OnceCell::new(),
+            failure: RefCell::new(None),
             scope: RefCell::default(),
             pinned: RefCell::new(None),
             condition: Cell::new(None),
         }
     }
 
-    pub(super) fn finish(self) -> Result<Graph> {
+    pub(crate) fn finish(self) -> Result<Graph> {
         self.failure.into_inner().map_or_else(|| Ok(self.builder.into_inner().finish()), Err)
     }
 
@@ -86,6 +92,7 @@ impl Guard {
         let params: Vec<_> = params.map(|ty| graph.block.add_param(ty.clone())).collect_dyn();
         let guard = Guard::resume(graph);
         guard.builder.borrow_mut().merges = merges;
+        guard.builder.borrow_mut().is_function = true;
         let params: Vec<_> = params.into_iter().map(|param| guard.top(param)).collect_dyn();
         let results = build(&guard, &params).into_iter().filter_map(|result| guard.top_value(result));
         let results = results.collect_dyn();
@@ -96,7 +103,7 @@ impl Guard {
     #[cold]
     #[track_caller]
     pub(crate) fn fail(&self, error: Error) -> Var<'_> {
-        _ = self.failure.set(error.at(&self.origin()));
+        self.failure.borrow_mut().get_or_insert(error.at(&self.origin()));
         Var::new(self, Ref::Poison)
     }
 
@@ -114,8 +121,21 @@ impl Guard {
         self.fail(error.context(self.origin().in_whole(op)))
     }
 
+    /// Adds a line to the error, if building has failed at another place than `origin`.
+    pub(crate) fn note_failure(&self, origin: &Origin, note: String) {
+        let mut failure = self.failure.borrow_mut();
+        *failure = failure
+            .take()
+            .map(|error| if error.location() == Some(origin.location) { error } else { error.note(note) });
+    }
+
+    /// Lends `access` the names of the program.
+    pub(crate) fn with_interface<R>(&self, access: impl FnOnce(&mut Interface) -> R) -> R {
+        access(&mut self.builder.borrow_mut().interface)
+    }
+
     pub(crate) fn has_failed(&self) -> bool {
-        self.failure.get().is_some()
+        self.failure.borrow().is_some()
     }
 
     /// Runs `action` on the builder, unless building has already failed, and records any error.
@@ -142,6 +162,14 @@ impl Guard {
         output
     }
 
+    /// Runs a user's closure, whose ops are located at their own lines.
+    pub(crate) fn unpinned<R>(&self, build: impl FnOnce() -> R) -> R {
+        let outer = self.pinned.take();
+        let output = build();
+        self.pinned.replace(outer);
+        output
+    }
+
     /// Runs `build`, locating all that it builds at the caller, since closures would lose that.
     #[track_caller]
     pub(crate) fn here<R>(&self, build: impl FnOnce() -> R) -> R {
@@ -159,7 +187,12 @@ impl Guard {
     /// Runs `build`, whose nodes in a step may have sizes that depend on which sequences run together. Only
     /// their padding may then differ.
     pub(crate) fn with_padding<R>(&self, build: impl FnOnce() -> R) -> R {
-        let outer = std::mem::replace(&mut self.builder.borrow_mut().skips_rowwise_check, true);
+        self.with_rowwise_check(false, build)
+    }
+
+    /// Runs `build`, with or without the check that the nodes of a step treat each sequence independently.
+    pub(crate) fn with_rowwise_check<R>(&self, checks: bool, build: impl FnOnce() -> R) -> R {
+        let outer = std::mem::replace(&mut self.builder.borrow_mut().skips_rowwise_check, !checks);
         let output = build();
         self.builder.borrow_mut().skips_rowwise_check = outer;
         output
@@ -186,7 +219,7 @@ impl Guard {
 
     /// The value of the outermost block that `var` is. Fails if it is of a loop body.
     #[track_caller]
-    fn top_value(&self, var: Var<'_>) -> Option<Value> {
+    pub(crate) fn top_value(&self, var: Var<'_>) -> Option<Value> {
         self.attempt(|builder, _| {
             let slot = self.slot(builder, var)?;
             if slot.frame != FrameId::ROOT {
@@ -208,6 +241,11 @@ impl Guard {
 
     pub(crate) fn frame_of(&self, var: Var<'_>) -> FrameId {
         self.slot(&self.builder.borrow(), var).map_or(FrameId::ROOT, |slot| slot.frame)
+    }
+
+    /// Whether a loop, a branch or a custom gradient is open.
+    pub(crate) fn is_in_body(&self) -> bool {
+        self.innermost() != FrameId::ROOT
     }
 
     pub(crate) fn innermost(&self) -> FrameId {

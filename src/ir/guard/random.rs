@@ -9,7 +9,7 @@ use super::body::Body;
 use super::builder::{FrameId, FrameKind, Slot};
 use crate::error::{Result, ensure, error};
 use crate::ir::ops::{Distribution, Fill, Iota, Random, Role, SegmentExpand, Training};
-use crate::ir::{Atom, Dim, Init, IntoType, Kind, StateRole, Type, Var};
+use crate::ir::{Dim, Init, Interface, IntoType, Kind, StateRole, Type, Var};
 use crate::tensor::{DType, Scalar};
 
 /// The name of the state that counts the runs of a program with random draws, so that each run draws other numbers.
@@ -79,7 +79,7 @@ impl Guard {
     }
 
     /// The key of a new draw, in this run and in this round.
-    fn stream(&self) -> Var<'_> {
+    pub(crate) fn stream(&self) -> Var<'_> {
         let runs = self.outside(|| {
             let kind = Kind::State(Init::Zeros, StateRole::RunCounter);
             let runs = self.shared(RUN_COUNTER.to_owned(), Type::scalar(DType::U64), kind);
@@ -90,8 +90,7 @@ impl Guard {
         });
         let (key, open) = {
             let mut builder = self.builder.borrow_mut();
-            let stem = format!("{}draw", Atom::COMPUTED);
-            let name = format!("{stem}{}", builder.interface.count(stem.clone()));
+            let name = format!("{}{}", Interface::DRAW_STEM, builder.interface.count(Interface::DRAW_STEM.to_owned()));
             (Random::key(builder.interface.seed, &name), builder.open.clone())
         };
         open.into_iter().filter_map(|frame| self.round(frame)).fold(derive(self.key(key), runs), derive)
@@ -110,7 +109,7 @@ impl Guard {
     }
 
     /// A key for each row of an axis of `frame`.
-    fn row_keys(&self, rows: &Dim, frame: FrameId) -> Var<'_> {
+    pub(crate) fn row_keys(&self, rows: &Dim, frame: FrameId) -> Var<'_> {
         let positions = |restarts| self.emit_in(frame, Iota { size: rows.clone(), restarts }.into(), &[])[0];
         if let Some(sequences) = rows.parent() {
             let keys = self.row_keys(sequences, frame).apply(SegmentExpand { level: rows.clone() });

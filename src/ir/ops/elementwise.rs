@@ -1,7 +1,7 @@
 //! Ops on corresponding elements of operands of one shape, with their meaning on scalars.
 
 use super::description::{AxisFlow, Description, Failure, Halves, Splitting};
-use super::{Grad, OpDef, Types, Vjp, exactly, require_same_dtype, require_same_shape};
+use super::{Grad, Op, OpDef, Types, Vjp, exactly, require_same_dtype, require_same_shape};
 use crate::error::{Result, ensure};
 use crate::ir::Type;
 use crate::tensor::{DType, Scalar};
@@ -56,8 +56,7 @@ macro_rules! table {
         }
 
         impl $table {
-            #[cfg(feature = "formats")]
-            pub(crate) const ALL: &[Self] = &[$($table::$op),+];
+            const ALL: &[Self] = &[$($table::$op),+];
 
             fn row(self) -> (&'static str, Domain) {
                 match self { $($table::$op => ($name, Domain::$domain),)+ }
@@ -354,6 +353,16 @@ impl OpDef for Compare {
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         Ok([self.row().1.require_pair(operands)?.with_dtype(DType::Bool)].into())
+    }
+}
+
+impl Op {
+    /// The op of the three tables above that has this name.
+    pub(crate) fn elementwise(name: &str) -> Option<Op> {
+        let unary = Unary::ALL.iter().map(|&op| Op::from(op));
+        let binary = Binary::ALL.iter().map(|&op| op.into());
+        let comparisons = Compare::ALL.iter().map(|&op| op.into());
+        unary.chain(binary).chain(comparisons).find(|op| op.name() == name)
     }
 }
 

@@ -2,9 +2,12 @@
 //!
 //! To add one, implement [`OpDef`] for a struct and list that in `all_ops!` below. The compiler then asks for the rest.
 
+mod annotation;
 mod attention;
 mod collective;
 mod control;
+mod ctc;
+mod custom;
 mod description;
 mod elementwise;
 mod fused;
@@ -25,13 +28,17 @@ mod source;
 mod take;
 mod window;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+pub(crate) use self::annotation::{Barrier, CustomGradient, Recompute};
 pub(crate) use self::attention::{Attention, AttentionGrad};
 pub(crate) use self::collective::{Collective, Merge};
 pub(crate) use self::control::{Control, Rounds, While};
+pub(crate) use self::ctc::Ctc;
+pub(crate) use self::custom::Custom;
 pub(crate) use self::description::{Description, Failure, Halves, Splitting, has_fast_kernels};
 pub(crate) use self::elementwise::{Binary, Cast, Compare, Select, StopGradient, Unary};
 pub(crate) use self::fused::{Fused, Reading, Rowwise};
@@ -48,10 +55,11 @@ pub(crate) use self::requirement::{Relation, Requirement};
 pub(crate) use self::scan::{Scan, Span};
 pub(crate) use self::segment::{Pooling, SegmentExpand, SegmentMask, SegmentReduce};
 pub(crate) use self::sizing::{Measure, Sizing};
-pub(crate) use self::source::{Constant, Fill, Iota, Lengths, Size, Training};
+pub(crate) use self::source::{Constant, Fill, Iota, Lengths, Omitted, Size, Training};
 pub(crate) use self::take::{Spread, Take};
 pub(crate) use self::window::{Conv, Factor, Unpool, WindowAxis, WindowPool};
 use super::{Atom, Block, Dim, Guard, Type, Var, Vars};
+use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::origin::Origin;
 
@@ -114,6 +122,12 @@ impl<'g> Vjp<'_, 'g> {
     fn parts(&self) -> (Var<'g>, Var<'g>, Var<'g>) {
         (self.operands[0], self.results[0], self.grads[0].expect("the only result has a gradient"))
     }
+
+    /// The gradient of each result, with zeros for those that have none.
+    pub(crate) fn grads_or_zeros(&self) -> Vars<'g> {
+        let or_zeros = |(grad, result): (&Option<Var<'g>>, &Var<'g>)| grad.unwrap_or_else(|| result.fill_like(0.0));
+        self.grads.iter().zip(self.results).map(or_zeros).collect_dyn()
+    }
 }
 
 /// What a gradient rule gives.
@@ -128,6 +142,13 @@ pub(crate) enum Grad<'g> {
     },
     Zero,
     NoRule,
+}
+
+impl<'g> Grad<'g> {
+    /// The value of a whole gradient, or of a part.
+    pub(crate) fn value(&self) -> Option<Var<'g>> {
+        if let Grad::Whole(value) | Grad::Part { value, .. } = self { Some(*value) } else { None }
+    }
 }
 
 impl<'g> From<Var<'g>> for Grad<'g> {
@@ -197,16 +218,16 @@ macro_rules! define_op {
 macro_rules! all_ops {
     ($then:ident) => {
         $then! {
-            Constant, Fill, Size, Lengths, Iota, Training, Random, Sizing,
-            Unary, Binary, Compare, Select, Cast, StopGradient, NanCheck,
+            Constant, Omitted, Fill, Size, Lengths, Iota, Training, Random, Sizing,
+            Unary, Binary, Compare, Select, Cast, StopGradient, NanCheck, Recompute, Barrier,
             Reshape, Conform, Broadcast, SumTo, Transpose, Slice, Concat,
             Gather, ScatterAdd, Scatter, OneHot, Take, Spread, ArgSort,
             Reduce, ArgMax, Cumulative, Softmax, Normalize, Orthonormalize,
             MatMul, Pack, Attention, AttentionGrad,
             Conv, WindowPool, Unpool, Im2col, Col2im, Convolve, Depthwise,
-            SegmentReduce, SegmentMask, SegmentExpand,
-            Collective;
-            shared Scan, While, Fused
+            SegmentReduce, SegmentMask, SegmentExpand, Ctc,
+            Custom, Collective;
+            shared Scan, While, Fused, CustomGradient
         }
     };
 }
@@ -276,6 +297,12 @@ macro_rules! without_sizes {
             | Op::Convolve(_)
             | Op::SegmentReduce(_)
             | Op::SegmentMask(_)
+            | Op::Omitted(_)
+            | Op::Recompute(_)
+            | Op::Barrier(_)
+            | Op::Ctc(_)
+            | Op::Custom(_)
+            | Op::CustomGradient(_)
             | Op::Collective(_)
             | Op::Fused(_)
     };
@@ -297,11 +324,17 @@ impl Op {
         self.def().name()
     }
 
+    /// Its name in the IR's text, where a prefix keeps the names of users' ops apart from ours.
+    pub(crate) fn printed_name(&self) -> Cow<'static, str> {
+        if let Op::Custom(_) = self { [Custom::PREFIX, self.name()].concat().into() } else { self.name().into() }
+    }
+
     pub(crate) fn body(&self) -> Option<&Block> {
         match self {
             Op::Scan(scan) => Some(&scan.body),
             Op::While(looped) => Some(&looped.body),
             Op::Fused(fused) => Some(&fused.body),
+            Op::CustomGradient(custom) => Some(&custom.body),
             _ => None,
         }
     }
@@ -311,6 +344,7 @@ impl Op {
             Op::Scan(scan) => Some(&mut Arc::make_mut(scan).body),
             Op::While(looped) => Some(&mut Arc::make_mut(looped).body),
             Op::Fused(fused) => Some(&mut Arc::make_mut(fused).body),
+            Op::CustomGradient(custom) => Some(&mut Arc::make_mut(custom).body),
             _ => None,
         }
     }

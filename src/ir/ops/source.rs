@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
 use super::{OpDef, Types, exactly};
 use crate::erased::IteratorExt;
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::ir::print::list;
 use crate::ir::{Dim, Type};
 use crate::tensor::{DType, Scalar, Tensor};
@@ -49,6 +49,46 @@ impl OpDef for Constant {
         let [] = exactly(operands)?;
         ensure!(self.0.offsets().is_empty(), Type, "a constant cannot have sequence levels");
         Ok([Type::of(&self.0)].into())
+    }
+}
+
+/// A constant of which a parsed text had only the checksum. It prints as it did, and fails any run that needs it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Omitted {
+    pub(crate) ty: Type,
+    pub(crate) checksum: u32,
+}
+
+impl Omitted {
+    pub(crate) fn failure(&self) -> Error {
+        error!(Run, "the text that the program was parsed from omits the elements of this {}", self.ty)
+            .hint("print the program with `{:#}` to have them all, or set the values of its state in the scope")
+    }
+}
+
+impl OpDef for Omitted {
+    fn name(&self) -> &'static str {
+        "constant"
+    }
+
+    fn attributes(&self) -> String {
+        format!("#{:08x}", self.checksum)
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            axes: AxisFlow::INDEPENDENT,
+            failure: Failure::OnValues,
+            splitting: Splitting::Never,
+            results: 1,
+            halves: Halves::Kept,
+        }
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Types> {
+        let [] = exactly(operands)?;
+        ensure!(self.ty.fixed_shape().is_some(), Type, "the shape must be fixed, unlike {}", self.ty);
+        Ok([self.ty.clone()].into())
     }
 }
 

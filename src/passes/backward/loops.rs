@@ -97,7 +97,7 @@ fn is_free(op: &Op) -> bool {
             | Op::Conform(_)
             | Op::SegmentExpand(_)
             | Op::StopGradient(_)
-    )
+    ) || op.is_annotation()
 }
 
 /// Chooses the values of the body that the forward loop stacks, so that the `needed` ones can be recomputed cheaply

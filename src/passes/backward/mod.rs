@@ -2,13 +2,14 @@
 
 mod loops;
 mod pullback;
+mod recompute;
 
 use indexmap::IndexMap;
 
 use self::pullback::pull_back;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
-use crate::ir::{GRADIENT_SUFFIX, Graph, Key, Kind, Program, Value, matches_pattern, require_match};
+use crate::ir::{GRADIENT_SUFFIX, Graph, Key, Kind, Program, Value};
 
 /// What to differentiate. A name or handle converts into one, as the loss.
 #[derive(Clone, Debug)]
@@ -167,9 +168,9 @@ fn resolve<'a>(graph: &'a Graph, backward: &Backward<'a>) -> Result<Resolved<'a>
     let parameters = interface.declarations.iter().filter(|(_, it)| matches!(it.kind, Kind::Parameter(_)));
     let mut targets: IndexMap<_, _> = parameters.map(|(name, it)| (name.as_str(), it.value)).collect_dyn();
     for pattern in backward.frozen.iter().chain(&backward.sparse) {
-        require_match(pattern, targets.keys().copied())?;
+        interface.require_match(pattern)?;
     }
-    targets.retain(|name, _| !backward.frozen.iter().any(|pattern| matches_pattern(pattern, name)));
+    targets.retain(|name, _| !backward.frozen.iter().any(|pattern| interface.matches(pattern, name)));
     for &name in &backward.also {
         let declared = interface.declarations.get(name).map(|declared| declared.value);
         let value = declared.map_or_else(|| interface.value(name.into()), Ok)?;

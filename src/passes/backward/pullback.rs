@@ -3,10 +3,11 @@
 use std::cell::RefCell;
 
 use super::loops::pull_back_loop;
+use super::recompute::Recomputed;
 use crate::erased::{IteratorExt, SliceExt};
 use crate::error::error;
-use crate::ir::ops::{Concat, Fill, Grad, Vjp};
-use crate::ir::{Block, Dim, Guard, Node, Op, PerValue, Value, Var, Vars};
+use crate::ir::ops::{Concat, CustomGradient, Fill, Grad, Vjp};
+use crate::ir::{Block, Copier, Dim, Guard, Node, Op, PerValue, Value, Var, Vars};
 use crate::passes::rewrite::Replay;
 use crate::tensor::{DType, Scalar};
 
@@ -29,16 +30,29 @@ pub(super) fn pull_back<'g>(
         terms[value].extend(sum.map(Grad::Whole));
         sum
     };
+    let mut recomputed = Recomputed::new(block, forward);
     for node in block.nodes.iter().rev() {
         let asked: Vec<bool> = node.operands.iter().map(|&operand| varies[operand]).collect_dyn();
         if g.has_failed() || !asked.contains(&true) {
+            continue;
+        }
+        if let Op::Recompute(_) = node.op {
+            // The terms are handed on as they are, so that they are added in the same order as without the scope.
+            let mut awaited = Vec::new();
+            for (&result, &operand) in node.results.iter().zip(&node.operands).filter(|(_, operand)| varies[**operand])
+            {
+                let own = terms[result].clone();
+                awaited.extend(own.iter().rev().find_map(Grad::value));
+                terms[operand].extend(own);
+            }
+            recomputed.replay(g, node, &awaited);
             continue;
         }
         g.at(&node.origin.gradient_of(node.op.name()), || {
             let grads: Vec<_> = node.results.iter().map(|&result| total(&mut terms, result)).collect_dyn();
             if grads.iter().any(Option::is_some) {
                 let [operands, results] = [&node.operands, &node.results]
-                    .map(|values| values.iter().map(|&value| forward(value)).collect_dyn::<Vars<'g>>());
+                    .map(|values| values.iter().map(|&value| recomputed.get(value)).collect_dyn::<Vars<'g>>());
                 let cx = Vjp { operands: &operands, results: &results, grads: &grads };
                 for (&operand, grad) in node.operands.iter().zip(apply_rule(g, node, &cx, &asked)) {
                     terms[operand].extend(varies[operand].then_some(grad));
@@ -78,6 +92,7 @@ fn apply_rule<'g>(g: &'g Guard, node: &Node, cx: &Vjp<'_, 'g>, asked: &[bool]) -
     let grads = match &node.op {
         Op::Scan(scan) => Some(pull_back_loop(g, scan, cx, asked)),
         Op::While(looped) => Some(pull_back_loop(g, looped, cx, asked)),
+        Op::CustomGradient(custom) => Some(pull_back_custom(g, custom, cx)),
         _ if is_complex => None,
         op => Some(op.def().vjps(cx, asked)).filter(has_rule).or_else(|| pull_back_definition(g, op, cx, asked)),
     };
@@ -86,6 +101,17 @@ fn apply_rule<'g>(g: &'g Guard, node: &Node, cx: &Vjp<'_, 'g>, asked: &[bool]) -
         g.reject(node.op.name(), error.hint("use `stop_gradient` if none should flow"), cx.operands);
         Vec::new()
     })
+}
+
+/// Copies the body of a custom gradient to here.
+fn pull_back_custom<'g>(g: &'g Guard, custom: &CustomGradient, cx: &Vjp<'_, 'g>) -> Vec<Grad<'g>> {
+    let arguments = [&cx.grads_or_zeros(), &cx.operands[custom.results..]].concat();
+    let results = Copier::new(g, &arguments).block(&custom.body, arguments.iter().copied().map(Some));
+    let mut grads = vec![Grad::Zero; cx.operands.len()];
+    for (&target, grad) in custom.targets.iter().zip(results) {
+        grads[target] = grads[target].value().map_or(grad, |earlier| earlier + grad).into();
+    }
+    grads
 }
 
 /// The gradients of an op that has no rule for them, if it is defined by other ops.

@@ -87,6 +87,7 @@ impl<'g> Densifier<'_, 'g> {
                 .with_shape(block.types[node.results[0]].shape().iter().map(|dim| sizes.dim(dim)))
         };
         vec![match &node.op {
+            Op::CustomGradient(_) | Op::Recompute(_) | Op::Barrier(_) => return x[..node.results.len()].to_vec(),
             Op::Lengths(op) => sizes.levels[&op.level].lengths.cast(op.dtype),
             Op::Iota(op) if op.restarts => sizes.levels[&op.size].positions,
             Op::SegmentExpand(op) => x[0].gather(sizes.levels[&op.level].owners),
@@ -120,9 +121,13 @@ impl<'g> Densifier<'_, 'g> {
                 let definition = node.op.definition(&types, &node.origin).expect("attention is defined by other ops");
                 return self.block(&definition, x, sizes);
             }
-            Op::Sizing(_) | Op::While(_) | Op::Spread(_) | Op::SegmentMask(_) => {
-                g.fail(error!(Unsupported, "{} cannot be exported", node.origin.title(node.op.name())))
-            }
+            Op::Sizing(_)
+            | Op::While(_)
+            | Op::Spread(_)
+            | Op::SegmentMask(_)
+            | Op::Ctc(_)
+            | Op::Custom(_)
+            | Op::Omitted(_) => g.fail(error!(Unsupported, "{} cannot be exported", node.origin.title(node.op.name()))),
             op => return simplified(g, &op.map_dims(|dim| sizes.dim(dim)), x, self.evaluator).to_vec(),
         }]
     }

@@ -134,6 +134,8 @@ impl<'a> Sharder<'a> {
     /// The interleaving of the sharded results of a node.
     fn interleaving(&self, block: &Block, node: &Node, operands: &[Value]) -> Result<Interleaving> {
         let own = matches!(node.op, Op::Lengths(_) | Op::Iota(_) | Op::Sizing(_) | Op::Scan(_)).then_some(&Dim::ONE);
+        // A barrier only waits for its other operands.
+        let operands = if let Op::Barrier(_) = node.op { &operands[..1] } else { operands };
         let mut interleavings = operands.iter().filter_map(|&operand| self.interleavings[operand].as_ref()).chain(own);
         let Some(interleaving) = interleavings.next() else { return Ok(None) };
         ensure!(

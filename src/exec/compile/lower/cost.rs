@@ -60,6 +60,15 @@ pub(super) fn estimate_cost(block: &Block, node: &Node) -> Dim {
         Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select(_) | Op::Random(_) => {
             result.count() * SCALAR_ELEMENT
         }
+        Op::Custom(_) => {
+            let types = node.operands.iter().chain(&node.results).map(|&value| &block.types[value]);
+            total(&mut types.map(|ty| ty.count() * SCALAR_ELEMENT))
+        }
+        Op::Ctc(_) => {
+            let [scores, labels] = [0, 1].map(|operand| &block.types[node.operands[operand]].shape()[0]);
+            (labels.longest() + 1) * scores * (10 * SCALAR_ELEMENT) + bytes(&node.results) * BYTE
+        }
+        Op::Barrier(_) => bytes(&node.results) * (2 * BYTE),
         _ => flops(block, node) + (bytes(&node.operands) + bytes(&node.results)) * BYTE,
     }
 }

@@ -5,9 +5,11 @@ use smallvec::{SmallVec, smallvec};
 use super::builder::{KernelChoice, PlanBuilder};
 use crate::erased::IteratorExt;
 use crate::exec::compile::arguments::{
-    AttentionArgs, ChannelwiseArgs, GenericArgs, Im2colArgs, MatmulArgs, SequenceRows, TensorLayout, WindowArgs,
+    AttentionArgs, ChannelwiseArgs, CustomArgs, GenericArgs, Im2colArgs, MatmulArgs, SequenceRows, TensorLayout,
+    WindowArgs,
 };
 use crate::exec::compile::plan::{Access, Kernel};
+use crate::exec::compile::sizes::LevelId;
 use crate::ir::ops::{Attention, Depthwise, Unpool, WindowAxis, has_fast_kernels};
 use crate::ir::{Dim, Node, Op, Type, Value};
 
@@ -39,6 +41,12 @@ pub(super) fn choose_kernel(builder: &mut PlanBuilder<'_>, node: &Node) -> Kerne
         Op::Attention(op) => attention(builder, *op, operands),
         Op::AttentionGrad(gradient) => attention(builder, gradient.0, &operands[..operands.len() - 1]),
         Op::Scatter(_) => Kernel::Scatter { row_bytes: builder.row_bytes(&types[result]) },
+        Op::Custom(op) => Kernel::Custom(Box::new(CustomArgs {
+            op: op.clone(),
+            inputs: layouts(builder, operands),
+            outputs: layouts(builder, &node.results),
+            levels: sequence_levels(builder, node),
+        })),
         _ => generic(builder, node),
     };
     builder.with_contiguous_operands(kernel, node)
@@ -106,18 +114,22 @@ fn attention(builder: &mut PlanBuilder<'_>, op: Attention, operands: &[Value]) -
 }
 
 fn generic(builder: &mut PlanBuilder<'_>, node: &Node) -> Kernel {
-    let block = builder.block;
     assert_eq!(node.results.len(), 1, "{} has several results, which a generic kernel cannot give", node.op.name());
-    let mut layout = |&value: &Value| {
-        let ty = &block.types[value];
-        TensorLayout { dtype: ty.dtype(), shape: builder.sizes(ty.shape()) }
-    };
-    let inputs = node.operands.iter().map(&mut layout).collect_dyn();
-    let output = layout(&node.results[0]);
-    let sizes = builder.sizes(node.op.dims());
-    let mut levels = Vec::new();
-    for of_axis in node.op.def().sequence_levels(&block.types_of(&node.operands)) {
-        levels.push(of_axis.iter().map(|level| builder.level(level)).collect_dyn());
-    }
-    Kernel::Generic(Box::new(GenericArgs { op: node.op.clone(), inputs, output, sizes, levels }))
+    Kernel::Generic(Box::new(GenericArgs {
+        op: node.op.clone(),
+        inputs: layouts(builder, &node.operands),
+        output: layouts(builder, &node.results).remove(0),
+        sizes: builder.sizes(node.op.dims()),
+        levels: sequence_levels(builder, node),
+    }))
+}
+
+fn layouts(builder: &mut PlanBuilder<'_>, values: &[Value]) -> Vec<TensorLayout> {
+    let types = builder.block.types_of(values).into_iter();
+    types.map(|ty| TensorLayout { dtype: ty.dtype(), shape: builder.sizes(ty.shape()) }).collect_dyn()
+}
+
+fn sequence_levels(builder: &mut PlanBuilder<'_>, node: &Node) -> Vec<Vec<LevelId>> {
+    let levels = node.op.def().sequence_levels(&builder.block.types_of(&node.operands));
+    levels.iter().map(|of_axis| of_axis.iter().map(|level| builder.level(level)).collect_dyn()).collect_dyn()
 }

@@ -5,7 +5,8 @@
 //!   written by exactly one call.
 //! - A slot has room for each of its buffers, and no two buffers are the same parameter or result.
 //! - Only kernels that can follow row indices use an indexed buffer.
-//! - A call says that it can fail if its op can, and that it can be split only if its op can.
+//! - A call says that it can fail if its op can, unless another call that says so checks the same indices. It says that
+//!   it can be split only if its op can.
 //! - Parameters and results cross the [`boundary`] of a scan's body as their roles require.
 //! - Each scan has a number of its own, which selects its working memory.
 //! - The stages are a topological order of the dependency graph, in which no edge joins two calls of one stage.
@@ -22,8 +23,9 @@ mod tests;
 
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::EdgeRef;
+use rustc_hash::FxHashSet;
 
-use super::plan::{BufferId, Kernel, Plan, ScanArgs, Storage};
+use super::plan::{BufferId, Kernel, KernelCall, Plan, ScanArgs, Storage};
 use crate::ir::ops::{Failure, Splitting};
 
 /// A sentence that says what is wrong with a plan.
@@ -161,17 +163,22 @@ impl<'a> Verifier<'a> {
     }
 
     fn check_calls(&self) -> Result<(), Violation> {
+        let failing = self.plan.calls.iter().filter(|call| call.can_fail);
+        let checked: FxHashSet<_> = failing.filter_map(KernelCall::checked_indices).collect();
         for (index, call) in self.plan.calls.iter().enumerate() {
             let (may_fail, must_be_whole) = match &call.kernel {
                 Kernel::Generic(generic) => {
                     let description = generic.op.describe();
                     (description.failure != Failure::Never, description.splitting != Splitting::Allowed)
                 }
+                Kernel::Custom(custom) => (true, !custom.op.is_rowwise()),
+                Kernel::CheckIndices { .. } => (true, true),
                 Kernel::Scan(scan) => (true, scan.has_shared_sum()),
                 Kernel::Scatter { .. } => (false, true),
                 _ => (false, false),
             };
-            if may_fail && !call.can_fail {
+            let is_checked_elsewhere = call.checked_indices().is_some_and(|indices| checked.contains(&indices));
+            if may_fail && !call.can_fail && !is_checked_elsewhere {
                 return Err(format!("{} can fail, but does not say so", self.name(index)));
             }
             if must_be_whole && call.can_split {

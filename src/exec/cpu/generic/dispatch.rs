@@ -52,10 +52,10 @@ macro_rules! no_generic_kernel {
 }
 
 // Passes rewrite these into other ops.
-no_generic_kernel!(Softmax, Normalize, Conv, Training);
+no_generic_kernel!(Softmax, Normalize, Conv, Training, Recompute, CustomGradient);
 // These are host ops, which are never in a plan.
 no_generic_kernel!(While, Sizing, Collective);
 // Lowering gives these a buffer, and no call.
 no_generic_kernel!(Constant, StopGradient, Reshape, Conform);
 // These always have a kernel of their own.
-no_generic_kernel!(Scan, Fused, Scatter, Pack, Convolve, Depthwise, Attention, AttentionGrad);
+no_generic_kernel!(Scan, Fused, Scatter, Pack, Convolve, Depthwise, Attention, AttentionGrad, Custom);

@@ -1,14 +1,20 @@
 //! Ops that take or give integer indices.
 
 use super::arithmetic::add_to;
-use super::kernel::{Chunk, GenericKernel, Input, Operands, Output, element_count};
+use super::kernel::{Chunk, GenericKernel, Input, Operands, Output, Shape, element_count};
 use crate::error::Result;
+use crate::exec::cpu::invocation::Invocation;
 use crate::ir::ops::{ArgSort, Gather, OneHot, ScatterAdd, checked_index};
-use crate::tensor::elements_mut;
+use crate::tensor::{DType, elements_mut};
 
 /// Checks every index. This is for a result without elements, which would otherwise leave them unchecked.
 fn check_indices(indices: &Input<'_>, limit: usize) -> Result<()> {
     (0..indices.len()).try_for_each(|position| checked_index(indices.get(position), limit).map(drop))
+}
+
+/// Checks the indices that are the only input of a call.
+pub(crate) fn check_indices_of(invocation: &Invocation<'_>, dtype: DType, limit: usize) -> Result<()> {
+    check_indices(&Input { dtype, shape: Shape::new(), bytes: invocation.input(0) }, limit)
 }
 
 impl GenericKernel for Gather {

@@ -3,6 +3,8 @@
 //! Each op implements `GenericKernel` in the file for its family.
 
 mod arithmetic;
+mod ctc;
+mod custom;
 mod dispatch;
 mod index;
 mod kernel;
@@ -14,5 +16,7 @@ mod take;
 mod window;
 
 pub(super) use self::arithmetic::{add_to, combine_into};
+pub(super) use self::custom::run_custom;
 pub(super) use self::dispatch::run;
+pub(super) use self::index::check_indices_of;
 pub(super) use self::kernel::sequence_of_row;

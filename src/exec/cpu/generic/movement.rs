@@ -6,7 +6,7 @@ use rillgraph_kernels::{Isa, View};
 
 use super::kernel::{Chunk, GenericKernel, Operands, Output, Shape, element_count};
 use crate::error::Result;
-use crate::ir::ops::{Broadcast, Concat, Select, Slice, Transpose};
+use crate::ir::ops::{Barrier, Broadcast, Concat, Select, Slice, Transpose};
 use crate::tensor::{elements, elements_mut};
 
 /// Evaluates an expression with a constant bound to the size of a dtype.
@@ -194,5 +194,12 @@ fn copy_strided(source: &[u8], strides: &[usize], mut out: Output<'_>) {
                 _ => target.iter_mut().zip(source.iter().step_by(run_stride)).for_each(|(y, x)| *y = *x),
             }
         });
+    }
+}
+
+impl GenericKernel for Barrier {
+    fn run(&self, operands: &Operands<'_>, out: Output<'_>) -> Result<()> {
+        out.bytes.copy_from_slice(operands.input(0).slice(out.positions()));
+        Ok(())
     }
 }

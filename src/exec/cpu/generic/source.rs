@@ -3,7 +3,7 @@
 use super::kernel::{Chunk, GenericKernel, Operands, Output, element_count};
 use super::segment::sequences_overlapping;
 use crate::error::Result;
-use crate::ir::ops::{Distribution, Fill, Iota, Lengths, Random, Size};
+use crate::ir::ops::{Distribution, Fill, Iota, Lengths, Omitted, Random, Size};
 use crate::tensor::{DType, Stored, elements, elements_mut, with_stored};
 
 impl GenericKernel for Fill {
@@ -63,5 +63,11 @@ impl GenericKernel for Random {
             });
         }
         Ok(())
+    }
+}
+
+impl GenericKernel for Omitted {
+    fn run(&self, _: &Operands<'_>, _: Output<'_>) -> Result<()> {
+        Err(self.failure())
     }
 }

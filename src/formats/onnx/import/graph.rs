@@ -15,6 +15,7 @@ use crate::formats::build::Known;
 use crate::formats::build::assume::Use;
 use crate::ir::{Guard, Var};
 use crate::limits::NODES;
+use crate::origin::Origin;
 use crate::tensor::Tensor;
 
 /// How deep functions and subgraphs may nest.
@@ -102,7 +103,9 @@ impl<'a, 'g> Importer<'a, 'g> {
             ensure!(self.visited.get() <= NODES, Unsupported, "the model has more than {NODES} nodes");
             let name = [&node.name].into_iter().chain(&node.outputs).find(|name| !name.is_empty());
             let title = format!("{} `{}`", node.op, name.map_or("", String::as_str));
-            let built = self.g.at(&self.g.origin().in_imported_node(&title), || self.node(frame, node));
+            let origin = self.g.origin().in_imported_node(&title);
+            let origin = module_of(node).into_iter().fold(origin, Origin::with_scope);
+            let built = self.g.at(&origin, || self.node(frame, node));
             let outcome = built.and_then(|items| {
                 ensure!(
                     node.outputs.iter().skip(items.len()).all(String::is_empty),
@@ -217,4 +220,11 @@ impl<'a, 'g> Importer<'a, 'g> {
         self.nodes(&mut frame, &graph.nodes, false)?;
         graph.outputs.iter().map(|output| frame.get(&output.name)).collect_dyn()
     }
+}
+
+/// The path of the module that a node comes from, if PyTorch has recorded it. That is the last entry but one of a list
+/// such as `['', 'encoder', 'encoder.dense', 'linear_3']`.
+fn module_of(node: &proto::Node) -> Option<&str> {
+    let scopes = node.metadata.iter().find(|pair| pair.key == "pkg.torch.onnx.name_scopes")?;
+    scopes.value.rsplit('\'').nth(3)
 }

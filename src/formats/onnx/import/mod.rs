@@ -4,6 +4,7 @@ mod graph;
 mod inputs;
 mod node;
 mod ops;
+mod readable;
 mod straight_through;
 mod survey;
 mod weights;
@@ -146,6 +147,7 @@ impl Import {
         {
             program = revised;
         }
+        readable::add_readable_names(std::sync::Arc::make_mut(&mut program.graph));
         let mut imported = Model::with_initial_values(program);
         let metadata = model.metadata.iter().filter(|pair| !pair.key.starts_with("rillgraph."));
         imported.metadata = metadata.map(|pair| (pair.key.clone(), pair.value.clone())).collect_dyn();

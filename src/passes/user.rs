@@ -1,0 +1,179 @@
+//! Passes that users write: a function from a node to the values that replace it.
+
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use rustc_hash::FxHashMap;
+
+use super::prune::prune_to;
+use crate::erased::IteratorExt;
+use crate::error::{Result, ensure, error};
+use crate::ir::view::Node;
+use crate::ir::{Copier, Graph, Guard, Interface, Op, PerValue, Program, Value, Var, Vars, verify_graph};
+
+/// A node that [`Program::rewrite`] is about to copy, with all that is needed to build something else in its place.
+#[derive(Debug)]
+pub struct Site<'a, 'g> {
+    g: &'g Guard,
+    node: &'a Node<'a>,
+    operands: &'a [Var<'g>],
+}
+
+impl<'a, 'g> Site<'a, 'g> {
+    /// The node as it is in the old program.
+    pub fn node(&self) -> &'a Node<'a> {
+        self.node
+    }
+
+    /// The guard of the new program. It has all the old inputs and state, and the names of the nodes so far.
+    pub fn guard(&self) -> &'g Guard {
+        self.g
+    }
+
+    /// What the node's operands have become in the new program.
+    pub fn operands(&self) -> &'a [Var<'g>] {
+        self.operands
+    }
+
+    /// Applies the node's op, with its attributes, to these operands.
+    pub fn apply(&self, operands: impl AsRef<[Var<'g>]>) -> Vec<Var<'g>> {
+        self.emit(operands.as_ref())
+    }
+
+    fn emit(&self, operands: &[Var<'g>]) -> Vec<Var<'g>> {
+        let node = self.node.node;
+        // The node of a gradient may sum over the sequences of its loop, as the one that it replaces did.
+        let is_like_original = operands.iter().map(|it| it.ty()).eq(self.operands.iter().map(|it| it.ty()));
+        let emit = || self.g.at(&node.origin, || self.g.emit(node.op.clone(), operands).to_vec());
+        self.g.with_rowwise_check(!is_like_original, emit)
+    }
+
+    /// Checks that `results` can take the place of the node's own.
+    fn check(&self, results: &[Var<'g>]) -> Result<()> {
+        let own = self.node.results();
+        let (wanted, given) = (own.len(), results.len());
+        ensure!(wanted == given, Type, "it has {wanted} results, but the pass gives {given}");
+        for (old, new) in own.iter().zip(results) {
+            let name = old.name().map(|name| format!(" `{name}`")).unwrap_or_default();
+            ensure!(*old.ty() == new.ty(), Type, "its result{name} is {}, but the pass gives {}", old.ty(), new.ty());
+        }
+        Ok(())
+    }
+}
+
+type Pass<'a> = &'a mut dyn for<'g> FnMut(&Site<'_, 'g>) -> Option<Vec<Var<'g>>>;
+
+impl Program {
+    /// Rebuilds the program node by node. Where `pass` gives values, they replace the results of the node, and must
+    /// have their types. Names, handles, updates and readers carry over, and nodes that none of those needs are dropped.
+    ///
+    /// The pass sees the nodes inside loops and branches, but not those ops themselves, nor any node that it has built.
+    /// It also sees the nodes of any gradients, so rewrite a program before adding an optimizer. On an error the
+    /// program is left as it was.
+    ///
+    /// ```
+    /// # use rillgraph::{Program, nn::fc};
+    /// let mut program = Program::new();
+    /// program.guard(|g| _ = fc(g.input("x", "f32[n, 3]"), 2).relu().named("y"))?;
+    /// program.rewrite(|site| (site.node().op() == "relu").then(|| vec![site.operands()[0].tanh()]))?;
+    /// assert!(program.to_string().contains("y: f32[n, 2] = tanh"));
+    /// # Ok::<(), rillgraph::Error>(())
+    /// ```
+    pub fn rewrite(&mut self, mut pass: impl for<'g> FnMut(&Site<'_, 'g>) -> Option<Vec<Var<'g>>>) -> Result<()> {
+        self.graph = Arc::new(rewritten(self, &mut pass)?);
+        Ok(())
+    }
+}
+
+fn rewritten(program: &Program, pass: Pass<'_>) -> Result<Graph> {
+    let Graph { block, interface } = &*program.graph;
+    let guard = Guard::resume(declarations_of(&program.graph)?);
+    let g = &guard;
+    let mut copies = block.table(None);
+    for (position, &param) in block.params.iter().enumerate() {
+        copies[param] = Some(g.top(g.with_interface(|new| new.declarations[position].value)));
+    }
+    let mut labels = FxHashMap::<Value, Vec<&str>>::default();
+    interface.labels.iter().for_each(|(label, &value)| labels.entry(value).or_default().push(label));
+    let add_labels = |values: &[Value], copies: &PerValue<Option<Var<'_>>>| {
+        for (value, copy) in values.iter().filter_map(|&value| Some((value, copies[value]?))) {
+            for label in labels.get(&value).into_iter().flatten() {
+                g.add_label(label, copy, interface.gradient_of(label));
+            }
+        }
+    };
+
+    // The copier meets the nodes in the same order as this lists them.
+    let mut views = program.nodes().filter(|view| view.node.op.body().is_none());
+    let mut replace = |node: &crate::ir::Node, _: &Op, operands: &[_]| {
+        let site = Site { g, node: &views.next()?, operands };
+        let results = g.with_rowwise_check(true, || g.unpinned(|| pass(&site)));
+        let title = || node.origin.title(&site.node.op());
+        if g.has_failed() {
+            g.note_failure(&node.origin, format!("while rewriting {} at {}", title(), node.origin.location));
+        } else if let Some(Err(error)) = results.as_ref().map(|results| site.check(results)) {
+            g.fail(error.context(format_args!("cannot replace {}", title())).at(&node.origin));
+        }
+        results.map(Vars::from)
+    };
+    let mut copier = Copier::new(g, &[]);
+    copier.keeps_names = true;
+    copier.replace = Some(&mut replace);
+    add_labels(&block.params, &copies);
+    for node in &block.nodes {
+        copier.node(block, node, &mut copies);
+        add_labels(&node.results, &copies);
+    }
+    if !g.has_failed() {
+        carry_over(g, interface, &copies);
+    }
+
+    let mut graph = guard.finish()?;
+    drop_unneeded(&mut graph)?;
+    // A pass can replace a node that defines a size with values that have that size, and so leave it undefined.
+    verify_graph(&graph).map_err(|error| error!(Type, "the pass has made an invalid program: {error}"))?;
+    Ok(graph)
+}
+
+/// A program with the same inputs and state, and no nodes.
+fn declarations_of(Graph { block, interface }: &Graph) -> Result<Graph> {
+    let mut bare = Graph { interface: interface.clone(), ..Graph::default() };
+    bare.interface.remove_gradients();
+    bare.interface.labels.clear();
+    bare.interface.handles.clear();
+    for declared in bare.interface.declarations.values_mut() {
+        declared.value = bare.block.add_param(block.types[declared.value].clone());
+        declared.update = None;
+    }
+    bare.interface.reindex(&bare.block)?;
+    Ok(bare)
+}
+
+/// Gives the new program the handles and updates of the old one, and its labels in their old order.
+fn carry_over(g: &Guard, old: &Interface, copies: &PerValue<Option<Var<'_>>>) {
+    let copy = |value: Value| copies[value].expect("all values have been copied");
+    for (&handle, &value) in &old.handles {
+        let value = g.top_value(copy(value));
+        g.with_interface(|new| new.handles.extend(value.map(|value| (handle, value))));
+    }
+    for (position, declared) in old.declarations.values().enumerate() {
+        let is_assigned_by_pass = g.with_interface(|new| new.declarations[position].update.is_some());
+        if let Some(update) = declared.update.filter(|_| !is_assigned_by_pass) {
+            g.at(&declared.origin, || g.assign(copy(declared.value), copy(update)));
+        }
+    }
+    g.with_interface(|new| {
+        let old_labels = old.labels.keys().filter_map(|label| new.labels.get_key_value(label));
+        let ordered = old_labels.chain(&new.labels).map(|(label, &value)| (label.clone(), value));
+        new.labels = ordered.collect_dyn::<IndexMap<_, _>>();
+    });
+}
+
+/// Drops the nodes that no name, handle or update needs.
+fn drop_unneeded(Graph { block, interface }: &mut Graph) -> Result<()> {
+    let updates = interface.declarations.values().filter_map(|declared| declared.update);
+    let roots = interface.labels.values().chain(interface.handles.values()).copied().chain(updates);
+    *block = prune_to(block, roots.collect_dyn());
+    block.results.clear();
+    interface.reindex(block)
+}
