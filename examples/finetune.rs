@@ -5,12 +5,15 @@
 //! The first two are `onnx/model.onnx` and `vocab.txt` of Xenova/all-MiniLM-L6-v2 on Hugging Face, or those of
 //! another BERT. The sentences are made up.
 
-use std::collections::HashMap;
+#[path = "common/wordpiece.rs"]
+mod wordpiece;
 
 use rillgraph::formats::{Model, onnx};
 use rillgraph::nn::{accuracy, fc, softmax_cross_entropy};
 use rillgraph::optim::{Adam, Optimizer};
-use rillgraph::{DType, Executor, Tensor};
+use rillgraph::{DType, Executor, Scope, Tensor};
+
+use self::wordpiece::Vocabulary;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -40,8 +43,7 @@ const TRAINED: usize = 12;
 fn main() -> Result<()> {
     let [_, from, vocabulary, to] = <[String; 4]>::try_from(Vec::from_iter(std::env::args()))
         .map_err(|_| "usage: finetune MODEL.onnx VOCAB.txt OUT.onnx")?;
-    let vocabulary = std::fs::read_to_string(&vocabulary).map_err(|why| format!("{vocabulary}: {why}"))?;
-    let vocabulary = vocabulary.lines().zip(0..).collect();
+    let vocabulary = Vocabulary::load(&vocabulary)?;
     let train = batch(&SENTENCES[..TRAINED], &vocabulary)?;
     let test = batch(&SENTENCES[TRAINED..], &vocabulary)?;
 
@@ -60,41 +62,17 @@ fn main() -> Result<()> {
 
     let mut executor = Executor::new().with_scope(scope);
     for step in 1..=15 {
-        let [loss] = executor.run(&training, train.iter().map(|(name, tensor)| (*name, tensor)), ["loss"])?;
+        let [loss] = executor.run(&training, train.iter(), ["loss"])?;
         println!("step {step}: loss {:.4}", loss.item::<f32>()?);
     }
     onnx::save(to, &Model::new(&program.pruned(["logits"])?, executor.scope()).strict()?)?;
-    let [accuracy] = executor.run(&program, test.iter().map(|(name, tensor)| (*name, tensor)), ["accuracy"])?;
+    let [accuracy] = executor.run(&program, test.iter(), ["accuracy"])?;
     println!("test accuracy: {:.1}%", 100.0 * accuracy.item::<f32>()?);
     Ok(())
 }
 
-fn batch(sentences: &[&str], vocabulary: &HashMap<&str, i64>) -> Result<[(&'static str, Tensor); 4]> {
-    let encode = |sentence: &&str| {
-        let words = ["[CLS]"].into_iter().chain(sentence.split(' ')).chain(["[SEP]"]);
-        Some(words.map(|word| pieces(word, vocabulary)).collect::<Option<Vec<_>>>()?.concat())
-    };
-    let rows = sentences.iter().map(encode).collect::<Option<Vec<_>>>().ok_or("the vocabulary cannot spell a word")?;
-    let shape = [rows.len(), rows.iter().map(Vec::len).max().unwrap_or(0)];
-    let padded = || rows.iter().flat_map(|row| (0..shape[1]).map(|place| row.get(place).copied()));
-    Ok([
-        ("input_ids", Tensor::new(shape, Vec::from_iter(padded().map(Option::unwrap_or_default)))?),
-        ("attention_mask", Tensor::new(shape, Vec::from_iter(padded().map(|id| i64::from(id.is_some()))))?),
-        ("token_type_ids", Tensor::zeros(DType::I64, shape)?),
-        ("topics", Tensor::new([rows.len()], Vec::from_iter((0..3i64).cycle().take(rows.len())))?),
-    ])
-}
-
-/// Spells an ASCII word with the longest pieces first, as WordPiece does.
-fn pieces(word: &str, vocabulary: &HashMap<&str, i64>) -> Option<Vec<i64>> {
-    let mut ids = Vec::new();
-    let mut rest = word;
-    while !rest.is_empty() {
-        let mark = if ids.is_empty() { "" } else { "##" };
-        let (len, &id) =
-            (1..=rest.len()).rev().find_map(|len| Some((len, vocabulary.get(&*format!("{mark}{}", &rest[..len]))?)))?;
-        ids.push(id);
-        rest = &rest[len..];
-    }
-    Some(ids)
+fn batch(sentences: &[&str], vocabulary: &Vocabulary) -> Result<Scope> {
+    let mut feeds = Scope::from_iter(vocabulary.encode(sentences)?);
+    feeds.set("topics", Tensor::new([sentences.len()], Vec::from_iter((0..3i64).cycle().take(sentences.len())))?);
+    Ok(feeds)
 }
