@@ -1,1 +1,158 @@
 //! Low-rank adapters.
+
+use rillgraph::formats::{Model, load_tensors, save_tensors};
+use rillgraph::lora::{Adapters, Lora};
+use rillgraph::nn::{Conv, Recurrent, fc};
+use rillgraph::optim::{Adam, Optimizer, Sgd};
+use rillgraph::{Backward, Executor, GradientCheck, Init, NO_FETCHES, Pool, Program, Scope, Tensor, append_backward};
+
+use crate::onnx_bytes::{field, import, input, node, stored};
+use crate::support::{build, ids, random, run_all, tensor_mismatch};
+
+/// Reads weights by lookup, in a loop, plain, transposed, in a convolution and elementwise.
+fn model() -> Program {
+    build(|g| {
+        let table = g.parameter("table", [5, 4], Init::Normal(0.0, 1.0));
+        let hidden = Recurrent::gru(4).name("gru").apply(table.gather(g.input("words", "i64[seqs/words]"))).steps;
+        let image = fc(hidden, 8).matmul(g.parameter("transposed", [8, 8], Init::Xavier).t()).sequence_pool(Pool::Sum);
+        let image = image.reshape([image.dim(0), 2.into(), 2.into(), 2.into()]);
+        let features = Conv::new(4, [2, 2]).name("conv").apply(image).flatten(1);
+        let logits = features.matmul(table.t()) * g.parameter("gain", [1, 5], Init::Constant(0.5));
+        logits.named("out").tanh().sum().named("loss");
+    })
+}
+
+fn words() -> Tensor {
+    ids([0, 3, 4, 1, 1]).with_lengths([2, 0, 3]).unwrap()
+}
+
+fn predict(program: &Program, scope: &Scope) -> Tensor {
+    let mut executor = Executor::new().with_scope(scope.clone());
+    executor.run(&program.for_evaluation(), [("words", &words())], ["out"]).unwrap()[0].clone()
+}
+
+fn trained() -> (Program, Adapters, Scope) {
+    let mut program = model();
+    let adapters = Lora::new(2).alpha(3.0).apply(&mut program, ["*"]).unwrap();
+    let (mut training, mut executor) = (program.clone(), Executor::new());
+    Adam::new(0.05).minimize(&mut training, "loss").unwrap();
+    (0..3).for_each(|_| _ = executor.run(&training, [("words", &words())], NO_FETCHES).unwrap());
+    (program, adapters, executor.scope().clone())
+}
+
+#[test]
+fn only_adapters_are_trained_and_merging_keeps_the_results() {
+    let (program, adapters, scope) = trained();
+    let before = predict(&model(), &Scope::new());
+    assert_eq!(tensor_mismatch(&predict(&program, &Scope::new()), &before, 1e-6), None);
+    assert_eq!(predict(&model(), &scope), before);
+    assert!(program.trainable().eq(adapters.iter().flat_map(|(_, names)| names)));
+    assert_eq!(adapters.iter().count(), model().parameters().filter(|(_, ty)| ty.rank() > 1).count());
+
+    let (after, merged) = (predict(&program, &scope), adapters.merge(&scope).unwrap());
+    assert!(tensor_mismatch(&after, &before, 1e-2).is_some());
+    assert_eq!(tensor_mismatch(&predict(&model(), &merged), &after, 1e-5), None);
+    assert!(adapters.iter().all(|(weight, _)| merged.get(weight).unwrap() != scope.get(weight).unwrap()));
+    assert!(merged.iter().all(|(name, _)| !name.contains("lora")));
+    Model::new(&model(), &merged).strict().unwrap();
+}
+
+#[test]
+fn the_gradients_of_adapters_are_right() {
+    let (program, _, scope) = trained();
+    let words = words();
+    let feeds =
+        Vec::from_iter(scope.iter().filter(|(name, _)| program.type_of(*name).is_ok()).chain([("words", &words)]));
+    GradientCheck::new(Backward::new("loss")).sample(4).run(&program, feeds.iter().copied()).unwrap();
+    run_all(&program, &feeds, ["out"]);
+}
+
+#[test]
+fn adapters_are_saved_alone() {
+    let (program, adapters, scope) = trained();
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    save_tensors(&path, &adapters.extract(&scope).unwrap()).unwrap();
+    let loaded = load_tensors(&path).unwrap();
+    assert_eq!(loaded.iter().count(), program.trainable().count());
+    assert_eq!(predict(&program, &loaded), predict(&program, &scope));
+    assert_eq!(
+        predict(&model(), &adapters.merge(&loaded).unwrap()),
+        predict(&model(), &adapters.merge(&scope).unwrap())
+    );
+    assert!(adapters.merge(&Scope::new()).unwrap_err().to_string().contains("table.lora_a"));
+}
+
+#[test]
+fn a_training_step_computes_nothing_as_large_as_a_frozen_weight() {
+    let mut program = build(|g| {
+        let hidden = g.parameter("table", [31, 37], Init::Xavier).gather(g.input("ids", "i64[n]"));
+        fc(hidden, 41).tanh().matmul(g.parameter("w", [43, 41], Init::Xavier).t()).tanh().sum().named("loss");
+    });
+    Lora::new(2).apply(&mut program, ["*"]).unwrap();
+    Sgd::new(0.1).minimize(&mut program, "loss").unwrap();
+    let text = Executor::new().explain(&program, [("ids", &ids([1]))], ["loss"]).unwrap().to_string();
+    for shape in [
+        "[31, 37] = ",
+        "[37, 41] = matmul",
+        "[37, 41] = add",
+        "[43, 41] = matmul",
+        "[41, 43] = matmul",
+        "[43, 41] = add",
+    ] {
+        assert!(!text.contains(shape), "{shape}\n{text}");
+    }
+}
+
+#[test]
+fn generated_names_get_a_second_one() {
+    let from_module =
+        field(9, [field(1, "pkg.torch.onnx.name_scopes"), field(2, "['', 'head', 'head.0', 'linear']")].concat());
+    let imported = import(&crate::onnx_bytes::model(&[
+        input("x", 1, "n 2"),
+        stored("onnx::MatMul_7", random(3, [2, 2])),
+        stored("val_8", random(4, [2, 2])),
+        stored("W2", random(5, [2, 2])),
+        node("a = MatMul x onnx::MatMul_7", &[field(3, "/encoder/query/MatMul")]),
+        node("b = MatMul a val_8", &[from_module]),
+        node("y = MatMul b W2", &[field(3, "/encoder/last/MatMul")]),
+    ]));
+    let mut program = Model::from_bytes(&imported.to_bytes().unwrap()).unwrap().program;
+    let names = ["onnx::MatMul_7", "val_8", "W2"].map(|name| program.readable_name(name));
+    assert_eq!(names, [Some("encoder.query.weight"), Some("head.0.weight"), None]);
+    crate::parsing::check_text(&program);
+
+    let mut frozen = program.clone();
+    frozen.set_trainable("encoder", false).unwrap();
+    assert!(frozen.trainable().eq(["val_8", "W2"]));
+    let mut with_gradients = program.clone();
+    append_backward(&mut with_gradients, Backward::seeded("y", "x")).unwrap();
+    let (x, w) = (random(1, [3, 2]), random(2, [2, 2]));
+    let [first, second] = ["onnx::MatMul_7", "encoder.query.weight"].map(|name| {
+        Executor::new().run(&with_gradients, [("x", &x), (name, &w)], ["y", name, &format!("{name}@GRAD")]).unwrap()
+    });
+    assert_eq!(first, second);
+
+    let adapters = Lora::new(1).apply(&mut program, ["*.query"]).unwrap();
+    assert!(adapters.iter().eq([("onnx::MatMul_7", ["encoder.query.weight.lora_a", "encoder.query.weight.lora_b"])]));
+}
+
+#[test]
+fn bad_settings_are_refused_and_change_nothing() {
+    let mut with_gradients = model();
+    append_backward(&mut with_gradients, "loss").unwrap();
+    let cases = [
+        (model(), Lora::new(0), &["table"][..], "a rank of at least 1"),
+        (model(), Lora::new(2).alpha(f64::NAN), &["table"], "a finite alpha"),
+        (model(), Lora::new(2), &[], "at least one pattern"),
+        (model(), Lora::new(2), &["table", "tables"], "no parameter or scope named `tables`"),
+        (model(), Lora::new(2), &["fc_0.b"], "`fc_0.b` matches no parameter with two or more axes"),
+        (with_gradients, Lora::new(2), &["table"], "must come before gradients"),
+        (trained().0, Lora::new(2), &["table"], "`table.lora_a` is already taken"),
+    ];
+    for (mut program, lora, patterns, cause) in cases {
+        let before = format!("{program:#}");
+        let error = lora.apply(&mut program, patterns.iter().copied()).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+        assert_eq!(format!("{program:#}"), before);
+    }
+}

@@ -291,6 +291,8 @@ fn check(choices: &[u8], seed: u64) {
             assert_eq!(bits(own), bits(expected), "result {index} has other bits on {threads} threads\n{program}");
         }
     }
+    crate::parsing::check_text(&program);
+    crate::rewriting::check_copies(&program, &feeds().collect::<Vec<_>>(), &fetches);
     // Other runtimes may lose a NaN in a maximum.
     if !seed.is_multiple_of(4) {
         crate::exports::keep(&program, &feeds().collect::<Vec<_>>(), &fetches[..3]);

@@ -100,6 +100,10 @@ pub(crate) fn run_all<const N: usize>(program: &Program, feeds: Feeds<'_>, fetch
             assert_eq!(tensor_mismatch(actual, expected, tolerance), None, "{name}\n{program}");
         }
     }
+    crate::parsing::check_text(program);
+    if std::env::var_os("COPIES").is_some() {
+        crate::rewriting::check_copies(program, feeds, &fetches);
+    }
     crate::exports::keep(program, feeds, &fetches);
     results.into_iter().chain([expected]).collect()
 }

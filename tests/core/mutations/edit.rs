@@ -21,6 +21,28 @@ pub fn bytes(file: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
     Some(file)
 }
 
+/// Replaces a number, or a word or a line with another of the text, or removes a line.
+pub fn text(file: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
+    let is_in_word = |byte: &u8| byte.is_ascii_alphanumeric() || b"_#".contains(byte);
+    let kind = rng.u8(..8);
+    let mut pieces: Vec<&[u8]> = match kind {
+        0 | 1 => file.split_inclusive(|&byte| byte == b'\n').collect(),
+        _ => file.chunk_by(|a, b| is_in_word(a) == is_in_word(b)).collect(),
+    };
+    let at = rng.choice(0..pieces.len())?;
+    let number = number(rng).to_string();
+    let is_number = |piece: &[u8]| piece[0].is_ascii_digit();
+    let is_alike = |other: &&[u8]| {
+        (is_in_word(&other[0]), is_number(other)) == (is_in_word(&pieces[at][0]), is_number(pieces[at]))
+    };
+    pieces[at] = match kind {
+        0 => &[],
+        2 | 3 if is_number(pieces[at]) => number.as_bytes(),
+        _ => rng.choice(Vec::from_iter(pieces.iter().copied().filter(is_alike)))?,
+    };
+    Some(pieces.concat())
+}
+
 /// Adds all parts of a value, each with its path and the last key on that.
 fn parts<'a>(json: &'a Json, (path, key): (&mut Vec<usize>, &'a str), all: &mut Vec<(Vec<usize>, &'a str, &'a Json)>) {
     all.push((path.clone(), key, json));

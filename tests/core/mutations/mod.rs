@@ -68,6 +68,13 @@ fn saved_programs() {
 }
 
 #[test]
+fn program_texts() {
+    let programs = models().map(|model| model.program).chain([crate::parsing::with_every_statement()]);
+    let texts = programs.map(|program| format!("{program:#}").into_bytes());
+    check("text", targets::text, edit::text, 2500, texts.filter(|text| text.len() < 20_000).collect());
+}
+
+#[test]
 fn onnx_models() {
     check("onnx", targets::onnx, edit::protobuf, 1500, models().filter_map(|it| onnx::to_bytes(&it).ok()).collect());
 }

@@ -101,6 +101,15 @@ pub fn table(file: &[u8]) -> Result<()> {
     open_files([&path], &Feeder::new([("x", ty)])?)?.batch(2).take(100).try_for_each(|batch| batch.map(drop))
 }
 
+/// The text of a program. What it is read as must print as a text that is read as the same.
+pub fn text(text: &[u8]) -> Result<()> {
+    let program = rillgraph::Program::parse(&String::from_utf8_lossy(text))?;
+    for printed in [format!("{program}"), format!("{program:#}")] {
+        assert_eq!(rillgraph::Program::parse(&printed).unwrap().to_string(), program.to_string());
+    }
+    exercise(Model::new(&program, &rillgraph::Scope::new()))
+}
+
 pub fn types(text: &[u8]) -> Result<()> {
     let ty: Type = String::from_utf8_lossy(text).parse()?;
     assert_eq!(ty.to_string().parse::<Type>().unwrap(), ty);
