@@ -200,6 +200,8 @@ pub(crate) struct Label {
     pub(crate) detail: String,
     pub(crate) origin: Origin,
     pub(crate) in_loop: bool,
+    /// For a fused call, the name and origin of each op that a profile charges its time to. Otherwise it is empty.
+    pub(crate) fused_ops: Vec<(&'static str, Origin)>,
 }
 
 /// A kernel, with its arguments other than buffers.

@@ -96,7 +96,7 @@ impl<'a> PlanBuilder<'a> {
     }
 
     pub(super) fn label(&self, op: &'static str, detail: String, origin: &Origin) -> Arc<Label> {
-        Arc::new(Label { op, detail, origin: origin.clone(), in_loop: self.is_in_scan() })
+        Arc::new(Label { op, detail, origin: origin.clone(), in_loop: self.is_in_scan(), fused_ops: Vec::new() })
     }
 
     pub(super) fn add_buffer(&mut self, ty: &Type, storage: Storage) -> BufferId {

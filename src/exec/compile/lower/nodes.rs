@@ -1,16 +1,20 @@
 //! Lowering a block node by node, and the bodies of its scans in turn.
 
+use std::sync::Arc;
+
 use super::boundary::{gather_indexed_params, place_results};
 use super::builder::{KernelChoice, PlanBuilder};
 use super::cost::estimate_cost;
 use super::kernels::choose_kernel;
 use super::region::lower_region;
 use super::scan::{BodyInterface, scan_kernel};
+use crate::erased::IteratorExt;
 use crate::exec::compile::plan::{Kernel, KernelCall, Plan, PlannedCheck, ResultTarget, Storage};
 use crate::exec::compile::sizes::SizeTableBuilder;
 use crate::exec::request::SizeCheck;
 use crate::ir::ops::{Failure, Relation, Scan, Splitting};
 use crate::ir::{Block, Node, Op};
+use crate::origin::Origin;
 
 /// Lowers a block in which every op has a kernel. `targets` says what becomes of each of its results.
 pub(crate) fn lower(block: &Block, targets: &[ResultTarget]) -> Plan {
@@ -73,7 +77,8 @@ fn add_call(builder: &mut PlanBuilder<'_>, node: &Node) {
         Splitting::Never => false,
     };
     let cost = builder.cost(|| estimate_cost(block, node));
-    let label = builder.label(node.op.name(), profile_detail(block, node), &node.origin);
+    let mut label = builder.label(node.op.name(), profile_detail(block, node), &node.origin);
+    Arc::get_mut(&mut label).expect("the label is new").fused_ops = fused_ops(node);
     builder.plan.calls.push(KernelCall { kernel, inputs, outputs, cost, can_fail, can_split, label });
 }
 
@@ -98,12 +103,24 @@ fn profile_detail(block: &Block, node: &Node) -> String {
     };
     let mut names = Vec::new();
     for node in &fused.body.nodes {
-        let computes = !matches!(node.op, Op::Fill(_) | Op::Broadcast(_) | Op::Reshape(_));
-        if computes && !names.contains(&node.op.name()) {
+        if computes(node) && !names.contains(&node.op.name()) {
             names.push(node.op.name());
         }
     }
     let ellipsis = if names.len() > MAX_NAMES { " ..." } else { "" };
     names.truncate(MAX_NAMES);
     format!("{{{}{ellipsis}}} {ty}", names.join(" "))
+}
+
+/// Whether a node of a region does any work, unlike a constant or a view.
+fn computes(node: &Node) -> bool {
+    !matches!(node.op, Op::Fill(_) | Op::Broadcast(_) | Op::Reshape(_))
+}
+
+/// The ops that a profile charges a fused call to. A matmul stands for its epilogue too, which costs far less.
+fn fused_ops(node: &Node) -> Vec<(&'static str, Origin)> {
+    let Op::Fused(fused) = &node.op else { return Vec::new() };
+    let nodes = &fused.body.nodes;
+    let charged = if nodes[0].op.is_matmul() { &nodes[..1] } else { nodes };
+    charged.iter().filter(|node| computes(node)).map(|node| (node.op.name(), node.origin.clone())).collect_dyn()
 }
