@@ -43,7 +43,6 @@ impl Origin {
     }
 
     /// The name scopes that the op is in, outermost first and with dots between them, such as `encoder.layer.0`.
-    #[allow(dead_code, reason = "its readers come next")]
     pub(crate) fn scope(&self) -> Option<&str> {
         self.scope.as_deref()
     }
@@ -62,6 +61,23 @@ impl Origin {
 
     pub(crate) fn gradient_of(&self, op: &'static str) -> Self {
         Self { is_gradient: true, ..self.part_of(op) }
+    }
+
+    pub(crate) fn is_gradient(&self) -> bool {
+        self.is_gradient
+    }
+
+    /// Whether the op is a part of an optimizer's update.
+    pub(crate) fn is_optimizer(&self) -> bool {
+        self.whole == Some("the optimizer")
+    }
+
+    /// Whether its line is the user's. It is in this crate if a `#[track_caller]` is missing on the way, and in the
+    /// standard library if that has called a method which the user passed by name, as in `map(Var::tanh)`.
+    pub(crate) fn has_users_line(&self) -> bool {
+        let file = self.location.file();
+        let is_ours = file!().strip_suffix("origin.rs").is_some_and(|directory| file.starts_with(directory));
+        !is_ours && !file.replace('\\', "/").contains("library/core/src/")
     }
 
     /// How errors that occur while building name an op. In a gradient, `op` is already the name of the forward op.

@@ -27,7 +27,7 @@ mod session;
 mod settings;
 
 pub use self::executor::Executor;
-pub use self::inspect::{Explanation, GradientCheck, Profile};
+pub use self::inspect::{Explanation, GradientCheck, Profile, ProfileRow};
 pub use self::parallel::{BuildStrategy, ExecutionStrategy, ParallelExecutor};
 pub(crate) use self::parallel::{Ranks, Transport};
 pub use self::predictor::Predictor;

@@ -72,7 +72,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let results = run(&mut executor)?;
     if arguments.profile {
         let (_, profile) = executor.profile(run)?;
-        console::note(profile.to_string().trim_end());
+        console::note(profile.without_lines().to_string().trim_end());
     }
     match &arguments.out {
         Some(path) => Ok(save_tensors(path, &flattened(fetches.into_iter().zip(&results))?)?),

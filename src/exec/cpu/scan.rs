@@ -15,6 +15,7 @@ use super::frame::Frame;
 use super::invocation::Invocation;
 use super::part::Part;
 use super::raw_buffer::RawBuffer;
+use super::recorder::Recorder;
 use super::thread_state::ThreadState;
 use crate::cancel::check_cancelled;
 use crate::error::Result;
@@ -53,6 +54,7 @@ pub(super) fn run(
         state.cursor.keep_part(offsets, invocation.part);
     }
     state.begin(invocation, scan)?;
+    let recorded_before = thread.recorder.as_ref().map(Recorder::recorded);
     for time in 0.. {
         let active_before = state.cursor.active();
         state.cursor.move_to(offsets, time, scan.reverse);
@@ -72,6 +74,9 @@ pub(super) fn run(
         state.end_step(invocation, scan);
     }
     state.store_sums(invocation, scan);
+    if let (Some(recorder), Some(before)) = (&mut thread.recorder, recorded_before) {
+        recorder.end_body(before);
+    }
     Ok(())
 }
 

@@ -7,4 +7,4 @@ mod profile;
 
 pub use self::explanation::Explanation;
 pub use self::gradient_check::GradientCheck;
-pub use self::profile::Profile;
+pub use self::profile::{Profile, ProfileRow};
