@@ -49,6 +49,9 @@ fn render_block(
         let op = &node.op;
         let results: Json = node.results.iter().map(|&result| defined(result)).collect_dyn();
         let mut json = json!({ "op": op.name(), "attributes": op.def().attributes(), "operands": used(&node.operands), "results": results });
+        if let Some(scope) = node.origin.scope() {
+            json["scope"] = json!(scope);
+        }
         if let Some(body) = op.body() {
             let kinds: Vec<_> = (0..body.params.len()).map(|param| print::keyword(op, param).unwrap_or("operand")).collect_dyn();
             json["body"] = render_block(body, &kinds, &body.results, &body.table(Vec::new()), next);

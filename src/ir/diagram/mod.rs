@@ -2,6 +2,7 @@
 
 mod dot;
 mod json;
+mod page;
 
 use std::fmt;
 use std::sync::Arc;
@@ -20,16 +21,19 @@ impl Diagram {
     }
 
     /// A block as `{"params", "nodes", "results"}`. A node is `{"op", "attributes", "operands", "results"}`, with a
-    /// `body` if it is a loop or a fused region. A value is defined as `{"id", "type"}`, with any `name` and, as a
-    /// parameter, its `kind`. It is used by its `id`. The outermost block also has the names of its `outputs`.
+    /// `body` if it is a loop or a fused region, and a `scope` if it is in a name scope. A value is defined as
+    /// `{"id", "type"}`, with any `name` and, as a parameter, its `kind`. It is used by its `id`. The outermost block
+    /// also has the names of its `outputs`.
     pub fn to_json(&self) -> String {
         json::render(&self.0).to_string()
     }
 
-    /// One page that needs no other file, and draws the graph and searches it by name.
+    /// One page that needs no other file and no network, and draws the graph and searches it by name.
+    ///
+    /// Name scopes, loops, fused regions, the gradients and the optimizer are boxes that a click opens and closes.
+    /// Arithmetic on sizes and small constants is hidden until a checkbox shows it.
     pub fn to_html(&self) -> String {
-        // Escaping keeps a name from closing the `<script>` element that holds the JSON.
-        include_str!("page.html").replace("{{graph}}", &self.to_json().replace('<', "\\u003c"))
+        page::render(&self.0)
     }
 }
 
