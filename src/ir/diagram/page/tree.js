@@ -1,6 +1,6 @@
 // Sorting the nodes of a program into nested groups.
 //
-// A leaf is an op, an input, a piece of state, or a value that enters or leaves a loop. Its `operands` are other leaves.
+// A leaf is an op, an input, an output, state, or a value that enters or leaves a loop. Its `operands` are other leaves.
 // A group has `children`, and is a name scope, a loop, a fused region, the gradients or the optimizer. Both have a `key`,
 // which stays the same when the tree is built again.
 
@@ -11,11 +11,11 @@ const UNUSED = { title: "unused", kind: "scope" };
 
 /** The root group of a program, with lists of all the leaves and groups in it. */
 function buildTree(graph, showsSizes) {
-  const reader = { producers: new Map(), outputs: new Set(graph.outputs), showsSizes };
+  const reader = { producers: new Map(), named: new Map(), outputs: new Set(graph.outputs), showsSizes };
   const declared = graph.params.map((param) => makeLeaf(reader, param.kind, param.kind, [param], []));
   const entries = readNodes(reader, graph, "");
 
-  // State is drawn beside the first op that reads it. Inputs are never folded.
+  // State is drawn beside the first op that reads it. Inputs and outputs are never folded.
   const placed = new Set();
   for (const entry of entries) {
     for (const leaf of entry.operands) {
@@ -27,7 +27,12 @@ function buildTree(graph, showsSizes) {
   }
   const unplaced = declared.filter((leaf) => !placed.has(leaf));
   const first = unplaced.map((leaf) => leafEntry(leaf, isState(leaf) ? [UNUSED] : []));
-  const root = { key: "", kind: "root", children: partition([...first, ...entries], 0, "") };
+  const last = graph.outputs.filter((name) => reader.named.has(name)).map((name, index) => {
+    const { id, type } = reader.named.get(name);
+    const value = { id: `output ${index}`, name, type };
+    return leafEntry(makeLeaf(reader, "output", "output", [value], [reader.producers.get(id)]), []);
+  });
+  const root = { key: "", kind: "root", children: partition([...first, ...entries, ...last], 0, "") };
 
   const tree = { root, leaves: [], groups: [] };
   collect(tree, root);
@@ -38,26 +43,30 @@ function buildTree(graph, showsSizes) {
 }
 
 const isState = (leaf) => leaf.kind === "parameter" || leaf.kind === "state";
+const namesOf = (value) => [value.name ?? [], value.aliases ?? []].flat();
 const titleOf = (node) => `${node.op} ${node.attributes}`.trim();
 const pathOf = (scope) => (scope ? scope.split(".") : []);
 
 function makeLeaf(reader, kind, title, values, operands, node = {}) {
-  const names = values.flatMap((value) => [value.name ?? [], value.aliases ?? []].flat());
+  const names = values.flatMap(namesOf);
   const isOutput = names.some((name) => reader.outputs.has(name));
   const replaces = values.flatMap((value) => value.replaces ?? []);
   const leaf = {
     key: `value ${values[0].id}`,
-    kind: isOutput && kind === "op" ? "output" : kind,
     isHidden: Boolean(node.size) && !reader.showsSizes && !isOutput && !replaces.length,
     types: values.map((value) => value.type),
     readers: [],
+    kind,
     title,
     names,
     replaces,
     operands,
     node,
   };
-  for (const value of values) reader.producers.set(value.id, leaf);
+  for (const value of values) {
+    reader.producers.set(value.id, leaf);
+    namesOf(value).forEach((name) => reader.named.set(name, value));
+  }
   return leaf;
 }
 
@@ -170,7 +179,7 @@ function collect(tree, group) {
       collect(tree, child);
     } else {
       tree.leaves.push(child);
-      child.ops = child.kind === "op" || child.kind === "output" ? 1 : 0;
+      child.ops = child.kind === "op" ? 1 : 0;
       child.weights = child.kind === "parameter" ? elementCount(child.types[0]) : 0;
     }
     group.ops += child.ops;
