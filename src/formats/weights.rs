@@ -7,7 +7,7 @@ use crate::data::files::{npz, safetensors, whole};
 use crate::erased::IteratorExt;
 use crate::error::{Error, Result, ensure};
 use crate::exec::{Scope, require_state};
-use crate::ir::{Kind, Program, matches_pattern, require_match};
+use crate::ir::{Kind, Program};
 
 /// Writes all of a scope by name: as `.npz` if the path ends so, and else as safetensors.
 pub fn save_tensors(path: impl AsRef<Path>, tensors: &Scope) -> Result<()> {
@@ -132,17 +132,16 @@ impl PartialWeights {
     /// an error if a pattern matches nothing in the program, or if nothing is read, in all or for a pattern of
     /// [`only`](Self::only).
     pub fn load(&self, path: impl AsRef<Path>, program: &Program) -> Result<Scope> {
-        let names = program.graph.interface.declarations.keys().map(String::as_str);
-        let names: Vec<_> = names.filter(|name| is_weight(program, name)).collect_dyn();
+        let interface = &program.graph.interface;
         for pattern in self.only.iter().chain(&self.except) {
-            require_match(pattern, names.iter().copied())?;
+            interface.require_match_among(pattern, &|name| is_weight(program, name))?;
         }
-        let matches = |patterns: &[String], name: &str| patterns.iter().any(|pattern| matches_pattern(pattern, name));
+        let matches = |patterns: &[String], name: &str| patterns.iter().any(|pattern| interface.matches(pattern, name));
         let chosen = |name: &str| (self.only.is_empty() || matches(&self.only, name)) && !matches(&self.except, name);
         whole::read(path.as_ref(), |bytes| {
             let scope = read_weights(bytes, program, &chosen)?;
             for pattern in &self.only {
-                let is_read = scope.iter().any(|(name, _)| matches_pattern(pattern, name));
+                let is_read = scope.iter().any(|(name, _)| interface.matches(pattern, name));
                 ensure!(is_read, Name, "all that `{pattern}` matches is left out, or missing from the file");
             }
             ensure!(scope.iter().len() > 0, Name, "all weights are left out, or missing from the file");

@@ -88,15 +88,13 @@ impl Operator {
 }
 
 impl Formula {
-    /// There is none unless the tokens leave exactly one value, and their sizes are made of symbols.
+    /// There is none unless the tokens leave exactly one value, and feeds alone give their sizes.
     pub(crate) fn new(tokens: Vec<Token>) -> Option<Self> {
         let mut depth = 0usize;
         for token in &tokens {
             match token {
                 Token::Apply(operator) => depth = depth.checked_sub(operator.operand_count())?,
-                Token::Size(size) if size.any_atom(&mut |atom| !matches!(atom, Atom::Symbol(_) | Atom::Apply(..))) => {
-                    return None;
-                }
+                Token::Size(size) if size.is_computed() || size.mentions_active() => return None,
                 _ => {}
             }
             depth += 1;
@@ -119,14 +117,14 @@ impl Formula {
         symbols
     }
 
-    /// Its value, given those of the symbols and inputs. It is NaN if any part is undefined, as a division by zero is.
-    pub(crate) fn evaluate(&self, symbol: &dyn Fn(&str) -> usize, input: &dyn Fn(&str) -> f64) -> f64 {
+    /// Its value, given those of the atoms and inputs. It is NaN if any part is undefined, as a division by zero is.
+    pub(crate) fn evaluate(&self, atom: &dyn Fn(&Atom) -> usize, input: &dyn Fn(&str) -> f64) -> f64 {
         let mut stack = smallvec::SmallVec::<[f64; 16]>::new();
         for token in &self.0 {
             let mut pop = || stack.pop().expect("`new` has counted the operands");
             let value = match token {
                 Token::Number(number) => *number,
-                Token::Size(size) => size.evaluate_signed(&mut |atom| atom.name().map_or(0, |it| symbol(it))) as f64,
+                Token::Size(size) => size.evaluate_signed(&mut |it| atom(it)) as f64,
                 Token::Input(name) => input(name),
                 Token::Apply(operator) => match (&OPERATORS[operator.0].1, pop()) {
                     (Function::Unary(apply), x) => apply(x),

@@ -146,7 +146,7 @@ pub(crate) struct ReaderBinding {
 }
 
 /// Whether `pattern` is `name` or one of its scopes, where `*` stands for any text.
-pub(crate) fn matches_pattern(pattern: &str, name: &str) -> bool {
+fn matches_pattern(pattern: &str, name: &str) -> bool {
     let is_whole = |text: &str| {
         let Some((head, tail)) = pattern.rsplit_once('*') else { return pattern == text };
         let mut pieces = head.split('*');
@@ -154,15 +154,6 @@ pub(crate) fn matches_pattern(pattern: &str, name: &str) -> bool {
         between.and_then(|rest| pieces.try_fold(rest, |rest, piece| Some(rest.split_once(piece)?.1))).is_some()
     };
     is_whole(name) || name.match_indices('.').any(|(end, _)| is_whole(&name[..end]))
-}
-
-/// Fails unless a pattern matches one of these names of parameters.
-pub(crate) fn require_match<'a>(pattern: &str, names: impl Iterator<Item = &'a str> + Clone) -> Result<()> {
-    let scopes = names.clone().flat_map(|name| name.match_indices('.').map(|(end, _)| &name[..end]).chain([name]));
-    match names.clone().any(|name| matches_pattern(pattern, name)) {
-        true => Ok(()),
-        false => Err(Error::unknown_name("parameter or scope", pattern, scopes.collect_dyn::<IndexSet<_>>())),
-    }
 }
 
 impl Interface {
@@ -218,9 +209,18 @@ impl Interface {
 
     /// Fails unless a pattern matches a parameter.
     pub(crate) fn require_match(&self, pattern: &str) -> Result<()> {
-        let parameters = self.declarations.keys().filter(|name| self.is_parameter(name));
-        let names = parameters.flat_map(|name| self.readable_names.get(name).into_iter().chain([name]));
-        require_match(pattern, names.map(String::as_str))
+        self.require_match_among(pattern, &|name| self.is_parameter(name))
+    }
+
+    /// Fails unless a pattern matches one of the declarations whose names are `eligible`.
+    pub(crate) fn require_match_among(&self, pattern: &str, eligible: &dyn Fn(&str) -> bool) -> Result<()> {
+        let declared = self.declarations.keys().filter(|name| eligible(name));
+        if declared.clone().any(|name| self.matches(pattern, name)) {
+            return Ok(());
+        }
+        let names = declared.flat_map(|name| self.readable_names.get(name).into_iter().chain([name]));
+        let scopes = names.flat_map(|name| name.match_indices('.').map(|(end, _)| &name[..end]).chain([name.as_str()]));
+        Err(Error::unknown_name("parameter or scope", pattern, scopes.collect_dyn::<IndexSet<_>>()))
     }
 
     /// The name that a readable name stands for. That holds for names such as `W@GRAD` that are derived from it, too.

@@ -29,7 +29,7 @@ pub(crate) use self::dim::{Atom, Function, sample_values};
 pub use self::guard::{Bundle, Guard, Memory, Rnn};
 pub(crate) use self::guard::{Copier, RUN_COUNTER, Substitution, Vars};
 pub use self::init::Init;
-pub(crate) use self::interface::{Declaration, Interface, Kind, ReaderBinding, matches_pattern, require_match};
+pub(crate) use self::interface::{Declaration, Interface, Kind, ReaderBinding};
 pub use self::interface::{Handle, Key};
 pub(crate) use self::ops::Op;
 pub(crate) use self::program::Graph;

@@ -36,7 +36,7 @@ pub use self::trainable::Trainable;
 pub use self::wrappers::{ClipByGlobalNorm, Group, L2Penalty, ReportGlobalNorm};
 use crate::erased::IteratorExt;
 use crate::error::{Result, error};
-use crate::ir::{Guard, Program, matches_pattern};
+use crate::ir::{Guard, Program};
 use crate::origin::Origin;
 use crate::passes::{Backward, Gradients, append_backward};
 
@@ -68,7 +68,8 @@ pub trait Optimizer {
         trained.guard(|g| {
             let trainable = |(name, gradient)| {
                 let whole = Trainable::new(name, g.var(name), g.var(gradient));
-                if backward.sparse.iter().any(|pattern| matches_pattern(pattern, name)) {
+                if backward.sparse.iter().any(|pattern| g.with_interface(|interface| interface.matches(pattern, name)))
+                {
                     whole.sparse()
                 } else {
                     whole

@@ -1,8 +1,8 @@
-//! Optimizers that change or measure the gradients or divide the parameters into groups, and leave the step to another optimizer.
+//! Optimizers that change or measure the gradients, or divide the parameters into groups, and leave the step to another.
 
 use super::{NOT_NEGATIVE, Optimizer, Trainable, require_option};
 use crate::erased::IteratorExt;
-use crate::ir::{Guard, Type, Var, matches_pattern, require_match};
+use crate::ir::{Guard, Type, Var};
 use crate::tensor::DType;
 
 /// The joint Euclidean norm of the gradients, unless there are none.
@@ -72,10 +72,11 @@ pub struct Group<A, B> {
 
 impl<A: Optimizer, B: Optimizer> Optimizer for Group<A, B> {
     fn update<'g>(&self, g: &'g Guard, parameters: &[Trainable<'_, 'g>]) {
-        if let Err(error) = require_match(&self.pattern, g.parameter_names().iter().map(String::as_str)) {
+        if let Err(error) = g.with_interface(|interface| interface.require_match(&self.pattern)) {
             g.fail(error.context("group"));
         }
-        let (own, rest): (Vec<_>, Vec<_>) = parameters.iter().partition(|it| matches_pattern(&self.pattern, it.name));
+        let is_own = |it: &&Trainable<'_, 'g>| g.with_interface(|interface| interface.matches(&self.pattern, it.name));
+        let (own, rest): (Vec<_>, Vec<_>) = parameters.iter().partition(is_own);
         self.rest.update(g, &rest);
         self.own.update(g, &own);
     }

@@ -122,7 +122,7 @@ fn rewritten(program: &Program, pass: Pass<'_>) -> Result<Graph> {
     add_labels(&block.params, &copies);
     for node in &block.nodes {
         copier.node(block, node, &mut copies);
-        add_labels(&node.results, &copies);
+        g.at(&node.origin, || add_labels(&node.results, &copies));
     }
     if !g.has_failed() {
         carry_over(g, interface, &copies);

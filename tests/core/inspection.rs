@@ -194,10 +194,7 @@ fn ops_layers_and_their_gradients_blame_the_users_lines() {
             (op(a * scale, b * scale).cast(DType::F32).sum() * scale).named("loss");
         });
         Sgd::new(0.1).minimize(&mut program, "loss").unwrap();
-        let mut calls = unblamed(&program, &[("a", &a), ("b", &b)], &["loss"]);
-        // The gradient of a loop's body adds up the terms of each operand's gradient without an origin.
-        let has_loop = ["while", "gru"].contains(name);
-        calls.retain(|call| !(has_loop && call.contains("add") && call.ends_with("(no source line)")));
+        let calls = unblamed(&program, &[("a", &a), ("b", &b)], &["loss"]);
         lost.extend(calls.iter().map(|call| format!("{name}: {call}")));
     }
     assert!(lost.is_empty(), "{}", lost.join("\n"));

@@ -3,10 +3,11 @@
 use rillgraph::extend::Site;
 use rillgraph::nn::{Recurrent, fc};
 use rillgraph::optim::{Optimizer, Sgd};
-use rillgraph::{DType, ErrorKind, Executor, Init, Interpreter, Program, Tensor, Var};
+use rillgraph::{Backward, DType, ErrorKind, Executor, Init, Interpreter, Program, Tensor, Var};
 
+use crate::ops::{OPS, program_of};
 use crate::parsing::with_every_statement;
-use crate::support::{Feeds, build, check_gradients, ragged, random, run_all, tensor_mismatch, vector};
+use crate::support::{Feeds, build, check_gradients, differentiated, ragged, random, run_all, tensor_mismatch, vector};
 
 /// Checks that the program gives the same results once it has been parsed from its text, rewritten by a pass that
 /// rebuilds each node, or called by another program.
@@ -15,7 +16,11 @@ pub(crate) fn check_copies(program: &Program, feeds: Feeds<'_>, fetches: &[&str]
     let parsed = Program::parse(&format!("{program:#}")).unwrap();
     let mut rewritten = program.clone();
     rewritten.rewrite(|site| Some(site.apply(site.operands()))).unwrap();
-    let mut copies = vec![parsed, rewritten];
+    let run = |program: &Program| Interpreter::new().run(program, feeds.iter().copied(), fetches).unwrap();
+    let expected = run(program);
+    for copy in [parsed, rewritten] {
+        assert_eq!(run(&copy), expected, "{program}\n{copy}");
+    }
 
     // A call draws other numbers, and declares only the state that its outputs need.
     let is_input = |name: &str| program.inputs().any(|input| input.0 == name);
@@ -30,16 +35,7 @@ pub(crate) fn check_copies(program: &Program, feeds: Feeds<'_>, fetches: &[&str]
         let handles = built.unwrap_or_else(|error| panic!("{error}\n{program}"));
         caller.verify().unwrap();
         let results = Interpreter::new().run(&caller, feeds.iter().copied(), handles).unwrap();
-        assert_eq!(
-            results,
-            Interpreter::new().run(program, feeds.iter().copied(), fetches).unwrap(),
-            "{program}\n{caller}"
-        );
-    }
-    let run = |program: &Program| Interpreter::new().run(program, feeds.iter().copied(), fetches).unwrap();
-    let expected = run(program);
-    for copy in copies.drain(..) {
-        assert_eq!(run(&copy), expected, "{program}\n{copy}");
+        assert_eq!(results, expected, "{program}\n{caller}");
     }
 }
 
@@ -73,6 +69,30 @@ fn nodes_show_their_ops_operands_and_origins() {
     assert_eq!(softmax.operands(), scan.results());
     assert_eq!(softmax.results()[0].name(), Some("y"));
     assert_eq!(constant.results()[0].constant(), Some(&vector([1.0, 2.0])));
+}
+
+#[test]
+fn every_op_and_its_gradient_can_be_parsed_rewritten_and_called() {
+    let (a, b) = (ragged(1, &[2, 0, 3], 4), ragged(2, &[2, 0, 3], 4));
+    for &(_, op) in OPS {
+        let mut program = program_of(op, DType::F32).unwrap();
+        program.guard(|g| _ = g.var("out").sum().named("loss")).unwrap();
+        check_copies(
+            &differentiated(program, Backward::new("loss").also("a")),
+            &[("a", &a), ("b", &b)],
+            &["out", "a@GRAD"],
+        );
+    }
+}
+
+#[test]
+fn the_gradient_of_nested_loops_can_be_called() {
+    let program = build(|g| {
+        let inner = |y| g.while_loop(y, |y| y.sum().less(4.0), |y| (y.exp(), y)).0;
+        let (y, _) = g.while_loop(g.input("x", [2]), |y| y.sum().less(9.0), |y| (inner(y) * 1.5, y));
+        y.sum().named("loss");
+    });
+    check_copies(&differentiated(program, Backward::new("loss").also("x")), &[("x", &vector([0.1, 0.2]))], &["x@GRAD"]);
 }
 
 #[test]

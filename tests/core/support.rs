@@ -101,9 +101,6 @@ pub(crate) fn run_all<const N: usize>(program: &Program, feeds: Feeds<'_>, fetch
         }
     }
     crate::parsing::check_text(program);
-    if std::env::var_os("COPIES").is_some() {
-        crate::rewriting::check_copies(program, feeds, &fetches);
-    }
     crate::exports::keep(program, feeds, &fetches);
     results.into_iter().chain([expected]).collect()
 }

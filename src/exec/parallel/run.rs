@@ -114,7 +114,7 @@ impl ParallelSession {
             true => bindings[0].named_size(&GlobalSize::Total.symbol(name)),
             false => bindings[0].named_size(name),
         };
-        linked.compiled.pruned.assumptions.run(&program.graph, &feeds[0], &whole_size)?;
+        linked.compiled.pruned.assumptions.run(&program.graph, &feeds[0], &bindings[0], &whole_size)?;
         let shares = bindings.iter().map(|bindings| splitter.item_count(bindings)).collect();
         self.prepare_state(scope, program, linked, &feeds[0], &|position| splitter.sharded_axis(position), cancel)?;
 

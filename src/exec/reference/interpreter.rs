@@ -80,7 +80,7 @@ fn run_pruned(
     let graph = &*program.graph;
     let block = &pruned.block;
     let bindings = Bindings::with_any_float(graph, feeds, in_f64)?;
-    pruned.assumptions.run(graph, feeds, &|name| bindings.named_size(name))?;
+    pruned.assumptions.run(graph, feeds, &bindings, &|name| bindings.named_size(name))?;
     if let Some(startup) = pruned.startup(program, scope, in_f64)? {
         run(scope, &startup, &Request::default(), &[], in_f64)?;
     }

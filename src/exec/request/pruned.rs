@@ -58,7 +58,7 @@ impl PrunedProgram {
     /// Checks the feeds against their types and the program's assumptions, and binds their sizes.
     pub(crate) fn bind<'a>(&self, graph: &'a Graph, feeds: &[Feed<'a>]) -> Result<Bindings<'a>> {
         let bindings = Bindings::new(graph, feeds)?;
-        self.assumptions.run(graph, feeds, &|name| bindings.named_size(name))?;
+        self.assumptions.run(graph, feeds, &bindings, &|name| bindings.named_size(name))?;
         Ok(bindings)
     }
 

@@ -194,17 +194,18 @@ impl Builder {
         let number = self.interface.count(Interface::SIZE_STEM.to_owned());
         let name: Arc<str> = format!("{stem}{}{number}", Atom::COMPUTED).into();
         let size = Dim::from(match parent {
-            Some(parent) => Atom::Level { parent, name: name.clone() },
-            None => Atom::Symbol(name.clone()),
+            Some(parent) => Atom::Level { parent, name },
+            None => Atom::Symbol(name),
         });
-        self.define_size(name, &size);
+        self.define_size(&size);
         size
     }
 
     /// Records a size that the next node defines.
-    pub(super) fn define_size(&mut self, name: Arc<str>, size: &Dim) {
+    pub(super) fn define_size(&mut self, size: &Dim) {
+        let name = size.atom().and_then(Atom::name).expect("a node defines a symbol or a level");
         self.frame_mut(self.floor).locals.insert(name.clone());
-        self.interface.sizes.insert(name, size.clone());
+        self.interface.sizes.insert(name.clone(), size.clone());
     }
 
     /// Closes the innermost frame. Only the types of its values stay, for `Var`s that outlive it.

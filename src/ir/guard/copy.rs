@@ -83,8 +83,9 @@ impl<'g> Copier<'_, 'g> {
             g.reject(op.name(), error!(Build, "cannot be inside a `dynamic_rnn`, whose sequences run together"), &[]);
         }
         let Some((size, name)) = op.defines().and_then(|size| Some((size, size.atom()?.name()?))) else { return };
-        if self.keeps_names {
-            g.builder.borrow_mut().define_size(name.clone(), size);
+        // The gradient of a loop defines the sizes of the loop's body again, under the same names.
+        if self.keeps_names || size.atom().is_some_and(|atom| self.sizes.get(atom).is_some()) {
+            g.builder.borrow_mut().define_size(&self.sizes.dim(size));
         } else {
             let stem = name.split(Atom::COMPUTED).next().unwrap_or_default();
             let fresh = g.fresh_size(stem, size.parent().map(|parent| self.sizes.dim(parent)));

@@ -160,15 +160,6 @@ impl Guard {
         (declared.kind == Kind::Input).then(|| name.to_owned())
     }
 
-    pub(crate) fn parameter_names(&self) -> Vec<String> {
-        let declarations = &self.builder.borrow().interface.declarations;
-        declarations
-            .iter()
-            .filter(|(_, it)| matches!(it.kind, Kind::Parameter(_)))
-            .map(|(name, _)| name.clone())
-            .collect()
-    }
-
     /// Embeds a tensor in the program.
     #[track_caller]
     pub fn constant(&self, tensor: &Tensor) -> Var<'_> {

@@ -38,6 +38,12 @@ impl Attention {
         }
     }
 
+    /// The result in terms of other ops, with the weights multiplied by any `factors`, as dropout does.
+    pub(crate) fn decomposed<'g>(self, operands: &[Var<'g>], factors: Option<Var<'g>>) -> Var<'g> {
+        let (weights, [.., v]) = self.weights_and_operands(operands);
+        unpadded(factors.map_or(weights, |factors| weights * factors).apply_with(MatMul::PLAIN, v), operands[0])
+    }
+
     /// The weights `[n, heads, queries, keys]`, and the padded `q`, `k` and `v`.
     fn weights_and_operands<'g>(self, operands: &[Var<'g>]) -> (Var<'g>, [Var<'g>; 3]) {
         let [q, k, v] = [0, 1, 2].map(|operand| padded(operands[operand]));
@@ -114,8 +120,7 @@ impl OpDef for Attention {
     }
 
     fn definition<'g>(&self, operands: &[Var<'g>]) -> Option<Vars<'g>> {
-        let (weights, [.., v]) = self.weights_and_operands(operands);
-        Some(Vars::from_elem(unpadded(weights.apply_with(MatMul::PLAIN, v), operands[0]), 1))
+        Some(Vars::from_elem(self.decomposed(operands, None), 1))
     }
 
     fn vjps<'g>(&self, cx: &Vjp<'_, 'g>, asked: &[bool]) -> Vec<Grad<'g>> {

@@ -16,6 +16,7 @@ use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::ir::ops::{Binary, Grad, Loop, LoopKind, Role, Unary, Vjp, Yield};
 use crate::ir::{Block, Guard, Op, PerValue, Value, Var};
+use crate::origin::Origin;
 use crate::passes::prune;
 use crate::passes::rewrite::Replay;
 
@@ -32,7 +33,7 @@ struct StepGradient {
 }
 
 impl StepGradient {
-    fn new<C: LoopKind>(looped: &Loop<C>, seeded: Vec<usize>, asked: &[bool]) -> Result<Self> {
+    fn new<C: LoopKind>(looped: &Loop<C>, seeded: Vec<usize>, asked: &[bool], origin: &Origin) -> Result<Self> {
         let body = &looped.body;
         let results = body.nodes.iter().flat_map(|node| &node.results);
         let values: Vec<Value> = body.params.iter().chain(results).copied().collect_dyn();
@@ -48,7 +49,7 @@ impl StepGradient {
             let forward = |value: Value| vars[value].expect("every value is a parameter");
             let seeds: Vec<_> = outputs.iter().copied().zip(params[values.len()..].iter().copied()).collect_dyn();
             let sources: Vec<_> = wanted.iter().map(|&param| body.params[param]).collect_dyn();
-            let grads = wanted.iter().zip(pull_back(g, body, &forward, &seeds, &sources));
+            let grads = wanted.iter().zip(g.at(origin, || pull_back(g, body, &forward, &seeds, &sources)));
             let present = grads.filter_map(|(&param, grad)| Some((param, grad?)));
             let grads;
             (reached, grads) = present.unzip();
@@ -59,10 +60,15 @@ impl StepGradient {
 
     /// Seeds the results that have a gradient, and then each carry that any gradient reaches, until no more are
     /// reached.
-    fn at_fixed_point<C: LoopKind>(looped: &Loop<C>, grads: &[Option<Var<'_>>], asked: &[bool]) -> Result<Self> {
+    fn at_fixed_point<C: LoopKind>(
+        looped: &Loop<C>,
+        grads: &[Option<Var<'_>>],
+        asked: &[bool],
+        origin: &Origin,
+    ) -> Result<Self> {
         let mut seeded: Vec<_> = (0..grads.len()).filter(|&result| grads[result].is_some()).collect_dyn();
         loop {
-            let step = Self::new(looped, seeded, asked)?;
+            let step = Self::new(looped, seeded, asked, origin)?;
             let gets_gradient = |result: &usize| {
                 step.seeded.contains(result)
                     || matches!(looped.yields[*result], Yield::Carry(param) if step.reached.contains(&param))
@@ -152,7 +158,7 @@ pub(super) fn pull_back_loop<'g, C: LoopKind>(
     asked: &[bool],
 ) -> Vec<Grad<'g>> {
     let mut grads = vec![Grad::Zero; asked.len()];
-    match StepGradient::at_fixed_point(looped, cx.grads, asked) {
+    match StepGradient::at_fixed_point(looped, cx.grads, asked, &g.origin()) {
         Ok(step) => {
             let sources = forward_sources(g, looped, cx, &step);
             for (operand, grad) in backward_loop(g, looped, cx, &step, &sources) {

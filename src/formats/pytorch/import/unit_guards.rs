@@ -65,7 +65,7 @@ impl RecordedSizes {
         let value_in = |run: usize| {
             // An odd step takes a symbol through all remainders of a power of two, and each symbol has its own step.
             let step = |name: &str| 2 * self.symbols.iter().position(|own| own == name).unwrap_or(0) + 1;
-            let value = formula.evaluate(&|name| LEAST + run * step(name), &|_| f64::NAN);
+            let value = formula.evaluate(&|atom| LEAST + run * atom.name().map_or(0, |name| step(name)), &|_| f64::NAN);
             (value > 1.0 && value.fract() == 0.0).then_some(value as u64)
         };
         (0..RUNS).map(value_in).collect_dyn()
