@@ -15,7 +15,7 @@ from common import ROOT, TOLERANCE, Arrays, compare, load, run_onnx
 
 INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
 # The example's settings.
-SCALE, TEMPERATURE, RATE = 16 / 8, 0.05, 0.01
+SCALE, TEMPERATURE, RATE = 16 / 8, 0.05, 0.03
 
 
 class Adapted(nn.Module):

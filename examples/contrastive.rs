@@ -65,7 +65,7 @@ fn main() -> Result<()> {
         let [queries, answers] = ["query", "answer"].map(|side| tower(g, &encoder, side));
         ContrastiveLoss::new(0.05).apply(queries, answers).named("loss");
     })?;
-    Sgd::new(0.01).minimize(&mut program, "loss")?;
+    Sgd::new(0.03).minimize(&mut program, "loss")?;
 
     let mut executor = Executor::new();
     executor.run(&program.startup(), NO_FEEDS, NO_FETCHES)?;

@@ -73,7 +73,7 @@ fn nodes_show_their_ops_operands_and_origins() {
 
 #[test]
 fn every_op_and_its_gradient_can_be_parsed_rewritten_and_called() {
-    let (a, b) = (ragged(1, &[2, 0, 3], 4), ragged(2, &[2, 0, 3], 4));
+    let (a, b) = (ragged(1, &[2, 0, 3], 6), ragged(2, &[2, 0, 3], 6));
     for &(_, op) in OPS {
         let mut program = program_of(op, DType::F32).unwrap();
         program.guard(|g| _ = g.var("out").sum().named("loss")).unwrap();

@@ -4,12 +4,13 @@
 //! needs a format that describes itself. Binary formats may not, so they get the schema's JSON as one string.
 
 use serde::de::Error as _;
+use serde::ser::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_bytes::{ByteBuf, Bytes};
 use serde_json::Value as Json;
 
 use super::convert::{Reader, Saved, Writer};
-use super::{VERSION, invalid_program, load_program, require_readable, save_program};
+use super::{VERSION, invalid_program, load_program, require_readable, write};
 use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::exec::Scope;
@@ -40,12 +41,6 @@ impl TryFrom<u64> for Version {
 /// A part of the schema.
 struct Embedded(Json);
 
-impl Embedded {
-    fn new(schema: &impl Serialize) -> Self {
-        Self(serde_json::to_value(schema).expect("the schema is plain data"))
-    }
-}
-
 impl Serialize for Embedded {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         if serializer.is_human_readable() {
@@ -75,11 +70,12 @@ struct SavedProgram {
 }
 
 impl SavedProgram {
-    fn new(program: &Program) -> Self {
+    fn new(program: &Program) -> Result<Self> {
         let mut tensors = Scope::new();
-        let program = Embedded::new(&save_program(&program.graph, &mut tensors));
+        let program =
+            Embedded(serde_json::from_str(&write(&program.graph, &mut tensors)?).expect("`write` has read it back"));
         let tensors = tensors.iter().map(|(name, tensor)| (name.to_owned(), tensor.clone())).collect_dyn();
-        Self { version: Version(VERSION), program, tensors }
+        Ok(Self { version: Version(VERSION), program, tensors })
     }
 
     fn load(self, origin: Origin) -> Result<Program> {
@@ -94,7 +90,7 @@ impl SavedProgram {
 /// `formats`.
 impl Serialize for Program {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        SavedProgram::new(self).serialize(serializer)
+        SavedProgram::new(self).map_err(S::Error::custom)?.serialize(serializer)
     }
 }
 
@@ -115,7 +111,10 @@ struct SavedType {
 impl SavedType {
     fn new(ty: &Type) -> Self {
         let saved = ty.save(&mut Writer::new(&Interface::default(), &mut Scope::new()));
-        Self { version: Version(VERSION), r#type: Embedded::new(&saved) }
+        Self {
+            version: Version(VERSION),
+            r#type: Embedded(serde_json::to_value(saved).expect("the schema is plain data")),
+        }
     }
 
     fn load(self) -> Result<Type> {
