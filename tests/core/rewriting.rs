@@ -88,7 +88,7 @@ fn every_op_and_its_gradient_can_be_parsed_rewritten_and_called() {
 #[test]
 fn the_gradient_of_nested_loops_can_be_called() {
     let program = build(|g| {
-        let inner = |y| g.while_loop(y, |y| y.sum().less(4.0), |y| (y.exp(), y)).0;
+        let inner = |y| g.while_loop(y, |y| Var::sum(y).less(4.0), |y| (y.exp(), y)).0;
         let (y, _) = g.while_loop(g.input("x", [2]), |y| y.sum().less(9.0), |y| (inner(y) * 1.5, y));
         y.sum().named("loss");
     });
