@@ -39,9 +39,9 @@ impl Guard {
     /// let mut program = Program::new();
     /// program.guard(|g| {
     ///     let x = g.input("x", []);
-    ///     // The gradient that would be derived is NaN for a large `x`.
-    ///     let softplus = x.maximum(0.0) + (-x.abs()).exp().log1p();
-    ///     g.custom_gradient(x, softplus, |dy| dy * x.sigmoid()).named("y");
+    ///     // This is `x`, but the gradient that passes through it is clipped.
+    ///     let clipped = g.custom_gradient(x, x, |dy| dy.clamp(-0.5, 0.5));
+    ///     (clipped * 100.0).named("y");
     /// })?;
     /// append_backward(&mut program, Backward::new("y").also("x"))?;
     /// let [dx] = Executor::new().run(&program, [("x", &Tensor::scalar(0f32))], ["x@GRAD"])?;
