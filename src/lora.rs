@@ -3,31 +3,14 @@
 //! A weight `W` is used as `W + alpha / rank · A·B`. Only the two thin matrices are trained, and one of them starts at
 //! zero. This module is written with the [public API](crate::extend) alone, so it is also a longer example of a pass.
 //!
-//! ```
-//! # use rillgraph::lora::Lora;
-//! # use rillgraph::optim::{Optimizer, Sgd};
-//! # use rillgraph::{Executor, Program, Tensor, nn::fc};
-//! let mut base = Program::new();
-//! base.guard(|g| _ = fc(g.input("x", "f32[n, 64]"), 32).tanh().mean().named("loss"))?;
-//!
-//! let mut program = base.clone();
-//! let adapters = Lora::new(4).apply(&mut program, ["fc_0"])?;
-//! assert!(program.trainable().eq(["fc_0.w.lora_a", "fc_0.w.lora_b"]));
-//! Sgd::new(0.1).minimize(&mut program, "loss")?;
-//! let mut executor = Executor::new();
-//! executor.run(&program, [("x", &Tensor::new([1, 64], [1f32; 64])?)], ["loss"])?;
-//!
-//! let small = adapters.extract(executor.scope())?; // For `formats::save_tensors`.
-//! let merged = adapters.merge(executor.scope())?; // The weights with which `base` gives the same results.
-//! # Ok::<(), rillgraph::Error>(())
-//! ```
+//! [`extend`](crate::extend#low-rank-adapters) shows it in use.
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::extend::{Node, Site, Value};
-use crate::{Executor, Guard, Init, NO_FEEDS, Program, Scope, Type, Var};
+use crate::{DType, Executor, Guard, Init, NO_FEEDS, Program, Scope, Type, Var};
 
 /// The settings of low-rank adapters.
 #[derive(Clone, Copy, Debug)]
@@ -50,7 +33,7 @@ impl Lora {
     /// Gives an adapter to each weight that matches one of the [patterns](crate::Backward::freeze), and makes all the
     /// parameters that the program had [untrainable](Program::set_trainable). Call it before adding an optimizer.
     ///
-    /// A weight is a parameter with at least two axes, and each pattern must match one. Its adapter is the parameters
+    /// A weight is a parameter that is a matrix, or has more axes, and each pattern must match one. Its adapter is the parameters
     /// `NAME.lora_a`, on the side of the inputs, and `NAME.lora_b`, where `NAME` is its
     /// [readable name](Program::readable_name) if it has one. Matmuls and lookups go through the two thin matrices, so
     /// nothing as large as the weight is computed. Any other op, such as a convolution, reads the corrected weight.
@@ -65,53 +48,75 @@ impl Lora {
     fn apply_to(&self, program: &mut Program, patterns: &[&str]) -> Result<Adapters> {
         let Self { rank, alpha } = *self;
         ensure!(rank > 0 && alpha.is_finite(), Config, "LoRA needs a rank of at least 1 and a finite alpha");
-        let weights = choose_weights(program, patterns)?;
-        let mut uses = IndexMap::new();
-        for node in program.nodes() {
-            if let Some((weight, how)) = thin_use(&node) {
-                uses.entry(weight).or_insert(how);
-            }
+        if let Some((name, _)) = program.parameters().find(|(name, _)| program.type_of(&format!("{name}@GRAD")).is_ok())
+        {
+            let error = error!(Gradient, "LoRA must come before gradients and optimizers, but `{name}` has a gradient");
+            return Err(error.hint("`without_optimizer` gives a copy that has none"));
         }
-        let adapter = |(name, ty): (&str, &Type)| {
-            let stem = program.readable_name(name).unwrap_or(name);
-            // The weight of a convolution is `[outputs, inputs, window...]`.
-            let first_use = uses.get(name).copied().unwrap_or(Use::Matmul { is_transposed: ty.rank() > 2 });
-            let [a, b] = ["a", "b"].map(|letter| format!("{stem}.lora_{letter}"));
-            (name.to_owned(), Adapter { a, b, ty: ty.clone(), first_use, scale: alpha / rank as f64 })
-        };
-        let adapters =
-            Adapters { base: program.for_evaluation(), by_weight: weights.into_iter().map(adapter).collect_dyn() };
+        let mut by_weight = self.candidates(program);
+        let matched = matching(program, patterns, &by_weight)?;
+        by_weight.retain(|name, _| matched.contains(name));
+        let adapters = Adapters { base: program.for_evaluation(), by_weight };
 
         let mut adapted = program.clone();
         adapted.set_trainable("*", false)?;
-        let declared = adapted.guard(|g| adapters.by_weight.values().for_each(|adapter| adapter.declare(g, rank)));
+        let declared = adapted.guard(|g| adapters.by_weight.values().for_each(|adapter| adapter.declare(g)));
         declared.map_err(|error| error.context("cannot add an adapter"))?;
-        adapted.rewrite(|site| adapters.adapt(site))?;
+        adapted.replace_values(|name, weight| Some(adapters.by_weight.get(name)?.corrected(weight)))?;
+        adapted.rewrite(|site| adapters.through_factors(site))?;
         *program = adapted;
         Ok(adapters)
     }
+
+    /// The adapter that each weight of the program would get.
+    fn candidates(&self, program: &Program) -> IndexMap<String, Adapter> {
+        let mut uses = IndexMap::new();
+        let mut kernels = Vec::new();
+        for node in program.nodes() {
+            if let Some((name, how)) = matrix_use(&node).and_then(|(matrix, how)| Some((matrix.name()?, how))) {
+                uses.entry(name).or_insert(how);
+            } else if node.op().starts_with("conv") {
+                kernels.extend(node.operands().iter().filter_map(Value::name));
+            }
+        }
+        let adapter = |(name, ty): (&str, &Type)| {
+            let shape = ty.fixed_shape()?;
+            // The kernel of a convolution is `[outputs, inputs, window...]`. Any other weight with more than two axes is
+            // taken for a stack of matrices `[outputs, inputs]`, as those of an ONNX `LSTM` are.
+            let (leading, trailing) =
+                shape.split_at(if kernels.contains(&name) { 1 } else { shape.len().checked_sub(1)? });
+            let [rows, columns] = [leading, trailing].map(|axes| axes.iter().product());
+            let stem = program.readable_name(name).unwrap_or(name);
+            let adapter = Adapter {
+                a: format!("{stem}.lora_a"),
+                b: format!("{stem}.lora_b"),
+                dtype: ty.dtype(),
+                rows,
+                columns,
+                first_use: uses.get(name).copied().unwrap_or(Use::Matmul { is_transposed: shape.len() > 2 }),
+                settings: *self,
+            };
+            (rows > 1 && columns > 1).then(|| (name.to_owned(), adapter))
+        };
+        program.parameters().filter_map(adapter).collect_dyn()
+    }
 }
 
-/// The weights that the patterns match, in the order in which they were declared.
-fn choose_weights<'p>(program: &'p Program, patterns: &[&str]) -> Result<Vec<(&'p str, &'p Type)>> {
+/// The names of the weights that the patterns match.
+fn matching(program: &Program, patterns: &[&str], weights: &IndexMap<String, Adapter>) -> Result<IndexSet<String>> {
     ensure!(!patterns.is_empty(), Config, "LoRA needs at least one pattern of weights");
-    if let Some((name, _)) = program.parameters().find(|(name, _)| program.type_of(&format!("{name}@GRAD")).is_ok()) {
-        let error = error!(Gradient, "LoRA must come before gradients and optimizers, but `{name}` has a gradient");
-        return Err(error.hint("`without_optimizer` gives a copy that has none"));
-    }
-    let weights = || program.parameters().filter(|(_, ty)| ty.rank() >= 2);
-    ensure!(weights().next().is_some(), Name, "the program has no parameter with two or more axes");
-    let mut chosen = Vec::new();
+    ensure!(!weights.is_empty(), Name, "the program has no parameter that is a matrix");
+    let mut matched = IndexSet::new();
     for pattern in patterns {
         // The parameters that a pattern matches are those that it can make trainable.
         let mut probe = program.clone();
         probe.set_trainable("*", false)?;
         probe.set_trainable(pattern, true)?;
-        let matched: Vec<_> = weights().filter(|&(name, _)| probe.trainable().any(|it| it == name)).collect_dyn();
-        ensure!(!matched.is_empty(), Name, "`{pattern}` matches no parameter with two or more axes");
-        chosen.extend(matched);
+        let own: Vec<_> = probe.trainable().filter(|name| weights.contains_key(*name)).map(str::to_owned).collect_dyn();
+        ensure!(!own.is_empty(), Name, "`{pattern}` matches no parameter that is a matrix");
+        matched.extend(own);
     }
-    Ok(weights().filter(|weight| chosen.contains(weight)).collect_dyn())
+    Ok(matched)
 }
 
 /// A way to read a matrix that can go through the two thin ones instead.
@@ -123,11 +128,11 @@ enum Use {
     Lookup,
 }
 
-/// The named matrix that a node reads in one of the ways of [`Use`].
-fn thin_use<'p>(node: &Node<'p>) -> Option<(&'p str, Use)> {
-    let matrix = |value: &Value<'p>| value.name().filter(|_| value.ty().rank() == 2 && value.producer().is_none());
+/// The matrix that a node reads in one of the ways of [`Use`].
+fn matrix_use<'p>(node: &Node<'p>) -> Option<(Value<'p>, Use)> {
+    let matrix = |value: Value<'p>| (value.ty().rank() == 2).then_some(value);
     let mut is_transposed = match (node.op().as_str(), node.attributes().as_str()) {
-        ("gather", _) => return Some((matrix(&node.operands()[0])?, Use::Lookup)),
+        ("gather", _) => return Some((matrix(node.operands().swap_remove(0))?, Use::Lookup)),
         ("matmul", "") => false,
         ("matmul", "transpose=right") => true,
         _ => return None,
@@ -139,19 +144,20 @@ fn thin_use<'p>(node: &Node<'p>) -> Option<(&'p str, Use)> {
         is_transposed = !is_transposed;
         right = transpose.operands().swap_remove(0);
     }
-    Some((matrix(&right)?, Use::Matmul { is_transposed }))
+    Some((matrix(right)?, Use::Matmul { is_transposed }))
 }
 
-/// The adapter of one weight, which is seen as a matrix of its first axis by all others.
+/// The adapter of one weight, which is seen as a matrix.
 #[derive(Clone, Debug)]
 struct Adapter {
     /// The names of the factor on the side of the inputs, and of the other.
     a: String,
     b: String,
-    /// The type of the weight.
-    ty: Type,
+    dtype: DType,
+    rows: usize,
+    columns: usize,
     first_use: Use,
-    scale: f64,
+    settings: Lora,
 }
 
 impl Adapter {
@@ -160,21 +166,20 @@ impl Adapter {
         self.first_use == Use::Matmul { is_transposed: true }
     }
 
-    fn declare(&self, g: &Guard, rank: usize) {
-        let shape = self.ty.fixed_shape().expect("a parameter has a fixed shape");
-        let (rows, columns) = (shape[0], shape[1..].iter().product());
+    fn declare(&self, g: &Guard) {
+        let Self { rows, columns, settings: Lora { rank, .. }, .. } = *self;
         let (inputs, [a, b]) = match self.is_transposed() {
             true => (columns, [[rank, columns], [rows, rank]]),
             false => (rows, [[rows, rank], [rank, columns]]),
         };
-        let bound = (inputs.max(1) as f64).sqrt().recip();
+        let bound = (inputs as f64).sqrt().recip();
         // A lookup reads one row, so a factor whose size suits a sum over all rows would be far too small.
         let [first_a, first_b] = match self.first_use {
             Use::Lookup => [Init::Zeros, Init::Normal(0.0, 1.0)],
             Use::Matmul { .. } => [Init::Uniform(-bound, bound), Init::Zeros],
         };
-        g.parameter(&self.a, Type::new(self.ty.dtype(), a), first_a);
-        g.parameter(&self.b, Type::new(self.ty.dtype(), b), first_b);
+        g.parameter(&self.a, Type::new(self.dtype, a), first_a);
+        g.parameter(&self.b, Type::new(self.dtype, b), first_b);
     }
 
     /// The factors `[rows, rank]` and `[rank, columns]` of the correction.
@@ -185,12 +190,13 @@ impl Adapter {
 
     /// Scales a product that is only `rank` wide, and multiplies it by the other factor.
     fn widened<'g>(&self, thin: Var<'g>, factor: Var<'g>) -> Var<'g> {
-        if self.scale == 1.0 { thin } else { thin * self.scale }.matmul(factor)
+        let scale = self.settings.alpha / self.settings.rank as f64;
+        if scale == 1.0 { thin } else { thin * scale }.matmul(factor)
     }
 
     fn corrected<'g>(&self, weight: Var<'g>) -> Var<'g> {
         let [left, right] = self.factors(weight.guard());
-        weight + self.widened(left, right).reshape(self.ty.shape())
+        weight + self.widened(left, right).reshape(weight.ty().shape())
     }
 }
 
@@ -208,23 +214,32 @@ impl Adapters {
         self.by_weight.iter().map(|(weight, adapter)| (weight.as_str(), [adapter.a.as_str(), adapter.b.as_str()]))
     }
 
-    /// The adapters alone, from a scope that has them all.
+    /// The adapters that `scope` has. It lacks those of weights that no run has needed, which still correct nothing.
     ///
-    /// To use them again, apply the same [`Lora`] to the same program, and set them in its executor's scope.
+    /// To use them again, apply the same [`Lora`] to the same program, and set them in its executor's scope. Training
+    /// also moves the running statistics of a batch norm, which are not among them. To keep those fixed, add the
+    /// adapters and the optimizer to a copy [for evaluation](Program::for_evaluation).
     pub fn extract(&self, scope: &Scope) -> Result<Scope> {
-        self.iter().flat_map(|(_, names)| names).map(|name| Ok((name, scope.get(name)?.clone()))).collect_dyn()
+        let names = self.present_in(scope)?.into_iter().flat_map(|(_, adapter)| [&adapter.a, &adapter.b]);
+        names.map(|name| Ok((name, scope.get(name)?.clone()))).collect_dyn()
+    }
+
+    /// The weights of whose adapters `scope` has any part. It is an error if there are none.
+    fn present_in(&self, scope: &Scope) -> Result<Vec<(&String, &Adapter)>> {
+        let is_present = |adapter: &Adapter| scope.get(&adapter.a).is_ok() || scope.get(&adapter.b).is_ok();
+        let present: Vec<_> = self.by_weight.iter().filter(|(_, adapter)| is_present(adapter)).collect_dyn();
+        ensure!(!present.is_empty(), Name, "the scope has none of the adapters, such as `{}`", self.by_weight[0].a);
+        Ok(present)
     }
 
     /// The state for the program as it was before [`Lora::apply`]: `scope` with each adapter added to its weight, and
     /// without the adapters and their optimizer's state. A weight that `scope` lacks has its initial value.
     pub fn merge(&self, scope: &Scope) -> Result<Scope> {
-        let adapters = self.extract(scope)?;
+        let (adapters, present) = (self.extract(scope)?, self.present_in(scope)?);
         let mut program = self.base.clone();
         let merged: Vec<_> = program.guard(|g| {
-            for (name, tensor) in adapters.iter() {
-                g.parameter(name, Type::new(tensor.dtype(), tensor.shape().iter().copied()), Init::Zeros);
-            }
-            self.by_weight.iter().map(|(weight, adapter)| adapter.corrected(g.var(weight)).handle()).collect_dyn()
+            present.iter().for_each(|(_, adapter)| adapter.declare(g));
+            present.iter().map(|&(weight, adapter)| adapter.corrected(g.var(weight)).handle()).collect_dyn()
         })?;
         let merged = Executor::new().with_scope(scope.clone()).run(&program, NO_FEEDS, merged)?;
 
@@ -233,34 +248,24 @@ impl Adapters {
             owners.chain([name]).any(|owner| adapters.get(owner).is_ok())
         };
         let others = scope.iter().filter(|(name, _)| !is_of_adapter(name)).map(|(name, tensor)| (name, tensor.clone()));
-        Ok(others.chain(self.by_weight.keys().map(String::as_str).zip(merged)).collect_dyn())
+        Ok(others.chain(present.iter().map(|(weight, _)| weight.as_str()).zip(merged)).collect_dyn())
     }
 
-    /// The pass that puts the adapters to use.
-    fn adapt<'g>(&self, site: &Site<'_, 'g>) -> Option<Vec<Var<'g>>> {
-        let g = site.guard();
-        if let Some((name, how)) = thin_use(site.node())
-            && let Some(adapter) = self.by_weight.get(name)
-        {
-            let weight = g.var(name);
-            let [left, right] = adapter.factors(g);
-            let x = site.operands()[usize::from(how == Use::Lookup)];
-            return Some(vec![match how {
-                Use::Lookup => weight.gather(x) + adapter.widened(left.gather(x), right),
-                Use::Matmul { is_transposed: false } => x.matmul(weight) + adapter.widened(x.matmul(left), right),
-                Use::Matmul { is_transposed: true } => {
-                    x.matmul(weight.t()) + adapter.widened(x.matmul(right.t()), left.t())
-                }
-            }]);
-        }
-        let mut operands = site.operands().to_vec();
-        let mut reads_weight = false;
-        for (operand, old) in operands.iter_mut().zip(site.node().operands()) {
-            if let Some(adapter) = old.name().and_then(|name| self.by_weight.get(name)) {
-                *operand = adapter.corrected(*operand);
-                reads_weight = true;
+    /// Has a matmul or a lookup go through the two thin matrices, in place of the corrected weight that it reads.
+    fn through_factors<'g>(&self, site: &Site<'_, 'g>) -> Option<Vec<Var<'g>>> {
+        let (matrix, how) = matrix_use(site.node())?;
+        // The correction's addition is the only node that still reads the weight itself.
+        let name = matrix.producer().filter(|node| node.op() == "add")?.operands()[0].name()?;
+        let adapter = self.by_weight.get(name)?;
+        let weight = site.guard().var(name);
+        let [left, right] = adapter.factors(site.guard());
+        let x = site.operands()[usize::from(how == Use::Lookup)];
+        Some(vec![match how {
+            Use::Lookup => weight.gather(x) + adapter.widened(left.gather(x), right),
+            Use::Matmul { is_transposed: false } => x.matmul(weight) + adapter.widened(x.matmul(left), right),
+            Use::Matmul { is_transposed: true } => {
+                x.matmul(weight.t()) + adapter.widened(x.matmul(right.t()), left.t())
             }
-        }
-        reads_weight.then(|| site.apply(operands))
+        }])
     }
 }

@@ -11,6 +11,7 @@ use crate::erased::IteratorExt;
 use crate::error::{Error, Result, ensure, error};
 use crate::origin::Origin;
 use crate::tensor::Source;
+use crate::unique::unique;
 
 /// Stands for a value after its guard has ended, to feed or fetch it without a name.
 ///
@@ -60,6 +61,14 @@ pub(crate) struct Declaration {
     /// The value that replaces the state after a run, if the program assigns one.
     pub(crate) update: Option<Value>,
     pub(crate) origin: Origin,
+    /// Is the same in the copies of a program and in its callers, and different for all other declarations. It is not saved.
+    pub(crate) identity: u64,
+}
+
+impl Declaration {
+    pub(crate) fn new(value: Value, kind: Kind, origin: &Origin) -> Self {
+        Self { value, kind, update: None, origin: origin.clone(), identity: unique() }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -61,13 +61,14 @@ impl<'a, 'g> Site<'a, 'g> {
     }
 }
 
-type Pass<'a> = &'a mut dyn for<'g> FnMut(&Site<'_, 'g>) -> Option<Vec<Var<'g>>>;
+type ValuePass<'a> = &'a mut dyn for<'g> FnMut(&str, Var<'g>) -> Option<Var<'g>>;
+type NodePass<'a> = &'a mut dyn for<'g> FnMut(&Site<'_, 'g>) -> Option<Vec<Var<'g>>>;
 
 impl Program {
     /// Rebuilds the program node by node. Where `pass` gives values, they replace the results of the node, and must
     /// have their types. Names, handles, updates and readers carry over, and nodes that none of those needs are dropped.
     ///
-    /// The pass sees the nodes inside loops and branches, but not those ops themselves, nor any node that it has built.
+    /// The pass sees the nodes inside loops, branches and custom gradients, but not those ops, nor the nodes that it builds.
     /// It also sees the nodes of any gradients, so rewrite a program before adding an optimizer. On an error the
     /// program is left as it was.
     ///
@@ -80,34 +81,53 @@ impl Program {
     /// # Ok::<(), rillgraph::Error>(())
     /// ```
     pub fn rewrite(&mut self, mut pass: impl for<'g> FnMut(&Site<'_, 'g>) -> Option<Vec<Var<'g>>>) -> Result<()> {
-        self.graph = Arc::new(rewritten(self, &mut pass)?);
+        self.graph = Arc::new(rewritten(self, &mut pass, &mut |_, _| None)?);
+        Ok(())
+    }
+
+    /// Rebuilds the program, and has all that reads an input, state or named value read what `pass` gives for it instead.
+    ///
+    /// The pass gets each name with its value, and gives `None` or a value of the same type. Unlike
+    /// [`rewrite`](Self::rewrite), it can change a parameter for all its readers at once, loops and branches included.
+    /// Inputs and state are still fed, fetched and assigned as they were. On an error the program is left as it was.
+    ///
+    /// ```
+    /// # use rillgraph::{Program, nn::fc};
+    /// let mut program = Program::new();
+    /// program.guard(|g| _ = fc(g.input("x", "f32[n, 3]"), 2).named("y"))?;
+    /// program.replace_values(|name, w| name.ends_with(".w").then(|| w.l2_normalize(0, 1e-12)))?;
+    /// # Ok::<(), rillgraph::Error>(())
+    /// ```
+    pub fn replace_values(&mut self, mut pass: impl for<'g> FnMut(&str, Var<'g>) -> Option<Var<'g>>) -> Result<()> {
+        self.graph = Arc::new(rewritten(self, &mut |_| None, &mut pass)?);
         Ok(())
     }
 }
 
-fn rewritten(program: &Program, pass: Pass<'_>) -> Result<Graph> {
+fn rewritten(program: &Program, node_pass: NodePass<'_>, value_pass: ValuePass<'_>) -> Result<Graph> {
     let Graph { block, interface } = &*program.graph;
     let guard = Guard::resume(declarations_of(&program.graph)?);
     let g = &guard;
-    let mut copies = block.table(None);
-    for (position, &param) in block.params.iter().enumerate() {
-        copies[param] = Some(g.top(g.with_interface(|new| new.declarations[position].value)));
-    }
     let mut labels = FxHashMap::<Value, Vec<&str>>::default();
     interface.labels.iter().for_each(|(label, &value)| labels.entry(value).or_default().push(label));
-    let add_labels = |values: &[Value], copies: &PerValue<Option<Var<'_>>>| {
-        for (value, copy) in values.iter().filter_map(|&value| Some((value, copies[value]?))) {
-            for label in labels.get(&value).into_iter().flatten() {
-                g.add_label(label, copy, interface.gradient_of(label));
-            }
-        }
+    // Shows the pass a value that has just been copied, and gives the result the value's labels.
+    let mut settle = |value: Value, copy| {
+        let labels = labels.get(&value).map_or(&[][..], Vec::as_slice);
+        let names = interface.declaration_of(value).map(|(_, name, _)| name).into_iter().chain(labels.iter().copied());
+        let replaced = names.fold(copy, |copy, name| replaced_value(value_pass, name, copy));
+        labels.iter().for_each(|label| g.add_label(label, replaced, interface.gradient_of(label)));
+        replaced
     };
+    let mut copies = block.table(None);
+    for (position, declared) in interface.declarations.values().enumerate() {
+        copies[declared.value] = Some(g.at(&declared.origin, || settle(declared.value, declared_at(g, position))));
+    }
 
     // The copier meets the nodes in the same order as this lists them.
     let mut views = program.nodes().filter(|view| view.node.op.body().is_none());
     let mut replace = |node: &crate::ir::Node, _: &Op, operands: &[_]| {
         let site = Site { g, node: &views.next()?, operands };
-        let results = g.with_rowwise_check(true, || g.unpinned(|| pass(&site)));
+        let results = g.with_rowwise_check(true, || g.unpinned(|| node_pass(&site)));
         let title = || node.origin.title(&site.node.op());
         if g.has_failed() {
             g.note_failure(&node.origin, format!("while rewriting {} at {}", title(), node.origin.location));
@@ -119,10 +139,11 @@ fn rewritten(program: &Program, pass: Pass<'_>) -> Result<Graph> {
     let mut copier = Copier::new(g, &[]);
     copier.keeps_names = true;
     copier.replace = Some(&mut replace);
-    add_labels(&block.params, &copies);
     for node in &block.nodes {
         copier.node(block, node, &mut copies);
-        g.at(&node.origin, || add_labels(&node.results, &copies));
+        for &result in &node.results {
+            copies[result] = g.at(&node.origin, || copies[result].map(|copy| settle(result, copy)));
+        }
     }
     if !g.has_failed() {
         carry_over(g, interface, &copies);
@@ -133,6 +154,22 @@ fn rewritten(program: &Program, pass: Pass<'_>) -> Result<Graph> {
     // A pass can replace a node that defines a size with values that have that size, and so leave it undefined.
     verify_graph(&graph).map_err(|error| error!(Type, "the pass has made an invalid program: {error}"))?;
     Ok(graph)
+}
+
+/// What `pass` makes of the value called `name`, which must keep its type.
+#[track_caller]
+fn replaced_value<'g>(pass: ValuePass<'_>, name: &str, old: Var<'g>) -> Var<'g> {
+    let g = old.guard();
+    let new = if g.has_failed() { old } else { g.unpinned(|| pass(name, old)).unwrap_or(old) };
+    if new.ty() != old.ty() {
+        return g.fail(error!(Type, "cannot replace `{name}`: it is {}, but the pass gives {}", old.ty(), new.ty()));
+    }
+    new
+}
+
+/// The input or state at a position, as a run begins.
+fn declared_at(g: &Guard, position: usize) -> Var<'_> {
+    g.top(g.with_interface(|interface| interface.declarations[position].value))
 }
 
 /// A program with the same inputs and state, and no nodes.
@@ -153,13 +190,14 @@ fn declarations_of(Graph { block, interface }: &Graph) -> Result<Graph> {
 fn carry_over(g: &Guard, old: &Interface, copies: &PerValue<Option<Var<'_>>>) {
     let copy = |value: Value| copies[value].expect("all values have been copied");
     for (&handle, &value) in &old.handles {
-        let value = g.top_value(copy(value));
+        let declared = old.declaration_of(value).map(|(position, ..)| declared_at(g, position));
+        let value = g.top_value(declared.unwrap_or_else(|| copy(value)));
         g.with_interface(|new| new.handles.extend(value.map(|value| (handle, value))));
     }
     for (position, declared) in old.declarations.values().enumerate() {
         let is_assigned_by_pass = g.with_interface(|new| new.declarations[position].update.is_some());
         if let Some(update) = declared.update.filter(|_| !is_assigned_by_pass) {
-            g.at(&declared.origin, || g.assign(copy(declared.value), copy(update)));
+            g.at(&declared.origin, || g.assign(declared_at(g, position), copy(update)));
         }
     }
     g.with_interface(|new| {

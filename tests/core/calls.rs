@@ -164,6 +164,11 @@ fn models_do_not_share_weights_by_accident() {
     let cause = refusal(|g| _ = apply(&callee, fc(g.input("x", "f32[n, 2]"), 2)));
     assert_eq!(cause, "call: `fc_0.w` would be shared with a parameter of another model");
 
+    let [a, b] = [0, 1].map(|_| Program::parse(&callee.to_string()).unwrap());
+    build(|g| _ = apply(&a, apply(&a, g.input("x", "f32[n, 2]"))));
+    let error = Program::new().guard(|g| _ = apply(&a, apply(&b, g.input("x", "f32[n, 2]")))).unwrap_err();
+    assert!(error.to_string().contains("would be shared") && error.location().unwrap().file() == file!(), "{error}");
+
     let [a, b] =
         [1, 2].map(|seed| build(|g| _ = (g.input("x", [2]) * parameter(g, "w", random(seed, [2]))).named("y")));
     assert!(refusal(|g| _ = apply(&a, apply(&b, g.input("x", [2])))).contains("`w` would be shared"));

@@ -4,7 +4,9 @@ use rillgraph::formats::{Model, load_tensors, save_tensors};
 use rillgraph::lora::{Adapters, Lora};
 use rillgraph::nn::{Conv, Recurrent, fc};
 use rillgraph::optim::{Adam, Optimizer, Sgd};
-use rillgraph::{Backward, Executor, GradientCheck, Init, NO_FETCHES, Pool, Program, Scope, Tensor, append_backward};
+use rillgraph::{
+    Backward, Executor, GradientCheck, Guard, Init, NO_FETCHES, Pool, Program, Scope, Tensor, Var, append_backward,
+};
 
 use crate::onnx_bytes::{field, import, input, node, stored};
 use crate::support::{build, ids, random, run_all, tensor_mismatch};
@@ -17,7 +19,8 @@ fn model() -> Program {
         let image = fc(hidden, 8).matmul(g.parameter("transposed", [8, 8], Init::Xavier).t()).sequence_pool(Pool::Sum);
         let image = image.reshape([image.dim(0), 2.into(), 2.into(), 2.into()]);
         let features = Conv::new(4, [2, 2]).name("conv").apply(image).flatten(1);
-        let logits = features.matmul(table.t()) * g.parameter("gain", [1, 5], Init::Constant(0.5));
+        let logits =
+            features.matmul(table.t()) * g.parameter("gain", [2, 3, 5], Init::Constant(0.1)).sum_axis(0).sum_axis(0);
         logits.named("out").tanh().sum().named("loss");
     })
 }
@@ -55,6 +58,61 @@ fn only_adapters_are_trained_and_merging_keeps_the_results() {
     assert!(adapters.iter().all(|(weight, _)| merged.get(weight).unwrap() != scope.get(weight).unwrap()));
     assert!(merged.iter().all(|(name, _)| !name.contains("lora")));
     Model::new(&model(), &merged).strict().unwrap();
+}
+
+#[test]
+fn every_reader_of_a_weight_sees_its_adapter() {
+    type Layer = for<'g> fn(&'g Guard, Var<'g>, Var<'g>) -> Var<'g>;
+    let layers: [Layer; 5] = [
+        |g, w, _| g.custom_gradient(w, (w * 64.0).round() / 64.0, |dy| dy),
+        |g, w, _| g.custom_gradient(w, w, |dy| dy),
+        |g, w, v| g.cond(g.training(), || w, || v + w),
+        |g, w, _| {
+            g.while_loop([w, g.fill([], 0.0)], |[_, count]| count.less(2.0), |[w, count]| ([w.tanh(), count + 1.0], w))
+                .0[0]
+        },
+        |_, w, v| w.matmul(v).matmul(w.t()),
+    ];
+    let x = random(1, [3, 4]);
+    for layer in layers {
+        let base = build(|g| {
+            let [w, v] = ["w", "v"].map(|name| g.parameter(name, [4, 4], Init::Xavier));
+            g.input("x", "f32[n, 4]").matmul(layer(g, w, v)).tanh().sum().named("loss");
+        });
+        let mut program = base.clone();
+        let adapters = Lora::new(2).apply(&mut program, ["*"]).unwrap();
+        let (mut training, mut executor) = (program.clone(), Executor::new());
+        assert!(
+            !Sgd::new(0.1).minimize(&mut training, "loss").unwrap().unreached().iter().any(|it| it.starts_with("w."))
+        );
+        (0..2).for_each(|_| _ = executor.run(&training, [("x", &x)], NO_FETCHES).unwrap());
+        let loss = |program: &Program, scope: Scope| {
+            Executor::new().with_scope(scope).run(program, [("x", &x)], ["loss"]).unwrap()
+        };
+        let [adapted] = loss(&program, executor.scope().clone());
+        assert_eq!(tensor_mismatch(&adapted, &loss(&base, adapters.merge(executor.scope()).unwrap())[0], 1e-5), None);
+        assert!(tensor_mismatch(&adapted, &loss(&base, Scope::new())[0], 1e-2).is_some());
+    }
+}
+
+#[test]
+fn adapters_are_thin_for_any_layout_and_may_go_unused() {
+    let mut program = build(|g| {
+        g.parameter("unused", [4, 4], Init::Xavier);
+        let [stack, row] =
+            [("stack", &[1, 24, 8][..]), ("row", &[1, 48])].map(|(name, shape)| g.parameter(name, shape, Init::Xavier));
+        (stack.tanh().sum() + row.sum()).named("loss");
+    });
+    let adapters = Lora::new(2).apply(&mut program, ["*"]).unwrap();
+    let shapes = program.trainable().map(|name| program.type_of(name).unwrap().to_string());
+    assert!(shapes.eq(["f32[4, 2]", "f32[2, 4]", "f32[2, 8]", "f32[24, 2]"]));
+    Sgd::new(0.1).minimize(&mut program, "loss").unwrap();
+    let mut executor = Executor::new();
+    executor.run(&program, rillgraph::NO_FEEDS, NO_FETCHES).unwrap();
+    assert!(adapters.merge(executor.scope()).unwrap().get("stack").is_ok());
+
+    let other_rank = Scope::from_iter([("stack.lora_a", random(1, [3, 8])), ("stack.lora_b", random(2, [24, 3]))]);
+    assert_eq!(adapters.merge(&other_rank).unwrap_err().kind(), rillgraph::ErrorKind::State);
 }
 
 #[test]
@@ -145,7 +203,7 @@ fn bad_settings_are_refused_and_change_nothing() {
         (model(), Lora::new(2).alpha(f64::NAN), &["table"], "a finite alpha"),
         (model(), Lora::new(2), &[], "at least one pattern"),
         (model(), Lora::new(2), &["table", "tables"], "no parameter or scope named `tables`"),
-        (model(), Lora::new(2), &["fc_0.b"], "`fc_0.b` matches no parameter with two or more axes"),
+        (model(), Lora::new(2), &["fc_0.b"], "`fc_0.b` matches no parameter that is a matrix"),
         (with_gradients, Lora::new(2), &["table"], "must come before gradients"),
         (trained().0, Lora::new(2), &["table"], "`table.lora_a` is already taken"),
     ];

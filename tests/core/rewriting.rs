@@ -154,6 +154,28 @@ fn a_pass_reaches_into_branches_and_keeps_state() {
 }
 
 #[test]
+fn named_values_are_replaced_for_all_their_readers() {
+    let mut program = Program::new();
+    let built = program.guard(|g| {
+        let (x, total) = (g.input("x", [1]), g.state("total", [1], Init::Constant(1.0)));
+        g.assign(total, total + x);
+        (g.cond(g.training(), || total, || x).named("chosen") + x).named("y");
+        x.handle()
+    });
+    let before = program.to_string();
+    let error = program.replace_values(|name, value| (name == "chosen").then(|| value.sum())).unwrap_err();
+    assert!(
+        error.to_string().starts_with("cannot replace `chosen`: it is f32[1], but the pass gives f32[]"),
+        "{error}"
+    );
+    assert_eq!((error.location().unwrap().file(), program.to_string()), (file!(), before));
+
+    program.replace_values(|name, value| (name != "y").then(|| value * 2.0)).unwrap();
+    let results = Executor::new().run(&program, [(built.unwrap(), &vector([3.0]))], ["x", "total", "chosen", "y"]);
+    assert_eq!(results.unwrap(), [3.0, 8.0, 4.0, 10.0].map(|x| vector([x])));
+}
+
+#[test]
 fn a_rewritten_program_can_be_trained() {
     let mut program = build(|g| _ = fc(g.input("x", "f32[n, 2]"), 1).relu().sum().named("loss"));
     program.rewrite(|site| (site.node().op() == "relu").then(|| vec![site.operands()[0].tanh()])).unwrap();

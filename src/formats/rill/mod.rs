@@ -110,7 +110,9 @@ fn load_program(saved: &schema::Program, cx: &Reader<'_>) -> Result<Graph> {
         kind.check(&block.types[value])?;
         let update = declared.update.map(|number| numbered(&values, number)).transpose()?;
         ensure!(update.is_none() || kind != Kind::Input, Format, "the input `{name}` is updated");
-        interface.declarations.insert(name.clone(), Declaration { value, kind, update, origin: cx.origin.clone() });
+        interface
+            .declarations
+            .insert(name.clone(), Declaration { update, ..Declaration::new(value, kind, &cx.origin) });
     }
     for (label, number) in &saved.labels {
         interface.add_label(label, numbered(&values, *number)?, implied_gradient(label))?;

@@ -105,10 +105,7 @@ impl Guard {
             });
             let ty = checked.map_err(|error| error.context(format_args!("{} `{name}`", kind.noun())))?;
             let value = builder.frame_mut(FrameId::ROOT).add_param(ty);
-            builder
-                .interface
-                .declarations
-                .insert(name, Declaration { value, kind, update: None, origin: origin.clone() });
+            builder.interface.declarations.insert(name, Declaration::new(value, kind, origin));
             Ok(Slot { frame: FrameId::ROOT, value })
         }))
     }

@@ -48,7 +48,9 @@ impl SizeReader<'_, '_> {
         let start = *self.cursor;
         if self.cursor.eat("(") {
             let inner = self.sum(depth + 1)?;
-            return self.cursor.require(")").map(|()| inner);
+            self.cursor.require(")")?;
+            // Only a level can follow, so that no product of sums needs to be multiplied out.
+            return if self.cursor.is_at("/") { Ok(inner) } else { Err(self.cursor.expected("`/`")) };
         }
         if let Ok(number) = self.cursor.parsed("", "") {
             return Ok(Dim::integer(number));

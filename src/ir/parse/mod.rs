@@ -120,9 +120,7 @@ impl Parser<'_> {
             self.define(Reference::Name(name.clone()), value).map(|()| value)
         };
         let value = declare().map_err(|error| start.locate(error))?;
-        self.interface
-            .declarations
-            .insert(name, Declaration { value, kind, update: None, origin: self.origin.clone() });
+        self.interface.declarations.insert(name, Declaration::new(value, kind, &self.origin));
         Ok(())
     }
 

@@ -13,29 +13,31 @@ pub(super) fn declare<'g>(g: &'g Guard, callee: &Graph, value: Value) -> Result<
     }
     let name = g.scoped(own_name);
     let known = g.with_interface(|caller| caller.declarations.get(&name).cloned());
-    match &known {
-        Some(known) if is_accident(interface, own_name, declared, known) => {
-            let error = error!(Name, "`{name}` would be shared with a {} of another model", known.kind.noun());
-            return Err(error.hint("call the program in a `name_scope` of its own, or give that value as an argument"));
-        }
-        Some(_) => {}
-        None => {
-            let readable = interface.readable_names.get(own_name).map(|readable| g.scoped(readable));
-            g.with_interface(|caller| {
-                caller.frozen.extend(interface.frozen.contains(own_name).then(|| name.clone()));
-                caller.readable_names.extend(readable.map(|readable| (name.clone(), readable)));
-            });
-        }
+    if let Some(known) = known.as_ref().filter(|known| is_accident(interface, own_name, declared, known)) {
+        let error = error!(Name, "`{name}` would be shared with a {} of another model", known.kind.noun());
+        let error = error.hint("to keep them apart, call the program in a `name_scope` of its own");
+        return Err(error.hint("to share them, give the caller's as arguments"));
     }
     let ty = callee.block.types[value].clone();
     let start = g.at(&declared.origin, || g.shared(name.clone(), ty, declared.kind.clone()));
+    if known.is_none() && !g.has_failed() {
+        let readable = interface.readable_names.get(own_name).map(|readable| g.scoped(readable));
+        g.with_interface(|caller| {
+            caller.declarations[&name].identity = declared.identity;
+            caller.frozen.extend(interface.frozen.contains(own_name).then(|| name.clone()));
+            caller.readable_names.extend(readable.map(|readable| (name.clone(), readable)));
+        });
+    }
     // A second call reads the state that the first has left. All calls read the weights that the run began with.
     Ok(if matches!(declared.kind, Kind::Parameter(_)) { start } else { g.var(&name) })
 }
 
-/// Whether the callee's `declared` only happens to have the name of the caller's `known`: the two start from different
-/// tensors, or they come from different lines and were named automatically, as in `fc_0.w`.
+/// Whether the callee's `declared` only happens to have the name of the caller's `known`: neither is a copy of the
+/// other, and they start from different tensors or were named automatically, as in `fc_0.w`.
 fn is_accident(callee: &Interface, name: &str, declared: &Declaration, known: &Declaration) -> bool {
+    if declared.identity == known.identity {
+        return false;
+    }
     if let (Some(Init::Value(own)), Some(Init::Value(other))) = (declared.kind.init(), known.kind.init()) {
         return own != other;
     }
@@ -43,8 +45,7 @@ fn is_accident(callee: &Interface, name: &str, declared: &Declaration, known: &D
         let stem = scope.rsplit_once('_').filter(|(_, number)| number.parse::<usize>().is_ok());
         stem.is_some_and(|(stem, _)| callee.counters.contains_key(stem))
     };
-    declared.origin.location != known.origin.location
-        && name.match_indices('.').any(|(end, _)| is_numbered(&name[..end]))
+    name.match_indices('.').any(|(end, _)| is_numbered(&name[..end]))
 }
 
 /// Keeps the caller's later layers from taking the automatic names of the callee's, and so sharing their weights.
