@@ -19,6 +19,9 @@ pub(crate) struct Origin {
 }
 
 impl Origin {
+    /// What the ops of an update are [a part of](Self::part_of).
+    pub(crate) const OPTIMIZER: &str = "the optimizer";
+
     #[track_caller]
     pub(crate) fn caller() -> Self {
         Self { location: Location::caller(), whole: None, is_gradient: false, imported_node: None, scope: None }
@@ -69,7 +72,13 @@ impl Origin {
 
     /// Whether the op is a part of an optimizer's update.
     pub(crate) fn is_optimizer(&self) -> bool {
-        self.whole == Some("the optimizer")
+        self.whole == Some(Self::OPTIMIZER)
+    }
+
+    /// This origin with the part of a training step that a file gives for it.
+    #[cfg(feature = "formats")]
+    pub(crate) fn in_training_step(self, is_gradient: bool, is_optimizer: bool) -> Self {
+        Self { is_gradient, whole: is_optimizer.then_some(Self::OPTIMIZER), ..self }
     }
 
     /// Whether its line is the user's. It is in this crate if a `#[track_caller]` is missing on the way, and in the

@@ -55,7 +55,8 @@ impl<'g> Attention<'g> {
     }
 
     /// Lets query `i` of a sequence see only the keys less than `size` steps from `i`. If it is also
-    /// [`causal`](Self::causal), those are the last `size` keys, its own included.
+    /// [`causal`](Self::causal), those are key `i` and the `size - 1` before it. Queries and keys both count from 0,
+    /// so new queries over a cache of keys need a [`key_mask`](Self::key_mask) instead.
     ///
     /// The window is a mask as large as the longest sequence squared, so it saves no time.
     #[doc(alias = "local")]
@@ -218,12 +219,20 @@ impl<'g> MultiHeadAttention<'g> {
 
     /// Adds attention from `x` to the same sequences of `source`. `x` may also be one query for each of
     /// those, `[seqs, width]`, as in a step of a decoder. There, `source` must come from
-    /// [`static_input`](crate::Rnn::static_input).
+    /// [`static_input`](crate::Rnn::static_input). Such a query has no position, so a window and rotary positions are
+    /// refused, and a causal mask would take it for the first.
     #[track_caller]
     pub fn apply_to(&self, x: Var<'g>, source: Var<'g>) -> Var<'g> {
         let (own, other) = (x.ty(), source.ty());
         let depth = |ty: &crate::Type| ty.shape().first().map_or(0, |rows| rows.levels().len());
         if own.rank() == 2 && depth(&own) + usize::from(other.rank() == 2) <= depth(&other) {
+            if self.attention.window.is_some() || self.attention.rotary.is_some() {
+                let error =
+                    error!(Build, "a lone query has no position, which a sliding window or rotary positions need");
+                let error =
+                    error.hint("use `Attention::apply`, with a `key_mask` and with `Rotary::apply` on each side");
+                return x.guard().reject("multi_head_attention", error, &[x, source]);
+            }
             return self.apply_to(x.unsqueeze(1), source).squeeze(1);
         }
         self.build(x, &[source], |width, kv_width| {

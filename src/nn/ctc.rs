@@ -7,7 +7,7 @@ use crate::tensor::DType;
 /// The loss of connectionist temporal classification (CTC), for labels that are not aligned with the steps, as in speech
 /// recognition. It takes logits `[seqs/steps, classes]` and integer labels `[seqs/labels]`.
 ///
-/// The labels of a sequence may be none. If they need more steps than it has, its loss is infinite and its gradient zero.
+/// A sequence may have no labels. If its labels need more steps than it has, its loss is infinite and its gradient zero.
 /// A label that is the blank or no class fails the run. The loss has no second derivative, and cannot be exported.
 ///
 /// ```

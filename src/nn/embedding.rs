@@ -38,8 +38,8 @@ impl Embedding {
 
     /// Adds an output layer that is tied to the table, `x·wᵀ`: `[..., width]` gives a logit for each id, `[..., ids]`.
     ///
-    /// As for any layers that share weights, the embedding must have a [`name`](Self::name), and both uses must be in one
-    /// name scope. A standard normal table gives large logits, so it is usual to start with a smaller one.
+    /// As for any layers that share weights, the embedding must have a [`name`](Self::name), and have been applied in the
+    /// same name scope. A standard normal table gives large logits, so it is usual to start with a smaller one.
     ///
     /// ```
     /// # use rillgraph::{Init, Program, nn::Embedding};
@@ -62,6 +62,11 @@ impl Embedding {
             };
             let (given, width) = (features(ty)?, self.shape[1]);
             ensure!(given == width, Type, "the table has a width of {width}, not {given}");
+            let table = g.scoped(&format!("{name}.w"));
+            if !g.with_interface(|interface| interface.contains(&table)) {
+                let error = error!(Name, "there is no table `{table}` to be tied to");
+                return Err(error.hint("apply the embedding first, and in the same name scope"));
+            }
             Ok(g.name_scope(name, || x.matmul(self.table(g).t())))
         })
     }

@@ -75,7 +75,7 @@ pub trait Optimizer {
                     whole
                 }
             };
-            g.at(&origin.part_of("the optimizer"), || {
+            g.at(&origin.part_of(Origin::OPTIMIZER), || {
                 self.update(g, &names.into_iter().map(trainable).collect_dyn::<Vec<_>>())
             });
         })?;
@@ -94,7 +94,8 @@ pub trait Optimizer {
     /// Gives the joint Euclidean norm of all gradients a name, by which runs can fetch it. It is a scalar of f32, or of
     /// f64 if a parameter is. The name must be free.
     ///
-    /// Wrap this around any clipping to see the norm before it, which is what PyTorch's `clip_grad_norm_` returns.
+    /// Wrap this around any [`group`](Self::group), or it sees only the gradients of its own part.
+    /// Wrap it around any clipping to see the norm before it, which is what PyTorch's `clip_grad_norm_` returns.
     ///
     /// ```
     /// # use rillgraph::optim::{Optimizer, Sgd};

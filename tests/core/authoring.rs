@@ -395,15 +395,22 @@ fn a_transformer_with_attention_dropout_is_fused_only_in_evaluation() {
 
 #[test]
 fn the_options_of_attention_work_in_a_step() {
-    let options: [fn() -> Attention<'static>; 2] =
-        [|| Attention::new().sliding_window(2).rotary(Rotary::new()), || Attention::new().dropout(0.5)];
-    for option in options {
+    for has_positions in [true, false] {
         let program = build(|g| {
             let (source, target) = (g.input("source", "f32[seqs/source, 3]"), g.input("target", "f32[seqs/target, 4]"));
-            let layer = MultiHeadAttention::new(2).kv_heads(1).attention(option());
+            let layer = |attention| MultiHeadAttention::new(2).kv_heads(1).attention(attention);
             let out = g.dynamic_rnn(|rnn| {
                 let (x, h) = (rnn.step_input(target), rnn.memory([4]));
-                let next = layer.apply_to(x + h.previous(), rnn.static_input(source)).tanh();
+                let (query, source) = (x + h.previous(), rnn.static_input(source));
+                let next = if has_positions {
+                    let two_queries = g.stack(1, [query, x]);
+                    layer(Attention::new().sliding_window(2).rotary(Rotary::new()))
+                        .apply_to(two_queries, source)
+                        .sum_axis(1)
+                } else {
+                    layer(Attention::new().dropout(0.5)).apply_to(query, source)
+                };
+                let next = next.tanh();
                 h.update(next);
                 rnn.output(next)
             });
@@ -437,4 +444,32 @@ fn misfits_of_attention_are_refused() {
         let message = refusal(|g| _ = op(g.input("x", "f32[seqs/steps, 3, 4]")));
         assert!(message.ends_with(expected), "{message}");
     }
+}
+
+#[test]
+fn scattering_within_rows_works_on_replicas() {
+    let program = build(|g| {
+        let x = g.input("x", "f32[n, 5]");
+        let (values, indices) = x.top_k(1, 2);
+        x.scatter_add(1, indices, values.exp()).named("out");
+    });
+    let feeds = [("x", &random(1, [4, 5]))];
+    check_gradients(&program, &feeds);
+    assert_eq!(replicas(2).run(&program, feeds, ["out"]).unwrap(), run_all(&program, &feeds, ["out"])[0]);
+}
+
+#[test]
+fn layers_refuse_what_would_be_wrong_without_a_word() {
+    for is_rotary in [false, true] {
+        let cause = refusal(|g| {
+            let (query, source) = (g.input("query", "f32[seqs, 4]"), g.input("source", "f32[seqs/steps, 4]"));
+            let attention =
+                if is_rotary { Attention::new().rotary(Rotary::new()) } else { Attention::new().sliding_window(1) };
+            MultiHeadAttention::new(2).attention(attention).apply_to(query, source);
+        });
+        assert!(cause.contains("a lone query has no position"), "{cause}");
+    }
+    let tokens = Embedding::new(5, 2).name("tokens");
+    let cause = refusal(|g| _ = tokens.logits(g.name_scope("encoder", || tokens.apply(g.input("ids", "i64[n]")))));
+    assert!(cause.contains("there is no table `tokens.w`"), "{cause}");
 }

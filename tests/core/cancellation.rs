@@ -122,6 +122,9 @@ fn a_long_plan_stops_and_puts_back_the_counter_that_it_wrote_first() {
 
     let program = build(|g| {
         count_runs(g);
+        // This is too large to be put back, so it must be written last.
+        let cache = g.state("cache", [100_000], Init::Zeros);
+        g.assign(cache, cache + 1.0);
         let x = g.input("x", "f32[n, n]");
         (0..MATMULS).fold(x, |y, _| y.matmul(x)).named("y");
     });

@@ -263,6 +263,15 @@ fn a_custom_gradient_replaces_the_derived_one_and_is_saved() {
 }
 
 #[test]
+fn a_custom_gradient_does_not_split_a_fused_region() {
+    let program = build(|g| {
+        let x = g.input("x", [2]);
+        g.recompute(|| g.custom_gradient(x, x.tanh(), |dy| dy)).exp().named("y");
+    });
+    assert_eq!(program.optimized_diagram(["y"]).unwrap().to_string().matches("fused").count(), 1);
+}
+
+#[test]
 fn custom_gradients_work_in_loops_and_to_second_order() {
     fn product<'g>(x: Var<'g>, w: Var<'g>) -> Var<'g> {
         let rule = |[dy, dz]: [Var<'g>; 2]| [dy.matmul(w.t()) + dz * x.cos(), x.t().matmul(dy)];

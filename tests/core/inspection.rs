@@ -320,3 +320,18 @@ fn names_stay_text_in_pages_and_profiles() {
     let text = profile(threaded(1), &program, &[(&format!("{NAME}.{NAME}"), &random(0, [2]))], &["y"]).to_string();
     assert!(text.contains(r"{{scripts}}\n\u{1b}"), "{text}");
 }
+
+#[test]
+fn a_saved_program_keeps_its_scopes_gradients_and_optimizer() {
+    let mut program =
+        build(|g| _ = g.name_scope("block", || fc(g.input("x", "f32[n, 2]"), 3).tanh()).sum().named("loss"));
+    Adam::new(0.1).report_global_norm("norm").minimize(&mut program, "loss").unwrap();
+    let model = rillgraph::formats::Model::new(&program, &rillgraph::Scope::new());
+    let loaded = rillgraph::formats::Model::from_bytes(&model.to_bytes().unwrap()).unwrap().program;
+    let [own, other] = [program, loaded].map(|program| {
+        let rows = profile(threaded(1), &program, &[("block.x", &random(1, [2, 2]))], &["loss"]).by_scope();
+        std::collections::BTreeSet::from_iter(rows.into_iter().map(|row| row.name))
+    });
+    assert!(own.contains("(optimizer)") && own.contains("block.fc_0"), "{own:?}");
+    assert_eq!(own, other);
+}

@@ -4,7 +4,7 @@ use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::exec::reference::evaluate;
 use crate::ir::{Block, Declaration, Diagram, Graph, Key, Kind, Node, PerValue, Program, Value, Values};
-use crate::passes::{Constancy, Phase, Pipeline, prune, split_at_host_ops};
+use crate::passes::{Constancy, Phase, Pipeline, drop_annotations, prune, split_at_host_ops};
 
 impl Program {
     /// What the optimiser makes of a run with these fetches, to be drawn. It may differ in any release.
@@ -22,7 +22,9 @@ fn optimized_diagram(graph: &Graph, fetches: &[Key<'_>]) -> Result<Diagram> {
         if is_left_alone { Constancy::AcrossRuns } else { Constancy::PerCall }
     };
     let constancy: Vec<_> = interface.declarations.values().map(constancy_of).collect_dyn();
-    let block = optimize(prune(&Block { results, ..graph.block.clone() }), &constancy)?;
+    let mut block = Block { results, ..graph.block.clone() };
+    drop_annotations(&mut block);
+    let block = optimize(prune(&block), &constancy)?;
 
     // The values have new numbers now, so only the declarations and the fetches keep their names.
     let names = fetches.iter().zip(&block.results).filter_map(|(key, &value)| Some((key.name()?.to_owned(), value)));

@@ -7,6 +7,7 @@
 mod assumptions;
 mod convert;
 mod ops;
+mod origins;
 mod schema;
 mod serialize;
 
@@ -211,22 +212,11 @@ impl Saved for Block {
     fn save(&self, cx: &mut Writer<'_>) -> schema::Block {
         let numbers = numbers(self);
         let list = |values: &[Value]| values.iter().map(|&value| numbers[value]).collect_dyn();
-        let results = list(&self.results);
-        let mut saved =
-            schema::Block { params: Vec::new(), nodes: Vec::new(), results, sources: Vec::new(), scopes: Vec::new() };
+        let mut saved = schema::Block { results: list(&self.results), ..origins::save(&self.nodes) };
         for &param in &self.params {
             saved.params.push(self.types[param].save(cx));
         }
-        let (mut source, mut scope) = (None, None);
-        for (index, node) in self.nodes.iter().enumerate() {
-            if node.origin.imported_node() != source {
-                source = node.origin.imported_node();
-                saved.sources.push((index, source.map(str::to_owned)));
-            }
-            if node.origin.scope() != scope {
-                scope = node.origin.scope();
-                saved.scopes.push((index, scope.unwrap_or_default().to_owned()));
-            }
+        for node in &self.nodes {
             saved.nodes.push(schema::Node { op: node.op.save(cx), operands: list(&node.operands) });
         }
         saved
@@ -238,19 +228,7 @@ impl Saved for Block {
         for ty in &saved.params {
             values.push(block.add_param(load_field("params", ty, cx)?));
         }
-        let mut sources = saved.sources.iter().peekable();
-        let mut scopes = saved.scopes.iter().peekable();
-        let mut scope = None;
-        let mut origin = cx.origin.clone();
-        for (index, node) in saved.nodes.iter().enumerate() {
-            if let Some((_, source)) = sources.next_if(|(first, _)| *first == index) {
-                origin = source.as_ref().map_or(cx.origin.clone(), |name| cx.origin.in_imported_node(name));
-            }
-            scope = scopes.next_if(|(first, _)| *first == index).or(scope);
-            // A file without scopes has those that the names of its imported nodes imply.
-            if let Some((_, scope)) = scope.filter(|(_, scope)| origin.scope().unwrap_or_default() != scope) {
-                origin = origin.with_scope(scope);
-            }
+        for (index, (node, origin)) in saved.nodes.iter().zip(origins::load(saved, &cx.origin)).enumerate() {
             let op = Op::load(&node.op, cx)?;
             let name = op.name();
             let operands =

@@ -135,7 +135,7 @@ pub(super) struct CustomOp {
 }
 
 /// Only the types of the parameters are stored. All others are inferred on loading, which also checks the nodes.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Block {
     pub(super) params: Vec<Type>,
     pub(super) nodes: Vec<Node>,
@@ -147,6 +147,17 @@ pub(super) struct Block {
     /// The name scopes that its nodes were built in, for runs of nodes as in `sources`. The outermost scope is empty.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) scopes: Vec<(usize, String)>,
+    /// The parts of a training step that its nodes belong to, for runs of nodes again. The first is `forward`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) parts: Vec<(usize, Part)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Part {
+    Forward,
+    Gradient,
+    Optimizer,
 }
 
 /// One object with the attributes of the op, then its name as `op`, and then `operands`.

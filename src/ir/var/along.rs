@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Var, dense_axis};
 use crate::error::ensure;
-use crate::ir::ops::{Binary, OpDef, ScatterAdd};
+use crate::ir::ops::{Binary, OpDef, ScatterAdd, Spread};
 use crate::ir::{Dim, Type};
 use crate::tensor::DType;
 
@@ -16,7 +16,8 @@ impl Var<'_> {
     /// `values`, or lack some of its last axes beyond `axis`. So a vector of indices on axis 0 adds whole rows, as
     /// `index_add` does. An index out of range fails the run.
     ///
-    /// In a step of a `dynamic_rnn`, it costs the number of values times the size of the axis.
+    /// Integers on a later axis than the first cannot be shared by replicas, and in a step of a `dynamic_rnn` they cost
+    /// the number of values times the size of the axis.
     ///
     /// ```
     /// # rillgraph::Program::new().guard(|g| {
@@ -46,6 +47,13 @@ impl Var<'_> {
             let indices = indices.paired_with(leading, NAME)?.cast(DType::I64);
             // The lookup fails on an index out of range, which would otherwise reach into a neighbouring row.
             let indices = self.indices_along(axis as isize).gather(indices);
+            if axis > 0 && ty.dtype().is_float() {
+                // This adds within each row, so it works in a step of a loop and on replicas.
+                let shape = [&ty.shape()[..1], &[Dim::product(&ty.shape()[1..rank])], &ty.shape()[rank..]].concat();
+                let sums =
+                    values.apply_with(Spread { depths: [0, 0], shape }, self.flat_positions(1..rank, axis, indices));
+                return Ok(self + sums.reshaped(ty.shape()));
+            }
             if axis > 0 && ty.mentions_active() {
                 // `ScatterAdd` would mix the rows of a step, so each index is compared with all places on the axis.
                 let places = self.indices_along(axis as isize).aligned_first(ty.rank() - axis);

@@ -6,7 +6,7 @@ use super::loops::pull_back_loop;
 use super::recompute::Recomputed;
 use crate::erased::{IteratorExt, SliceExt};
 use crate::error::error;
-use crate::ir::ops::{Concat, CustomGradient, Fill, Grad, Vjp};
+use crate::ir::ops::{Concat, CustomGradient, Fill, Grad, OpDef, Vjp};
 use crate::ir::{Block, Copier, Dim, Guard, Node, Op, PerValue, Value, Var, Vars};
 use crate::passes::rewrite::Replay;
 use crate::tensor::{DType, Scalar};
@@ -106,7 +106,9 @@ fn apply_rule<'g>(g: &'g Guard, node: &Node, cx: &Vjp<'_, 'g>, asked: &[bool]) -
 /// Copies the body of a custom gradient to here.
 fn pull_back_custom<'g>(g: &'g Guard, custom: &CustomGradient, cx: &Vjp<'_, 'g>) -> Vec<Grad<'g>> {
     let arguments = [&cx.grads_or_zeros(), &cx.operands[custom.results..]].concat();
-    let results = Copier::new(g, &arguments).block(&custom.body, arguments.iter().copied().map(Some));
+    let mut body = custom.body.clone();
+    body.nodes.iter_mut().for_each(|node| node.origin = node.origin.gradient_of(custom.name()));
+    let results = Copier::new(g, &arguments).block(&body, arguments.iter().copied().map(Some));
     let mut grads = vec![Grad::Zero; cx.operands.len()];
     for (&target, grad) in custom.targets.iter().zip(results) {
         grads[target] = grads[target].value().map_or(grad, |earlier| earlier + grad).into();

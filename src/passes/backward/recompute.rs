@@ -48,7 +48,9 @@ impl<'a, 'g> Recomputed<'a, 'g> {
         let mut fresh = FxHashMap::default();
         for &value in saved {
             let original = self.get(value);
-            let barrier = || g.at(&scope.origin, || g.emit(Barrier, &[&[original], awaited].concat())[0]);
+            let barrier = || {
+                g.at(&scope.origin.gradient_of("recompute"), || g.emit(Barrier, &[&[original], awaited].concat())[0])
+            };
             fresh.insert(value, if is_in_scan { original } else { barrier() });
         }
         for index in self.nodes_between(saved, results) {
@@ -61,7 +63,7 @@ impl<'a, 'g> Recomputed<'a, 'g> {
             let operands: Vars<'g> = node.operands.iter().map(operand).collect_dyn();
             let copies = match node.op.is_annotation() {
                 true => operands,
-                false => g.at(&node.origin, || g.emit(node.op.clone(), &operands)),
+                false => g.at(&node.origin.gradient_of(node.op.name()), || g.emit(node.op.clone(), &operands)),
             };
             for (&result, copy) in node.results.iter().zip(copies) {
                 fresh.insert(result, copy);

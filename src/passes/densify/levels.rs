@@ -5,8 +5,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::erased::IteratorExt;
-use crate::ir::ops::{Fill, Iota, Pooling, Reduction, ScatterAdd, Size, Take};
-use crate::ir::{Atom, Dim, Guard, Var};
+use crate::ir::ops::{Fill, Iota, Pooling, Reduction, ScatterAdd, Size, Slice, Take};
+use crate::ir::{Atom, Dim, Guard, Type, Var};
 use crate::tensor::DType;
 
 pub(super) fn size<'g>(g: &'g Guard, dim: &Dim) -> Var<'g> {
@@ -48,7 +48,7 @@ impl<'g> Level<'g> {
         let longest = g.concat(0, [zero_rows(lengths, &Dim::ONE), lengths]).max().to_size("longest");
         let ended = lengths.fill_like(1.0).apply_with(ScatterAdd { rows: rows.clone() + 1 }, ends).cumsum(0);
         let starts = ends - lengths;
-        let owners = ended.apply(crate::ir::ops::Slice { axis: 0, bounds: [0.into(), rows.clone()] });
+        let owners = ended.apply(Slice { axis: 0, bounds: [0.into(), rows.clone()] });
         Self { positions: iota(g, &rows) - starts.gather(owners), rows, longest, lengths, starts, owners }
     }
 
@@ -77,6 +77,18 @@ impl<'g> Level<'g> {
 /// Looks up rows where `is_real` holds, and gives zeros elsewhere.
 fn or_zeros<'g>(x: Var<'g>, rows: Var<'g>, is_real: Var<'g>) -> Var<'g> {
     x.guard().concat(0, [x, zero_rows(x, &Dim::ONE)]).gather(is_real.select(rows, x.size_of_axis(0)))
+}
+
+/// Builds a `spread` without levels, whose result has type `ty`, as a `scatter_add`. The items whose positions are out of
+/// range go to one more row, which is cut off.
+pub(super) fn spread_within_rows<'g>(items: Var<'g>, positions: Var<'g>, ty: &Type) -> Var<'g> {
+    let g = items.guard();
+    let (per_row, rows) = (size(g, &ty.shape()[1]), Dim::product(&ty.shape()[..2]));
+    let starts = (positions.indices_along(0) * per_row).aligned_first(positions.ty().rank());
+    let is_real = positions.greater_equal(0.0) & positions.less(per_row);
+    let sums =
+        items.apply_with(ScatterAdd { rows: rows.clone() + 1 }, is_real.select(starts + positions, size(g, &rows)));
+    sums.apply(Slice { axis: 0, bounds: [0.into(), rows] }).reshaped(ty.shape())
 }
 
 /// Maps the sizes of the old block to those of the dense one.

@@ -8,7 +8,7 @@ mod scan;
 
 use std::cell::Cell;
 
-use self::levels::{Level, Sizes};
+use self::levels::{Level, Sizes, spread_within_rows};
 use super::Evaluator;
 use super::simplify::simplified;
 use crate::erased::{IteratorExt, SliceExt};
@@ -93,6 +93,7 @@ impl<'g> Densifier<'_, 'g> {
             Op::SegmentExpand(op) => x[0].gather(sizes.levels[&op.level].owners),
             Op::SegmentReduce(op) => sizes.levels[&types[0].shape()[0]].pool(x[0], op.0),
             Op::Take(take) => sizes.take(*take, &node.op.def().sequence_levels(&types), x[0], x[1]),
+            Op::Spread(spread) if spread.depths == [0, 0] => spread_within_rows(x[0], x[1], &result_type()),
             Op::Random(Random { distribution: Distribution::Keys, .. }) => {
                 g.source(Fill { ty: result_type(), value: Scalar::Int(0) })
             }
