@@ -62,7 +62,7 @@ def check(folder: Path, losses: list[float]) -> None:
         loss.backward()
         optimizer.step()
         print(f"loss {ours:.6f}, and {loss.item():.6f} in PyTorch")
-        compare("the loss", np.float32([ours]), np.float32([loss.item()]), TOLERANCE)
+        compare("the loss", np.array(ours), np.array(loss.item()), TOLERANCE)
     assert losses[-1] < losses[0] / 2, "the loss has hardly fallen"
 
     adapters = load(folder / "adapters.safetensors")
