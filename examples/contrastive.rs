@@ -3,7 +3,8 @@
 //! `cargo run --release --example contrastive MODEL.onnx VOCAB.txt FOLDER`
 //!
 //! The first two are `onnx/model.onnx` and `vocab.txt` of Xenova/all-MiniLM-L6-v2 on Hugging Face, or those of another
-//! BERT. The folder gets the batch, the adapters before and after training, and the merged model. The pairs are made up.
+//! BERT. The folder gets the batch, the adapters before and after training, and the merged model. The pairs are made
+//! up.
 
 #[path = "common/wordpiece.rs"]
 mod wordpiece;

@@ -9,9 +9,9 @@ use crate::error::{Result, ensure};
 /// Stops the runs that it is given to, when any thread [cancels](Self::cancel) it or when its deadline passes.
 ///
 /// Give it to `run_cancellable` of an [`Executor`](crate::Executor::run_cancellable), a
-/// [`Predictor`](crate::Predictor::run_cancellable) or a [`ParallelExecutor`](crate::ParallelExecutor::run_cancellable).
-/// A run that it stops fails with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), and like any failed run changes
-/// nothing.
+/// [`Predictor`](crate::Predictor::run_cancellable) or a
+/// [`ParallelExecutor`](crate::ParallelExecutor::run_cancellable). A run that it stops fails with
+/// [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), and like any failed run changes nothing.
 ///
 /// A run looks at its token when it starts, between kernel calls, and at each step of a loop. It does not interrupt
 /// one kernel, compilation, or a reader that waits for its source. Once a run has overwritten more state than it can

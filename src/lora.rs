@@ -33,10 +33,10 @@ impl Lora {
     /// Gives an adapter to each weight that matches one of the [patterns](crate::Backward::freeze), and makes all the
     /// parameters that the program had [untrainable](Program::set_trainable). Call it before adding an optimizer.
     ///
-    /// A weight is a parameter that is a matrix, or has more axes, and each pattern must match one. Its adapter is the parameters
-    /// `NAME.lora_a`, on the side of the inputs, and `NAME.lora_b`, where `NAME` is its
-    /// [readable name](Program::readable_name) if it has one. Matmuls and lookups go through the two thin matrices, so
-    /// nothing as large as the weight is computed. Any other op, such as a convolution, reads the corrected weight.
+    /// A weight is a parameter that is a matrix, or has more axes, and each pattern must match one. Its adapter is the
+    /// parameters `NAME.lora_a`, on the side of the inputs, and `NAME.lora_b`, where `NAME` is its [readable
+    /// name](Program::readable_name) if it has one. Matmuls and lookups go through the two thin matrices, so nothing as
+    /// large as the weight is computed. Any other op, such as a convolution, reads the corrected weight.
     ///
     /// On an error the program is left as it was.
     #[track_caller]
@@ -81,8 +81,8 @@ impl Lora {
         }
         let adapter = |(name, ty): (&str, &Type)| {
             let shape = ty.fixed_shape()?;
-            // The kernel of a convolution is `[outputs, inputs, window...]`. Any other weight with more than two axes is
-            // taken for a stack of matrices `[outputs, inputs]`, as those of an ONNX `LSTM` are.
+            // The kernel of a convolution is `[outputs, inputs, window...]`. Any other weight with more than two axes
+            // is taken for a stack of matrices `[outputs, inputs]`, as those of an ONNX `LSTM` are.
             let (leading, trailing) =
                 shape.split_at(if kernels.contains(&name) { 1 } else { shape.len().checked_sub(1)? });
             let [rows, columns] = [leading, trailing].map(|axes| axes.iter().product());

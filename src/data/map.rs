@@ -13,8 +13,8 @@ impl Reader {
     /// rows. Its results are converted and checked as those of a file are, and an error from it fails the reader.
     ///
     /// `change` also gets the number of the pass and that of the record in it. Seed any random choices with those:
-    /// resuming calls it again for the earlier records of the pass, and is exact only if it gives the same results. Ahead
-    /// of a [`double_buffer`](Self::double_buffer), it runs on that thread.
+    /// resuming calls it again for the earlier records of the pass, and is exact only if it gives the same results.
+    /// Ahead of a [`double_buffer`](Self::double_buffer), it runs on that thread.
     ///
     /// ```
     /// # use rillgraph::data::{Feeder, Reader};

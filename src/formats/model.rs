@@ -86,9 +86,9 @@ impl Model {
         }
     }
 
-    /// The same model, or an error of kind [`State`](crate::ErrorKind::State) if its scope lacks a parameter or other model
-    /// state of its program, or has any that the program does not declare. The state of optimizers and random draws
-    /// may be missing or left over.
+    /// The same model, or an error of kind [`State`](crate::ErrorKind::State) if its scope lacks a parameter or other
+    /// model state of its program, or has any that the program does not declare. The state of optimizers and random
+    /// draws may be missing or left over.
     ///
     /// Call it before saving or exporting, and after loading, so that fresh random weights cannot pass for trained ones.
     pub fn strict(self) -> Result<Self> {

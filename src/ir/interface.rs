@@ -61,7 +61,8 @@ pub(crate) struct Declaration {
     /// The value that replaces the state after a run, if the program assigns one.
     pub(crate) update: Option<Value>,
     pub(crate) origin: Origin,
-    /// Is the same in the copies of a program and in its callers, and different for all other declarations. It is not saved.
+    /// Is the same in the copies of a program and in its callers, and different for all other declarations. It is not
+    /// saved.
     pub(crate) identity: u64,
 }
 

@@ -38,8 +38,8 @@ impl Embedding {
 
     /// Adds an output layer that is tied to the table, `x·wᵀ`: `[..., width]` gives a logit for each id, `[..., ids]`.
     ///
-    /// As for any layers that share weights, the embedding must have a [`name`](Self::name), and have been applied in the
-    /// same name scope. A standard normal table gives large logits, so it is usual to start with a smaller one.
+    /// As for any layers that share weights, the embedding must have a [`name`](Self::name), and have been applied in
+    /// the same name scope. A standard normal table gives large logits, so it is usual to start with a smaller one.
     ///
     /// ```
     /// # use rillgraph::{Init, Program, nn::Embedding};

@@ -59,8 +59,8 @@ impl<'g> Rotary<'g> {
         Self { positions: Some(positions), ..self }
     }
 
-    /// Turns `[seqs/steps, heads, width]` or `[batch, steps, heads, width]`, and keeps the type. The width must be fixed
-    /// and even.
+    /// Turns `[seqs/steps, heads, width]` or `[batch, steps, heads, width]`, and keeps the type. The width must be
+    /// fixed and even.
     #[track_caller]
     pub fn apply(&self, x: Var<'g>) -> Var<'g> {
         x.compose(NAME, self.positions.as_slice(), |ty| {

@@ -1,4 +1,5 @@
-//! Optimizers that change or measure the gradients, or divide the parameters into groups, and leave the step to another.
+//! Optimizers that change or measure the gradients, or divide the parameters into groups, and leave the step to
+//! another.
 
 use super::{NOT_NEGATIVE, Optimizer, Trainable, require_option};
 use crate::erased::IteratorExt;

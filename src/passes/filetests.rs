@@ -1,7 +1,7 @@
 //! Tests of single passes, as files of IR in `tests/passes`.
 //!
-//! A file has a line `; passes: NAME, ...`, a program, a line `; expected:`, and the block that those passes make of the
-//! program's outputs. With `RILLGRAPH_BLESS=1`, the test writes that block in place of the expected one.
+//! A file has a line `; passes: NAME, ...`, a program, a line `; expected:`, and the block that those passes make of
+//! the program's outputs. With `RILLGRAPH_BLESS=1`, the test writes that block in place of the expected one.
 
 use std::path::Path;
 

@@ -66,11 +66,12 @@ type NodePass<'a> = &'a mut dyn for<'g> FnMut(&Site<'_, 'g>) -> Option<Vec<Var<'
 
 impl Program {
     /// Rebuilds the program node by node. Where `pass` gives values, they replace the results of the node, and must
-    /// have their types. Names, handles, updates and readers carry over, and nodes that none of those needs are dropped.
+    /// have their types. Names, handles, updates and readers carry over, and nodes that none of those needs are
+    /// dropped.
     ///
-    /// The pass sees the nodes inside loops, branches and custom gradients, but not those ops, nor the nodes that it builds.
-    /// It also sees the nodes of any gradients, so rewrite a program before adding an optimizer. On an error the
-    /// program is left as it was.
+    /// The pass sees the nodes inside loops, branches and custom gradients, but not those ops, nor the nodes that it
+    /// builds. It also sees the nodes of any gradients, so rewrite a program before adding an optimizer. On an error
+    /// the program is left as it was.
     ///
     /// ```
     /// # use rillgraph::{Program, nn::fc};
@@ -85,7 +86,8 @@ impl Program {
         Ok(())
     }
 
-    /// Rebuilds the program, and has all that reads an input, state or named value read what `pass` gives for it instead.
+    /// Rebuilds the program, and has all that reads an input, state or named value read what `pass` gives for it
+    /// instead.
     ///
     /// The pass gets each name with its value, and gives `None` or a value of the same type. Unlike
     /// [`rewrite`](Self::rewrite), it can change a parameter for all its readers at once, loops and branches included.
@@ -111,7 +113,7 @@ fn rewritten(program: &Program, node_pass: NodePass<'_>, value_pass: ValuePass<'
     let mut labels = FxHashMap::<Value, Vec<&str>>::default();
     interface.labels.iter().for_each(|(label, &value)| labels.entry(value).or_default().push(label));
     // Shows the pass a value that has just been copied, and gives the result the value's labels.
-    let mut settle = |value: Value, copy| {
+    let mut replace_and_label = |value: Value, copy| {
         let labels = labels.get(&value).map_or(&[][..], Vec::as_slice);
         let names = interface.declaration_of(value).map(|(_, name, _)| name).into_iter().chain(labels.iter().copied());
         let replaced = names.fold(copy, |copy, name| replaced_value(value_pass, name, copy));
@@ -120,7 +122,8 @@ fn rewritten(program: &Program, node_pass: NodePass<'_>, value_pass: ValuePass<'
     };
     let mut copies = block.table(None);
     for (position, declared) in interface.declarations.values().enumerate() {
-        copies[declared.value] = Some(g.at(&declared.origin, || settle(declared.value, declared_at(g, position))));
+        copies[declared.value] =
+            Some(g.at(&declared.origin, || replace_and_label(declared.value, declared_at(g, position))));
     }
 
     // The copier meets the nodes in the same order as this lists them.
@@ -142,7 +145,7 @@ fn rewritten(program: &Program, node_pass: NodePass<'_>, value_pass: ValuePass<'
     for node in &block.nodes {
         copier.node(block, node, &mut copies);
         for &result in &node.results {
-            copies[result] = g.at(&node.origin, || copies[result].map(|copy| settle(result, copy)));
+            copies[result] = g.at(&node.origin, || copies[result].map(|copy| replace_and_label(result, copy)));
         }
     }
     if !g.has_failed() {

@@ -62,8 +62,8 @@ impl CustomOp for ScaleRows {
     }
 }
 
-/// The product of each innermost sequence of an `f32` or `f64` vector, times `factor`. It fails on a zero, and panics on
-/// a negative number.
+/// The product of each innermost sequence of an `f32` or `f64` vector, times `factor`. It fails on a zero, and panics
+/// on a negative number.
 struct Products {
     factor: f64,
 }

@@ -25,8 +25,8 @@ pub(super) fn schedule(plan: &mut Plan) {
         let after_readers = other_readers.map(|&reader| stage_of[reader] + 1).max().unwrap_or(0);
         stage_of[update.writer] = stage_of[update.writer].max(first_safe_stage).max(after_readers);
     }
-    // A run cannot be cancelled once it has overwritten much state. So an update that keeps no intermediate value alive,
-    // and gains nothing by being early, goes to the end.
+    // A run cannot be cancelled once it has overwritten much state. So an update that keeps no intermediate value
+    // alive, and gains nothing by being early, goes to the end.
     let end = stage_of.iter().zip(&is_state_copy).filter(|(_, is_copy)| !**is_copy).map(|(&stage, _)| stage).max();
     for update in &in_place_updates {
         if plan.calls[update.writer].inputs.iter().all(|input| uses.writers[input.buffer.0].is_none()) {

@@ -1,8 +1,8 @@
 //! How far a plan can be cancelled without changing state.
 //!
-//! A plan that has overwritten state must finish, unless the old values can be put back. Counters and running statistics
-//! are often written in the first stages, and would then keep all the rest from being cancelled. So a run that has a
-//! token saves the state that is written first, as long as that is small.
+//! A plan that has overwritten state must finish, unless the old values can be put back. Counters and running
+//! statistics are often written in the first stages, and would then keep all the rest from being cancelled. So a run
+//! that has a token saves the state that is written first, as long as that is small.
 
 use super::frame::Frame;
 use super::raw_buffer::RawBuffer;

@@ -36,8 +36,8 @@ impl AssumptionChecks {
         Self((0..interface.assumptions.len()).filter(|&index| matters(&interface.assumptions[index])).collect())
     }
 
-    /// Checks them, given the size in the whole batch of each symbol and level. `bindings` give the greatest lengths. One
-    /// that is undefined for these sizes holds.
+    /// Checks them, given the size in the whole batch of each symbol and level. `bindings` give the greatest lengths.
+    /// One that is undefined for these sizes holds.
     pub(crate) fn run(
         &self,
         graph: &Graph,

@@ -97,7 +97,8 @@ impl Guard {
     ///
     /// Only the values that `build` takes from outside stay in memory until then. All results and gradients have the
     /// same bits as without the scope, dropout included, and a run without gradients is not affected at all. Scopes
-    /// nest. A gradient of those gradients adds its terms in another order, so its last bits may differ. The results of a `while_loop`, a `cond` and the ops that compute new lengths are kept.
+    /// nest. A gradient of those gradients adds its terms in another order, so its last bits may differ. The results of
+    /// a `while_loop`, a `cond` and the ops that compute new lengths are kept.
     ///
     /// ```
     /// # use rillgraph::nn::TransformerLayer;

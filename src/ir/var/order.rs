@@ -67,8 +67,8 @@ impl Var<'_> {
     /// The `k` greatest elements along an axis from the greatest down, and their `i64` indices. Ties keep their order,
     /// and NaN counts as greatest.
     ///
-    /// `k` is a number or a [`Dim`]. One beyond the size of the axis is an error, in the run if not before. The axis must
-    /// not be ragged. It costs as much as sorting the axis.
+    /// `k` is a number or a [`Dim`]. One beyond the size of the axis is an error, in the run if not before. The axis
+    /// must not be ragged. It costs as much as sorting the axis.
     ///
     /// ```
     /// # rillgraph::Program::new().guard(|g| {

@@ -134,7 +134,8 @@ impl<'g> Var<'g> {
             let fits = !is_per_row || (start.ty().rank() == 1 && axis > 0);
             ensure!(fits, Type, "the start must be a scalar, or one for each row if the axis is not the first");
             self.require_known(std::slice::from_ref(&length));
-            // This refuses a length beyond that of the axis, and the lookup refuses a start that leaves too little of it.
+            // This refuses a length beyond that of the axis, and the lookup refuses a start that leaves too little of
+            // it.
             let offsets = self.indices_along(axis as isize).narrow(0, 0, length);
             let start = start.cast(DType::I64);
             let start = start.less(0.0).select(start + self.size_of_axis(axis), start);

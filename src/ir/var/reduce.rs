@@ -172,7 +172,8 @@ impl Var<'_> {
         })
     }
 
-    /// Zero where `is_zero` holds, and the root elsewhere. The root never sees those zeros, where its slope is infinite.
+    /// Zero where `is_zero` holds, and the root elsewhere. The root never sees those zeros, where its slope is
+    /// infinite.
     #[track_caller]
     pub(crate) fn masked_root(self, is_zero: Self, root: impl FnOnce(Self) -> Self) -> Self {
         is_zero.select(0.0, root(is_zero.select(1.0, self)))

@@ -23,10 +23,10 @@ impl Guard {
     ///
     /// The other parameters and state are declared under their own names in the current
     /// [name scope](Self::name_scope). So two calls in one scope share them, and a call in a scope of its own has its
-    /// own. They start from their initializers, with the caller's seed. Those of an imported model are its weights. It is
-    /// an error if two different models would share a weight only because both have a layer such as `fc_0`, or were
-    /// imported with one name for different tensors. The names of computed values are not copied, nor are optimizers and
-    /// readers.
+    /// own. They start from their initializers, with the caller's seed. Those of an imported model are its weights. It
+    /// is an error if two different models would share a weight only because both have a layer such as `fc_0`, or were
+    /// imported with one name for different tensors. The names of computed values are not copied, nor are optimizers
+    /// and readers.
     ///
     /// Each call draws its own random numbers, and updates the state that its outputs read, such as the running
     /// statistics of a batch norm. To have neither, call a copy [for evaluation](Program::for_evaluation).

@@ -79,8 +79,8 @@ fn or_zeros<'g>(x: Var<'g>, rows: Var<'g>, is_real: Var<'g>) -> Var<'g> {
     x.guard().concat(0, [x, zero_rows(x, &Dim::ONE)]).gather(is_real.select(rows, x.size_of_axis(0)))
 }
 
-/// Builds a `spread` without levels, whose result has type `ty`, as a `scatter_add`. The items whose positions are out of
-/// range go to one more row, which is cut off.
+/// Builds a `spread` without levels, whose result has type `ty`, as a `scatter_add`. The items whose positions are out
+/// of range go to one more row, which is cut off.
 pub(super) fn spread_within_rows<'g>(items: Var<'g>, positions: Var<'g>, ty: &Type) -> Var<'g> {
     let g = items.guard();
     let (per_row, rows) = (size(g, &ty.shape()[1]), Dim::product(&ty.shape()[..2]));

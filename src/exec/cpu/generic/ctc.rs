@@ -17,7 +17,8 @@ use crate::tensor::{DType, Scalar, elements, elements_mut};
 #[derive(Clone, Copy)]
 struct Probability {
     mantissa: f64,
-    /// A whole number, or far below all others if the probability is zero. A float cannot overflow however many are added.
+    /// A whole number, or far below all others if the probability is zero. A float cannot overflow however many are
+    /// added.
     exponent: f64,
 }
 

@@ -59,9 +59,9 @@ pub(crate) fn run_custom(invocation: &Invocation<'_>, args: &CustomArgs) -> Resu
     let mut results = PerOperand::new();
     for ((layout, &access), Window { shape, bytes }) in args.outputs.iter().zip(&invocation.call.outputs).zip(&windows)
     {
-        // SAFETY: the memory is alive while the call runs. The plan verifier has checked that no other call uses it, and
-        // that it is no input or other output of this call. The rows of the call's parts do not overlap, and a call that
-        // is not row-wise has one part.
+        // SAFETY: the memory is alive while the call runs. The plan verifier has checked that no other call uses it,
+        // and that it is no input or other output of this call. The rows of the call's parts do not overlap, and a call
+        // that is not row-wise has one part.
         let bytes = unsafe { invocation.buffer(access).slice(bytes.clone()).write() };
         bytes.fill(0);
         results.push(TensorMut { dtype: layout.dtype, shape, bytes });

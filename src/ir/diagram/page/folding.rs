@@ -39,8 +39,8 @@ pub(super) enum Updates<'a> {
 
 /// Finds the values that an optimizer computes.
 ///
-/// A text or an older file does not record which nodes an optimizer has built. There they are the nodes that lead to no named
-/// value, and that read a gradient or the optimizer's state.
+/// A text or an older file does not record which nodes an optimizer has built. There they are the nodes that lead to no
+/// named value, and that read a gradient or the optimizer's state.
 pub(super) fn optimizer_values(Graph { block, interface }: &Graph) -> PerValue<Option<Updates<'_>>> {
     let mut leads_to_name = block.table(false);
     interface.labels.values().for_each(|&value| leads_to_name[value] = true);
