@@ -101,7 +101,7 @@ fn rowwise_ops_give_the_same_in_a_step_and_at_the_smallest_sizes() {
             g.dynamic_rnn(|rnn| rnn.output(op(rnn.step_input(x)))).named("out");
         });
         let sizes = [(&[2, 0, 1][..], 3, 2), (&[1], 1, 1), (&[2], 2, 0), (&[], 2, 2)];
-        for (lengths, a, b) in sizes.into_iter().take(if dtype.is_float() { sizes.len() } else { 1 }) {
+        for (lengths, a, b) in sizes {
             let x = random(1, [lengths.iter().sum(), a, b]).with_lengths(lengths).unwrap();
             let [whole, stepwise] = &run_all(&program, &[("x", &x)], ["whole", "out"])[0];
             assert_eq!(whole, stepwise, "{program}");

@@ -1,7 +1,7 @@
 //! Indexing within each sequence, or within each row of a dense batch.
 
 use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
-use super::{Grad, OpDef, Reduction, Types, Vjp, exactly, innermost_levels};
+use super::{Binary, Grad, OpDef, Reduction, Types, Vjp, exactly, innermost_levels};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Dim, Type};
 use crate::tensor::DType;
@@ -110,7 +110,8 @@ impl OpDef for Spread {
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [items, positions] = exactly(operands)?;
-        let result = items.require_float()?.with_shape(&self.shape);
+        Binary::Add.infer(&[items, items])?;
+        let result = items.with_shape(&self.shape);
         let fits = self.adjoint().result(&result, positions)? == *items;
         fits.then(|| [result].into()).ok_or_else(|| error!(Type, "needs one position for each item"))
     }

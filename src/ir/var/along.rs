@@ -47,20 +47,12 @@ impl Var<'_> {
             let indices = indices.paired_with(leading, NAME)?.cast(DType::I64);
             // The lookup fails on an index out of range, which would otherwise reach into a neighbouring row.
             let indices = self.indices_along(axis as isize).gather(indices);
-            if axis > 0 && ty.dtype().is_float() {
+            if axis > 0 {
                 // This adds within each row, so it works in a step of a loop and on replicas.
                 let shape = [&ty.shape()[..1], &[Dim::product(&ty.shape()[1..rank])], &ty.shape()[rank..]].concat();
                 let sums =
                     values.apply_with(Spread { depths: [0, 0], shape }, self.flat_positions(1..rank, axis, indices));
                 return Ok(self + sums.reshaped(ty.shape()));
-            }
-            if axis > 0 && ty.mentions_active() {
-                // `ScatterAdd` would mix the rows of a step, so each index is compared with all places on the axis.
-                let places = self.indices_along(axis as isize).aligned_first(ty.rank() - axis);
-                let is_target = indices.aligned_first(ty.rank()).unsqueeze(axis as isize + 1).equal(places);
-                return Ok(
-                    self + is_target.select(values.unsqueeze(axis as isize + 1), 0.0).sum_axes(vec![axis], false)
-                );
             }
             let rows = Dim::product(&ty.shape()[..rank]);
             let sums = values.apply_with(ScatterAdd { rows }, self.flat_positions(0..rank, axis, indices));
