@@ -104,6 +104,11 @@ impl Origin {
     }
 }
 
+/// The scopes around a name, outermost first: `a` and `a.b` for `a.b.c`.
+pub(crate) fn outer_scopes(name: &str) -> impl Iterator<Item = &str> {
+    name.match_indices('.').map(|(end, _)| &name[..end])
+}
+
 /// As much of a name from a file as is kept.
 fn shortened(name: &str) -> &str {
     name.char_indices().nth(NODE_NAME).map_or(name, |(end, _)| &name[..end])

@@ -9,7 +9,7 @@ use super::evaluation::EvaluationCache;
 use super::{Assumption, Atom, Block, Dim, GRADIENT_SUFFIX, Init, PerValue, StateRole, Type, Value};
 use crate::erased::IteratorExt;
 use crate::error::{Error, Result, ensure, error};
-use crate::origin::Origin;
+use crate::origin::{Origin, outer_scopes};
 use crate::tensor::Source;
 use crate::unique::unique;
 
@@ -163,7 +163,7 @@ fn matches_pattern(pattern: &str, name: &str) -> bool {
         let between = pieces.next().and_then(|first| text.strip_prefix(first)?.strip_suffix(tail));
         between.and_then(|rest| pieces.try_fold(rest, |rest, piece| Some(rest.split_once(piece)?.1))).is_some()
     };
-    is_whole(name) || name.match_indices('.').any(|(end, _)| is_whole(&name[..end]))
+    is_whole(name) || outer_scopes(name).any(is_whole)
 }
 
 impl Interface {
@@ -229,7 +229,7 @@ impl Interface {
             return Ok(());
         }
         let names = declared.flat_map(|name| self.readable_names.get(name).into_iter().chain([name]));
-        let scopes = names.flat_map(|name| name.match_indices('.').map(|(end, _)| &name[..end]).chain([name.as_str()]));
+        let scopes = names.flat_map(|name| outer_scopes(name).chain([name.as_str()]));
         Err(Error::unknown_name("parameter or scope", pattern, scopes.collect_dyn::<IndexSet<_>>()))
     }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use rillgraph::extend::{CustomOp, OpError, TensorMut, TensorRef};
 use rillgraph::formats::{onnx, pytorch};
 use rillgraph::nn::{
     Attention, BatchNorm, Conv, Crf, CrossEntropy, Embedding, Fc, GroupNorm, LayerNorm, MultiHeadAttention, Recurrent,
@@ -235,6 +236,32 @@ fn a_method_that_is_passed_by_name_has_no_line() {
     let program = build(|g| _ = [g.input("x", [2])].map(Var::tanh)[0].named("y"));
     let profile = profile(threaded(1), &program, &[("x", &random(0, [2]))], &["y"]);
     assert_eq!(names(&profile.by_source()), ["(no source line)"]);
+}
+
+/// A user's op with the name that the executor gives its own copies.
+struct Duplicate;
+
+impl CustomOp for Duplicate {
+    fn name(&self) -> &'static str {
+        "copy"
+    }
+
+    fn infer(&self, inputs: &[rillgraph::Type]) -> Result<Vec<rillgraph::Type>, OpError> {
+        Ok(inputs.to_vec())
+    }
+
+    fn run(&self, inputs: &[TensorRef<'_>], results: &mut [TensorMut<'_>]) -> Result<(), OpError> {
+        results[0].as_mut_slice::<f32>()?.copy_from_slice(inputs[0].as_slice()?);
+        Ok(())
+    }
+}
+
+#[test]
+fn a_custom_op_is_charged_to_its_line_whatever_its_name() {
+    let program = build(|g| _ = g.custom::<1>(Duplicate, [g.input("x", [2])])[0].named("y"));
+    let line = format!("{}:{}", file!(), line!() - 1);
+    let profile = profile(threaded(1), &program, &[("x", &random(0, [2]))], &["y"]);
+    assert_eq!(names(&profile.by_source()), [line]);
 }
 
 /// Flattens by shape arithmetic and multiplies, with nodes that are named as PyTorch's exporter names them.

@@ -200,8 +200,15 @@ pub(crate) struct Label {
     pub(crate) detail: String,
     pub(crate) origin: Origin,
     pub(crate) in_loop: bool,
-    /// For a fused call, the name and origin of each op that a profile charges its time to. Otherwise it is empty.
-    pub(crate) fused_ops: Vec<(&'static str, Origin)>,
+    /// The name and origin of each op that a profile charges the call's time to.
+    pub(crate) charged_ops: Vec<(&'static str, Origin)>,
+}
+
+impl Label {
+    /// Whether lowering has added the call to move a value into place, so that no op of the program stands for it.
+    pub(crate) fn is_copy(&self) -> bool {
+        self.charged_ops.is_empty()
+    }
 }
 
 /// A kernel, with its arguments other than buffers.

@@ -17,7 +17,7 @@ use super::{
     ReaderBinding, StateRole, Token, Value, implied_gradient, verify_graph,
 };
 use crate::error::{Error, Result, ensure, error};
-use crate::origin::Origin;
+use crate::origin::{Origin, outer_scopes};
 use crate::tensor::{Record, Source};
 
 impl Program {
@@ -229,7 +229,7 @@ impl Parser<'_> {
 fn restore_counters(block: &Block, interface: &mut Interface) {
     let mut taken = Vec::new();
     for name in interface.declarations.keys() {
-        let scopes = name.match_indices('.').filter_map(|(end, _)| name[..end].rsplit_once('_'));
+        let scopes = outer_scopes(name).filter_map(|scope| scope.rsplit_once('_'));
         taken.extend(scopes.filter_map(|(stem, number)| Some((stem.to_owned(), number.parse::<u32>().ok()?))));
     }
     let mut keys = 0;

@@ -2,6 +2,7 @@
 
 use crate::error::{Result, error};
 use crate::ir::{Atom, Declaration, Graph, Guard, Init, Interface, Kind, StateRole, Value, Var};
+use crate::origin::outer_scopes;
 
 /// The caller's value for some state of the callee, which is declared unless the caller has it already.
 pub(super) fn declare<'g>(g: &'g Guard, callee: &Graph, value: Value) -> Result<Var<'g>> {
@@ -45,7 +46,7 @@ fn is_accident(callee: &Interface, name: &str, declared: &Declaration, known: &D
         let stem = scope.rsplit_once('_').filter(|(_, number)| number.parse::<usize>().is_ok());
         stem.is_some_and(|(stem, _)| callee.counters.contains_key(stem))
     };
-    name.match_indices('.').any(|(end, _)| is_numbered(&name[..end]))
+    outer_scopes(name).any(is_numbered)
 }
 
 /// Keeps the caller's later layers from taking the automatic names of the callee's, and so sharing their weights.

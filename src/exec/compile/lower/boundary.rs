@@ -109,6 +109,6 @@ fn transfer(builder: &mut PlanBuilder<'_>, how: Transfer, ty: &Type, from: Buffe
         cost: builder.cost(|| ty.count() * (2 * BYTE * ty.dtype().size())),
         can_fail: false,
         can_split: true,
-        label: builder.label(name, ty.to_string(), &origin),
+        label: builder.label(name, ty.to_string(), &origin, &[]),
     }
 }

@@ -95,8 +95,10 @@ impl<'a> PlanBuilder<'a> {
         self.size(&cost)
     }
 
-    pub(super) fn label(&self, op: &'static str, detail: String, origin: &Origin) -> Arc<Label> {
-        Arc::new(Label { op, detail, origin: origin.clone(), in_loop: self.is_in_scan(), fused_ops: Vec::new() })
+    /// The label of a call whose time a profile charges to the `charged` nodes.
+    pub(super) fn label(&self, op: &'static str, detail: String, origin: &Origin, charged: &[&Node]) -> Arc<Label> {
+        let charged_ops = charged.iter().map(|node| (node.op.name(), node.origin.clone())).collect_dyn();
+        Arc::new(Label { op, detail, origin: origin.clone(), in_loop: self.is_in_scan(), charged_ops })
     }
 
     pub(super) fn add_buffer(&mut self, ty: &Type, storage: Storage) -> BufferId {

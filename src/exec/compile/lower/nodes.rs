@@ -1,7 +1,5 @@
 //! Lowering a block node by node, and the bodies of its scans in turn.
 
-use std::sync::Arc;
-
 use super::boundary::{gather_indexed_params, place_results};
 use super::builder::{KernelChoice, PlanBuilder};
 use super::cost::estimate_cost;
@@ -14,7 +12,6 @@ use crate::exec::compile::sizes::SizeTableBuilder;
 use crate::exec::request::SizeCheck;
 use crate::ir::ops::{Failure, Relation, Scan, Splitting};
 use crate::ir::{Block, Node, Op};
-use crate::origin::Origin;
 
 /// Lowers a block in which every op has a kernel. `targets` says what becomes of each of its results.
 pub(crate) fn lower(block: &Block, targets: &[ResultTarget]) -> Plan {
@@ -77,8 +74,7 @@ fn add_call(builder: &mut PlanBuilder<'_>, node: &Node) {
         Splitting::Never => false,
     };
     let cost = builder.cost(|| estimate_cost(block, node));
-    let mut label = builder.label(node.op.name(), profile_detail(block, node), &node.origin);
-    Arc::get_mut(&mut label).expect("the label is new").fused_ops = fused_ops(node);
+    let label = builder.label(node.op.name(), profile_detail(block, node), &node.origin, &charged_nodes(node));
     builder.plan.calls.push(KernelCall { kernel, inputs, outputs, cost, can_fail, can_split, label });
 }
 
@@ -117,10 +113,12 @@ fn computes(node: &Node) -> bool {
     !matches!(node.op, Op::Fill(_) | Op::Broadcast(_) | Op::Reshape(_))
 }
 
-/// The ops that a profile charges a fused call to. A matmul stands for its epilogue too, which costs far less.
-fn fused_ops(node: &Node) -> Vec<(&'static str, Origin)> {
-    let Op::Fused(fused) = &node.op else { return Vec::new() };
+/// The nodes that a profile charges a call to, of which there is at least one. A matmul stands for its epilogue too,
+/// which costs far less.
+fn charged_nodes(node: &Node) -> Vec<&Node> {
+    let Op::Fused(fused) = &node.op else { return vec![node] };
     let nodes = &fused.body.nodes;
-    let charged = if nodes[0].op.is_matmul() { &nodes[..1] } else { nodes };
-    charged.iter().filter(|node| computes(node)).map(|node| (node.op.name(), node.origin.clone())).collect_dyn()
+    let candidates = if nodes[0].op.is_matmul() { &nodes[..1] } else { nodes };
+    let charged: Vec<_> = candidates.iter().filter(|node| computes(node)).collect_dyn();
+    if charged.is_empty() { vec![node] } else { charged }
 }

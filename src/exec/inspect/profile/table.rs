@@ -3,12 +3,13 @@
 use std::fmt;
 use std::time::Duration;
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 
-use super::totals::{ProfileRow, Totals, outer_scopes};
+use super::totals::{ProfileRow, Totals};
 use crate::erased::{IteratorExt, SliceExt};
 use crate::exec::compile::Label;
 use crate::exec::cpu::CallTotal;
+use crate::origin::outer_scopes;
 
 /// The most rows of a table in the short form.
 const ROWS: usize = 10;
@@ -70,13 +71,13 @@ fn as_tree(mut rows: Vec<ProfileRow>, limit: usize) -> Vec<ProfileRow> {
     let numbers: IndexMap<_, _> = rows.iter().map(|row| (row.name.clone(), (row.time, row.calls))).collect_dyn();
     let repeats = numbers.iter().filter_map(|(name, own)| {
         let (outer, _) = name.rsplit_once('.')?;
-        (numbers.get(outer) == Some(own)).then_some((outer, ()))
+        (numbers.get(outer) == Some(own)).then_some(outer)
     });
-    let repeats: IndexMap<_, _> = repeats.collect_dyn();
-    rows.retain(|row| !repeats.contains_key(row.name.as_str()));
+    let repeats: IndexSet<_> = repeats.collect_dyn();
+    rows.retain(|row| !repeats.contains(row.name.as_str()));
 
     let omitted = rows.split_off(limit.min(rows.len()));
-    let ranks: IndexMap<_, _> = rows.iter().map(|row| (row.name.as_str(), ())).collect_dyn();
+    let ranks: IndexSet<_> = rows.iter().map(|row| row.name.as_str()).collect_dyn();
     let with_path = |(rank, row): (usize, &ProfileRow)| {
         let outer_ranks = outer_scopes(&row.name).filter_map(|outer| ranks.get_index_of(outer));
         let path: Vec<_> = outer_ranks.chain([rank]).collect_dyn();

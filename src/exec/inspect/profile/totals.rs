@@ -9,7 +9,7 @@ use rustc_hash::FxBuildHasher;
 use crate::erased::{IteratorExt, SliceExt};
 use crate::exec::compile::Label;
 use crate::exec::cpu::{CallTotal, Recorder};
-use crate::origin::Origin;
+use crate::origin::{Origin, outer_scopes};
 
 const COPIES: &str = "(copies)";
 const NO_LINE: &str = "(no source line)";
@@ -53,7 +53,7 @@ impl Totals {
     }
 
     pub(super) fn by_op(&self) -> Vec<ProfileRow> {
-        self.rows(&|label, _| match label.fused_ops[..] {
+        self.rows(&|label, _| match label.charged_ops[..] {
             [(only, _)] => vec![only.to_owned()],
             _ => vec![label.op.to_owned()],
         })
@@ -62,7 +62,7 @@ impl Totals {
     pub(super) fn by_scope(&self) -> Vec<ProfileRow> {
         self.rows(&|label, origin| match origin.scope() {
             // A copy has the origin of the last node of its block. Only in a loop does that say where the copy is.
-            _ if is_copy(label) && !label.in_loop => vec![NO_SCOPE.to_owned()],
+            _ if label.is_copy() && !label.in_loop => vec![NO_SCOPE.to_owned()],
             _ if origin.is_optimizer() => vec![OPTIMIZER.to_owned()],
             Some(scope) => outer_scopes(scope).chain([scope]).map(str::to_owned).collect_dyn(),
             None => vec![NO_SCOPE.to_owned()],
@@ -80,7 +80,7 @@ impl Totals {
 
     fn source(&self, label: &Label, origin: &Origin) -> String {
         match origin.imported_node() {
-            _ if is_copy(label) => COPIES.to_owned(),
+            _ if label.is_copy() => COPIES.to_owned(),
             Some(node) => node.to_owned(),
             None if self.names_lines && origin.has_users_line() => {
                 format!("{}:{}", origin.location.file(), origin.location.line())
@@ -93,8 +93,8 @@ impl Totals {
     fn rows(&self, names_of: &dyn Fn(&Label, &Origin) -> Vec<String>) -> Vec<ProfileRow> {
         let mut rows = IndexMap::<String, ProfileRow>::new();
         for CallTotal { label, calls, own_time, .. } in &self.calls {
-            let mut origins: Vec<_> = label.fused_ops.iter().map(|(_, origin)| origin).collect_dyn();
-            if origins.is_empty() {
+            let mut origins: Vec<_> = label.charged_ops.iter().map(|(_, origin)| origin).collect_dyn();
+            if label.is_copy() {
                 origins.push(&label.origin);
             }
             let mut ops_in_row = IndexMap::<String, usize>::new();
@@ -113,14 +113,4 @@ impl Totals {
         rows.sort_dyn_by_key(|row| (Reverse(row.time), row.name.len()));
         rows
     }
-}
-
-/// Whether lowering has added this call to move a value into place. No op of the program stands for it.
-fn is_copy(label: &Label) -> bool {
-    matches!(label.op, "copy" | "accumulate")
-}
-
-/// The scopes around one, outermost first: `a` and `a.b` for `a.b.c`.
-pub(super) fn outer_scopes(scope: &str) -> impl Iterator<Item = &str> {
-    scope.match_indices('.').map(|(end, _)| &scope[..end])
 }

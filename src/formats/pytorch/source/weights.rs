@@ -5,6 +5,7 @@ use indexmap::{IndexMap, IndexSet};
 use super::python::{Expr, is_identifier, quoted};
 use crate::erased::IteratorExt;
 use crate::formats::dense::Weight;
+use crate::origin::outer_scopes;
 use crate::tensor::Tensor;
 
 /// What a module has already, besides what starts with `register_` or two underscores.
@@ -65,8 +66,7 @@ fn reference(path: &[String]) -> Expr {
 impl Weights {
     pub(super) fn new(weights: &[Weight]) -> Self {
         let names: IndexSet<&String> = weights.iter().flat_map(|weight| &weight.names).collect_dyn();
-        let scopes: IndexSet<&str> =
-            names.iter().flat_map(|name| name.match_indices('.').map(|(end, _)| &name[..end])).collect_dyn();
+        let scopes: IndexSet<&str> = names.iter().flat_map(|name| outer_scopes(name)).collect_dyn();
         let is_usable = |piece: &str| {
             let is_taken = piece.starts_with('_')
                 || piece.starts_with("register_")
