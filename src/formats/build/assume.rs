@@ -5,7 +5,7 @@
 
 use crate::erased::IteratorExt;
 use crate::ir::ops::Conform;
-use crate::ir::{Applies, Assumption, Dim, Formula, FrameId, Operator, Token, Var};
+use crate::ir::{Applies, Assumption, Dim, Formula, Operator, Token, Var};
 
 /// Has runs fail with `message` unless `violation`, which is never negative, is zero. Gives `x`.
 pub(in crate::formats) fn refuse_if<'g>(x: Var<'g>, violation: &Dim, message: &str, scopes: Vec<Applies>) -> Var<'g> {
@@ -16,7 +16,7 @@ pub(in crate::formats) fn refuse_if<'g>(x: Var<'g>, violation: &Dim, message: &s
     }
     let is_zero = Token::Apply(Operator::named("not").expect("formulas have this operator"));
     // A size that depends on data is not known when a run starts, nor is whether it will enter a branch.
-    let is_checked_first = g.innermost() == FrameId::ROOT && !violation.is_computed();
+    let is_checked_first = !g.is_in_body() && !violation.is_computed();
     let Some(condition) = Formula::new(vec![Token::Size(violation.clone()), is_zero]).filter(|_| is_checked_first)
     else {
         // It is renamed to a shape that is the same only if all is well, and then back.

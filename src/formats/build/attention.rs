@@ -45,3 +45,9 @@ pub(in crate::formats) fn attend<'g>(
     Ok(q.guard().emit(ops::Attention { scale: Scalar::Real(scale), is_causal, is_strict: false }, &operands)[0]
         .transpose([0, 2, 1, 3]))
 }
+
+/// A softmax that gives zeros where all scores are `-inf`.
+pub(in crate::formats) fn safe_softmax(scores: Var<'_>, axis: isize) -> Var<'_> {
+    let is_blind = scores.stop_gradient().max_keepdims(axis).equal(f64::NEG_INFINITY);
+    is_blind.select(0.0, is_blind.select(0.0, scores).softmax(axis))
+}

@@ -95,7 +95,7 @@ impl<'g> Known<'g> {
 
     /// Notes that no size of `x` is negative. That says nothing about other runs if `x` is in a loop or branch.
     pub(in crate::formats) fn add_lengths(&self, x: Var<'g>) {
-        if x.guard().innermost() == FrameId::ROOT {
+        if !x.guard().is_in_body() {
             x.ty().shape().iter().for_each(|size| self.lengths.borrow_mut().add(size));
         }
     }

@@ -19,13 +19,9 @@ impl Guard {
     /// [`extend`](crate::extend) has a whole example.
     #[track_caller]
     pub fn custom<'g, const N: usize>(&'g self, op: impl CustomOp, inputs: impl AsRef<[Var<'g>]>) -> [Var<'g>; N] {
-        let results = self.emit_custom(Arc::new(op), inputs.as_ref(), N);
+        let inputs = inputs.as_ref();
+        let results = self.emit(Custom { op: Arc::new(op), operands: inputs.len(), results: N }, inputs);
         std::array::from_fn(|index| results[index])
-    }
-
-    #[track_caller]
-    fn emit_custom<'g>(&'g self, op: Arc<dyn CustomOp>, inputs: &[Var<'g>], results: usize) -> Vars<'g> {
-        self.emit(Custom { op, operands: inputs.len(), results }, inputs)
     }
 
     /// Gives `outputs` as they are, with a gradient of your own.

@@ -136,14 +136,6 @@ impl Var<'_> {
         self.compose("softmax", &[], |ty| Ok(self.apply(Softmax { axis: ty.axis(axis)?, log: false })))
     }
 
-    /// A softmax that gives zeros where all scores are `-inf`.
-    #[track_caller]
-    #[cfg(feature = "formats")]
-    pub(crate) fn safe_softmax(self, axis: isize) -> Self {
-        let is_blind = self.stop_gradient().max_keepdims(axis).equal(f64::NEG_INFINITY);
-        is_blind.select(0.0, is_blind.select(0.0, self).softmax(axis))
-    }
-
     /// The logarithm of the [`softmax`](Self::softmax), computed stably.
     #[track_caller]
     pub fn log_softmax(self, axis: isize) -> Self {

@@ -2,7 +2,7 @@
 
 use super::Node;
 use crate::error::{Result, ensure};
-use crate::formats::build::attention::{additive, attend, for_each_head, usual_scale};
+use crate::formats::build::attention::{additive, attend, for_each_head, safe_softmax, usual_scale};
 use crate::formats::build::layout;
 use crate::formats::build::pad::{self, Border};
 use crate::formats::build::{along, count, exact_shape, iota, size};
@@ -64,7 +64,7 @@ fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 4]> {
     let scores = q.matmul(for_each_head(q, k)?.t()) * scale;
     let capped = cap.map_or(scores, |cap| (scores / cap).tanh() * cap);
     let masked = mask.map_or(capped, |mask| capped + mask);
-    let stages = [scores, capped, masked, masked.safe_softmax(-1)];
+    let stages = [scores, capped, masked, safe_softmax(masked, -1)];
     let y = if cap.is_some() { stages[3].matmul(for_each_head(q, v)?) } else { attend([q, k, v], mask, scale, false)? };
     let stage = stages.get(count(n.int("qk_matmul_output_mode").unwrap_or(0))?).copied();
     Ok([as_given(n, y)?, k, v, n.required("qk_matmul_output_mode", stage)?])

@@ -3,7 +3,7 @@
 use super::{Arg, Node};
 use crate::erased::IteratorExt;
 use crate::error::{Result, error};
-use crate::ir::{Applies, Assumption, Formula, FrameId, Token, Var};
+use crate::ir::{Applies, Assumption, Formula, Token, Var};
 
 table! { n;
     "higher_order.wrap_with_set_grad_enabled" "" Region => nothing(n);
@@ -21,7 +21,7 @@ fn nothing<'g>(_: &Node<'_, '_, 'g>) -> Vec<Var<'g>> {
 
 /// An export may have its guards as assertions. Those on the sizes of the inputs are checked.
 fn assert_sizes<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
-    let holds = n.known().size(n.x()?).filter(|holds| !holds.is_computed() && n.g().innermost() == FrameId::ROOT);
+    let holds = n.known().size(n.x()?).filter(|holds| !holds.is_computed() && !n.g().is_in_body());
     if let Some(condition) = holds.and_then(|holds| Formula::new(vec![Token::Size(holds)])) {
         let message = format!("the model was exported for other sizes: {}", n.text("assert_msg"));
         n.g().assume(Assumption { condition, message, applies: Applies::Always });

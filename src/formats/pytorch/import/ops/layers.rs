@@ -4,7 +4,7 @@ use super::Node;
 use super::source::dropped;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
-use crate::formats::build::attention::{additive, attend, for_each_head, usual_scale};
+use crate::formats::build::attention::{additive, attend, for_each_head, safe_softmax, usual_scale};
 use crate::formats::build::complex::magnitude;
 use crate::formats::build::einsum::einsum;
 use crate::formats::build::loss::{Summary, likelihood_loss};
@@ -81,7 +81,7 @@ fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         let [k, v] = [k, v].map(|x| if is_grouped { for_each_head(q, x) } else { Ok(x) });
         let scores = mask.into_iter().fold(q.matmul(k?.t()) * scale, |scores, mask| scores + mask);
         let sees = scores.indices_along(-1).less_equal(scores.indices_along(-2).unsqueeze(1));
-        let weights = if is_causal { sees.select(scores, f64::NEG_INFINITY) } else { scores }.safe_softmax(-1);
+        let weights = safe_softmax(if is_causal { sees.select(scores, f64::NEG_INFINITY) } else { scores }, -1);
         dropped(weights, rate, shape(weights))?[0].matmul(v?)
     };
     Ok(layout::squeeze(y, (rank..4).map(|axis| axis - rank).collect_dyn()))

@@ -3,6 +3,7 @@
 use super::Node;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
+use crate::formats::build::attention::safe_softmax;
 use crate::formats::build::complex::is_complex;
 use crate::formats::build::reduce::ReductionAxes;
 use crate::formats::build::{axis_of, index, item, layout};
@@ -33,7 +34,7 @@ table! { n;
     "cumprod" "dim dtype" => along_axis(n, Var::cumprod)?;
     "softmax _softmax" "dim dtype half_to_float" => along_axis(n, Var::softmax)?;
     "log_softmax _log_softmax" "dim dtype half_to_float" => along_axis(n, Var::log_softmax)?;
-    "_safe_softmax" "dim dtype" => along_axis(n, Var::safe_softmax)?;
+    "_safe_softmax" "dim dtype" => along_axis(n, safe_softmax)?;
     // Every sort is stable.
     "sort" "dim descending stable" => sorted(n, None, n.flag("descending", false))?;
     "argsort" "dim descending stable" => sorted(n, None, n.flag("descending", false))?[1];
