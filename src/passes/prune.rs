@@ -5,11 +5,11 @@ use std::sync::Arc;
 use rustc_hash::FxHashSet;
 
 use crate::erased::IteratorExt;
-use crate::ir::ops::{Loop, LoopKind, Yield};
-use crate::ir::{Atom, Block, Node, Op, Value};
+use crate::ir::ops::{Loop, LoopKind, Recompute, Yield};
+use crate::ir::{Atom, Block, Node, Op, Value, Values};
 
-/// Drops the nodes that no result needs, either for their values or for a size that they define. Loops also lose their
-/// unused operands and results. The block keeps its parameters, and each value keeps its number.
+/// Drops the nodes that no result needs, either for their values or for a size that they define. Loops and recompute
+/// scopes also lose their unused operands and results. The block keeps its parameters, and each value keeps its number.
 pub(crate) fn prune(block: &Block) -> Block {
     prune_to(block, block.results.clone())
 }
@@ -32,9 +32,12 @@ pub(super) fn prune_to(block: &Block, results: Vec<Value>) -> Block {
         let pruned = match &node.op {
             Op::Scan(scan) => prune_loop(node, scan, needed()),
             Op::While(looped) => prune_loop(node, looped, needed()),
+            Op::Recompute(_) => prune_recompute(node, needed()),
             _ => node.clone(),
         };
-        for &operand in &pruned.operands {
+        // A recompute scope needs a saved value only if one of its results is computed from that.
+        let read = if let Op::Recompute(scope) = &pruned.op { scope.results } else { pruned.operands.len() };
+        for &operand in &pruned.operands[..read] {
             live[operand] = true;
         }
         if has_host_ops {
@@ -47,12 +50,24 @@ pub(super) fn prune_to(block: &Block, results: Vec<Value>) -> Block {
         nodes.push(pruned);
     }
     nodes.reverse();
+    for node in nodes.iter_mut().filter(|node| matches!(node.op, Op::Recompute(_))) {
+        node.operands.retain(|operand| live[*operand]);
+    }
     Block { types: block.types.clone(), params: block.params.clone(), nodes, results }
 }
 
 /// The items whose entry in `keep` is true.
 fn kept<'a, T: Copy, C: FromIterator<T>>(items: &'a [T], keep: &'a [bool]) -> C {
     items.iter().zip(keep).filter(|(_, keep)| **keep).map(|(item, _)| *item).collect_dyn()
+}
+
+/// Keeps the results of a recompute scope that are marked in `results`, and all its saved values.
+fn prune_recompute(node: &Node, results: Vec<bool>) -> Node {
+    let (passed_on, saved) = node.operands.split_at(results.len());
+    let mut operands: Values = kept(passed_on, &results);
+    let op = Recompute { results: operands.len() }.into();
+    operands.extend_from_slice(saved);
+    Node { op, operands, results: kept(&node.results, &results), origin: node.origin.clone() }
 }
 
 /// Removes from a loop all that is not needed for the results that are marked in `results`.

@@ -266,3 +266,26 @@ fn bad_calls_are_refused() {
     ];
     insta::assert_snapshot!(errors.join("\n"));
 }
+
+#[test]
+fn a_recompute_scope_needs_no_inputs_of_its_own() {
+    let callee = build(|g| {
+        let [x, z] = ["x", "z"].map(|name| g.input(name, "f32[n]"));
+        let [a, b] = g.recompute(|| [x.sin().named("hidden").exp(), z.cos()]);
+        a.named("a");
+        b.named("b");
+    });
+    assert!(callee.pruned(["a"]).unwrap().inputs().map(|(name, _)| name).eq(["x"]));
+
+    let program = build(|g| {
+        let x = g.input("x", "f32[k]");
+        let whole = g.call(&callee, [("x", x)], ["a"])[0];
+        let tail = g.call(&callee, [("hidden", x.sin())], ["a"])[0];
+        (whole.named("whole") + tail.named("tail")).named("out");
+    });
+    assert_eq!(program.nodes().filter(|node| node.op() == "recompute" && node.operands().len() == 2).count(), 1);
+    let feeds = [("x", &random(1, [3]))];
+    let [whole, tail] = &run_all(&program, &feeds, ["whole", "tail"])[0];
+    assert_eq!(whole, tail);
+    check_gradients(&program, &feeds);
+}
