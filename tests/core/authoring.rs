@@ -18,7 +18,10 @@ fn l2_normalization_is_finite_at_zero() {
     let x = floats([3, 2], [3.0, -4.0, 0.0, 0.0, 0.1, 0.0]);
     let gradient = [0.224, 0.168, 2.0, 2.0, 2.0, 2.0];
     expect(&program, &[("x", &x)], [("out", &[0.6, -0.8, 0.0, 0.0, 0.2, 0.0]), ("x@GRAD", &gradient)]);
-    assert!(refusal(|g| _ = g.input("x", [2]).l2_normalize(0, 0.0)).contains("epsilon must be finite and above 0"));
+    for epsilon in [0.0, 1e-50, 1e50] {
+        let message = refusal(|g| _ = g.input("x", [2]).l2_normalize(0, epsilon));
+        assert!(message.contains("epsilon must be finite and above 0"), "{message}");
+    }
 }
 
 #[test]
@@ -49,7 +52,7 @@ fn integers<'g>(x: Var<'g>, shape: &[usize], data: &[i64]) -> Var<'g> {
 
 #[test]
 fn ops_along_an_axis_have_the_values_of_pytorch() {
-    let cases: [(Unary, &[f64]); 18] = [
+    let cases: [(Unary, &[f64]); 20] = [
         (|x| x.sort(-1).0, &[1.0, 3.0, 3.0, -2.0, 0.0, 5.0]),
         (|x| x.sort(-1).1, &[1.0, 0.0, 2.0, 2.0, 0.0, 1.0]),
         (|x| x.sort_descending(0).0, &[3.0, 5.0, 3.0, 0.0, 1.0, -2.0]),
@@ -59,6 +62,8 @@ fn ops_along_an_axis_have_the_values_of_pytorch() {
         (|x| x.flip(0), &[0.0, 5.0, -2.0, 3.0, 1.0, 3.0]),
         (|x| x.roll(1, -4.0), &[1.0, 3.0, 3.0, 5.0, -2.0, 0.0]),
         (|x| x.roll(-1, integers(x, &[], &[1])), &[3.0, 3.0, 1.0, -2.0, 0.0, 5.0]),
+        (|x| x.roll(1, integers(x, &[], &[i64::MIN])), &[3.0, 3.0, 1.0, -2.0, 0.0, 5.0]),
+        (|x| x.roll(1, integers(x, &[], &[-1]).cast(DType::U64)), &[3.0, 1.0, 3.0, 0.0, 5.0, -2.0]),
         (|x| x.pad(1, 1, 0, 9.0), &[9.0, 3.0, 1.0, 3.0, 9.0, 0.0, 5.0, -2.0]),
         (|x| x.guard().stack(-1, [x, -x]).slice(0, 1..), &[0.0, 0.0, 5.0, -5.0, -2.0, 2.0]),
         (|x| x.narrow(1, x.dim(1) - 2, 2), &[1.0, 3.0, 5.0, -2.0]),
@@ -79,11 +84,13 @@ fn ops_along_an_axis_have_the_values_of_pytorch() {
 }
 
 /// Ops on `[rows, a, b]` that treat each row apart.
-const ROWWISE: [Unary; 10] = [
+const ROWWISE: [Unary; 12] = [
     |x| x.sort(1).0,
     |x| x.sort_descending(2).0,
     |x| x.flip(1).flip(-1),
     |x| x.roll(2, 1.0),
+    |x| x.top_k(1, 1).0,
+    |x| x.narrow_at(1, integers(x, &[], &[-1]), 1),
     |x| x.pad(1, 1, x.dim(2), 2.0),
     |x| x.guard().stack(2, [x, x * x]),
     |x| x.pad(2, 0, 2, 1.0).narrow(2, x.dim(2), 2),
@@ -95,16 +102,18 @@ const ROWWISE: [Unary; 10] = [
 #[test]
 fn rowwise_ops_give_the_same_in_a_step_and_at_the_smallest_sizes() {
     for (op, dtype) in ROWWISE.into_iter().flat_map(|op| [(op, DType::F32), (op, DType::I64)]) {
+        let callee = build(|g| _ = op(g.input("x", format!("{dtype}[n, a, b]"))).named("y"));
         let program = build(|g| {
             let x = (g.input("x", "f32[seqs/steps, a, b]") * if dtype.is_float() { 1.0 } else { 9.0 }).cast(dtype);
             op(x).named("whole");
             g.dynamic_rnn(|rnn| rnn.output(op(rnn.step_input(x)))).named("out");
+            g.dynamic_rnn(|rnn| rnn.output(g.call(&callee, [("x", rnn.step_input(x))], ["y"])[0])).named("called");
         });
         let sizes = [(&[2, 0, 1][..], 3, 2), (&[1], 1, 1), (&[2], 2, 0), (&[], 2, 2)];
         for (lengths, a, b) in sizes {
             let x = random(1, [lengths.iter().sum(), a, b]).with_lengths(lengths).unwrap();
-            let [whole, stepwise] = &run_all(&program, &[("x", &x)], ["whole", "out"])[0];
-            assert_eq!(whole, stepwise, "{program}");
+            let [whole, stepwise, called] = &run_all(&program, &[("x", &x)], ["whole", "out", "called"])[0];
+            assert_eq!([whole, whole], [stepwise, called], "{program}");
             if dtype.is_float() && a == 3 {
                 check_sampled_gradients(&program, &[("x", &x)]);
             }
@@ -167,12 +176,13 @@ fn misfits_are_refused_while_building() {
 
 #[test]
 fn misfits_of_symbolic_sizes_fail_the_run() {
-    let cases: [(Unary, &str); 7] = [
+    let cases: [(Unary, &str); 8] = [
         (|x| x.top_k(1, 4).0, "top_k"),
         (|x| x.narrow(1, x.dim(1) - 4, 2), "narrow"),
         (|x| x.narrow(1, 2, x.dim(1) - 4), "narrow"),
         (|x| x.pad(1, 0, Dim::from(2) - x.dim(1), 0.0), "pad"),
         (|x| x.narrow_at(1, integers(x, &[], &[2]), 2), "index 3 is outside 0..3"),
+        (|x| x.narrow_at(1, integers(x, &[], &[-1]).cast(DType::U64), 1), "is outside 0..3"),
         (|x| x.scatter_add(1, x.argsort(1) + 1.0, x), "index 3 is outside 0..3"),
         (|x| ctc_greedy_decode(x, 3), "index 3 is outside 0..3"),
     ];

@@ -106,7 +106,10 @@ fn bad_labels_and_types_are_refused() {
     assert_eq!([0, 3].map(fails), ["ctc: a label is 0, which is the blank", "ctc: index 3 is outside 0..3"]);
     let refuses =
         |ctc: Ctc, logits: &str, labels: &str| refusal(|g| _ = ctc.apply(g.input("a", logits), g.input("b", labels)));
-    assert!(refuses(Ctc::new().blank(3), "f32[n/a, 3]", "i64[n/b]").contains("the blank, 3"));
+    assert!(
+        refuses(Ctc::new().blank(3), "f32[n/a, 3]", "i64[n/b]").contains("the blank 3 is not one of the 3 classes")
+    );
+    assert!(refuses(Ctc::new(), "f32[n/a, c]", "i64[n/b]").contains("needs a fixed number of classes, not c"));
     assert!(refuses(Ctc::new(), "f32[n, 5, 3]", "i64[n/b]").contains("not grouped into sequences"));
     assert!(refuses(Ctc::new(), "f32[n/a, 3]", "f32[n/b]").contains("expected integers"));
 }

@@ -6,7 +6,7 @@
 use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
 use super::{Grad, OpDef, SegmentExpand, Types, Vjp, checked_index, exactly};
 use crate::erased::IteratorExt;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::ir::{Dim, Type};
 use crate::tensor::{DType, Scalar};
 
@@ -53,8 +53,8 @@ impl OpDef for Ctc {
         let sequences = scores.require_float()?.require_ragged()?.1;
         ensure!(scores.rank() == 2, Type, "expected scores `[seqs/steps, classes]`");
         let classes = &scores.shape()[1];
-        let has_blank = classes.fixed().is_some_and(|classes| self.blank < classes);
-        ensure!(has_blank, Type, "the blank, {}, must be one of a fixed number of classes, not {classes}", self.blank);
+        let count = classes.fixed().ok_or_else(|| error!(Type, "needs a fixed number of classes, not {classes}"))?;
+        ensure!(self.blank < count, Type, "the blank {} is not one of the {count} classes", self.blank);
         let fits = labels.dtype() == DType::I64 && labels.rank() == 1 && labels.require_ragged()?.1 == sequences;
         ensure!(fits, Type, "expected a sequence of i64 labels for each sequence of scores");
         Ok([if self.is_gradient { scores.clone() } else { scores.with_shape([sequences]) }].into())

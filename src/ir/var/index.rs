@@ -77,13 +77,22 @@ impl Var<'_> {
     #[track_caller]
     pub(crate) fn gather_along(self, axis: usize, indices: Self) -> Self {
         if axis > 0 && self.ty().mentions_active() {
-            // In a step of a loop the rows must stay on the first axis, so each gets a copy of the indices.
-            let shape = [&[self.dim(0)], indices.ty().shape()].concat();
-            return self.pick_along(axis, indices.stretch(&shape, self, "gather"));
+            return self.gather_within_rows(axis, indices);
         }
         let own = indices.ty().rank();
         let gathered = self.moved(axis, 0).gather(indices);
         gathered.permuted((own..own + axis).chain(0..own).chain(own + axis..gathered.ty().rank()).collect_dyn())
+    }
+
+    /// Like [`gather_along`](Self::gather_along), and never moves the rows off the first axis, as a step of a loop
+    /// requires. A program that was built outside any loop can then still be called in one.
+    #[track_caller]
+    pub(super) fn gather_within_rows(self, axis: usize, indices: Self) -> Self {
+        if axis == 0 {
+            return self.gather(indices);
+        }
+        let shape = [&[self.dim(0)], indices.ty().shape()].concat();
+        self.pick_along(axis, indices.stretch(&shape, self, "gather"))
     }
 
     /// Like [`pick`](Self::pick), along any `axis` but the first. The later axes of `indices` replace it in the result.

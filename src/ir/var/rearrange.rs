@@ -21,7 +21,7 @@ impl<'g> Var<'g> {
     /// Reverses `axis`, which must exist.
     #[track_caller]
     pub(crate) fn flipped(self, axis: usize) -> Self {
-        self.gather_along(axis, self.size_of_axis(axis) - 1.0 - self.indices_along(axis as isize))
+        self.gather_within_rows(axis, self.size_of_axis(axis) - 1.0 - self.indices_along(axis as isize))
     }
 
     /// Moves each element `shift` places along an axis, and those that pass the end to the start: `[1, 2, 3]` by 1
@@ -39,14 +39,17 @@ impl<'g> Var<'g> {
                 Type,
                 "the shift must be one integer, not {given}"
             );
-            Ok(self.rolled(axis, shift.cast(DType::I64)))
+            // Taking the remainder first keeps the largest shifts from overflowing.
+            let wide = if given.dtype() == DType::U64 { DType::U64 } else { DType::I64 };
+            let period = self.size_of_axis(axis).maximum(1.0).cast(wide);
+            Ok(self.rolled(axis, shift.cast(wide).modulo(period).cast(DType::I64)))
         })
     }
 
     /// Rolls `axis`, which must exist, by an `i64` scalar.
     #[track_caller]
     pub(crate) fn rolled(self, axis: usize, shift: Self) -> Self {
-        self.gather_along(axis, (self.indices_along(axis as isize) - shift).modulo(self.size_of_axis(axis)))
+        self.gather_within_rows(axis, (self.indices_along(axis as isize) - shift).modulo(self.size_of_axis(axis)))
     }
 
     /// Extends an axis with `value`, by `before` elements at its start and `after` at its end.
@@ -137,11 +140,13 @@ impl<'g> Var<'g> {
             // This refuses a length beyond that of the axis, and the lookup refuses a start that leaves too little of
             // it.
             let offsets = self.indices_along(axis as isize).narrow(0, 0, length);
+            // The sign is taken before the cast, which makes the greatest values of `u64` negative.
+            let is_from_end = start.less(0.0);
             let start = start.cast(DType::I64);
-            let start = start.less(0.0).select(start + self.size_of_axis(axis), start);
+            let start = is_from_end.select(start + self.size_of_axis(axis), start);
             Ok(match is_per_row {
                 true => self.pick_along(axis, start.paired_with(&ty.shape()[..1], NAME)?.unsqueeze(1) + offsets),
-                false => self.gather_along(axis, start + offsets),
+                false => self.gather_within_rows(axis, start + offsets),
             })
         })
     }

@@ -156,7 +156,10 @@ impl Var<'_> {
     pub fn l2_normalize(self, axis: isize, epsilon: f64) -> Self {
         self.compose("l2_normalize", &[], |ty| {
             let axis = ty.axis(axis)?;
-            ensure!(epsilon > 0.0 && epsilon.is_finite(), Type, "epsilon must be finite and above 0, not {epsilon}");
+            let wide = ty.require_float()?.dtype().widened();
+            let rounded = Scalar::of(wide, epsilon).real();
+            let fits = rounded > 0.0 && rounded.is_finite();
+            ensure!(fits, Type, "epsilon must be finite and above 0 as {wide}, unlike {epsilon:?}");
             Ok(self.on_floats("l2_normalize", |x| {
                 let squares = (x * x).sum_axes(vec![axis], true);
                 x / squares.masked_root(squares.equal(0.0), Self::sqrt).maximum(epsilon)
