@@ -19,14 +19,16 @@ impl Guard {
     ///
     /// Each argument takes the place of an input, a parameter or any named value of `program`, whose symbolic sizes
     /// become those of the arguments. Inputs that the outputs do not need can be left out. A call can be inside a loop
-    /// or a branch, and gradients flow through it.
+    /// or a branch, and gradients flow through it. A plain size that is given a ragged one stands for the rows of all
+    /// sequences, so an op along that axis runs across them.
     ///
     /// The other parameters and state are declared under their own names in the current
     /// [name scope](Self::name_scope). So two calls in one scope share them, and a call in a scope of its own has its
     /// own. They start from their initializers, with the caller's seed. Those of an imported model are its weights. It
     /// is an error if two different models would share a weight only because both have a layer such as `fc_0`, or were
-    /// imported with one name for different tensors. The names of computed values are not copied, nor are optimizers
-    /// and readers.
+    /// imported with one name for different tensors. A parameter that any of the called programs has
+    /// [frozen](Program::set_trainable) is frozen in the caller. The names of computed values are not copied, nor are
+    /// optimizers and readers.
     ///
     /// Each call draws its own random numbers, and updates the state that its outputs read, such as the running
     /// statistics of a batch norm. To have neither, call a copy [for evaluation](Program::for_evaluation).

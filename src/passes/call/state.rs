@@ -25,9 +25,11 @@ pub(super) fn declare<'g>(g: &'g Guard, callee: &Graph, value: Value) -> Result<
         let readable = interface.readable_names.get(own_name).map(|readable| g.scoped(readable));
         g.with_interface(|caller| {
             caller.declarations[&name].identity = declared.identity;
-            caller.frozen.extend(interface.frozen.contains(own_name).then(|| name.clone()));
             caller.readable_names.extend(readable.map(|readable| (name.clone(), readable)));
         });
+    }
+    if interface.frozen.contains(own_name) {
+        g.with_interface(|caller| caller.frozen.insert(name.clone()));
     }
     // A second call reads the state that the first has left. All calls read the weights that the run began with.
     Ok(if matches!(declared.kind, Kind::Parameter(_)) { start } else { g.var(&name) })
