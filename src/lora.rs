@@ -10,6 +10,7 @@ use indexmap::{IndexMap, IndexSet};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::extend::{Node, Site, Value};
+use crate::origin::Origin;
 use crate::{DType, Executor, Guard, Init, NO_FEEDS, Program, Scope, Type, Var};
 
 /// The settings of low-rank adapters.
@@ -60,7 +61,9 @@ impl Lora {
 
         let mut adapted = program.clone();
         adapted.set_trainable("*", false)?;
-        let declared = adapted.guard(|g| adapters.by_weight.values().for_each(|adapter| adapter.declare(g)));
+        let caller = Origin::caller();
+        let declare_all = |g: &Guard| adapters.by_weight.values().for_each(|adapter| adapter.declare(g));
+        let declared = adapted.guard(|g| g.at(&caller, || declare_all(g)));
         declared.map_err(|error| error.context("cannot add an adapter"))?;
         adapted.replace_values(|name, weight| Some(adapters.by_weight.get(name)?.corrected(weight)))?;
         adapted.rewrite(|site| adapters.through_factors(site))?;
@@ -234,13 +237,16 @@ impl Adapters {
 
     /// The state for the program as it was before [`Lora::apply`]: `scope` with each adapter added to its weight, and
     /// without the adapters and their optimizer's state. A weight that `scope` lacks has its initial value.
+    #[track_caller]
     pub fn merge(&self, scope: &Scope) -> Result<Scope> {
         let (adapters, present) = (self.extract(scope)?, self.present_in(scope)?);
         let mut program = self.base.clone();
-        let merged: Vec<_> = program.guard(|g| {
+        let caller = Origin::caller();
+        let correct_all = |g: &Guard| {
             present.iter().for_each(|(_, adapter)| adapter.declare(g));
             present.iter().map(|&(weight, adapter)| adapter.corrected(g.var(weight)).handle()).collect_dyn()
-        })?;
+        };
+        let merged: Vec<_> = program.guard(|g| g.at(&caller, || correct_all(g)))?;
         let merged = Executor::new().with_scope(scope.clone()).run(&program, NO_FEEDS, merged)?;
 
         let is_of_adapter = |name: &str| {

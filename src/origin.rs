@@ -62,6 +62,16 @@ impl Origin {
         Self { scope: Some(scope), ..self }
     }
 
+    /// The origin of an op that a pass builds at this line, in place of one from `replaced`. It keeps the scope, the
+    /// imported node and the part of a training step. A pass of this crate, such as LoRA, keeps the line too.
+    pub(crate) fn in_place_of(&self, replaced: &Self) -> Self {
+        if !self.has_users_line() {
+            return replaced.clone();
+        }
+        let whole = replaced.whole.filter(|_| replaced.is_gradient || replaced.is_optimizer());
+        Self { location: self.location, whole, ..replaced.clone() }
+    }
+
     pub(crate) fn gradient_of(&self, op: &'static str) -> Self {
         Self { is_gradient: true, ..self.part_of(op) }
     }

@@ -146,6 +146,20 @@ impl Block {
         self.with_ancestors(marked)
     }
 
+    /// Marks `roots` and the values that are computed from them.
+    pub(crate) fn descendants(&self, roots: impl IntoIterator<Item = Value>) -> PerValue<bool> {
+        let mut marked = self.table(false);
+        for root in roots {
+            marked[root] = true;
+        }
+        for node in &self.nodes {
+            if node.operands.iter().any(|&operand| marked[operand]) {
+                node.results.iter().for_each(|&result| marked[result] = true);
+            }
+        }
+        marked
+    }
+
     /// Marks the values that the marked ones are computed from.
     fn with_ancestors(&self, mut marked: PerValue<bool>) -> PerValue<bool> {
         for node in self.nodes.iter().rev() {

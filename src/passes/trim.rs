@@ -23,23 +23,14 @@ impl Program {
     pub fn without_optimizer(&self) -> Result<Program> {
         let mut graph = Graph::clone(&self.graph);
         let Graph { block, interface } = &mut graph;
-        // Marks the optimizer's state, the gradients, and all that is computed from them.
-        let mut is_training = block.table(false);
-        for declared in interface.declarations.values() {
-            is_training[declared.value] = declared.kind.role() == Some(StateRole::Optimizer);
-        }
         // A gradient may be a value that the model itself uses, and then it stays.
         let own = interface.labels.iter().filter(|(name, _)| !interface.is_gradient(name)).map(|(_, &value)| value);
         let is_forward = block.ancestors(own);
-        for (name, &value) in &interface.labels {
-            if interface.is_gradient(name) {
-                is_training[value] = !is_forward[value];
-            }
-        }
-        for node in &block.nodes {
-            let any = node.operands.iter().any(|&operand| is_training[operand]);
-            node.results.iter().for_each(|&result| is_training[result] |= any);
-        }
+        let gradients =
+            interface.labels.iter().filter(|&(name, &value)| interface.is_gradient(name) && !is_forward[value]);
+        let optimizer_state = interface.declarations.values().filter(|it| it.kind.role() == Some(StateRole::Optimizer));
+        let is_training =
+            block.descendants(gradients.map(|(_, &value)| value).chain(optimizer_state.map(|it| it.value)));
         interface.remove_gradients();
         for declared in interface.declarations.values_mut() {
             declared.update.take_if(|update| is_training[*update] || matches!(declared.kind, Kind::Parameter(_)));

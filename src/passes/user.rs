@@ -73,6 +73,8 @@ impl Program {
     /// builds. It also sees the nodes of any gradients, so rewrite a program before adding an optimizer. On an error
     /// the program is left as it was.
     ///
+    /// In profiles and errors, the new nodes have the name scope and any imported node of the one that they replace.
+    ///
     /// ```
     /// # use rillgraph::{Program, nn::fc};
     /// let mut program = Program::new();
@@ -91,7 +93,10 @@ impl Program {
     ///
     /// The pass gets each name with its value, and gives `None` or a value of the same type. Unlike
     /// [`rewrite`](Self::rewrite), it can change a parameter for all its readers at once, loops and branches included.
-    /// Inputs and state are still fed, fetched and assigned as they were. On an error the program is left as it was.
+    /// Feeds, fetches and updates still go to the input or state itself. On an error the program is left as it was.
+    ///
+    /// Gradients that the program already has would not pass through a replacement. So it is an error to replace a
+    /// value that has a gradient, or one that is computed from it, unless that is a gradient itself.
     ///
     /// ```
     /// # use rillgraph::{Program, nn::fc};
@@ -112,11 +117,14 @@ fn rewritten(program: &Program, node_pass: NodePass<'_>, value_pass: ValuePass<'
     let g = &guard;
     let mut labels = FxHashMap::<Value, Vec<&str>>::default();
     interface.labels.iter().for_each(|(label, &value)| labels.entry(value).or_default().push(label));
+    let is_differentiated = differentiated_values(&program.graph);
     // Shows the pass a value that has just been copied, and gives the result the value's labels.
     let mut replace_and_label = |value: Value, copy| {
         let labels = labels.get(&value).map_or(&[][..], Vec::as_slice);
         let names = interface.declaration_of(value).map(|(_, name, _)| name).into_iter().chain(labels.iter().copied());
-        let replaced = names.fold(copy, |copy, name| replaced_value(value_pass, name, copy));
+        let replaced = names.fold(copy, |copy, name| {
+            replaced_value(value_pass, name, copy, is_differentiated[value] && !interface.is_gradient(name))
+        });
         labels.iter().for_each(|label| g.add_label(label, replaced, interface.gradient_of(label)));
         replaced
     };
@@ -130,7 +138,7 @@ fn rewritten(program: &Program, node_pass: NodePass<'_>, value_pass: ValuePass<'
     let mut views = program.nodes().filter(|view| view.node.op.body().is_none());
     let mut replace = |node: &crate::ir::Node, _: &Op, operands: &[_]| {
         let site = Site { g, node: &views.next()?, operands };
-        let results = g.with_rowwise_check(true, || g.unpinned(|| node_pass(&site)));
+        let results = g.with_rowwise_check(true, || g.in_place_of(&node.origin, || node_pass(&site)));
         let title = || node.origin.title(&site.node.op());
         if g.has_failed() {
             g.note_failure(&node.origin, format!("while rewriting {} at {}", title(), node.origin.location));
@@ -159,11 +167,22 @@ fn rewritten(program: &Program, node_pass: NodePass<'_>, value_pass: ValuePass<'
     Ok(graph)
 }
 
+/// Marks the values that have a gradient, and all that is computed from them.
+fn differentiated_values(Graph { block, interface }: &Graph) -> PerValue<bool> {
+    let names = interface.labels.keys().filter_map(|label| interface.gradient_of(label));
+    let value_of = |name| interface.declarations.get(name).map(|it| it.value).or(interface.labels.get(name).copied());
+    block.descendants(names.filter_map(value_of))
+}
+
 /// What `pass` makes of the value called `name`, which must keep its type.
 #[track_caller]
-fn replaced_value<'g>(pass: ValuePass<'_>, name: &str, old: Var<'g>) -> Var<'g> {
+fn replaced_value<'g>(pass: ValuePass<'_>, name: &str, old: Var<'g>, is_differentiated: bool) -> Var<'g> {
     let g = old.guard();
-    let new = if g.has_failed() { old } else { g.unpinned(|| pass(name, old)).unwrap_or(old) };
+    let new = if g.has_failed() { old } else { g.in_place_of(&g.origin(), || pass(name, old)).unwrap_or(old) };
+    if is_differentiated && !new.is(old) {
+        let error = error!(Gradient, "cannot replace `{name}`, since the gradients through it are already built");
+        return g.fail(error.hint("replace it first, or in a copy `without_optimizer`"));
+    }
     if new.ty() != old.ty() {
         return g.fail(error!(Type, "cannot replace `{name}`: it is {}, but the pass gives {}", old.ty(), new.ty()));
     }

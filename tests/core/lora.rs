@@ -214,3 +214,40 @@ fn bad_settings_are_refused_and_change_nothing() {
         assert_eq!(format!("{program:#}"), before);
     }
 }
+
+#[test]
+fn the_base_stays_frozen_whichever_copy_is_called_first() {
+    let base = build(|g| _ = fc(g.input("x", "f32[n, 4]"), 4).named("y"));
+    let mut adapted = base.clone();
+    Lora::new(2).apply(&mut adapted, ["*"]).unwrap();
+    for callees in [[&base, &adapted], [&adapted, &base]] {
+        let program = build(|g| {
+            let x = g.input("x", "f32[n, 4]");
+            let [first, second] = callees.map(|callee| g.call(callee, [("x", x)], ["y"])[0]);
+            (first - second).named("difference");
+        });
+        assert!(program.trainable().eq(["fc_0.w.lora_a", "fc_0.w.lora_b"]), "{program:#}");
+    }
+}
+
+#[test]
+fn adapted_ops_and_errors_keep_the_users_lines_and_scopes() {
+    let (mut program, adapters, mut scope) = trained();
+    assert!(program.nodes().all(|node| node.location().file() == file!()));
+    let scopes = |program: &Program| {
+        let matmuls = program.nodes().filter(|node| node.op() == "matmul");
+        matmuls.map(|node| node.scope().map(str::to_owned)).collect::<std::collections::BTreeSet<_>>()
+    };
+    assert_eq!(scopes(&program), scopes(&model()));
+
+    let unknown_word = ids([7]).with_lengths([1]).unwrap();
+    scope.set("table.lora_a", random(1, [5, 3]));
+    let errors = [
+        Executor::new().run(&program, [("words", &unknown_word)], ["out"]).unwrap_err(),
+        adapters.merge(&scope).unwrap_err(),
+        Lora::new(2).apply(&mut program, ["fc_0.w"]).unwrap_err(),
+    ];
+    for error in errors {
+        assert_eq!(error.location().unwrap().file(), file!(), "{error}");
+    }
+}

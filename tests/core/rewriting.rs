@@ -236,3 +236,36 @@ fn a_pass_cannot_leave_a_size_undefined() {
     let x = Tensor::new([3], [1f32, 2.0, 3.0]).unwrap().with_lengths([3]).unwrap();
     assert_eq!(run_all(&program, &[("x", &x)], ["y"])[0][0].shape(), [2]);
 }
+
+#[test]
+fn a_value_cannot_be_replaced_once_gradients_pass_through_it() {
+    let mut program = build(|g| {
+        let scaled = (g.parameter("w", [1], Init::Constant(1.0)) * g.input("x", [1])).named("scaled");
+        (scaled * 2.0).sum().named("loss");
+    });
+    Sgd::new(1.0).minimize(&mut program, "loss").unwrap();
+    let before = program.to_string();
+    for refused in ["w", "scaled", "loss"] {
+        let error = program.replace_values(|name, value| (name == refused).then(|| value * 3.0)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Gradient);
+        assert!(error.to_string().starts_with(&format!("cannot replace `{refused}`, since the gradients")), "{error}");
+        assert_eq!(program.to_string(), before);
+    }
+
+    // No gradient passes through the input, and the update reads the gradient's replacement.
+    program
+        .replace_values(|name, value| Some(if matches!(name, "x" | "w@GRAD") { value * 3.0 } else { value }))
+        .unwrap();
+    let mut executor = Executor::new();
+    assert_eq!(executor.run(&program, [("x", &vector([1.0]))], ["w@GRAD"]).unwrap(), [vector([18.0])]);
+    assert_eq!(executor.scope().get("w").unwrap(), &vector([-17.0]));
+}
+
+#[test]
+fn replacements_have_their_own_line_and_the_scope_of_the_old_node() {
+    let mut program = build(|g| _ = g.name_scope("block", || g.input("x", [2]).relu()).named("y"));
+    program.rewrite(|site| (site.node().op() == "relu").then(|| vec![site.operands()[0].tanh()])).unwrap();
+    let line = line!() - 1;
+    let origins: Vec<_> = program.nodes().map(|node| (node.scope(), node.location().line())).collect();
+    assert_eq!(origins, [(Some("block"), line)]);
+}

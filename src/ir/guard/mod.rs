@@ -48,6 +48,8 @@ pub struct Guard {
     scope: RefCell<Option<Arc<str>>>,
     /// The location that ops get instead of their caller's.
     pinned: RefCell<Option<Origin>>,
+    /// The origin of the node that a user's pass is replacing.
+    replaced: RefCell<Option<Origin>>,
     /// The condition under which the assignments that are made now take effect in a run.
     condition: Cell<Option<Ref>>,
 }
@@ -66,6 +68,7 @@ impl Guard {
             failure: RefCell::new(None),
             scope: RefCell::default(),
             pinned: RefCell::new(None),
+            replaced: RefCell::new(None),
             condition: Cell::new(None),
         }
     }
@@ -151,7 +154,11 @@ impl Guard {
 
     #[track_caller]
     pub(crate) fn origin(&self) -> Origin {
-        self.pinned.borrow().clone().unwrap_or(Origin::caller())
+        match (&*self.pinned.borrow(), &*self.replaced.borrow()) {
+            (Some(pinned), _) => pinned.clone(),
+            (None, Some(replaced)) => Origin::caller().in_place_of(replaced),
+            (None, None) => Origin::caller(),
+        }
     }
 
     /// Runs `build`, locating all that it builds at `origin`.
@@ -162,11 +169,13 @@ impl Guard {
         output
     }
 
-    /// Runs a user's closure, whose ops are located at their own lines.
-    pub(crate) fn unpinned<R>(&self, build: impl FnOnce() -> R) -> R {
-        let outer = self.pinned.take();
+    /// Runs a user's pass, whose ops are located at their own lines and [stand for](Origin::in_place_of) `replaced`.
+    pub(crate) fn in_place_of<R>(&self, replaced: &Origin, build: impl FnOnce() -> R) -> R {
+        let outer_pinned = self.pinned.take();
+        let outer_replaced = self.replaced.replace(Some(replaced.clone()));
         let output = build();
-        self.pinned.replace(outer);
+        self.pinned.replace(outer_pinned);
+        self.replaced.replace(outer_replaced);
         output
     }
 
