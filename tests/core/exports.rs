@@ -133,6 +133,17 @@ fn loops_and_branches() {
 }
 
 #[test]
+fn one_divided_by_an_integer_is_truncated() {
+    let program = build(|g| {
+        let x = g.input("x", "i64[n]");
+        let one = x.fill_like(1.0);
+        (one / x * (x + 6.0)).named("product");
+        (one % (x + 1.0)).named("remainder");
+    });
+    check(&program, &[("x", &ids([1, 2, 3, -3]))], &["product", "remainder"]);
+}
+
+#[test]
 fn what_has_no_onnx_form_is_refused_by_name() {
     let program = build(|g| _ = g.input("z", "complex64[n]").angle().named("out"));
     let error = onnx::to_bytes(&Model::new(&program, &Scope::new())).unwrap_err();

@@ -274,6 +274,11 @@ impl Builder<'_> {
             (Binary::Max, _) => self.add("Max", &x),
             (Binary::Min, _) => self.add("Min", &x),
             (Binary::And | Binary::Or | Binary::Xor, false) => self.add(&format!("Bitwise{op:?}"), &x),
+            // ONNX Runtime turns `1 / b * c` into `c / b`, for integers too, unless the quotient is read twice.
+            (Binary::Div, _) if dtype.is_integer() => {
+                let quotient = self.add("Div", &x);
+                self.add("BitwiseOr", &[&quotient, &quotient])
+            }
             (Binary::Rem, _) => self.add_with("Mod", &x, vec![int("fmod", 1)]),
             _ => self.add(&format!("{op:?}"), &x),
         }
