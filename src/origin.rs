@@ -62,8 +62,10 @@ impl Origin {
         Self { scope: Some(scope), ..self }
     }
 
-    /// The origin of an op that a pass builds at this line, in place of one from `replaced`. It keeps the scope, the
-    /// imported node and the part of a training step. A pass of this crate, such as LoRA, keeps the line too.
+    /// The origin of an op that a pass builds at this line, to replace an op with the origin `replaced`.
+    ///
+    /// The new op inherits the old one's scope and imported node, and whether it belongs to a gradient or an optimizer.
+    /// If this line is not the user's, as in LoRA's passes, it inherits the old one's line too.
     pub(crate) fn in_place_of(&self, replaced: &Self) -> Self {
         if !self.has_users_line() {
             return replaced.clone();

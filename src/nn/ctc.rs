@@ -5,8 +5,8 @@ use crate::ir::ops;
 use crate::tensor::DType;
 
 /// The loss of connectionist temporal classification (CTC), for labels that are not aligned with the steps, as in
-/// speech recognition. It takes logits `[seqs/steps, classes]`, with a fixed number of classes, and
-/// integer labels `[seqs/labels]`.
+/// speech recognition. It takes logits `[seqs/steps, classes]`, with a fixed number of classes, and integer labels
+/// `[seqs/labels]`.
 ///
 /// A sequence may have no labels. If its labels need more steps than it has, its loss is infinite and its gradient
 /// zero. A label that is the blank or no class fails the run. The loss has no second derivative, and cannot be

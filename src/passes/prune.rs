@@ -35,7 +35,7 @@ pub(super) fn prune_to(block: &Block, results: Vec<Value>) -> Block {
             Op::Recompute(_) => prune_recompute(node, needed()),
             _ => node.clone(),
         };
-        // A recompute scope needs a saved value only if one of its results is computed from that.
+        // A recompute scope does not keep its saved values alive. The nodes inside it do, if they are needed.
         let read = if let Op::Recompute(scope) = &pruned.op { scope.results } else { pruned.operands.len() };
         for &operand in &pruned.operands[..read] {
             live[operand] = true;
@@ -50,6 +50,7 @@ pub(super) fn prune_to(block: &Block, results: Vec<Value>) -> Block {
         nodes.push(pruned);
     }
     nodes.reverse();
+    // Only now is it known which of the saved values are alive.
     for node in nodes.iter_mut().filter(|node| matches!(node.op, Op::Recompute(_))) {
         node.operands.retain(|operand| live[*operand]);
     }

@@ -174,8 +174,8 @@ fn differentiated_values(Graph { block, interface }: &Graph) -> PerValue<bool> {
     block.descendants(names.filter_map(value_of))
 }
 
-/// What `pass` makes of the value called `name`, which must keep its type. If it `is_differentiated`, it must stay as
-/// it is.
+/// What `pass` makes of the value called `name`. The replacement must have the same type, and a value that
+/// `is_differentiated` cannot be replaced at all.
 #[track_caller]
 fn replaced_value<'g>(pass: ValuePass<'_>, name: &str, old: Var<'g>, is_differentiated: bool) -> Var<'g> {
     let g = old.guard();

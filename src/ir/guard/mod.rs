@@ -169,7 +169,7 @@ impl Guard {
         output
     }
 
-    /// Runs a user's pass, whose ops are located at their own lines and [stand for](Origin::in_place_of) `replaced`.
+    /// Runs a user's pass. Its ops have their own lines, and [inherit the rest](Origin::in_place_of) from `replaced`.
     pub(crate) fn in_place_of<R>(&self, replaced: &Origin, build: impl FnOnce() -> R) -> R {
         let outer_pinned = self.pinned.take();
         let outer_replaced = self.replaced.replace(Some(replaced.clone()));

@@ -85,8 +85,8 @@ impl Var<'_> {
         gathered.permuted((own..own + axis).chain(0..own).chain(own + axis..gathered.ty().rank()).collect_dyn())
     }
 
-    /// Like [`gather_along`](Self::gather_along), and never moves the rows off the first axis, as a step of a loop
-    /// requires. A program that was built outside any loop can then still be called in one.
+    /// Like [`gather_along`](Self::gather_along), but keeps the rows on the first axis by giving each a copy of the
+    /// indices. A step of a loop requires that, also of a program that was built elsewhere and is called in the step.
     #[track_caller]
     pub(super) fn gather_within_rows(self, axis: usize, indices: Self) -> Self {
         if axis == 0 {

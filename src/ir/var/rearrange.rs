@@ -140,7 +140,7 @@ impl<'g> Var<'g> {
             // This refuses a length beyond that of the axis, and the lookup refuses a start that leaves too little of
             // it.
             let offsets = self.indices_along(axis as isize).narrow(0, 0, length);
-            // The sign is taken before the cast, which makes the greatest values of `u64` negative.
+            // Test the sign first, because the cast turns a `u64` of 2^63 or more into a negative number.
             let is_from_end = start.less(0.0);
             let start = start.cast(DType::I64);
             let start = is_from_end.select(start + self.size_of_axis(axis), start);

@@ -19,8 +19,8 @@ impl Guard {
     ///
     /// Each argument takes the place of an input, a parameter or any named value of `program`, whose symbolic sizes
     /// become those of the arguments. Inputs that the outputs do not need can be left out. A call can be inside a loop
-    /// or a branch, and gradients flow through it. A plain size that is given a ragged one stands for the rows of all
-    /// sequences, so an op along that axis runs across them.
+    /// or a branch, and gradients flow through it. If an input `[n, ...]` is given a ragged argument, `n` counts the
+    /// rows of all sequences together. An op along that axis, such as `flip(0)`, then mixes the sequences.
     ///
     /// The other parameters and state are declared under their own names in the current
     /// [name scope](Self::name_scope). So two calls in one scope share them, and a call in a scope of its own has its
