@@ -4,7 +4,7 @@ use rillgraph_kernels::matmul::winograd::{FILTER_TRANSFORM, TERMS};
 
 use super::rewrite::{one, rewrite};
 use crate::error::Result;
-use crate::ir::ops::{Convolve, Im2col, MatMul, Pack, RightLayout, has_fast_kernels};
+use crate::ir::ops::{Convolve, ConvolveTransposed, Im2col, MatMul, OpDef, Pack, RightLayout, has_fast_kernels};
 use crate::ir::{Block, Dim, Op, Var};
 use crate::tensor::Tensor;
 
@@ -14,24 +14,39 @@ const MIN_CHANNELS: usize = 16;
 /// position wastes too much.
 const MIN_POSITIONS: usize = 4;
 
-/// Rewrites `im2col(x)·b` and `im2col(x)ᵀ·b` so that the im2col matrix is never stored.
+/// Rewrites `im2col(x)·b`, `im2col(x)ᵀ·b` and `col2im(a·b)` so that the im2col matrix is never stored.
 ///
 /// The plain form has the same bits. Winograd's rounds differently, and may turn an infinity into NaN. The choice
 /// follows from the types alone, so it is the same for any batch.
 pub(super) fn convolve(block: &Block) -> Result<Block> {
     rewrite(block, |site| {
-        let (&Op::MatMul(matmul), &[left, b]) = (site.op, site.operands) else { return None };
-        let (Op::Im2col(im2col), images) = left.producer().filter(|_| has_fast_kernels(b.dtype()))? else {
-            return None;
-        };
-        let x = images[0];
-        let plain = || x.apply_with(Convolve { im2col: im2col.clone(), matmul, is_winograd: false }, b);
-        Some(one(winograd(&im2col, matmul, x, b).unwrap_or_else(plain)))
+        site.operands.first().filter(|x| has_fast_kernels(x.dtype()))?;
+        match (site.op, site.operands) {
+            (&Op::MatMul(matmul), &[left, b]) => {
+                let (Op::Im2col(im2col), images) = ungrouped(left).producer()? else { return None };
+                let op = Convolve { im2col, matmul, is_winograd: false };
+                (op.left(&images[0].ty(), &b.ty()).ok()? == left.ty()).then_some(())?;
+                Some(one(winograd(&op.im2col, matmul, images[0], b).unwrap_or_else(|| images[0].apply_with(op, b))))
+            }
+            (Op::Col2im(col2im), &[matrix]) => {
+                let (Op::MatMul(matmul), factors) = ungrouped(matrix).producer()? else { return None };
+                let op = ConvolveTransposed { col2im: col2im.clone(), matmul };
+                op.infer(&[&factors[0].ty(), &factors[1].ty()]).ok()?;
+                Some(one(factors[0].apply_with(op, factors[1])))
+            }
+            _ => None,
+        }
     })
+}
+
+/// Looks through the reshape between one matrix for all groups and a stack with one for each.
+fn ungrouped(matrix: Var<'_>) -> Var<'_> {
+    if let Some((Op::Reshape(_), source)) = matrix.producer() { source[0] } else { matrix }
 }
 
 fn winograd<'g>(im2col: &Im2col, matmul: MatMul, x: Var<'g>, b: Var<'g>) -> Option<Var<'g>> {
     let [_, height, width, channels] = &x.ty().shape().to_vec()[..] else { return None };
+    (b.ty().rank() == 2).then_some(())?;
     let b = if matmul.right == RightLayout::Transposed { b.t() } else { b };
     let channels = channels.fixed()?;
     let cols = b.dim(1).fixed()?;

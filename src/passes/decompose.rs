@@ -27,10 +27,23 @@ pub(super) fn widen_halves(block: &Block) -> Result<Block> {
         }
         let is_widened = |dtype: &DType| is_half(*dtype) && site.op.describe().halves == Halves::Widened;
         let half = site.operands.first().map(|x| x.dtype()).filter(is_widened)?;
-        let widened = site.operands.iter().map(|&x| if x.dtype() == half { x.cast(DType::F32) } else { x });
+        let widened = site.operands.iter().map(|&x| if x.dtype() == half { widen(x) } else { x });
         let results = site.g.emit(site.op.clone(), &widened.collect_dyn::<Vars<'_>>());
         Some(results.into_iter().map(|result| result.cast(half)).collect_dyn())
     })
+}
+
+/// Casts to f32 before any ops that only rearrange `x`. The cast then meets the one that made the half, and both fuse
+/// with the op before them, so the half is never stored.
+fn widen(mut x: Var<'_>) -> Var<'_> {
+    let mut moves = Vec::new();
+    while let Some((op @ (Op::Reshape(_) | Op::Conform(_) | Op::Transpose(_) | Op::Broadcast(_)), source)) =
+        x.producer()
+    {
+        moves.push(op);
+        x = source[0];
+    }
+    moves.into_iter().rfold(x.cast(DType::F32), Var::apply)
 }
 
 /// Keeps a loop's sums in f32 until it ends, since a half stops growing after some hundred terms.

@@ -4,20 +4,28 @@ use super::rewrite::{one, rewrite};
 use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::ir::ops::{
-    Col2im, Conv, Depthwise, Factor, Im2col, MatMul, OpDef, Transpose, Unpool, WindowAxis, WindowPool, has_fast_kernels,
+    Broadcast, Col2im, Conv, Depthwise, Factor, Im2col, MatMul, OpDef, Transpose, Unpool, WindowAxis, WindowPool,
+    has_fast_kernels,
 };
 use crate::ir::{Block, Dim, Op, Type, Var, Vars};
 use crate::tensor::{DType, Tensor};
 
-/// Makes convolutions matmuls, puts channels last for pooling, decomposes attention unless it has a fast
+/// Makes convolutions matmuls, puts channels last for most pooling, decomposes attention unless it has a fast
 /// kernel, and sets `training`. The transposes that this adds mostly cancel in `simplify`.
 pub(super) fn lower(block: &Block) -> Result<Block> {
     use Op::{Attention, AttentionGrad, Training};
 
-    let is_large = |op: &Op| {
-        matches!(op, Op::Conv(_) | Op::WindowPool(_) | Op::Unpool(_) | Attention(_) | AttentionGrad(_) | Training(_))
-    };
-    if !block.any_op(&is_large) {
+    let mut has_work = false;
+    block.walk(&mut |block| {
+        has_work |= block.nodes.iter().any(|node| match &node.op {
+            Op::MatMul(matmul) => MatmulForm::of(*matmul, &block.types_of(&node.operands)).is_some(),
+            op => matches!(
+                op,
+                Op::Conv(_) | Op::WindowPool(_) | Op::Unpool(_) | Attention(_) | AttentionGrad(_) | Training(_)
+            ),
+        });
+    });
+    if !has_work {
         return Ok(block.clone());
     }
     rewrite(block, |site| {
@@ -26,7 +34,19 @@ pub(super) fn lower(block: &Block) -> Result<Block> {
             Some(one(channels_first(site.g.emit(op, &operands)[0])))
         };
         match site.op {
+            Op::MatMul(matmul) => {
+                let [a, b] = [site.operands[0], site.operands[1]];
+                Some(one(MatmulForm::of(*matmul, &[&a.ty(), &b.ty()])?.build(*matmul, a, b)))
+            }
+            Op::Conv(conv) if stays_planar(conv, site.operands) => None,
             Op::Conv(conv) => Some(one(convolve(conv, site.operands))),
+            Op::WindowPool(pool)
+                if pool.axis == 2
+                    && site.operands.len() == 1
+                    && has_few_planes(site.operands[0], &pool.window_axes) =>
+            {
+                None
+            }
             Op::WindowPool(pool) if pool.axis == 2 => pooled(WindowPool { axis: 1, ..pool.clone() }.into()),
             Op::Unpool(Unpool(pool)) if pool.axis == 2 => pooled(Unpool(WindowPool { axis: 1, ..pool.clone() }).into()),
             Attention(_) | AttentionGrad(_) if !has_fast_kernels(site.operands[0].dtype()) => {
@@ -38,8 +58,78 @@ pub(super) fn lower(block: &Block) -> Result<Block> {
     })
 }
 
+/// A matmul that is better computed in another way. The choice follows from the types alone.
+#[derive(Clone, Copy)]
+enum MatmulForm {
+    /// Integers of less than 32 bits have no kernel, and wrap around in the same way if they are widened.
+    Widened,
+    /// With one column, a matmul's vectors would be nearly empty.
+    DotProducts,
+}
+
+impl MatmulForm {
+    fn of(matmul: MatMul, operands: &[&Type]) -> Option<Self> {
+        let [_, [_, cols]] = matmul.shapes(operands[0], operands[1]);
+        match operands[0].dtype() {
+            dtype if dtype.is_integer() && dtype.size() < 4 => Some(Self::Widened),
+            _ => (cols.is_one() && !matmul.transpose_left).then_some(Self::DotProducts),
+        }
+    }
+
+    fn build<'g>(self, matmul: MatMul, a: Var<'g>, b: Var<'g>) -> Var<'g> {
+        let ty = a.ty();
+        let last = ty.rank() - 1;
+        match self {
+            Self::Widened => a.cast(DType::I32).apply_with(matmul, b.cast(DType::I32)).cast(ty.dtype()),
+            Self::DotProducts => {
+                let row = b.reshaped(ty.with_dim(last - 1, 1).shape());
+                (a * row.apply(Broadcast { shape: ty.shape().to_vec() })).sum_axes(vec![last], true)
+            }
+        }
+    }
+}
+
+/// Whether the planar kernel, whose vectors run along rows, is fast for a window over these channels-first images.
+pub(super) fn suits_planar_kernel(images: Var<'_>, window_axes: &[WindowAxis]) -> bool {
+    const MIN_WIDTH: usize = 24;
+    /// The kernel copies a window's whole extent, and what a stride skips.
+    const MAX_SPAN: usize = 1 << 12;
+
+    let span = window_axes.iter().fold(1usize, |span, axis| span.saturating_mul(axis.extent().max(axis.stride)));
+    let width = window_axes.last().map(|axis| axis.positions(&images.dim(-1)));
+    let is_wide = width.is_some_and(|width| width.fixed().is_none_or(|width| width >= MIN_WIDTH));
+    has_fast_kernels(images.dtype()) && span <= MAX_SPAN && is_wide
+}
+
+/// Whether images have too few channels to fill a vector, and the planar kernel suits them.
+fn has_few_planes(images: Var<'_>, window_axes: &[WindowAxis]) -> bool {
+    const MIN_CHANNELS: usize = 8;
+
+    images.dim(1).fixed().is_some_and(|channels| channels < MIN_CHANNELS) && suits_planar_kernel(images, window_axes)
+}
+
+/// Whether a convolution is left to the planar kernel: it is depthwise, and has few outputs or several for each input.
+fn stays_planar(conv: &Conv, operands: &[Var<'_>]) -> bool {
+    /// With more outputs for each input, a matmul is faster.
+    const MAX_MULTIPLIER: usize = 7;
+
+    let [x, weight] = [operands[0], operands[1]];
+    conv.gives == Factor::Output
+        && weight.dim(1).is_one()
+        && match weight.dim(0).fixed().map(|outputs| outputs / conv.groups) {
+            Some(1) => has_few_planes(x, &conv.window_axes),
+            Some(2..=MAX_MULTIPLIER) => suits_planar_kernel(x, &conv.window_axes),
+            _ => false,
+        }
+}
+
+/// The order of axes that moves the channels from second to last.
+pub(super) fn channels_last_order(rank: usize) -> Vec<usize> {
+    [0].into_iter().chain(2..rank).chain([1]).collect_dyn()
+}
+
 fn channels_last(x: Var<'_>) -> Var<'_> {
-    x.transpose([0].into_iter().chain(2..x.ty().rank()).chain([1]).collect_dyn::<Vec<_>>())
+    x.transpose(channels_last_order(x.ty().rank()))
 }
 
 fn channels_first(x: Var<'_>) -> Var<'_> {
@@ -96,8 +186,12 @@ fn convolve<'g>(conv: &Conv, operands: &[Var<'g>]) -> Var<'g> {
     let types = [operands[0].ty(), operands[1].ty()];
     let result = conv.infer(&types.each_ref()).expect("the node is valid").remove(0);
     let [input, weight, output] = conv.factors(&types.each_ref(), &result).map(Type::shape);
-    if has_fast_kernels(result.dtype()) && conv.groups > 1 && weight[..2] == [conv.groups.into(), Dim::ONE] {
-        return depthwise(conv, operands, weight);
+    if has_fast_kernels(result.dtype())
+        && conv.groups > 1
+        && weight[1].is_one()
+        && let Some(multiplier @ 1..) = weight[0].fixed().map(|outputs| outputs / conv.groups)
+    {
+        return depthwise(conv, operands, weight, multiplier);
     }
     if let Some(forward) = as_forward(conv, operands, weight) {
         return forward;
@@ -134,14 +228,31 @@ fn convolve<'g>(conv: &Conv, operands: &[Var<'g>]) -> Var<'g> {
     }
 }
 
-fn depthwise<'g>(conv: &Conv, operands: &[Var<'g>], weight: &[Dim]) -> Var<'g> {
+/// A convolution with one input channel in each group. With several outputs for each, the input's channels are repeated.
+fn depthwise<'g>(conv: &Conv, operands: &[Var<'g>], weight: &[Dim], multiplier: usize) -> Var<'g> {
     let matrix = [weight[0].clone(), Dim::product(&weight[1..])];
+    let with_channels = |x: Var<'g>, channels: &[usize]| -> Vec<Dim> {
+        let leading = x.ty().shape()[..=conv.window_axes.len()].to_vec();
+        leading.into_iter().chain(channels.iter().map(|&size| size.into())).collect_dyn()
+    };
     let laid_out = |index: usize| match (conv.gives, index) {
         (Factor::Input, 0) | (Factor::Output, 1) => operands[index].reshaped(&matrix).t(),
+        (Factor::Weight | Factor::Output, 0) if multiplier > 1 => {
+            let x = channels_last(operands[index]);
+            let repeated = x.unsqueeze(-1).apply(Broadcast { shape: with_channels(x, &[conv.groups, multiplier]) });
+            repeated.reshaped(&with_channels(x, &[conv.groups * multiplier]))
+        }
         _ => channels_last(operands[index]),
     };
-    let result = laid_out(0).apply_with(Depthwise(conv.clone()), laid_out(1));
-    if conv.gives == Factor::Weight { result.t().reshaped(weight) } else { channels_first(result) }
+    let op = Depthwise(Conv { groups: conv.groups * multiplier, ..conv.clone() });
+    let result = laid_out(0).apply_with(op, laid_out(1));
+    match conv.gives {
+        Factor::Weight => result.t().reshaped(weight),
+        Factor::Input if multiplier > 1 => {
+            channels_first(result.reshaped(&with_channels(result, &[conv.groups, multiplier])).sum_axis(-1))
+        }
+        Factor::Input | Factor::Output => channels_first(result),
+    }
 }
 
 /// Without strides, a transposed convolution is a plain one with its window flipped. That needs no

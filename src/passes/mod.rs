@@ -76,7 +76,14 @@ impl Pipeline<'_> {
     }
 
     /// Leaves only ops that have kernels, and does nothing else.
-    pub(crate) fn legalize(&mut self, mut block: Block) -> Result<Block> {
+    pub(crate) fn legalize(&mut self, block: Block) -> Result<Block> {
+        let mut block = self.lower(block)?;
+        self.run("isolate", &mut block, |block| Ok(fuse::isolate(block)))?;
+        Ok(block)
+    }
+
+    /// Leaves only ops that have kernels, or that a region can compute.
+    fn lower(&mut self, mut block: Block) -> Result<Block> {
         self.run("widen", &mut block, decompose::widen_halves)?;
         self.run("lower", &mut block, lower::lower)?;
         self.run("decompose", &mut block, decompose::decompose)?;
@@ -86,7 +93,7 @@ impl Pipeline<'_> {
     /// Runs all passes, which leave only ops that have kernels and make the block fast.
     pub(crate) fn optimize(&mut self, block: Block) -> Result<Block> {
         let block = self.recognize(block)?;
-        let mut block = self.legalize(block)?;
+        let mut block = self.lower(block)?;
         let Self { evaluator, constancy, .. } = *self;
         let simplify = |block: &Block| simplify::simplify(block, evaluator);
         self.run("simplify", &mut block, simplify)?;
@@ -102,7 +109,7 @@ impl Pipeline<'_> {
             self.run("simplify", &mut block, simplify)?;
             self.run("carry sums", &mut block, loops::carry_sums)?;
         }
-        if block.any_op(&|op| matches!(op, Op::Im2col(_))) {
+        if block.any_op(&|op| matches!(op, Op::Im2col(_) | Op::Col2im(_))) {
             self.run("convolve", &mut block, convolve::convolve)?;
         }
         self.run("pack", &mut block, |block| precompute::prepack_weights(block, constancy))?;

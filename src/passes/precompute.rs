@@ -4,7 +4,7 @@
 use super::prune;
 use super::rewrite::{one, rewrite_with};
 use crate::error::Result;
-use crate::ir::ops::{Convolve, MatMul, Pack, RightLayout, Role, Scan, has_fast_kernels};
+use crate::ir::ops::{Convolve, ConvolveTransposed, MatMul, Pack, RightLayout, Role, Scan, has_fast_kernels};
 use crate::ir::{Atom, Block, Op, PerValue};
 
 /// How long a parameter of a block keeps its value.
@@ -43,7 +43,10 @@ pub(super) fn prepack_weights(block: &Block, constancy: &[Constancy]) -> Result<
         None => constant_values(block, constancy.iter().copied(), Constancy::PerLoop),
     };
     rewrite_with(block, reused, |site, reused| {
-        let (Op::MatMul(matmul) | Op::Convolve(Convolve { matmul, is_winograd: false, .. })) = *site.op else {
+        let (Op::MatMul(matmul)
+        | Op::Convolve(Convolve { matmul, is_winograd: false, .. })
+        | Op::ConvolveTransposed(ConvolveTransposed { matmul, .. })) = *site.op
+        else {
             return None;
         };
         let a = site.operands[0];
@@ -54,6 +57,9 @@ pub(super) fn prepack_weights(block: &Block, constancy: &[Constancy]) -> Result<
             let right = RightLayout::Packed(shape[matmul.right_axes()[1]]);
             one(match (site.op, MatMul { right, ..matmul }) {
                 (Op::Convolve(op), matmul) => a.apply_with(Convolve { matmul, ..op.clone() }, packed),
+                (Op::ConvolveTransposed(op), matmul) => {
+                    a.apply_with(ConvolveTransposed { matmul, ..op.clone() }, packed)
+                }
                 (_, matmul) => a.apply_with(matmul, packed),
             })
         })

@@ -1,4 +1,4 @@
-//! The f32 SIMD kernels of rillgraph, behind safe functions.
+//! The SIMD kernels of rillgraph, behind safe functions.
 //!
 //! This crate knows nothing of tensors, programs or threads, and its interface may change in any
 //! release. Each kernel is written once and instantiated for every [`Isa`].
@@ -20,21 +20,30 @@
 
 mod aligned;
 pub mod attention;
+mod cumulative;
 mod denormals;
+mod element;
+pub mod indexed;
 mod isa;
+mod lanewise;
 mod math;
 pub mod matmul;
+pub mod order;
 mod reduce;
 pub mod region;
 mod simd;
+mod strided;
 mod transpose;
 mod vectors;
 mod view;
 pub mod window;
 
 pub use aligned::AlignedBytes;
+pub use cumulative::Cumulative;
 pub use denormals::FlushDenormals;
+pub use element::ElementKind;
 pub use isa::{Isa, UnknownIsa};
-pub use reduce::{ReduceOp, add_to, reduce_rows};
+pub use reduce::{ReduceOp, reduce_columns, reduce_into, reduce_rows};
+pub use strided::StridedCopy;
 pub use transpose::transpose;
-pub use view::{ElementKind, RowIndices, View};
+pub use view::{RowIndices, View};

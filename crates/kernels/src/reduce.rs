@@ -1,10 +1,14 @@
 //! Reducing the rows of a matrix to a single row.
 
+use std::ops::Range;
+
 use pulp::{Simd, WithSimd};
 
+use crate::element::{elements, elements_mut, with_bits};
+use crate::lanewise::{Map, combine_each, identity};
 use crate::simd::SimdExt;
 use crate::vectors::Vectors;
-use crate::{Isa, View};
+use crate::{ElementKind, Isa, View};
 
 /// How a reduction combines elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +20,11 @@ pub enum ReduceOp {
 }
 
 impl ReduceOp {
+    /// The operation that combines a total with one more element.
+    pub fn combiner(self) -> Map {
+        if self == ReduceOp::Sum { Map::Add } else { Map::Max }
+    }
+
     #[inline(always)]
     pub(crate) fn identity(self) -> f32 {
         if self == ReduceOp::Sum { 0.0 } else { f32::NEG_INFINITY }
@@ -62,9 +71,64 @@ pub fn reduce_rows(isa: Isa, op: ReduceOp, matrix: View<'_>, out: &mut [f32]) {
     }
 }
 
-/// Adds `terms` to `sums`, element by element.
-pub fn add_to(isa: Isa, terms: &[f32], sums: &mut [f32]) {
-    accumulate(isa, ReduceOp::Sum, View::new(terms, [1, sums.len()]), sums);
+/// Like [`reduce_rows`] for any kind but the halves. It reduces the columns `cols` of a matrix that is `width` wide.
+///
+/// # Panics
+/// If a slice is misaligned, or the kind has no such reduction.
+pub fn reduce_columns(
+    isa: Isa,
+    op: ReduceOp,
+    kind: ElementKind,
+    (matrix, width): (&[u8], usize),
+    cols: Range<usize>,
+    out: &mut [u8],
+) {
+    /// The rows of a tall and narrow matrix are first reduced side by side, in groups of about this many elements.
+    const GROUP_LEN: usize = 64;
+
+    let size = kind.size();
+    let group_bytes = GROUP_LEN / width * width * size;
+    if width > GROUP_LEN / 4 || matrix.len() < 4 * group_bytes {
+        return reduce_in_order(isa, op, kind, (matrix, width), cols, out);
+    }
+    let (groups, rest) = matrix.split_at(matrix.len() / group_bytes * group_bytes);
+    let partials = &mut [0u64; 2 * GROUP_LEN];
+    let partials = &mut bytemuck::cast_slice_mut::<_, u8>(partials)[..group_bytes + rest.len()];
+    reduce_in_order(isa, op, kind, (groups, group_bytes / size), 0..group_bytes / size, &mut partials[..group_bytes]);
+    partials[group_bytes..].copy_from_slice(rest);
+    reduce_in_order(isa, op, kind, (partials, width), cols, out);
+}
+
+/// The part of [`reduce_columns`] that takes whole rows, one after another.
+fn reduce_in_order(
+    isa: Isa,
+    op: ReduceOp,
+    kind: ElementKind,
+    (matrix, width): (&[u8], usize),
+    cols: Range<usize>,
+    out: &mut [u8],
+) {
+    const BLOCK_BYTES: usize = 8 << 10;
+
+    let size = kind.size();
+    let row_bytes = width * size;
+    if kind == ElementKind::F32 {
+        let view = View::new(elements(matrix), [matrix.len() / row_bytes, width]).cols(cols);
+        return reduce_rows(isa, op, view, elements_mut(out));
+    }
+    with_bits!(size, T => elements_mut::<T>(out).fill(bytemuck::pod_read_unaligned(&identity(op, kind)[..size])));
+    for (left, out) in (cols.start * size..).step_by(BLOCK_BYTES).zip(out.chunks_mut(BLOCK_BYTES)) {
+        let len = out.len();
+        combine_each(isa, op.combiner(), kind, matrix.chunks_exact(row_bytes).map(|row| &row[left..][..len]), out);
+    }
+}
+
+/// Combines each element of `totals` with that of `terms`, for any kind but the halves.
+///
+/// # Panics
+/// If the slices differ in length or are misaligned, or the kind has no such reduction.
+pub fn reduce_into(isa: Isa, op: ReduceOp, kind: ElementKind, terms: &[u8], totals: &mut [u8]) {
+    combine_each(isa, op.combiner(), kind, std::iter::once(terms), totals);
 }
 
 /// Combines every row of `matrix` with `out`, which has one element per column.

@@ -167,23 +167,23 @@ impl<S: Simd, const N: usize> Vectors<S, N> {
     /// The larger of each pair, or NaN if either is.
     #[inline(always)]
     pub(crate) fn max(self, other: Self) -> Self {
-        self.select_eq(self, other.select_lt(self, self, other), self)
+        self.select_eq(self, self.greater_or_second(other), self)
+    }
+
+    /// `self` where it is greater than `other`, and `other` elsewhere, also where either is NaN.
+    #[inline(always)]
+    pub(crate) fn greater_or_second(self, other: Self) -> Self {
+        let x = self;
+        match Self::MAXIMUM_KEEPS_SECOND {
+            true => each!(x, other => |s| s.max_f32s(x, other)),
+            false => other.select_lt(x, x, other),
+        }
     }
 
     /// The smaller of each pair, or NaN if either is.
     #[inline(always)]
     pub(crate) fn min(self, other: Self) -> Self {
         self.select_eq(self, self.select_lt(other, self, other), self)
-    }
-
-    /// Applies a function one lane at a time.
-    #[inline(always)]
-    pub(crate) fn per_lane(mut self, other: Self, function: fn(f32, f32) -> f32) -> Self {
-        let others: &[f32] = bytemuck::cast_slice(&other.vectors);
-        for (lane, &other) in bytemuck::cast_slice_mut(&mut self.vectors).iter_mut().zip(others) {
-            *lane = function(*lane, other);
-        }
-        self
     }
 
     comparisons!(select_eq equal_f32s, select_lt less_than_f32s, select_le less_than_or_equal_f32s);

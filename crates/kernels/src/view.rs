@@ -3,25 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-/// The type of the elements of a [`View`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ElementKind {
-    /// An `f32`.
-    F32,
-    /// A byte that is 0 or 1.
-    Bool,
-}
-
-impl ElementKind {
-    /// The size in bytes.
-    #[inline]
-    pub fn size(self) -> usize {
-        match self {
-            ElementKind::F32 => size_of::<f32>(),
-            ElementKind::Bool => 1,
-        }
-    }
-}
+use crate::ElementKind;
 
 /// A list of row indices with a precomputed upper bound, so that a view can bounds-check all of
 /// them with one comparison.
@@ -84,6 +66,27 @@ impl<'a> View<'a> {
         let bytes: &mut [u8] = bytemuck::cast_slice_mut(data);
         // SAFETY: the slice is borrowed exclusively for `'a`.
         unsafe { Self::from_raw(bytes, ElementKind::F32, [rows, cols], true) }
+    }
+
+    /// Views the start of `data` as a matrix whose rows lie `stride` floats apart.
+    #[inline]
+    pub(crate) fn strided(data: &'a [f32], shape: [usize; 2], stride: usize) -> Self {
+        Self::new(data, [1, data.len()]).restrided(shape, stride)
+    }
+
+    /// Like [`strided`](Self::strided), for writing.
+    #[inline]
+    pub(crate) fn strided_mut(data: &'a mut [f32], shape: [usize; 2], stride: usize) -> Self {
+        let len = data.len();
+        Self::new_mut(data, [1, len]).restrided(shape, stride)
+    }
+
+    /// Cuts a view of one row into rows that lie `stride` elements apart.
+    #[inline]
+    fn restrided(self, [rows, cols]: [usize; 2], stride: usize) -> Self {
+        let end = rows.checked_sub(1).map_or(0, |last| last.saturating_mul(stride).saturating_add(cols));
+        assert!(end <= self.cols, "the matrix overruns its buffer");
+        Self { stride: stride * self.kind.size(), rows, cols, ..self }
     }
 
     /// Views the start of `bytes` as a row-major matrix.

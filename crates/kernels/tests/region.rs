@@ -74,7 +74,7 @@ fn slices_and_concatenations_at_odd_offsets() {
     let region = region(Width::Fixed(22), Width::Fixed(24), |b, x| {
         let first = b.slice(x, 0, 1);
         let rest = b.slice(x, 3, 19);
-        let two = b.constant(2.0);
+        let two = b.constant(ElementKind::F32, &2f32.to_ne_bytes());
         let twice = b.map(Map::Mul, &[rest, two]);
         let shifted = b.map(Map::Sub, &[first, twice]);
         let head = b.slice(x, 1, 2);

@@ -20,6 +20,11 @@ pub(crate) struct RegionArgs {
     pub(crate) dynamic_widths: SmallVec<[SizeId; 2]>,
     /// Its inputs, and then its outputs.
     pub(crate) operands: Vec<RegionOperand>,
+    /// For the operands that are stretched, how the region's rows lead to its own.
+    pub(crate) row_maps: Vec<RowMap>,
+    /// Whether no node mixes columns, so that the region can run on any block of them. Its only dynamic width is then
+    /// that of the block.
+    pub(crate) is_pointwise: bool,
     /// Whether all elements are computed alike, so that contiguous operands can be cut into rows of any width.
     pub(crate) is_flat: bool,
 }
@@ -29,6 +34,14 @@ impl RegionArgs {
     pub(super) fn can_run_in_place(&self, input: usize, output: usize) -> bool {
         self.operands[input].broadcast.has_rows() && self.program.may_overwrite(input, output)
     }
+}
+
+/// The leading axes of a broadcast, outermost first.
+pub(crate) struct RowMap {
+    /// The sizes in the region, whose product is its number of rows.
+    pub(crate) sizes: SmallVec<[SizeId; 4]>,
+    /// The sizes in the operand. Each is the same, or 1.
+    pub(crate) own_sizes: SmallVec<[SizeId; 4]>,
 }
 
 #[derive(Clone, Copy)]
@@ -49,6 +62,8 @@ pub(crate) enum BroadcastKind {
     Row,
     /// It has one element.
     Scalar,
+    /// Each row of the region has one of its rows, which the [`RowMap`] with this index gives.
+    Stretched { row_map: usize, has_columns: bool },
 }
 
 impl BroadcastKind {
@@ -59,12 +74,13 @@ impl BroadcastKind {
 
     /// Whether the operand has its own elements for each column of the region.
     pub(crate) fn has_columns(self) -> bool {
-        matches!(self, BroadcastKind::Full | BroadcastKind::Row)
+        matches!(self, BroadcastKind::Full | BroadcastKind::Row | BroadcastKind::Stretched { has_columns: true, .. })
     }
 }
 
 /// A batch of matmuls, each of a `rows × depth` matrix and a `depth × cols` one.
 pub(crate) struct MatmulArgs {
+    pub(crate) dtype: DType,
     pub(crate) layout: MatMul,
     pub(crate) batch: SizeId,
     pub(crate) rows: SizeId,
@@ -82,6 +98,12 @@ pub(crate) struct Im2colArgs {
     pub(crate) is_winograd: bool,
 }
 
+/// A matmul whose result is added onto images, as the adjoint of im2col does.
+pub(crate) struct Col2imArgs {
+    pub(crate) matmul: MatmulArgs,
+    pub(crate) window: WindowArgs,
+}
+
 /// A window, and the shape of the images that it moves over.
 pub(crate) struct WindowArgs {
     pub(crate) axes: Vec<WindowAxis>,
@@ -92,6 +114,15 @@ pub(crate) struct WindowArgs {
 /// An op that moves a window over each channel separately.
 pub(crate) struct ChannelwiseArgs {
     pub(crate) op: Op,
+    pub(crate) window: WindowArgs,
+}
+
+/// Pooling or a depthwise convolution of channels-first images, whose window sees them as a batch of planes.
+pub(crate) struct PlanarArgs {
+    /// It is absent for a convolution.
+    pub(crate) reduction: Option<Reduction>,
+    /// The number of planes in the result.
+    pub(crate) planes: SizeId,
     pub(crate) window: WindowArgs,
 }
 
@@ -148,5 +179,26 @@ pub(crate) fn reduce_op(reduction: Reduction) -> ReduceOp {
     match reduction {
         Reduction::Sum => ReduceOp::Sum,
         Reduction::Max => ReduceOp::Max,
+    }
+}
+
+/// The kernels' name for a dtype.
+#[inline]
+pub(crate) fn element_kind(dtype: DType) -> ElementKind {
+    match dtype {
+        DType::Bool => ElementKind::Bool,
+        DType::I8 => ElementKind::I8,
+        DType::I16 => ElementKind::I16,
+        DType::I32 => ElementKind::I32,
+        DType::I64 => ElementKind::I64,
+        DType::U8 => ElementKind::U8,
+        DType::U16 => ElementKind::U16,
+        DType::U32 => ElementKind::U32,
+        DType::U64 => ElementKind::U64,
+        DType::F16 => ElementKind::F16,
+        DType::BF16 => ElementKind::BF16,
+        DType::F32 => ElementKind::F32,
+        DType::F64 => ElementKind::F64,
+        DType::Complex64 => ElementKind::Complex,
     }
 }

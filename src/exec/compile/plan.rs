@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::arguments::{AttentionArgs, ChannelwiseArgs, CustomArgs, GenericArgs, MatmulArgs, RegionArgs};
+use super::arguments::{
+    AttentionArgs, ChannelwiseArgs, Col2imArgs, CustomArgs, GenericArgs, MatmulArgs, PlanarArgs, RegionArgs,
+};
 use super::sizes::{LevelId, SizeId, SizeTable};
 use crate::exec::request::SizeCheck;
 use crate::ir::ops::{Role, Yield};
@@ -225,6 +227,10 @@ pub(crate) enum Kernel {
     Matmul(MatmulArgs),
     /// Pooling or a depthwise convolution, or a gradient of those.
     Channelwise(Box<ChannelwiseArgs>),
+    /// A transposed convolution.
+    Col2im(Box<Col2imArgs>),
+    /// Pooling or a depthwise convolution, with the channels first.
+    Planar(Box<PlanarArgs>),
     /// Attention, or its gradient.
     Attention(Box<AttentionArgs>),
     /// Replaces rows of its first input. It can do so in place.

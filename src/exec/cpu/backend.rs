@@ -1,13 +1,12 @@
 //! The threads and working memory that run plans.
 
-use rillgraph_kernels::{FlushDenormals, Isa, RowIndices};
+use rillgraph_kernels::{FlushDenormals, Isa, RowIndices, reduce_into};
 use smallvec::SmallVec;
 
 use super::arena::Arena;
 use super::budget::MemoryBudget;
 use super::dispatch::run_call;
 use super::frame::Frame;
-use super::generic;
 use super::invocation::Invocation;
 use super::part::Part;
 use super::raw_buffer::RawBuffer;
@@ -18,7 +17,7 @@ use super::scheduler::{Scheduler, Thresholds};
 use super::thread_state::ThreadState;
 use crate::cancel::{CancelToken, check_cancelled};
 use crate::error::{ErrorKind, Result, ensure};
-use crate::exec::compile::{Plan, ResultTarget};
+use crate::exec::compile::{Plan, ResultTarget, element_kind, reduce_op};
 use crate::exec::request::Bindings;
 use crate::exec::settings::{MAX_THREADS, Settings};
 use crate::ir::Type;
@@ -196,11 +195,7 @@ impl CpuBackend {
     /// Combines each element of `totals` with that of `terms`, which has the same type.
     pub(crate) fn reduce_into(&self, reduction: Reduction, terms: &Tensor, totals: &mut Tensor) {
         let _mode = FlushDenormals::enter();
-        let dtype = terms.dtype();
-        match reduction {
-            Reduction::Sum => generic::add_to(self.isa, dtype, terms.as_bytes(), totals.bytes_mut()),
-            Reduction::Max => generic::combine_into(reduction.combiner(), dtype, terms.as_bytes(), totals.bytes_mut()),
-        }
+        reduce_into(self.isa, reduce_op(reduction), element_kind(terms.dtype()), terms.as_bytes(), totals.bytes_mut());
     }
 
     /// Has every thread time its kernel calls from now on.

@@ -28,7 +28,9 @@ pub(super) fn run_call(invocation: &Invocation<'_>, scans: &ScanStates, thread: 
         &Kernel::Scatter { row_bytes } => transfer::scatter(invocation, frame[row_bytes]),
         &Kernel::Pack { transposed, shape } => matmul::pack(invocation, transposed, shape, thread.isa),
         Kernel::Matmul(args) => matmul::run(invocation, args, thread),
-        Kernel::Region(args) => region::run(invocation, args, thread),
+        Kernel::Region(args) => region::run(invocation, args, thread.isa, &mut thread.region_scratch),
+        Kernel::Col2im(args) => matmul::run_col2im(invocation, args, thread),
+        Kernel::Planar(args) => channelwise::run_planar(invocation, args, thread.isa, &mut thread.planar_scratch),
         Kernel::Channelwise(args) => channelwise::run(invocation, args, thread.isa),
         Kernel::Attention(args) => attention::run(invocation, args, thread),
         Kernel::Scan(args) => scan::run(invocation, args, scans, thread, run_call)?,
@@ -43,7 +45,11 @@ pub(super) fn run_call(invocation: &Invocation<'_>, scans: &ScanStates, thread: 
         })?,
     }
     if let (Some(recorder), Some(started)) = (&mut thread.recorder, started) {
-        let flops = if let Kernel::Matmul(args) = &call.kernel { matmul::flops(frame, args) } else { 0 };
+        let flops = match &call.kernel {
+            Kernel::Matmul(args) => matmul::flops(frame, args),
+            Kernel::Col2im(args) => matmul::flops(frame, &args.matmul),
+            _ => 0,
+        };
         recorder.record(&call.label, started, (invocation.part.index == 0).then_some(flops));
     }
     Ok(())

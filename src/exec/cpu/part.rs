@@ -32,3 +32,10 @@ impl Part {
         boundary(self.start)..boundary(self.end)
     }
 }
+
+/// Cuts `0..` into blocks of `len`, and gives the index of each block that `range` reaches with its part of that block.
+pub(super) fn cut_at_multiples(range: Range<usize>, len: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    let Range { start, end } = range;
+    let indices = if start >= end { 0..0 } else { start / len..end.div_ceil(len) };
+    indices.map(move |index| (index, start.saturating_sub(index * len)..len.min(end - index * len)))
+}

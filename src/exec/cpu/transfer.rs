@@ -1,9 +1,9 @@
 //! The kernels that move whole rows: copying, accumulating and scattering.
 
-use rillgraph_kernels::{AlignedBytes, Isa};
+use rillgraph_kernels::{AlignedBytes, Isa, ReduceOp, indexed, reduce_into};
 
-use super::generic::add_to;
 use super::invocation::Invocation;
+use crate::exec::compile::element_kind;
 use crate::tensor::{DType, elements};
 
 pub(super) fn copy(invocation: &Invocation<'_>, row_bytes: usize) {
@@ -11,7 +11,7 @@ pub(super) fn copy(invocation: &Invocation<'_>, row_bytes: usize) {
 }
 
 pub(super) fn accumulate(invocation: &Invocation<'_>, row_bytes: usize, dtype: DType, isa: Isa) {
-    transfer(invocation, row_bytes, |terms, sums| add_to(isa, dtype, terms, sums));
+    transfer(invocation, row_bytes, |terms, sums| reduce_into(isa, ReduceOp::Sum, element_kind(dtype), terms, sums));
 }
 
 /// Calls `apply` on corresponding byte ranges of the call's only input and output, either of which may be indexed.
@@ -44,12 +44,6 @@ pub(super) fn scatter(invocation: &Invocation<'_>, row_bytes: usize) {
         if !table.aliases(output) {
             target.copy_from_slice(invocation.input(0));
         }
-        let row_count = target.len() / row_bytes;
-        let indices = elements::<i64>(invocation.input(1));
-        for (&index, row) in indices.iter().zip(invocation.input(2).chunks(row_bytes)) {
-            if let Some(index) = usize::try_from(index).ok().filter(|&index| index < row_count) {
-                target[index * row_bytes..][..row_bytes].copy_from_slice(row);
-            }
-        }
+        indexed::scatter(row_bytes, invocation.input(2), elements(invocation.input(1)), target);
     });
 }

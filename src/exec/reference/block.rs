@@ -85,6 +85,8 @@ pub(crate) fn evaluate(op: &Op, operands: &[Tensor]) -> Option<Tensor> {
             | Op::Im2col(_)
             | Op::Col2im(_)
             | Op::Convolve(_)
+            | Op::ConvolveTransposed(_)
+            | Op::GatherAlong(_)
             | Op::Depthwise(_)
             | Op::Attention(_)
             | Op::Sizing(_)

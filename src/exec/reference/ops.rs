@@ -99,6 +99,16 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
                 x[0].lanes(Axis(shape.len() - 1)).into_iter().flat_map(|lane| ArgSort::of(lane.len(), &|at| lane[at]));
             from_elements(&shape, orders.map(Scalar::from))
         }
+        Op::TopK(op) => {
+            let count = env.size(&op.count);
+            let first = |lane: ArrayView1<'_, Scalar>| {
+                // Reversing both the elements and their order keeps ties as they were.
+                let place = |at: usize| if op.is_descending { lane.len() - 1 - at } else { at };
+                let order = ArgSort::of(lane.len(), &|at| lane[place(at)]);
+                Vec::from_iter((0..count).map(|at| Scalar::from(place(order[place(at)]))))
+            };
+            from_elements(&shape, x[0].lanes(Axis(shape.len() - 1)).into_iter().flat_map(first))
+        }
         Op::OneHot(op) => {
             let classes = env.size(&op.classes);
             let row = |index| (0..classes).map(move |class| Scalar::from(class == index));
@@ -191,6 +201,8 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
         | Op::Im2col(_)
         | Op::Col2im(_)
         | Op::Convolve(_)
+        | Op::ConvolveTransposed(_)
+        | Op::GatherAlong(_)
         | Op::Depthwise(_)
         | Op::NanCheck(_) => {
             unreachable!("{} is not interpreted here", op.name())

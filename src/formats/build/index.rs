@@ -52,6 +52,18 @@ pub(in crate::formats) fn coordinates_along<'g>(x: Var<'g>, axis: usize, indices
         .collect_dyn())
 }
 
+/// The elements that are where `indices` are, but for one axis along which it says where.
+pub(in crate::formats) fn gather_elements<'g>(x: Var<'g>, axis: usize, indices: Var<'g>) -> Result<Var<'g>> {
+    let (own, given) = (shape(x), shape(indices));
+    if axis == 0 || axis + 1 != own.len() || given.len() != own.len() || own[..axis] != given[..axis] {
+        return gather(x, &coordinates_along(x, axis, indices)?);
+    }
+    // Along the last axis the indices are positions within rows, so they need no other coordinates.
+    indices.ty().require_integer()?;
+    let positions = layout::merge(from_the_start(indices, &own[axis]), 0..axis)?;
+    Ok(layout::merge(x, 0..axis)?.pick(positions).reshaped(&given))
+}
+
 /// The coordinates that the last axis of `indices` lists, after those of some axes of a batch.
 pub(in crate::formats) fn listed_coordinates(indices: Var<'_>, batch: usize) -> Result<Vec<Var<'_>>> {
     let rank = shape_from(indices, batch + 1)?.len() - 1;
@@ -116,7 +128,7 @@ pub(in crate::formats) fn scatter_through<'g>(
 /// The row-major positions of the elements that are not zero.
 pub(in crate::formats) fn true_positions(mask: Var<'_>) -> Var<'_> {
     let mask = mask.cast(DType::Bool).reshaped(&[mask.ty().count()]);
-    layout::narrow((!mask).argsort(0), 0, &0.into(), &mask.cast(DType::I64).sum().to_size("nonzero"))
+    mask.leading_order(0, &mask.cast(DType::I64).sum().to_size("nonzero"), true)
 }
 
 /// Their coordinates, as a vector for each axis.
@@ -130,5 +142,5 @@ pub(in crate::formats) fn nonzero(mask: Var<'_>) -> Vec<Var<'_>> {
 /// The first `count` elements along an axis once it is sorted, and their indices. Ties keep their order.
 pub(in crate::formats) fn sorted<'g>(x: Var<'g>, axis: usize, count: &Dim, descending: bool) -> Result<[Var<'g>; 2]> {
     let order = x.leading_order(axis, count, descending);
-    Ok([gather(x, &coordinates_along(x, axis, order)?)?, order])
+    Ok([gather_elements(x, axis, order)?, order])
 }

@@ -99,8 +99,11 @@ pub(in crate::formats) fn chunks(total: &Dim, each: &Dim, count: usize) -> Vec<D
 /// Zeroes each matrix below a diagonal, or above it. `diagonal` is an integer scalar.
 pub(in crate::formats) fn triangle<'g>(x: Var<'g>, diagonal: Var<'g>, keeps_upper: bool) -> Result<Var<'g>> {
     shape_from(x, 2)?;
-    let offsets = x.indices_along(-1) - x.indices_along(-2).unsqueeze(1);
-    Ok(if keeps_upper { offsets.greater_equal(diagonal) } else { offsets.less_equal(diagonal) }.select(x, 0.0))
+    // The diagonal is clamped to the matrix, so that the sum cannot overflow.
+    let [rows, cols] = [2, 1].map(|back| x.size_of_axis(x.ty().rank() - back));
+    let limits = x.indices_along(-2).unsqueeze(1) + diagonal.maximum(-rows).minimum(cols);
+    let cols = x.indices_along(-1);
+    Ok(if keeps_upper { cols.greater_equal(limits) } else { cols.less_equal(limits) }.select(x, 0.0))
 }
 
 /// Moves channels of `[n, c, h, w]` into blocks of pixels. They are the outer part of the channels, or the inner.

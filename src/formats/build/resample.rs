@@ -118,6 +118,14 @@ pub(in crate::formats) fn scaled_size(x: Var<'_>, axis: usize, scale: f64, preci
     })
 }
 
+/// The order in which to resize some axes, given their old and new sizes. The last axis costs the most for each
+/// element, so it is resized while the tensor is small: first if it grows, and otherwise last.
+pub(in crate::formats) fn order_of_axes(sizes: &[[Dim; 2]]) -> Vec<usize> {
+    let typical = |size: &Dim| size.evaluate(&mut |_| 100);
+    let grows = sizes.last().is_some_and(|[old, new]| typical(new) > typical(old));
+    (0..sizes.len()).map(|turn| if grows { sizes.len() - 1 - turn } else { turn }).collect_dyn()
+}
+
 impl Resize {
     /// Gives an axis `len` elements. Without a `scale`, that is the ratio of the sizes.
     pub(in crate::formats) fn axis<'g>(
@@ -143,23 +151,23 @@ impl Resize {
             }
         }
         let total = taps[1..].iter().fold(taps[0][1], |total, tap| total + tap[1]);
-        let rows = x.moved(axis, 0);
-        let look_up =
-            |rows: Var<'g>, element: Var<'g>| rows.gather(element.minimum(from - 1.0).maximum(0.0).cast(DType::I64));
+        let look_up = |rows: Var<'g>, element: Var<'g>| {
+            rows.gather_along(axis, element.minimum(from - 1.0).maximum(0.0).cast(DType::I64))
+        };
         let mut resized = match taps[..] {
-            [[element, _]] => look_up(rows, element),
-            _ => super::as_floats(rows, |rows| {
+            [[element, _]] => look_up(x, element),
+            _ => super::as_floats(x, |rows| {
                 let term = |&[element, weight]: &[Var<'g>; 2]| {
-                    look_up(rows, element) * along((weight / total).cast(rows.dtype()), 0, rank)
+                    look_up(rows, element) * along((weight / total).cast(rows.dtype()), axis, rank)
                 };
                 let sum = taps[1..].iter().map(term).fold(term(&taps[0]), |a, b| a + b);
                 if x.dtype().is_float() { sum } else { (sum + 0.5).floor() }
             }),
         };
         if let Alignment::Cropped(_, beyond) = self.alignment {
-            resized = along(places.less(0.0) | places.greater(from - 1.0), 0, rank).select(beyond, resized);
+            resized = along(places.less(0.0) | places.greater(from - 1.0), axis, rank).select(beyond, resized);
         }
-        Ok(resized.moved(0, axis))
+        Ok(resized)
     }
 
     /// Where each new element lies on the old axis, rounded step by step as the framework does it.

@@ -144,7 +144,7 @@ macro_rules! ops {
 }
 
 ops! {
-    internal: Fused, Pack, Im2col, Col2im, Convolve, Depthwise, NanCheck, Collective;
+    internal: Fused, Pack, Im2col, Col2im, Convolve, ConvolveTransposed, Depthwise, GatherAlong, NanCheck, Collective;
 
     "constant" Constant { tensor: TensorName = 0 }
     "omitted" Omitted { r#type: Type = ty, checksum: u32 = checksum }
@@ -176,6 +176,7 @@ ops! {
     "take" Take { depths: [usize; 2] = depths, checked: bool = is_checked }
     "spread" Spread { depths: [usize; 2] = depths, shape: Vec<Dim> = shape }
     "argsort" ArgSort {}
+    "top_k" TopK { count: Dim = count, descending: bool = is_descending }
     "reduce" Reduce { reduction: Reduction = reduction, axes: Vec<usize> = axes, keep: bool = keep }
     "argmax" ArgMax { axis: usize = axis }
     "cumulative" Cumulative { axis: usize = axis, product: bool = multiplies, reverse: bool = reverse }

@@ -6,10 +6,10 @@
 use super::Reduction;
 use crate::tensor::DType;
 
-/// Whether a dtype has the SIMD kernels: matmul, convolution, attention and fused regions.
+/// Whether a dtype has the tuned kernels for convolution, pooling and attention, and matmuls with prepacked weights and
+/// epilogues.
 ///
-/// Passes and lowering ask this function, and nothing else, before they choose one of those kernels. All other
-/// dtypes run on the generic kernels.
+/// Passes and lowering ask this function, and nothing else, before they choose one of those kernels.
 pub(crate) fn has_fast_kernels(dtype: DType) -> bool {
     dtype == DType::F32
 }
@@ -115,8 +115,6 @@ pub(crate) enum Failure {
 pub(crate) enum Splitting {
     /// Every kernel of the op can. Its generic kernel must then fill any range of rows of the result.
     Allowed,
-    /// Only its kernel for the dtypes with [fast kernels](has_fast_kernels) can.
-    FastKernelOnly,
     /// One thread computes all of it, so its generic kernel is always given the whole result.
     Never,
 }

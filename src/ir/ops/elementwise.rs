@@ -357,6 +357,11 @@ impl OpDef for Compare {
 }
 
 impl Op {
+    /// Whether each element of its result comes from the corresponding elements of its operands.
+    pub(crate) fn is_elementwise(&self) -> bool {
+        matches!(self, Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select(_) | Op::Cast(_))
+    }
+
     /// The op of the three tables above that has this name.
     pub(crate) fn elementwise(name: &str) -> Option<Op> {
         let unary = Unary::ALL.iter().map(|&op| Op::from(op));

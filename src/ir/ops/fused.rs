@@ -1,11 +1,10 @@
 //! Fused regions, and which nodes can be in one.
 
 use super::description::{AxisFlow, Description, Halves, Mixed, Splitting};
-use super::{Op, OpDef, Types, has_fast_kernels};
+use super::{Op, OpDef, Types};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::ir::{Block, Dim, Node, Type};
-use crate::tensor::DType;
 
 /// Nodes that run together over tiles of rows, so that their intermediate values stay in cache.
 ///
@@ -46,6 +45,8 @@ pub(crate) enum Reading {
     ByRow,
     /// The operand is one row, which every row of the result repeats.
     Repeated,
+    /// The operand has fewer rows than the result, and is repeated along some of the leading axes.
+    Stretched,
 }
 
 /// How a node that can be in a region works on rows.
@@ -60,13 +61,12 @@ pub(crate) struct Rowwise {
 }
 
 impl Rowwise {
-    /// Describes `node`, if it works on rows and its values are truth values or have fast kernels.
+    /// Describes `node`, if it works on rows.
     pub(crate) fn of(block: &Block, node: &Node) -> Option<Rowwise> {
         let [result] = &node.results[..] else { return None };
         let operands = block.types_of(&node.operands);
         let result = &block.types[*result];
-        let fits_region = |ty: &&Type| has_fast_kernels(ty.dtype()) || ty.dtype() == DType::Bool;
-        if !operands.iter().chain([&result]).all(fits_region) || !node.op.def().requirements(&operands).is_empty() {
+        if !node.op.def().requirements(&operands).is_empty() {
             return None;
         }
         // A vector is a column, unless it is being reduced.
@@ -78,7 +78,7 @@ impl Rowwise {
         let is_last = |axis: usize| axis > 0 && axis + 1 == result.rank();
         let fixed_width = |ty: &&Type| ty.shape()[ty.rank() - 1].fixed().is_some();
         let (reading, is_view) = match &node.op {
-            Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select(_) | Op::Cast(_) => (Reading::ByRow, false),
+            op if op.is_elementwise() => (Reading::ByRow, false),
             // With no elements, equal numbers of rows do not make equal widths.
             Op::Reshape(_) if result.shape().iter().any(|dim| dim.fixed() == Some(0)) => return None,
             Op::Fill(_) | Op::Reshape(_) => (Reading::ByRow, true),
@@ -87,7 +87,7 @@ impl Rowwise {
                 (Reading::ByRow, true)
             }
             Op::Concat(concat) if is_last(concat.axis) && operands.iter().all(fixed_width) => (Reading::ByRow, false),
-            Op::Reduce(reduce) if reduce.axes == [operands[0].rank() - 1] && has_fast_kernels(result.dtype()) => {
+            Op::Reduce(reduce) if reduce.axes == [operands[0].rank() - 1] => {
                 rows = result.count();
                 width = operands[0].shape()[reduce.axes[0]].clone();
                 (Reading::ByRow, false)
@@ -98,7 +98,7 @@ impl Rowwise {
                     (Reading::Repeated, true)
                 }
                 Some((last, before)) if last.is_one() && before == leading => (Reading::ByRow, true),
-                Some(_) => return None,
+                Some(_) => (Reading::Stretched, true),
             },
             _ => return None,
         };

@@ -5,7 +5,7 @@ use rillgraph_kernels::matmul::winograd::TERMS;
 use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
 use super::window::{describe, windowed_shape};
 use super::{Conv, Factor, MatMul, OpDef, Reduction, Types, WindowAxis, exactly};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::ir::{Dim, Type};
 
 /// Lays `[batch, spatial..., channels]` out as a matrix with a row for each position of a window, and
@@ -78,6 +78,8 @@ impl OpDef for Col2im {
 }
 
 /// A matmul whose left operand is the [`Im2col`] of its first operand, although that matrix is never stored.
+///
+/// If the right operand is a stack of matrices, each is for an equal share of the images.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Convolve {
     pub(crate) im2col: Im2col,
@@ -88,8 +90,12 @@ pub(crate) struct Convolve {
 
 impl Convolve {
     /// The type of the matmul's left operand.
-    pub(crate) fn left(&self, x: &Type) -> Result<Type> {
+    pub(crate) fn left(&self, x: &Type, right: &Type) -> Result<Type> {
         let matrix = self.im2col.infer(&[x])?.remove(0);
+        if let [groups, _, _] = right.shape() {
+            let rows = matrix.shape()[0].divide(groups).ok_or_else(|| error!(Type, "the groups must be equal"))?;
+            return Ok(matrix.with_shape([groups, &rows, &matrix.shape()[1]]));
+        }
         Ok(if self.is_winograd { matrix.with_dim(1, x.shape()[x.rank() - 1].clone() * TERMS) } else { matrix })
     }
 }
@@ -115,7 +121,36 @@ impl OpDef for Convolve {
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [x, right] = exactly(operands)?;
-        self.matmul.infer(&[&self.left(x)?, right])
+        self.matmul.infer(&[&self.left(x, right)?, right])
+    }
+}
+
+/// The [`Col2im`] of a matmul's result, although that matrix is never stored.
+///
+/// If the operands are stacks of matrices, each gives an equal share of the images.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ConvolveTransposed {
+    pub(crate) col2im: Col2im,
+    pub(crate) matmul: MatMul,
+}
+
+impl OpDef for ConvolveTransposed {
+    fn name(&self) -> &'static str {
+        "convolve_transposed"
+    }
+
+    fn attributes(&self) -> String {
+        format!("{} {}", self.col2im.attributes(), self.matmul.attributes()).trim().to_owned()
+    }
+
+    fn describe(&self) -> Description {
+        Description { axes: AxisFlow::mixes([Mixed::InnerAxes, Mixed::Operand(1)]), ..self.col2im.describe() }
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Types> {
+        let product = self.matmul.infer(operands)?.remove(0);
+        let (leading, cols) = product.shape().split_at(product.rank() - 1);
+        self.col2im.infer(&[&product.with_shape([&Dim::product(leading), &cols[0]])])
     }
 }
 

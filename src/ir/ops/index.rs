@@ -1,7 +1,9 @@
 //! Ops that take integer indices. An index out of range fails the run, unless the op says otherwise.
 
+use smallvec::{SmallVec, smallvec};
+
 use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
-use super::{Binary, Compare, Grad, OpDef, Reduction, Types, Vjp, exactly};
+use super::{Binary, Grad, OpDef, Reduction, Types, Vjp, exactly};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Dim, Type, Var};
 use crate::tensor::{DType, Scalar};
@@ -44,6 +46,53 @@ impl OpDef for Gather {
     fn vjp<'g>(&self, cx: &Vjp<'_, 'g>, _: usize) -> Grad<'g> {
         let (table, _, dy) = cx.parts();
         dy.apply_with(ScatterAdd { rows: table.ty().shape()[0].clone() }, cx.operands[1]).into()
+    }
+}
+
+/// A [`Gather`] along any axis, which the axes of the indices replace, or along several in one pass, each with a vector
+/// of `i64`. The compiler makes it after gradients are taken, of gathers between transposes and of pads.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct GatherAlong {
+    /// Ascending. Each has an operand of indices, after the table.
+    pub(crate) axes: SmallVec<[usize; 2]>,
+    /// Whether an index out of range fails the run, rather than giving zeros.
+    pub(crate) is_checked: bool,
+}
+
+impl GatherAlong {
+    pub(crate) fn axis(axis: usize) -> Self {
+        Self { axes: smallvec![axis], is_checked: true }
+    }
+}
+
+impl OpDef for GatherAlong {
+    fn name(&self) -> &'static str {
+        "gather"
+    }
+
+    fn attributes(&self) -> String {
+        format!("axes={:?}{}", self.axes, if self.is_checked { "" } else { " or zero" })
+    }
+
+    fn describe(&self) -> Description {
+        let axes = self.axes.iter().map(|&axis| Mixed::OperandAxis { operand: 0, axis });
+        Description {
+            axes: AxisFlow::mixes(Vec::from_iter(axes.chain((1..=self.axes.len()).map(Mixed::Operand)))),
+            failure: if self.is_checked { Failure::OnValues } else { Failure::Never },
+            ..Gather.describe()
+        }
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Types> {
+        ensure!(operands.len() == self.axes.len() + 1, Type, "needs indices for each axis");
+        let mut shape = operands[0].shape().to_vec();
+        for (&axis, indices) in self.axes.iter().zip(&operands[1..]).rev() {
+            operands[0].dim(axis)?;
+            let is_vector = indices.dtype() == DType::I64 && indices.rank() == 1;
+            ensure!(is_vector || self.axes.len() == 1, Type, "expected vectors of indices");
+            shape.splice(axis..=axis, indices.require_integer()?.shape().iter().cloned());
+        }
+        Ok([operands[0].with_shape(shape)].into())
     }
 }
 
@@ -120,43 +169,6 @@ impl OpDef for Scatter {
         let order = indices.indices_along(0);
         let counts = scatter(table.indices_along(0), order).gather(indices).equal(order);
         counts.aligned_first(rows.ty().rank()).select(dy.gather(indices), 0.0).into()
-    }
-}
-
-/// The order that sorts the last axis ascending. Ties keep their order, and NaN comes last.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct ArgSort;
-
-impl ArgSort {
-    /// The order of `count` elements.
-    pub(crate) fn of(count: usize, element: &dyn Fn(usize) -> Scalar) -> Vec<usize> {
-        let is_less =
-            |a: Scalar, b: Scalar| Compare::Less.apply(a, b).is_true() || (b.real().is_nan() && !a.real().is_nan());
-        let mut order: Vec<_> = (0..count).collect();
-        order.sort_by(|&a, &b| is_less(element(b), element(a)).cmp(&is_less(element(a), element(b))));
-        order
-    }
-}
-
-impl OpDef for ArgSort {
-    fn name(&self) -> &'static str {
-        "argsort"
-    }
-
-    fn describe(&self) -> Description {
-        Description {
-            axes: AxisFlow::mixes([Mixed::LastAxis]),
-            failure: Failure::Never,
-            splitting: Splitting::Never,
-            results: 1,
-            halves: Halves::Kept,
-        }
-    }
-
-    fn infer(&self, operands: &[&Type]) -> Result<Types> {
-        let [x] = exactly(operands)?;
-        x.dim(0)?;
-        Ok([Compare::Less.infer(&[x, x])?[0].with_dtype(DType::I64)].into())
     }
 }
 

@@ -67,7 +67,7 @@ impl OpDef for MatMul {
         Description {
             axes: AxisFlow::reduces(Reduction::Sum),
             failure: Failure::Never,
-            splitting: Splitting::FastKernelOnly,
+            splitting: Splitting::Allowed,
             results: 1,
             halves: Halves::Widened,
         }

@@ -18,6 +18,7 @@ mod matmul;
 mod movement;
 mod nan;
 mod normalize;
+mod order;
 mod random;
 mod reduce;
 mod requirement;
@@ -42,13 +43,14 @@ pub(crate) use self::custom::Custom;
 pub(crate) use self::description::{Description, Failure, Halves, Splitting, has_fast_kernels};
 pub(crate) use self::elementwise::{Binary, Cast, Compare, Select, StopGradient, Unary};
 pub(crate) use self::fused::{Fused, Reading, Rowwise};
-pub(crate) use self::im2col::{Col2im, Convolve, Depthwise, Im2col};
-pub(crate) use self::index::{ArgSort, Gather, OneHot, Scatter, ScatterAdd, checked_index};
+pub(crate) use self::im2col::{Col2im, Convolve, ConvolveTransposed, Depthwise, Im2col};
+pub(crate) use self::index::{Gather, GatherAlong, OneHot, Scatter, ScatterAdd, checked_index};
 pub(crate) use self::loops::{Loop, LoopKind, Role, Yield};
 pub(crate) use self::matmul::{MatMul, Pack, RightLayout};
 pub(crate) use self::movement::{Broadcast, Concat, Conform, Reshape, Slice, SumTo, Transpose};
 pub(crate) use self::nan::NanCheck;
 pub(crate) use self::normalize::{Normalize, Orthonormalize, Softmax};
+pub(crate) use self::order::{ArgSort, TopK};
 pub(crate) use self::random::{Distribution, Random};
 pub(crate) use self::reduce::{ArgMax, Cumulative, Reduce, Reduction};
 pub(crate) use self::requirement::{Relation, Requirement};
@@ -92,8 +94,8 @@ pub(crate) trait OpDef {
         Vec::new()
     }
 
-    /// Its results in terms of other ops, for an op that has only a fast kernel. The definition gives its
-    /// meaning, its other dtypes, and the gradients that it has no rule for.
+    /// Its results in terms of other ops, for an op that exists only for speed. The definition gives its meaning, its
+    /// exported form, the dtypes that it has no kernel for, and the gradients that it has no rule for.
     fn definition<'g>(&self, _operands: &[Var<'g>]) -> Option<Vars<'g>> {
         None
     }
@@ -221,10 +223,10 @@ macro_rules! all_ops {
             Constant, Omitted, Fill, Size, Lengths, Iota, Training, Random, Sizing,
             Unary, Binary, Compare, Select, Cast, StopGradient, NanCheck, Recompute, Barrier,
             Reshape, Conform, Broadcast, SumTo, Transpose, Slice, Concat,
-            Gather, ScatterAdd, Scatter, OneHot, Take, Spread, ArgSort,
+            Gather, GatherAlong, ScatterAdd, Scatter, OneHot, Take, Spread, ArgSort, TopK,
             Reduce, ArgMax, Cumulative, Softmax, Normalize, Orthonormalize,
             MatMul, Pack, Attention, AttentionGrad,
-            Conv, WindowPool, Unpool, Im2col, Col2im, Convolve, Depthwise,
+            Conv, WindowPool, Unpool, Im2col, Col2im, Convolve, ConvolveTransposed, Depthwise,
             SegmentReduce, SegmentMask, SegmentExpand, Ctc,
             Custom, Collective;
             shared Scan, While, Fused, CustomGradient
@@ -245,6 +247,7 @@ macro_rules! with_sizes {
             | Op::SumTo(SumTo { shape: $sizes })
             | Op::Spread(Spread { shape: $sizes, .. })
             | Op::Col2im(Col2im { shape: $sizes, .. })
+            | Op::ConvolveTransposed(ConvolveTransposed { col2im: Col2im { shape: $sizes, .. }, .. })
             | Op::Conv(Conv { spatial: $sizes, .. })
             | Op::Depthwise(Depthwise(Conv { spatial: $sizes, .. }))
     };
@@ -258,6 +261,7 @@ macro_rules! with_size {
             | Op::Iota(Iota { size: $size, .. })
             | Op::Sizing(Sizing { size: $size, .. })
             | Op::ScatterAdd(ScatterAdd { rows: $size })
+            | Op::TopK(TopK { count: $size, .. })
             | Op::OneHot(OneHot { classes: $size })
             | Op::SegmentExpand(SegmentExpand { level: $size })
     };
@@ -278,6 +282,7 @@ macro_rules! without_sizes {
             | Op::Transpose(_)
             | Op::Concat(_)
             | Op::Gather(_)
+            | Op::GatherAlong(_)
             | Op::Scatter(_)
             | Op::Take(_)
             | Op::ArgSort(_)
@@ -361,7 +366,7 @@ impl Op {
     pub(crate) fn as_matmul(&self, operands: &[&Type]) -> Option<(MatMul, [Dim; 3])> {
         let (layout, left) = match self {
             Op::MatMul(layout) => (*layout, operands[0].clone()),
-            Op::Convolve(convolve) => (convolve.matmul, convolve.left(operands[0]).ok()?),
+            Op::Convolve(convolve) => (convolve.matmul, convolve.left(operands[0], operands[1]).ok()?),
             _ => return None,
         };
         let [[rows, depth], [_, cols]] = layout.shapes(&left, operands[1]);

@@ -162,9 +162,9 @@ impl OpDef for Cumulative {
         Description {
             axes: AxisFlow::mixes([Mixed::Axis(self.axis)]),
             failure: Failure::Never,
-            splitting: Splitting::Never,
+            splitting: Splitting::Allowed,
             results: 1,
-            halves: Halves::Kept,
+            halves: Halves::Widened,
         }
     }
 

@@ -9,8 +9,8 @@ use crate::ir::ops::{
     ArgMax, ArgSort, Attention, AttentionGrad, Barrier, Broadcast, Cast, Concat, Conform, Constant, Conv, Ctc,
     Cumulative, Custom, Distribution, Factor, Fill, Gather, Iota, Lengths, MatMul, Measure, Normalize, Omitted, OneHot,
     Orthonormalize, Pooling, Random, Recompute, Reduce, Reduction, Reshape, Scatter, ScatterAdd, SegmentExpand,
-    SegmentMask, SegmentReduce, Select, Size, Sizing, Slice, Softmax, Spread, StopGradient, SumTo, Take, Training,
-    Transpose, Unpool, WindowAxis, WindowPool,
+    SegmentMask, SegmentReduce, Select, Size, Sizing, Slice, Softmax, Spread, StopGradient, SumTo, Take, TopK,
+    Training, Transpose, Unpool, WindowAxis, WindowPool,
 };
 use crate::ir::{Dim, Op, Type, registered};
 use crate::tensor::Scalar;
@@ -100,6 +100,7 @@ impl Signature<'_, '_> {
             }
             "spread" => Spread { depths: cursor.depths()?, shape }.into(),
             "argsort" => ArgSort.into(),
+            "top_k" => TopK { count: self.dim(-1)?, is_descending: !cursor.eat_word("ascending") }.into(),
 
             "sum" | "max" => {
                 Reduce { reduction, axes: cursor.key("axes")?.counts()?, keep: shape.len() == operand_shape.len() }

@@ -3,7 +3,7 @@
 use super::{Var, dense_axis};
 use crate::error::ensure;
 use crate::ir::Dim;
-use crate::ir::ops::{ArgMax, ArgSort, Slice};
+use crate::ir::ops::{ArgMax, ArgSort, TopK};
 
 /// The three forms of a search: among all elements, along one axis, and along one that is kept.
 macro_rules! search {
@@ -47,7 +47,7 @@ impl Var<'_> {
     pub fn argsort_descending(self, axis: isize) -> Self {
         self.compose("argsort", &[], |ty| {
             let axis = ty.axis(axis)?;
-            Ok(self.size_of_axis(axis) - 1.0 - self.flipped(axis).argsort(axis as isize).flipped(axis))
+            Ok(self.leading_order(axis, &ty.shape()[axis], true))
         })
     }
 
@@ -68,7 +68,7 @@ impl Var<'_> {
     /// and NaN counts as greatest.
     ///
     /// `k` is a number or a [`Dim`]. One beyond the size of the axis is an error, in the run if not before. The axis
-    /// must not be ragged. It costs as much as sorting the axis.
+    /// must not be ragged.
     ///
     /// ```
     /// # rillgraph::Program::new().guard(|g| {
@@ -102,9 +102,8 @@ impl Var<'_> {
     /// The first `count` of the indices that sort `axis`.
     #[track_caller]
     pub(crate) fn leading_order(self, axis: usize, count: &Dim, descending: bool) -> Self {
-        let order = if descending { self.argsort_descending(axis as isize) } else { self.argsort(axis as isize) };
-        let is_whole = order.ty().shape().get(axis) == Some(count);
-        if is_whole { order } else { order.apply(Slice { axis, bounds: [0.into(), count.clone()] }) }
+        let last = self.ty().rank().max(1) - 1;
+        self.moved(axis, last).apply(TopK { count: count.clone(), is_descending: descending }).moved(last, axis)
     }
 
     /// Values that compare the other way round. Doing it twice changes nothing.

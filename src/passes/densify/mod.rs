@@ -122,6 +122,10 @@ impl<'g> Densifier<'_, 'g> {
                 let definition = node.op.definition(&types, &node.origin).expect("attention is defined by other ops");
                 return self.block(&definition, x, sizes);
             }
+            Op::TopK(_) => {
+                let definition = node.op.definition(&types, &node.origin).expect("top_k is defined by other ops");
+                return self.block(&definition, x, sizes);
+            }
             Op::Sizing(_)
             | Op::While(_)
             | Op::Spread(_)

@@ -14,6 +14,7 @@ mod macrokernel;
 mod microkernel;
 mod pack;
 mod prefetch;
+pub mod typed;
 pub mod winograd;
 
 use std::ops::Range;

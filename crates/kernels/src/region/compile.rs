@@ -1,8 +1,8 @@
 //! Compiling a region: assigning a location to each value, emitting instructions and allocating registers.
 
-use super::build::{Builder, Def, ValueId};
+use super::build::{Builder, Def, ValueId, opcode_of};
 use super::sweep::SPLAT_WIDTH;
-use super::{Instruction, Location, Map, Opcode, Region, Width};
+use super::{Instruction, Location, Map, Opcode, Operand, Region, Register, Width};
 
 pub(super) fn compile(graph: &Builder) -> Region {
     let uses = graph.use_counts();
@@ -15,6 +15,7 @@ pub(super) fn compile(graph: &Builder) -> Region {
         constants: Vec::new(),
         registers: Vec::new(),
         code: Vec::new(),
+        by_columns: None,
     };
 
     // To avoid a copy, a computed value is written directly into an output or concatenation that uses
@@ -31,10 +32,11 @@ pub(super) fn compile(graph: &Builder) -> Region {
         propose(&mut locations, output.value, start_of(inputs + index));
     }
     for (index, value) in live() {
-        if let Def::Constant(number) = value.def {
+        if let Def::Constant(element) = value.def {
             let buffer = region.operands.len() + region.constants.len();
             locations[index] = Some(Location { splat: true, ..start_of(buffer) });
-            region.constants.push([number; SPLAT_WIDTH]);
+            let word = u64::from_ne_bytes(std::array::from_fn(|at| element[at % value.kind.size()]));
+            region.constants.push([word; SPLAT_WIDTH]);
         }
     }
     let first_register = region.operands.len() + region.constants.len();
@@ -42,7 +44,8 @@ pub(super) fn compile(graph: &Builder) -> Region {
         if matches!(value.def, Def::Compute(..) | Def::Concat(_)) && locations[index].is_none() {
             let buffer = first_register + region.registers.len();
             locations[index] = Some(Location { splat: value.splat, ..start_of(buffer) });
-            region.registers.push(if value.splat { Width::Fixed(SPLAT_WIDTH) } else { value.width });
+            let width = if value.splat { Width::Fixed(SPLAT_WIDTH) } else { value.width };
+            region.registers.push(Register { width, element_size: value.kind.size() });
         }
         if let Def::Concat(parts) = &value.def
             && let Some(mut location) = locations[index]
@@ -56,10 +59,10 @@ pub(super) fn compile(graph: &Builder) -> Region {
 
     // Emit the instructions, with copies for the values that could not be written directly.
     let mut locations: Vec<Location> = locations.into_iter().map(Option::unwrap_or_default).collect();
-    let copy = |code: &mut Vec<Instruction>, source: Location, target: Location, width| {
+    let copy = |code: &mut Vec<Instruction>, source: Location, target: Location, kind, width| {
         if source != target {
-            let opcode = Opcode::Map(Map::Copy);
-            code.push(Instruction { opcode, width: Some(width), target, is_padded: false, sources: [source; 4] });
+            let opcode = opcode_of(Map::Copy, kind);
+            code.push(Instruction { opcode, kind, width: Some(width), target, is_padded: false, sources: [source; 4] });
         }
     };
     for (index, value) in live() {
@@ -77,20 +80,21 @@ pub(super) fn compile(graph: &Builder) -> Region {
                 let is_padded = target
                     .buffer
                     .checked_sub(first_register)
-                    .is_some_and(|register| region.registers[register] == value.width);
-                region.code.push(Instruction { opcode: *opcode, width, target, is_padded, sources });
+                    .is_some_and(|register| region.registers[register].width == value.width);
+                region.code.push(Instruction { opcode: *opcode, kind: value.kind, width, target, is_padded, sources });
             }
             Def::Concat(parts) => {
                 let mut target = locations[index];
                 for &(part, cols) in parts {
-                    copy(&mut region.code, locations[part.0], target, Width::Fixed(cols));
+                    copy(&mut region.code, locations[part.0], target, value.kind, Width::Fixed(cols));
                     target.offset += cols;
                 }
             }
         }
     }
     for (index, output) in graph.outputs.iter().enumerate() {
-        copy(&mut region.code, locations[output.value.0], start_of(inputs + index), output.operand.width);
+        let Operand { kind, width, .. } = output.operand;
+        copy(&mut region.code, locations[output.value.0], start_of(inputs + index), kind, width);
     }
     defer_outputs(&mut region);
     record_operand_times(&mut region);
@@ -135,11 +139,11 @@ fn record_operand_times(region: &mut Region) {
     }
 }
 
-/// Maps virtual registers to physical ones by linear scan. Virtual registers of the same width share
+/// Maps virtual registers to physical ones by linear scan. Virtual registers of the same shape share
 /// a physical register if their live ranges do not overlap. `first` is the buffer number of register 0.
 fn allocate_registers(region: &mut Region, first: usize) {
-    let widths = std::mem::take(&mut region.registers);
-    let mut last_use = vec![0; widths.len()];
+    let shapes = std::mem::take(&mut region.registers);
+    let mut last_use = vec![0; shapes.len()];
     for (index, instruction) in region.code.iter().enumerate() {
         for location in instruction.sources.iter().chain([&instruction.target]) {
             if let Some(register) = location.buffer.checked_sub(first) {
@@ -147,16 +151,28 @@ fn allocate_registers(region: &mut Region, first: usize) {
             }
         }
     }
-    let mut assigned: Vec<Option<usize>> = vec![None; widths.len()];
+    let mut assigned: Vec<Option<usize>> = vec![None; shapes.len()];
     let mut free: Vec<usize> = Vec::new();
     for (index, Instruction { target, sources, .. }) in region.code.iter_mut().enumerate() {
         let mut dying = Vec::new();
+        // A new target takes the register of a source that dies here, if each column is read before it is written.
+        if let Some(new) = target.buffer.checked_sub(first).filter(|&new| assigned[new].is_none()) {
+            let is_aligned = |source: &Location| (source.offset, source.splat) == (target.offset, target.splat);
+            let is_reusable = |&old: &usize| {
+                let mut reads = sources.iter().filter(|source| source.buffer == first + old);
+                last_use[old] == index && shapes[old] == shapes[new] && reads.all(is_aligned)
+            };
+            if let Some(old) = sources.iter().filter_map(|source| source.buffer.checked_sub(first)).find(is_reusable) {
+                assigned[new] = assigned[old];
+                last_use[old] = usize::MAX;
+            }
+        }
         for location in sources.iter_mut().chain([target]) {
             let Some(register) = location.buffer.checked_sub(first) else { continue };
             let physical = *assigned[register].get_or_insert_with(|| {
-                let reusable = free.iter().rposition(|&physical| region.registers[physical] == widths[register]);
+                let reusable = free.iter().rposition(|&physical| region.registers[physical] == shapes[register]);
                 reusable.map(|at| free.remove(at)).unwrap_or_else(|| {
-                    region.registers.push(widths[register]);
+                    region.registers.push(shapes[register]);
                     region.registers.len() - 1
                 })
             });

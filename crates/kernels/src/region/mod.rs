@@ -7,9 +7,13 @@
 //! A *splat* is a value whose columns are all equal, such as a constant or the result of a reduction.
 //! Each of its rows is stored as a few vectors of equal lanes, whatever the width it is used at.
 //!
+//! Values may be of any [`ElementKind`]. The common operations on `f32` have hand-written vector code in `sweep`, and
+//! all others use the loops of `lanewise`.
+//!
 //! Every operation rounds as it would alone, so fusing changes no bits.
 
 mod build;
+mod columns;
 mod compile;
 mod run;
 mod sweep;
@@ -17,6 +21,9 @@ mod sweep;
 pub use build::{Builder, ValueId};
 pub use run::Scratch;
 
+use self::columns::ByColumns;
+use crate::lanewise::Loop;
+pub use crate::lanewise::Map;
 use crate::{ElementKind, ReduceOp};
 
 /// How many columns a value has.
@@ -39,38 +46,6 @@ impl Width {
     }
 }
 
-/// An elementwise operation. Booleans are represented as 0 and 1.
-#[derive(Clone, Copy, Debug)]
-#[expect(missing_docs, reason = "these are the standard names of the operations")]
-pub enum Map {
-    Copy,
-    Neg,
-    Abs,
-    Exp,
-    ExpM1,
-    Log,
-    Ln1p,
-    Erf,
-    Sqrt,
-    Tanh,
-    Sigmoid,
-    Relu,
-    Add,
-    Sub,
-    Mul,
-    Div,
-    Max,
-    Min,
-    /// A scalar function, applied one lane at a time. A single operand is passed as both arguments.
-    PerLane(fn(f32, f32) -> f32),
-    Equal,
-    NotEqual,
-    Less,
-    LessEqual,
-    /// The second operand where the first is true, and the third elsewhere.
-    Select,
-}
-
 /// A binary operation that can be part of an [`Opcode::Fused`].
 #[derive(Clone, Copy, Debug)]
 enum Arithmetic {
@@ -84,12 +59,12 @@ enum Arithmetic {
 
 #[derive(Clone, Copy, Debug)]
 enum Opcode {
+    /// An operation on `f32` that has a sweep.
     Map(Map),
+    /// Any other elementwise operation, or a conversion.
+    Loop(Loop),
     /// Two arithmetic operations in one instruction: `outer(inner(a, b), c)`.
-    Fused {
-        inner: Arithmetic,
-        outer: Arithmetic,
-    },
+    Fused { inner: Arithmetic, outer: Arithmetic },
     /// `a·b + c·d`.
     SumOfProducts,
     /// Reduces each row to a splat.
@@ -98,10 +73,6 @@ enum Opcode {
     Dot,
     /// Makes a splat of each row's first element.
     Splat,
-    /// Converts bytes that are 0 or 1 to floats.
-    FromBool,
-    /// Converts floats to bytes that are 0 or 1.
-    ToBool,
 }
 
 /// Where a value is stored: the columns of a buffer from `offset` on.
@@ -117,6 +88,8 @@ struct Location {
 #[derive(Clone, Copy, Debug)]
 struct Instruction {
     opcode: Opcode,
+    /// The kind of the target's elements.
+    kind: ElementKind,
     /// The number of columns to process, or `None` if the target and all sources are splats.
     width: Option<Width>,
     target: Location,
@@ -126,6 +99,19 @@ struct Instruction {
     sources: [Location; 4],
 }
 
+impl Instruction {
+    /// Whether each column of its target comes from the same column of its sources' buffers.
+    fn keeps_columns(&self) -> bool {
+        !self.target.splat && self.sources.iter().chain([&self.target]).all(|location| location.offset == 0)
+    }
+
+    /// The instruction for the columns from `left` on.
+    fn shifted(&self, left: usize) -> Self {
+        let shifted = |it: Location| Location { offset: if it.splat { it.offset } else { it.offset + left }, ..it };
+        Self { target: shifted(self.target), sources: self.sources.map(shifted), ..*self }
+    }
+}
+
 /// A compiled region.
 #[derive(Clone, Debug)]
 pub struct Region {
@@ -133,10 +119,19 @@ pub struct Region {
     operands: Vec<Operand>,
     /// The number of inputs.
     inputs: usize,
-    constants: Vec<[f32; sweep::SPLAT_WIDTH]>,
-    /// The width of each register. A register holds one tile of an intermediate value.
-    registers: Vec<Width>,
+    /// Each is a row of a splat, with room for the largest elements.
+    constants: Vec<[u64; sweep::SPLAT_WIDTH]>,
+    registers: Vec<Register>,
     code: Vec<Instruction>,
+    /// Another form of the region, if its rows are too narrow to fill vectors.
+    by_columns: Option<Box<ByColumns>>,
+}
+
+/// The memory for one tile of an intermediate value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Register {
+    width: Width,
+    element_size: usize,
 }
 
 /// An input or output of a region.

@@ -2,32 +2,55 @@
 
 use pulp::{Simd, WithSimd};
 
-use super::Region;
+use super::columns::ColumnScratch;
 use super::sweep::{MAX_TILE_ROWS, RowPointers, execute};
+use super::{Instruction, Region, Register};
+use crate::lanewise::splat_len;
 use crate::simd::MAX_LANES;
 use crate::{AlignedBytes, Isa, View};
 
-/// The target size of a tile's registers and operands together, which is most of a small L1 cache.
+/// The target size, in floats or their equivalent in bytes, of a tile's registers and operands together, which is most of a small L1 cache.
 const TILE_FLOATS: usize = 5 * 1024;
 /// If instructions process fewer floats than this on average, dispatching them costs more than the
 /// cache misses of a larger tile would.
 const MIN_SWEEP_FLOATS: usize = 640;
 /// The factor by which a tile may exceed [`TILE_FLOATS`] to reach [`MIN_SWEEP_FLOATS`].
 const MAX_OVERSIZE: usize = 4;
+/// In rows that are much wider than this, a chain of elementwise instructions runs on this many columns at a time.
+const BLOCK_COLS: usize = 1024;
 
 /// Where the rows of an operand are. Row `i` is at `base + i·stride`, or at
 /// `base + row_indices[i]·stride` if the rows are indexed.
 #[derive(Clone, Copy)]
-struct OperandLayout {
-    base: *mut u8,
-    stride: usize,
-    row_indices: Option<std::ptr::NonNull<usize>>,
+pub(super) struct OperandLayout {
+    pub(super) base: *mut u8,
+    pub(super) stride: usize,
+    pub(super) row_indices: Option<std::ptr::NonNull<usize>>,
+}
+
+impl OperandLayout {
+    /// The address of a row.
+    ///
+    /// # Safety
+    /// If the rows are indexed, there must be an index for this one.
+    #[inline(always)]
+    pub(super) unsafe fn row(self, row: usize) -> *mut u8 {
+        // SAFETY: the caller guarantees the index.
+        let row = self.row_indices.map_or(row, |indices| unsafe { indices.add(row).read() });
+        self.base.wrapping_add(row * self.stride)
+    }
 }
 
 /// Working memory for one thread's regions. It grows only for unusually wide or large ones.
 pub struct Scratch {
-    registers: AlignedBytes,
     operands: Vec<OperandLayout>,
+    tiles: TileScratch,
+    columns: ColumnScratch,
+}
+
+/// The registers of a region, and the addresses of one tile's rows.
+pub(super) struct TileScratch {
+    registers: AlignedBytes,
     buffers: Vec<RowPointers>,
 }
 
@@ -37,9 +60,9 @@ unsafe impl Send for Scratch {}
 impl Default for Scratch {
     fn default() -> Self {
         Self {
-            registers: AlignedBytes::zeroed(256 << 10),
             operands: Vec::with_capacity(128),
-            buffers: Vec::with_capacity(256),
+            tiles: TileScratch { registers: AlignedBytes::zeroed(256 << 10), buffers: Vec::with_capacity(256) },
+            columns: ColumnScratch::default(),
         }
     }
 }
@@ -70,11 +93,18 @@ impl Region {
                 "an operand has the wrong shape or kind"
             );
             assert!(view.writable || index < self.inputs, "an output is not writable");
-            row_floats += if view.stride == 0 { 0 } else { cols };
+            row_floats += if view.stride == 0 { 0 } else { cols * view.kind.size() / size_of::<f32>() };
             let row_indices = view.row_indices.map(|row_indices| std::ptr::NonNull::from(row_indices).cast());
             scratch.operands.push(OperandLayout { base: view.base, stride: view.stride, row_indices });
         }
-        self.run_bound(isa, rows, dynamic_widths, row_floats, scratch);
+        let Scratch { operands, tiles, columns } = scratch;
+        // SAFETY: the operands have just been checked, and their views are alive.
+        unsafe {
+            match self.by_columns.as_deref().filter(|by_columns| by_columns.suits(rows, dynamic_widths)) {
+                Some(by_columns) => by_columns.run(isa, rows, operands, columns, tiles),
+                None => self.run_bound(isa, [rows, row_floats], dynamic_widths, operands, tiles),
+            }
+        }
     }
 
     /// The number of rows that a tile needs to reach [`MIN_SWEEP_FLOATS`], up to a small limit.
@@ -84,12 +114,23 @@ impl Region {
         (MIN_SWEEP_FLOATS * self.code.len() / widths.sum::<usize>().max(1)).min(MAX_OVERSIZE)
     }
 
-    /// The non-generic part of `run`. The operands have been checked and stored in the scratch, and
-    /// together they have `row_floats` floats per row.
-    fn run_bound(&self, isa: Isa, rows: usize, dynamic_widths: &[usize], row_floats: usize, scratch: &mut Scratch) {
-        let Scratch { registers, operands, buffers } = scratch;
-        let padded_widths =
-            self.registers.iter().map(|width| width.resolve(dynamic_widths).next_multiple_of(MAX_LANES));
+    /// The non-generic part of `run`. Together the operands have the bytes of `row_floats` floats per row.
+    ///
+    /// # Safety
+    /// Each operand must have these rows and its width, in aligned elements of its kind. Outputs must be writable.
+    pub(super) unsafe fn run_bound(
+        &self,
+        isa: Isa,
+        [rows, row_floats]: [usize; 2],
+        dynamic_widths: &[usize],
+        operands: &[OperandLayout],
+        scratch: &mut TileScratch,
+    ) {
+        let TileScratch { registers, buffers } = scratch;
+        let padded_widths = self.registers.iter().map(|&Register { width, element_size }| {
+            let bytes = width.resolve(dynamic_widths).checked_mul(element_size).expect("a register's width overflows");
+            bytes.div_ceil(size_of::<f32>()).next_multiple_of(MAX_LANES)
+        });
         let register_floats =
             padded_widths.clone().try_fold(0, usize::checked_add).expect("the total width of the registers overflows");
         let tile_rows = match register_floats + row_floats {
@@ -115,12 +156,13 @@ impl Region {
                 next = next.wrapping_add(floats);
             }
         }
-        isa.with_token(Tiles { region: self, rows, dynamic_widths, tile_rows, operands, buffers });
+        isa.with_token(Tiles { isa, region: self, rows, dynamic_widths, tile_rows, operands, buffers });
     }
 }
 
 /// The loop over tiles, for a call whose constants and registers already have their addresses.
 struct Tiles<'a> {
+    isa: Isa,
     region: &'a Region,
     rows: usize,
     dynamic_widths: &'a [usize],
@@ -134,23 +176,49 @@ impl WithSimd for Tiles<'_> {
 
     #[inline(never)]
     fn with_simd<S: Simd>(self, s: S) {
-        let Tiles { region, rows, dynamic_widths, tile_rows, operands, buffers } = self;
+        let Tiles { isa, region, rows, dynamic_widths, tile_rows, operands, buffers } = self;
         let mut top = 0;
         while top < rows {
             let height = tile_rows.min(rows - top);
-            for (addresses, &OperandLayout { base, stride, row_indices }) in buffers.iter_mut().zip(operands) {
+            for (addresses, operand) in buffers.iter_mut().zip(operands) {
                 for (row, address) in (top..).zip(&mut addresses[..height]) {
                     // SAFETY: `run` checked that the operand has an index for each row.
-                    let row = row_indices.map_or(row, |indices| unsafe { indices.add(row).read() });
-                    *address = base.wrapping_add(row * stride);
+                    *address = unsafe { operand.row(row) };
                 }
             }
-            for instruction in &region.code {
+            let cols_of = |it: &Instruction| it.width.map_or(splat_len::<S>(), |width| width.resolve(dynamic_widths));
+            let run = |instruction: &Instruction, cols: usize| {
                 // SAFETY: `run` checked that each operand has the width the builder gave it and that
                 // outputs are writable, and `height` of its rows are bound. Registers have their
                 // widths, padded. The builder keeps each instruction inside those widths, and
                 // compiling makes only outputs and registers targets.
-                unsafe { execute(s, instruction, buffers, height, dynamic_widths) };
+                unsafe { execute(s, isa, instruction, buffers, [height, cols]) };
+            };
+            let mut code = &region.code[..];
+            while let Some(first) = code.first() {
+                let cols = cols_of(first);
+                let is_columnwise = |it: &&Instruction| cols_of(it) == cols && it.keeps_columns();
+                let chain = if cols > 2 * BLOCK_COLS { code.iter().take_while(is_columnwise).count() } else { 0 };
+                // Unless it is a chain over wide rows, this is one instruction and one block.
+                let (instructions, block_cols) = if chain > 1 { (chain, BLOCK_COLS) } else { (1, cols) };
+                let mut left = 0;
+                loop {
+                    for instruction in &code[..instructions] {
+                        let shifted;
+                        let instruction = if left == 0 {
+                            instruction
+                        } else {
+                            shifted = instruction.shifted(left);
+                            &shifted
+                        };
+                        run(instruction, block_cols.min(cols - left));
+                    }
+                    left += block_cols;
+                    if left >= cols {
+                        break;
+                    }
+                }
+                code = &code[instructions..];
             }
             top += height;
         }

@@ -5,17 +5,22 @@
 use pulp::{Simd, WithSimd};
 
 use super::{Arithmetic, Instruction, Location, Map, Opcode};
-use crate::ReduceOp;
+use crate::element::with_bits;
+use crate::lanewise::{self, reduce_loop, splat_len};
 use crate::reduce::Reducer;
 use crate::simd::{MAX_LANES, SimdExt};
 use crate::vectors::Vectors;
+use crate::{ElementKind, Isa, ReduceOp};
 
 pub(super) const MAX_TILE_ROWS: usize = 32;
 /// The number of vectors in each iteration of a sweep's main loop.
 const UNROLL: usize = 4;
-/// The number of floats in a row of a splat. It is enough for one iteration of the main loop, so a
+/// The most elements in a row of a splat. It is enough for one iteration of the main loop, so a
 /// splat is loaded just like any other value.
 pub(super) const SPLAT_WIDTH: usize = UNROLL * MAX_LANES;
+
+/// Rows up to this width are reduced from left to right, as they are when a region runs by columns.
+pub(super) const NARROW_WIDTH: usize = 7;
 
 /// The address of each row of the current tile in one buffer.
 pub(super) type RowPointers = [*mut u8; MAX_TILE_ROWS];
@@ -24,7 +29,7 @@ pub(super) type RowPointers = [*mut u8; MAX_TILE_ROWS];
 #[derive(Clone, Copy)]
 struct TileOperand<'a> {
     rows: &'a RowPointers,
-    /// The first column, counted in floats. Buffers of booleans always have an offset of zero.
+    /// The first column, counted in floats.
     offset: usize,
     /// See [`Cursor::advance_mask`].
     advance_mask: usize,
@@ -79,29 +84,49 @@ impl<'a> TileInstruction<'a> {
         let Location { buffer, offset, splat } = location;
         TileOperand { rows: &self.buffers[buffer], offset, advance_mask: if splat { 0 } else { usize::MAX } }
     }
+
+    /// The operands as the loops for other kinds take them.
+    #[inline(always)]
+    fn tile(self) -> lanewise::Tile<'a> {
+        let rows_at = |location: Location| {
+            let TileOperand { rows, offset, advance_mask } = self.resolve(location);
+            lanewise::Rows { addresses: rows, offset, advance_mask }
+        };
+        let Instruction { target, sources: [a, b, c, _], .. } = *self.instruction;
+        let sources = [rows_at(a), rows_at(b), rows_at(c)];
+        lanewise::Tile { target: rows_at(target), sources, rows: self.rows, cols: self.cols }
+    }
 }
 
-/// Executes `instruction` on `rows` rows.
+/// Whether an operation on `f32` has a sweep.
+pub(super) fn has_sweep(op: Map) -> bool {
+    use Map::*;
+
+    matches!(op, Copy | Neg | Abs | Exp | ExpM1 | Log | Ln1p | Erf | Sqrt | Tanh | Sigmoid | Relu)
+        || matches!(op, Add | Sub | Mul | Div | Max | Min | Select)
+        || op.is_comparison()
+}
+
+/// Executes `instruction` on these numbers of rows and columns.
 ///
 /// # Safety
-/// Each of its locations must have that many rows and, unless it is a splat, the instruction's width.
-/// A splat must have [`SPLAT_WIDTH`] floats per row. The target must be writable, and padded to whole
-/// vectors if the instruction says so.
+/// Each of its locations must have that many rows and, unless it is a splat, that many columns.
+/// A splat must have [`SPLAT_WIDTH`] elements per row. The elements must be aligned, and of the kinds that the opcode
+/// was chosen for. The target must be writable, and padded to whole vectors if the instruction says so.
 #[inline(always)]
 pub(super) unsafe fn execute<S: Simd>(
     s: S,
+    isa: Isa,
     instruction: &Instruction,
     buffers: &[RowPointers],
-    rows: usize,
-    dynamic_widths: &[usize],
+    [rows, cols]: [usize; 2],
 ) {
-    let cols = instruction.width.map_or(UNROLL * S::F32_LANES, |width| width.resolve(dynamic_widths));
     let on_tile = TileInstruction { instruction, buffers, rows, cols };
 
     // `sweep!(a 0, b 1 => a + b)` defines and runs a sweep that binds `a` and `b` to sources 0 and 1.
     // It is a macro because a closure would lose the target features.
     macro_rules! sweep {
-        ($($x:ident $index:literal),+ $(; $opcode:ident)? => $result:expr) => {{
+        ($($x:ident $index:literal),+ => $result:expr) => {{
             /// Rows that are too narrow for the unrolled loop use a copy without it, which starts faster.
             /// The portable fallback uses that copy for all rows.
             struct Sweep<'a, const UNROLLED: bool>(TileInstruction<'a>);
@@ -116,7 +141,6 @@ pub(super) unsafe fn execute<S: Simd>(
                     let target = on_tile.resolve(instruction.target);
                     let is_padded = instruction.is_padded;
                     $(let $x = on_tile.resolve(instruction.sources[$index]);)+
-                    $(let $opcode = instruction.opcode;)?
                     let single_vectors = if S::IS_PORTABLE { cols / lanes } else { cols / lanes % UNROLL };
                     for row in 0..rows {
                         let mut to = target.row(row);
@@ -187,15 +211,18 @@ pub(super) unsafe fn execute<S: Simd>(
             Map::Div => sweep!(a 0, b 1 => a / b),
             Map::Max => sweep!(a 0, b 1 => a.max(b)),
             Map::Min => sweep!(a 0, b 1 => a.min(b)),
-            Map::PerLane(_) => sweep!(a 0, b 1; opcode => match opcode {
-                Opcode::Map(Map::PerLane(function)) => a.per_lane(b, function),
-                _ => unreachable!("the opcode chose this sweep"),
-            }),
             Map::Equal => sweep!(a 0, b 1 => a.select_eq(b, a.constant(1.0), a.constant(0.0))),
             Map::NotEqual => sweep!(a 0, b 1 => a.select_eq(b, a.constant(0.0), a.constant(1.0))),
             Map::Less => sweep!(a 0, b 1 => a.select_lt(b, a.constant(1.0), a.constant(0.0))),
             Map::LessEqual => sweep!(a 0, b 1 => a.select_le(b, a.constant(1.0), a.constant(0.0))),
             Map::Select => sweep!(c 0, a 1, b 2 => c.select_eq(c.constant(0.0), b, a)),
+            _ => unreachable!("{op:?} has no sweep"),
+        },
+        // SAFETY: the caller guarantees the tile.
+        Opcode::Loop(run) => unsafe { run(isa, &on_tile.tile()) },
+        // SAFETY: the caller guarantees the tile, and the target of a reduction is a splat.
+        Opcode::Reduce(op) if instruction.kind != ElementKind::F32 => unsafe {
+            reduce_loop(op, instruction.kind)(isa, &on_tile.tile());
         },
         Opcode::Fused { inner: Arithmetic::Add, outer } => fused!(outer, +),
         Opcode::Fused { inner: Arithmetic::Sub, outer } => fused!(outer, -),
@@ -206,7 +233,7 @@ pub(super) unsafe fn execute<S: Simd>(
         Opcode::Reduce(ReduceOp::Sum) => s.run(ReduceEachRow::<true, false>(on_tile)),
         Opcode::Reduce(ReduceOp::Max) => s.run(ReduceEachRow::<false, false>(on_tile)),
         Opcode::Dot => s.run(ReduceEachRow::<true, true>(on_tile)),
-        Opcode::Splat | Opcode::FromBool | Opcode::ToBool => s.run(Convert(on_tile)),
+        Opcode::Splat => s.run(Splat(on_tile)),
     }
 }
 
@@ -230,6 +257,19 @@ impl<const IS_SUM: bool, const IS_DOT: bool> WithSimd for ReduceEachRow<'_, IS_S
         let target = on_tile.resolve(instruction.target);
         let (a, b) = (on_tile.resolve(instruction.sources[0]), on_tile.resolve(instruction.sources[1]));
         for row in 0..rows {
+            if cols <= NARROW_WIDTH {
+                let mut total = if IS_SUM { ReduceOp::Sum } else { ReduceOp::Max }.identity();
+                for col in 0..cols {
+                    // SAFETY: the column is in the row, and a splat has at least as many elements.
+                    let term = unsafe { *a.row(row).add(col) * if IS_DOT { *b.row(row).add(col) } else { 1.0 } };
+                    let keeps_total = total > term || total.is_nan();
+                    total =
+                        if IS_SUM { total + term } else { std::hint::select_unpredictable(keeps_total, total, term) };
+                }
+                // SAFETY: the target is a splat.
+                unsafe { Vectors::<S, UNROLL>::splat(s, total).store(target.row(row)) };
+                continue;
+            }
             let mut total = identity;
             let mut col = 0;
             let (mut a, mut b) = (a.cursor(row), b.cursor(row));
@@ -276,28 +316,23 @@ impl<const IS_SUM: bool, const IS_DOT: bool> WithSimd for ReduceEachRow<'_, IS_S
     }
 }
 
-/// Executes the instructions that only change how a value is stored.
-struct Convert<'a>(TileInstruction<'a>);
+/// Makes a splat of the first element of each row.
+struct Splat<'a>(TileInstruction<'a>);
 
-impl WithSimd for Convert<'_> {
+impl WithSimd for Splat<'_> {
     type Output = ();
 
     #[inline(always)]
-    fn with_simd<S: Simd>(self, s: S) {
-        let Convert(on_tile @ TileInstruction { instruction, rows, cols, .. }) = self;
-        let (target, source) = (on_tile.resolve(instruction.target), on_tile.resolve(instruction.sources[0]));
-        for row in 0..rows {
-            let (from, to) = (source.row(row), target.row(row));
-            // SAFETY: every access is to the first `cols` elements of a row, or to the row of a splat.
-            unsafe {
-                match instruction.opcode {
-                    Opcode::Splat => Vectors::<S, UNROLL>::splat(s, *from).store(to),
-                    Opcode::FromBool => (0..cols).for_each(|col| *to.add(col) = f32::from(*from.cast::<u8>().add(col))),
-                    // The remaining opcode is `ToBool`.
-                    _ if source.advance_mask == 0 => to.cast::<u8>().write_bytes(u8::from(*from != 0.0), cols),
-                    _ => (0..cols).for_each(|col| *to.cast::<u8>().add(col) = u8::from(*from.add(col) != 0.0)),
+    fn with_simd<S: Simd>(self, _: S) {
+        let lanewise::Tile { target, sources: [source, ..], rows, .. } = self.0.tile();
+        with_bits!(self.0.instruction.kind.size(), T => {
+            for row in 0..rows {
+                // SAFETY: the source has a column, and the target is a splat.
+                unsafe {
+                    let element = source.row::<T>(row).read();
+                    std::slice::from_raw_parts_mut(target.row(row), splat_len::<S>()).fill(element);
                 }
             }
-        }
+        });
     }
 }

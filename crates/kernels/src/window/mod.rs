@@ -5,7 +5,9 @@
 //! the window. All three are numbered in row-major order, and pixels and positions across the whole batch.
 
 mod channelwise;
+pub mod col2im;
 mod im2col;
+pub mod planar;
 
 use std::ops::Range;
 

@@ -2,7 +2,7 @@
 //!
 //! The unit is one flop of a large matmul, about a hundredth of a nanosecond.
 
-use crate::ir::ops::{Attention, Depthwise, Role, Rowwise, has_fast_kernels};
+use crate::ir::ops::{Attention, Conv, Depthwise, Role, Rowwise, WindowPool, has_fast_kernels};
 use crate::ir::{Block, Dim, Node, Op, Value};
 
 /// The cost of moving one byte to or from a cache beyond L1.
@@ -20,6 +20,14 @@ fn flops(block: &Block, node: &Node) -> Dim {
             let is_winograd = matches!(&node.op, Op::Convolve(op) if op.is_winograd);
             (block.types[node.results[0]].count() * depth * 2).quotient(if is_winograd { 4 } else { 1 })
         }
+        Op::ConvolveTransposed(op) => {
+            let operands = block.types_of(&node.operands);
+            let [_, [_, cols]] = op.matmul.shapes(operands[0], operands[1]);
+            operands[0].count() * cols * 2
+        }
+        Op::Conv(Conv { window_axes, .. }) | Op::WindowPool(WindowPool { window_axes, .. }) => window_axes
+            .iter()
+            .fold(block.types[node.results[0]].count() * VECTOR_ELEMENT, |cost, axis| cost * axis.size),
         Op::Depthwise(Depthwise(conv)) => {
             let [_, weight, output] = conv.factors(&node.operands, node.results[0]).map(|it| &block.types[it]);
             output.count() * &weight.shape()[0] * VECTOR_ELEMENT
@@ -52,14 +60,16 @@ pub(super) fn estimate_cost(block: &Block, node: &Node) -> Dim {
             let elements = total(&mut forms.filter(|form| !form.is_view).map(|form| form.width)) * &fused.rows;
             flops(block, node) + elements * VECTOR_ELEMENT + (bytes(&node.operands) + bytes(&node.results)) * BYTE
         }
-        Op::MatMul(_) if !has_fast_kernels(result.dtype()) => flops(block, node) * VECTOR_ELEMENT,
+        Op::MatMul(_) if !has_fast_kernels(result.dtype()) => flops(block, node) * 3,
         Op::Reshape(_) | Op::Conform(_) => 0.into(),
         Op::Transpose(_) => bytes(&node.results) * (4 * BYTE),
-        Op::Gather(_) | Op::Take(_) | Op::Slice(_) => bytes(&node.results) * (2 * BYTE),
-        Op::Scatter(_) => bytes(&node.operands[1..]) * (2 * BYTE),
-        Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select(_) | Op::Random(_) => {
-            result.count() * SCALAR_ELEMENT
+        Op::Slice(_) => bytes(&node.results) * (2 * BYTE),
+        Op::Gather(_) | Op::GatherAlong(_) | Op::Take(_) => {
+            (bytes(&node.operands[1..]) + bytes(&node.results)) * (3 * BYTE)
         }
+        Op::ArgSort(_) | Op::TopK(_) => bytes(&node.operands) * BYTE + result.count() * (20 * SCALAR_ELEMENT),
+        Op::Scatter(_) => bytes(&node.operands[1..]) * (2 * BYTE),
+        Op::Random(_) | Op::Cumulative(_) => result.count() * SCALAR_ELEMENT,
         Op::Custom(_) => {
             let types = node.operands.iter().chain(&node.results).map(|&value| &block.types[value]);
             total(&mut types.map(|ty| ty.count() * SCALAR_ELEMENT))

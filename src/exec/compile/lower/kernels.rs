@@ -5,12 +5,12 @@ use smallvec::{SmallVec, smallvec};
 use super::builder::{KernelChoice, PlanBuilder};
 use crate::erased::IteratorExt;
 use crate::exec::compile::arguments::{
-    AttentionArgs, ChannelwiseArgs, CustomArgs, GenericArgs, Im2colArgs, MatmulArgs, SequenceRows, TensorLayout,
-    WindowArgs,
+    AttentionArgs, ChannelwiseArgs, Col2imArgs, CustomArgs, GenericArgs, Im2colArgs, MatmulArgs, PlanarArgs,
+    SequenceRows, TensorLayout, WindowArgs,
 };
 use crate::exec::compile::plan::{Access, Kernel};
 use crate::exec::compile::sizes::LevelId;
-use crate::ir::ops::{Attention, Depthwise, Unpool, WindowAxis, has_fast_kernels};
+use crate::ir::ops::{Attention, Depthwise, Reduction, Unpool, WindowAxis, has_fast_kernels};
 use crate::ir::{Dim, Node, Op, Type, Value};
 
 /// Chooses a fast kernel if there is one for the node's op and dtype, and otherwise the op's generic kernel.
@@ -20,9 +20,9 @@ pub(super) fn choose_kernel(builder: &mut PlanBuilder<'_>, node: &Node) -> Kerne
     let result = node.results[0];
     let is_fast = operands.first().is_some_and(|&first| has_fast_kernels(types[first].dtype()));
     let kernel = match &node.op {
-        Op::MatMul(_) | Op::Convolve(_) if is_fast => {
+        Op::MatMul(_) | Op::Convolve(_) => {
             let (matmul, inputs) = matmul_args(builder, &node.op, operands[0], operands[1]);
-            let supports_indexing = types[result].rank() == 2 && builder.is_active(matmul.rows);
+            let supports_indexing = is_fast && types[result].rank() == 2 && builder.is_active(matmul.rows);
             let outputs = smallvec![builder.access(result, supports_indexing)];
             return KernelChoice { kernel: Kernel::Matmul(matmul), inputs, outputs };
         }
@@ -30,6 +30,13 @@ pub(super) fn choose_kernel(builder: &mut PlanBuilder<'_>, node: &Node) -> Kerne
             let shape = types[operands[0]].fixed_shape().and_then(|shape| shape.try_into().ok());
             Kernel::Pack { transposed: pack.transposed, shape: shape.expect("only fixed matrices are packed") }
         }
+        Op::ConvolveTransposed(op) => {
+            let (matmul, _) = matmul_args(builder, &op.matmul.into(), operands[0], operands[1]);
+            let window = window_args(builder, &op.col2im.im2col.window_axes, result);
+            Kernel::Col2im(Box::new(Col2imArgs { matmul, window }))
+        }
+        Op::Conv(conv) => planar(builder, None, &conv.window_axes, node),
+        Op::WindowPool(pool) if pool.axis == 2 => planar(builder, Some(pool.reduction), &pool.window_axes, node),
         Op::WindowPool(pool) if is_fast && operands.len() == 1 => {
             channelwise(builder, &node.op, &pool.window_axes, operands[0])
         }
@@ -63,6 +70,7 @@ pub(super) fn matmul_args(
     let right_type = &builder.block.types[right];
     let (layout, [rows, depth, cols]) = op.as_matmul(&[left_type, right_type]).expect("the op is a matmul");
     let args = MatmulArgs {
+        dtype: left_type.dtype(),
         layout,
         batch: builder.size(&Dim::product(&right_type.shape()[..right_type.rank() - 2])),
         rows: builder.size(&rows),
@@ -77,7 +85,8 @@ pub(super) fn matmul_args(
             _ => None,
         },
     };
-    let left_supports_indexing = left_type.rank() == 2 && !layout.transpose_left && builder.is_active(args.rows);
+    let left_supports_indexing =
+        has_fast_kernels(args.dtype) && left_type.rank() == 2 && !layout.transpose_left && builder.is_active(args.rows);
     (args, smallvec![builder.access(left, left_supports_indexing), builder.access(right, false)])
 }
 
@@ -88,6 +97,13 @@ fn window_args(builder: &mut PlanBuilder<'_>, axes: &[WindowAxis], images: Value
 
 fn channelwise(builder: &mut PlanBuilder<'_>, op: &Op, axes: &[WindowAxis], images: Value) -> Kernel {
     Kernel::Channelwise(Box::new(ChannelwiseArgs { op: op.clone(), window: window_args(builder, axes, images) }))
+}
+
+fn planar(builder: &mut PlanBuilder<'_>, reduction: Option<Reduction>, axes: &[WindowAxis], node: &Node) -> Kernel {
+    let [input, output] = [node.operands[0], node.results[0]].map(|images| builder.block.types[images].shape());
+    let planes = [&[Dim::product(&input[..2])], &input[2..], &[Dim::ONE]].concat();
+    let window = WindowArgs { axes: axes.to_vec(), image_shape: builder.sizes(&planes).to_vec() };
+    Kernel::Planar(Box::new(PlanarArgs { reduction, planes: builder.size(&Dim::product(&output[..2])), window }))
 }
 
 /// `operands` are the queries, keys, values and any mask, also when the kernel is for the gradient.

@@ -7,7 +7,7 @@ use super::kernels::choose_kernel;
 use super::region::lower_region;
 use super::scan::{BodyInterface, scan_kernel};
 use crate::erased::IteratorExt;
-use crate::exec::compile::plan::{Kernel, KernelCall, Plan, PlannedCheck, ResultTarget, Storage};
+use crate::exec::compile::plan::{KernelCall, Plan, PlannedCheck, ResultTarget, Storage};
 use crate::exec::compile::sizes::SizeTableBuilder;
 use crate::exec::request::SizeCheck;
 use crate::ir::ops::{Failure, Relation, Scan, Splitting};
@@ -68,11 +68,7 @@ fn add_call(builder: &mut PlanBuilder<'_>, node: &Node) {
     };
     let description = node.op.describe();
     let can_fail = description.failure != Failure::Never;
-    let can_split = match description.splitting {
-        Splitting::Allowed => true,
-        Splitting::FastKernelOnly => !matches!(kernel, Kernel::Generic(_)),
-        Splitting::Never => false,
-    };
+    let can_split = description.splitting == Splitting::Allowed;
     let cost = builder.cost(|| estimate_cost(block, node));
     let label = builder.label(node.op.name(), profile_detail(block, node), &node.origin, &charged_nodes(node));
     builder.plan.calls.push(KernelCall { kernel, inputs, outputs, cost, can_fail, can_split, label });

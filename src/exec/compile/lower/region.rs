@@ -1,17 +1,18 @@
 //! Lowering a fused region to the register program that its kernel interprets.
 
-use rillgraph_kernels::ElementKind;
 use rillgraph_kernels::region::{Builder, Map, ValueId, Width};
 use smallvec::SmallVec;
 
 use super::builder::{KernelChoice, PlanBuilder};
 use super::kernels::matmul_args;
 use crate::erased::IteratorExt;
-use crate::exec::compile::arguments::{BroadcastKind, MatmulArgs, RegionArgs, RegionOperand, reduce_op};
+use crate::exec::compile::arguments::{
+    BroadcastKind, MatmulArgs, RegionArgs, RegionOperand, RowMap, element_kind, reduce_op,
+};
 use crate::exec::compile::plan::Kernel;
 use crate::ir::ops::{Binary, Compare, Fused, Reading, Rowwise, Unary};
-use crate::ir::{Block, Dim, Node, Op, PerValue, Type, Value};
-use crate::tensor::DType;
+use crate::ir::{Block, Dim, Node, Op, PerValue, Value};
+use crate::tensor::{DType, Scalar, Stored, with_stored};
 
 /// Lowers a region. If its first node is a matmul, the rest becomes the epilogue of that matmul's kernel.
 pub(super) fn lower_region(builder: &mut PlanBuilder<'_>, node: &Node, fused: &Fused) -> KernelChoice {
@@ -26,7 +27,7 @@ pub(super) fn lower_region(builder: &mut PlanBuilder<'_>, node: &Node, fused: &F
     }
     nodes.iter().for_each(|node| translator.add_node(node));
     body.results.iter().for_each(|&result| translator.add_output(result));
-    let Translator { program, operands, dynamic_widths, pointwise_width, .. } = translator;
+    let Translator { program, operands, dynamic_widths, pointwise_width, broadcasts, .. } = translator;
 
     let mut operand_of = body.table(None);
     for (&param, &operand) in body.params.iter().zip(&node.operands) {
@@ -45,22 +46,28 @@ pub(super) fn lower_region(builder: &mut PlanBuilder<'_>, node: &Node, fused: &F
         |operand: &Operand| matches!(operand.broadcast, BroadcastKind::Full | BroadcastKind::Scalar);
     let is_flat = pointwise_width.is_some() && operands.iter().all(is_full_or_scalar);
     let planned = |operand: &Operand| RegionOperand {
-        kind: element_kind(&body.types[operand.value]),
+        kind: element_kind(body.types[operand.value].dtype()),
         width: builder.size(&operand.width),
         broadcast: operand.broadcast,
     };
     let operands = operands.iter().map(planned).collect_dyn();
+    let row_map = |[own, full]: &[Vec<Dim>; 2]| RowMap { sizes: builder.sizes(full), own_sizes: builder.sizes(own) };
+    let row_maps = broadcasts.iter().map(row_map).collect_dyn();
+
+    // A flat region is cut into rows of any width, unless its rows are indexed or come from a matmul.
+    let keeps_its_width = !is_flat || rows_are_active || matmul.is_some();
+    let program = match dynamic_widths.iter().map(Dim::fixed).collect_dyn::<Option<Vec<_>>>() {
+        Some(widths) if keeps_its_width => program.finish_for(&widths),
+        _ => program.finish(),
+    };
     let dynamic_widths = dynamic_widths.iter().map(|width| builder.size(width)).collect_dyn();
-    let region = RegionArgs { program: program.finish(), rows, dynamic_widths, operands, is_flat };
+    let is_pointwise = pointwise_width.is_some();
+    let region = RegionArgs { program, rows, dynamic_widths, operands, row_maps, is_pointwise, is_flat };
 
     let Some(matmul) = matmul else { return KernelChoice { kernel: Kernel::Region(region), inputs, outputs } };
     let (args, factors) = matmul_args(builder, &matmul.op, outside(matmul.operands[0]), outside(matmul.operands[1]));
     inputs.insert_from_slice(0, &factors);
     KernelChoice { kernel: Kernel::Matmul(MatmulArgs { epilogue: Some(region), ..args }), inputs, outputs }
-}
-
-fn element_kind(ty: &Type) -> ElementKind {
-    if ty.dtype() == DType::Bool { ElementKind::Bool } else { ElementKind::F32 }
 }
 
 /// An input or output of a region.
@@ -82,6 +89,8 @@ struct Translator<'a> {
     widths: PerValue<Dim>,
     /// The inputs, and then the outputs.
     operands: Vec<Operand>,
+    /// For each input that is stretched: its leading sizes, and those that they are broadcast to.
+    broadcasts: Vec<[Vec<Dim>; 2]>,
     /// The widths that the program is given in each call.
     dynamic_widths: Vec<Dim>,
     /// The width of all results, if no node mixes columns. It is dynamic even if it is fixed, so that the region can
@@ -105,6 +114,7 @@ impl<'a> Translator<'a> {
             registers: body.table(None),
             widths,
             operands: Vec::new(),
+            broadcasts: Vec::new(),
             dynamic_widths: pointwise_width.iter().cloned().collect_dyn(),
             pointwise_width,
         }
@@ -131,34 +141,56 @@ impl<'a> Translator<'a> {
             (Reading::Repeated, width) => (BroadcastKind::Row, width),
             (Reading::ByRow, Width::Fixed(1)) => (BroadcastKind::Column, Width::Fixed(1)),
             (Reading::ByRow, width) => (BroadcastKind::Full, width),
+            (Reading::Stretched, _) => unreachable!("each stretching has an input of its own"),
         };
-        self.operands.push(Operand { value, width: dim, broadcast });
-        *self.registers[value].insert(self.program.input(element_kind(&self.body.types[value]), width))
+        let register = self.add_input(Operand { value, width: dim, broadcast }, width);
+        *self.registers[value].insert(register)
+    }
+
+    fn add_input(&mut self, operand: Operand, width: Width) -> ValueId {
+        let kind = element_kind(self.body.types[operand.value].dtype());
+        self.operands.push(operand);
+        self.program.input(kind, width)
+    }
+
+    /// Adds an input that reads a parameter as if it were broadcast to `shape`.
+    fn add_stretched_input(&mut self, value: Value, shape: &[Dim]) -> ValueId {
+        let (last, own) = self.body.types[value].shape().split_last().expect("a scalar is repeated, not stretched");
+        let leading = &shape[..shape.len() - 1];
+        let broadcast = BroadcastKind::Stretched { row_map: self.broadcasts.len(), has_columns: !last.is_one() };
+        self.broadcasts.push([[&vec![Dim::ONE; leading.len() - own.len()], own].concat(), leading.to_vec()]);
+        let width = if last.is_one() { Width::Fixed(1) } else { self.width(last) };
+        self.add_input(Operand { value, width: last.clone(), broadcast }, width)
+    }
+
+    fn constant(&mut self, dtype: DType, value: Scalar) -> ValueId {
+        with_stored!(dtype, T => self.program.constant(element_kind(dtype), bytemuck::bytes_of(&T::from_scalar(value))))
     }
 
     fn add_output(&mut self, value: Value) {
         let dim = self.widths[value].clone();
         let register = self.register_of(value, Reading::ByRow);
         let width = self.width(&dim);
-        self.program.output(register, element_kind(&self.body.types[value]), width);
+        self.program.output(register, element_kind(self.body.types[value].dtype()), width);
         self.operands.push(Operand { value, width: dim, broadcast: BroadcastKind::Full });
     }
 
     fn add_node(&mut self, node: &Node) {
         let form = Rowwise::of(self.body, node).expect("a region holds only row-wise nodes");
         debug_assert!(form.rows == *self.rows || matches!(node.op, Op::Reshape(_)));
+        let result = &self.body.types[node.results[0]];
+        if form.reading == Reading::Stretched {
+            self.registers[node.results[0]] = Some(self.add_stretched_input(node.operands[0], result.shape()));
+            return;
+        }
+        let kind = element_kind(result.dtype());
         let x: Vec<ValueId> =
             node.operands.iter().map(|&operand| self.register_of(operand, form.reading)).collect_dyn();
         let fixed = |dim: &Dim| dim.fixed().expect("slices and concatenations have fixed widths");
         let register = match &node.op {
-            Op::Fill(fill) => self.program.constant(fill.value.real() as f32),
+            Op::Fill(fill) => self.constant(result.dtype(), fill.value),
             Op::Reshape(_) | Op::Broadcast(_) => x[0],
-            Op::Cast(cast) if cast.0 == DType::Bool => {
-                let zero = self.program.constant(0.0);
-                self.program.map(Map::NotEqual, &[x[0], zero])
-            }
-            // A register holds truth values as the floats 0 and 1.
-            Op::Cast(_) => x[0],
+            Op::Cast(_) => self.program.convert(x[0], kind),
             Op::Slice(slice) => self.program.slice(x[0], fixed(&slice.bounds[0]), fixed(&form.width)),
             Op::Concat(_) => {
                 let widths = node.operands.iter().map(|&operand| fixed(&self.widths[operand]));
@@ -166,9 +198,11 @@ impl<'a> Translator<'a> {
             }
             Op::Reduce(reduce) => {
                 let width = self.width(&form.width);
-                self.program.reduce(reduce_op(reduce.reduction), x[0], width)
+                // Truth values may be held as floats, whose maximum starts from another value.
+                let terms = self.program.convert(x[0], kind);
+                self.program.reduce(reduce_op(reduce.reduction), terms, width)
             }
-            op => self.program.map(map_of(op), &x),
+            op => self.program.map(map_of(op, result.dtype()), &x),
         };
         self.registers[node.results[0]] = Some(register);
     }
@@ -198,8 +232,8 @@ fn row_widths(body: &Block, nodes: &[Node]) -> PerValue<Dim> {
     widths
 }
 
-/// The region's instruction for an elementwise op.
-fn map_of(op: &Op) -> Map {
+/// The region's instruction for an elementwise op that gives this dtype.
+fn map_of(op: &Op, dtype: DType) -> Map {
     match op {
         Op::Unary(unary) => match unary {
             Unary::Neg => Map::Neg,
@@ -213,34 +247,39 @@ fn map_of(op: &Op) -> Map {
             Unary::Tanh => Map::Tanh,
             Unary::Sigmoid => Map::Sigmoid,
             Unary::Erf => Map::Erf,
-            Unary::Sin => Map::PerLane(|x, _| x.sin()),
-            Unary::Cos => Map::PerLane(|x, _| x.cos()),
-            Unary::Tan => Map::PerLane(|x, _| x.tan()),
-            Unary::Asin => Map::PerLane(|x, _| x.asin()),
-            Unary::Acos => Map::PerLane(|x, _| x.acos()),
-            Unary::Atan => Map::PerLane(|x, _| x.atan()),
-            Unary::Sinh => Map::PerLane(|x, _| x.sinh()),
-            Unary::Cosh => Map::PerLane(|x, _| x.cosh()),
-            Unary::Floor => Map::PerLane(|x, _| x.floor()),
-            Unary::Ceil => Map::PerLane(|x, _| x.ceil()),
-            Unary::Asinh => Map::PerLane(|x, _| libm::asinhf(x)),
-            Unary::Acosh => Map::PerLane(|x, _| if x < 1.0 { f32::NAN } else { libm::acoshf(x) }),
-            Unary::Atanh => Map::PerLane(|x, _| libm::atanhf(x)),
-            Unary::Round => Map::PerLane(|x, _| x.round_ties_even()),
-            Unary::Angle => unreachable!("a region has no complex numbers"),
+            Unary::Sin => Map::Sin,
+            Unary::Cos => Map::Cos,
+            Unary::Tan => Map::Tan,
+            Unary::Asin => Map::Asin,
+            Unary::Acos => Map::Acos,
+            Unary::Atan => Map::Atan,
+            Unary::Sinh => Map::Sinh,
+            Unary::Cosh => Map::Cosh,
+            Unary::Floor => Map::Floor,
+            Unary::Ceil => Map::Ceil,
+            Unary::Asinh => Map::Asinh,
+            Unary::Acosh => Map::Acosh,
+            Unary::Atanh => Map::Atanh,
+            Unary::Round => Map::Round,
+            Unary::Angle => Map::Angle,
         },
         Op::Binary(binary) => match binary {
             Binary::Add => Map::Add,
             Binary::Sub => Map::Sub,
             Binary::Mul => Map::Mul,
             Binary::Div => Map::Div,
-            Binary::Rem => Map::PerLane(|a, b| a % b),
-            Binary::Pow => Map::PerLane(f32::powf),
-            Binary::Atan2 => Map::PerLane(f32::atan2),
-            // A region has no integers, so the bitwise ops see only the truth values 0 and 1.
-            Binary::Max | Binary::Or => Map::Max,
-            Binary::Min | Binary::And => Map::Min,
-            Binary::Xor => Map::NotEqual,
+            Binary::Rem => Map::Rem,
+            Binary::Pow => Map::Pow,
+            Binary::Atan2 => Map::Atan2,
+            Binary::Max => Map::Max,
+            Binary::Min => Map::Min,
+            // Truth values may be held as floats, which have no bitwise operations.
+            Binary::And if dtype == DType::Bool => Map::Min,
+            Binary::Or if dtype == DType::Bool => Map::Max,
+            Binary::Xor if dtype == DType::Bool => Map::NotEqual,
+            Binary::And => Map::And,
+            Binary::Or => Map::Or,
+            Binary::Xor => Map::Xor,
         },
         Op::Compare(compare) => match compare {
             Compare::Equal => Map::Equal,

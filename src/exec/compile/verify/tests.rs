@@ -100,7 +100,8 @@ fn a_slot_that_two_live_buffers_share_is_caught() {
     // Both are written in one stage.
     assert_caught(diamond(), |plan| share_slot(plan, "cos", "sin"), "shares slot");
     // A generic kernel cannot write over its own input.
-    assert_caught(diamond(), |plan| share_slot(plan, "mul", "sin"), "cannot run in place");
+    let running_sum = plan_of(false, |g| _ = g.input("x", "f32[n, 4]").sin().cumsum(1).cos().named("y"));
+    assert_caught(running_sum, |plan| share_slot(plan, "cumsum", "sin"), "cannot run in place");
     // The first is read again after the second is written.
     let chain = plan_of(false, |g| {
         let early = g.input("x", "f32[n, 4]").exp();
@@ -141,8 +142,14 @@ fn a_call_that_misdescribes_its_op_is_caught() {
     };
     assert_caught(update(), hide_failure, "does not say so");
 
-    let running_sum = plan_of(false, |g| _ = g.input("x", "f32[n]").cumsum(0).named("y"));
-    assert_caught(running_sum, |plan| plan.calls[0].can_split = true, "cannot be split");
+    let rows_replaced = plan_of(false, |g| {
+        g.input("x", "f32[n]").scatter(g.input("at", "i64[m]"), g.input("new", "f32[m]")).named("y");
+    });
+    let allow_splitting = |plan: &mut Plan| {
+        let scatter = call(plan, "scatter");
+        plan.calls[scatter].can_split = true;
+    };
+    assert_caught(rows_replaced, allow_splitting, "cannot be split");
 }
 
 #[test]

@@ -2,21 +2,23 @@
 
 use std::ops::Range;
 
+use rillgraph_kernels::matmul::typed::{Matrix, Typed};
 use rillgraph_kernels::matmul::winograd::{Patches, TERMS};
 use rillgraph_kernels::matmul::{
     self, COLUMN_MULTIPLE, Epilogue, Im2colRows, Operand, PrefetchQueue, ROW_MULTIPLE, RightOperand, Sink, packed_width,
 };
 use rillgraph_kernels::window::Im2col;
-use rillgraph_kernels::{ElementKind, Isa, View, region};
+use rillgraph_kernels::window::col2im::Col2im;
+use rillgraph_kernels::{ElementKind, Isa, View};
 
 use super::geometry::geometry_in;
-use super::region::operand_rows;
-use crate::exec::compile::{Im2colArgs, MatmulArgs, RegionArgs, WindowArgs};
+use super::region::{RegionOperands, RegionScratch};
+use crate::exec::compile::{Access, Col2imArgs, Im2colArgs, MatmulArgs, RegionArgs, SizeId, WindowArgs, element_kind};
 use crate::exec::cpu::frame::Frame;
 use crate::exec::cpu::invocation::Invocation;
-use crate::exec::cpu::part::Part;
+use crate::exec::cpu::part::{Part, cut_at_multiples};
 use crate::exec::cpu::thread_state::ThreadState;
-use crate::ir::ops::RightLayout;
+use crate::ir::ops::{RightLayout, has_fast_kernels};
 use crate::tensor::{elements, elements_mut};
 
 /// Outside a scan, prepacked weights with this many floats have probably left the cache since they were last used.
@@ -42,6 +44,9 @@ pub(crate) fn flops(frame: &Frame, args: &MatmulArgs) -> usize {
 }
 
 pub(crate) fn run(invocation: &Invocation<'_>, args: &MatmulArgs, thread: &mut ThreadState) {
+    if !has_fast_kernels(args.dtype) {
+        return run_typed(invocation, args, thread);
+    }
     if let Some(Im2colArgs { window, is_winograd: true }) = args.im2col.as_deref() {
         return run_winograd(invocation, args, window, thread);
     }
@@ -54,7 +59,7 @@ pub(crate) fn run(invocation: &Invocation<'_>, args: &MatmulArgs, thread: &mut T
     };
     let block = OutputBlock::of_part(part_of_matrix, args.layout.right, frame[args.rows], frame[args.cols]);
     if !block.rows.is_empty() && !block.cols.is_empty() {
-        matrices.for_each(|matrix| multiply(invocation, args, matrix, block.clone(), thread));
+        matrices.for_each(|index| Matrices { invocation, args, index }.multiply(block.clone(), thread));
     }
 }
 
@@ -85,52 +90,81 @@ impl OutputBlock {
     }
 }
 
-/// Computes a block of the product with the index `matrix` in the batch.
-#[inline]
-fn multiply(
-    invocation: &Invocation<'_>,
-    args: &MatmulArgs,
-    matrix: usize,
-    block: OutputBlock,
-    thread: &mut ThreadState,
-) {
-    let Invocation { frame, call, .. } = *invocation;
-    let ThreadState { isa, matmul_scratch, region_scratch, .. } = thread;
-    let [rows, depth, cols] = [args.rows, args.depth, args.cols].map(|size| frame[size]);
-    let view =
-        |access, shape: [usize; 2]| invocation.matrix(access, ElementKind::F32, matrix * shape[0] * shape[1], shape);
-    let operand = |input: usize, [rows, cols]: [usize; 2], transposed: bool| {
-        Operand::new(view(call.inputs[input], if transposed { [cols, rows] } else { [rows, cols] }), transposed)
-    };
-    let right = match args.layout.right {
-        RightLayout::Packed(_) if call.label.in_loop || depth * cols < COLD_FLOATS => {
-            RightOperand::Packed(elements(invocation.input(1)), [depth, cols])
-        }
-        RightLayout::Packed(_) => RightOperand::PackedCold(elements(invocation.input(1)), [depth, cols]),
-        layout => RightOperand::Unpacked(operand(1, [depth, cols], layout == RightLayout::Transposed)),
-    };
-    let right = right.cols(block.cols.clone());
+/// The operands of one matmul of a batch.
+#[derive(Clone, Copy)]
+struct Matrices<'a> {
+    invocation: &'a Invocation<'a>,
+    args: &'a MatmulArgs,
+    index: usize,
+}
 
-    let first_row = block.rows.start;
-    let mut epilogue = args.epilogue.as_ref().map(|region| RegionEpilogue {
-        operands: EpilogueOperands { invocation, region, total_rows: rows, first_row, first_col: block.cols.start },
-        isa: *isa,
-        scratch: region_scratch,
-    });
-    let sink = match &mut epilogue {
-        Some(epilogue) => Sink::Epilogue(epilogue),
-        None => Sink::Overwrite(view(call.outputs[0], [rows, cols]).rows(block.rows.clone()).cols(block.cols)),
-    };
+impl<'a> Matrices<'a> {
+    #[inline(always)]
+    fn view(self, access: Access, shape: [SizeId; 2]) -> View<'a> {
+        let [rows, cols] = [self.invocation.frame[shape[0]], self.invocation.frame[shape[1]]];
+        self.invocation.matrix(access, ElementKind::F32, self.index * rows * cols, [rows, cols])
+    }
 
-    let transposed = args.layout.transpose_left;
-    match args.im2col.as_deref() {
-        None => {
-            matmul::matmul(*isa, operand(0, [rows, depth], transposed).rows(block.rows), right, sink, matmul_scratch)
+    #[inline(always)]
+    fn operand(self, input: usize, [rows, cols]: [SizeId; 2], transposed: bool) -> Operand<'a> {
+        let shape = if transposed { [cols, rows] } else { [rows, cols] };
+        Operand::new(self.view(self.invocation.call.inputs[input], shape), transposed)
+    }
+
+    #[inline(always)]
+    fn left(self) -> Operand<'a> {
+        self.operand(0, [self.args.rows, self.args.depth], self.args.layout.transpose_left)
+    }
+
+    #[inline(always)]
+    fn right(self) -> RightOperand<'a> {
+        let Self { invocation, args, .. } = self;
+        let shape @ [depth, cols] = [invocation.frame[args.depth], invocation.frame[args.cols]];
+        match args.layout.right {
+            RightLayout::Packed(_) if invocation.call.label.in_loop || depth * cols < COLD_FLOATS => {
+                RightOperand::Packed(elements(invocation.input(1)), shape)
+            }
+            RightLayout::Packed(_) => RightOperand::PackedCold(elements(invocation.input(1)), shape),
+            layout => {
+                RightOperand::Unpacked(self.operand(1, [args.depth, args.cols], layout == RightLayout::Transposed))
+            }
         }
-        Some(Im2colArgs { window, .. }) => {
-            let im2col = Im2col { geometry: &geometry_in(frame, window), x: elements(invocation.input(0)) };
-            let left = Im2colRows { im2col, transposed, first_row, shape: [block.rows.len(), depth] };
-            matmul::matmul_im2col(*isa, left, right, sink, matmul_scratch);
+    }
+
+    /// Computes a block of the product.
+    #[inline]
+    fn multiply(self, block: OutputBlock, thread: &mut ThreadState) {
+        let Self { invocation, args, index } = self;
+        let Invocation { frame, call, .. } = *invocation;
+        let ThreadState { isa, matmul_scratch, region_scratch, .. } = thread;
+        let right = self.right().cols(block.cols.clone());
+        let corner = [block.rows.start, block.cols.start];
+        let mut epilogue = args.epilogue.as_ref().map(|region| RegionEpilogue {
+            invocation,
+            region,
+            corner,
+            isa: *isa,
+            scratch: region_scratch,
+        });
+        let sink = match &mut epilogue {
+            Some(epilogue) => Sink::Epilogue(epilogue),
+            None => Sink::Overwrite(
+                self.view(call.outputs[0], [args.rows, args.cols]).rows(block.rows.clone()).cols(block.cols),
+            ),
+        };
+        match args.im2col.as_deref() {
+            None => matmul::matmul(*isa, self.left().rows(block.rows), right, sink, matmul_scratch),
+            Some(Im2colArgs { window, .. }) => {
+                let images: &[f32] = elements(invocation.input(0));
+                let x = &images[index * (images.len() / frame[args.batch])..];
+                let left = Im2colRows {
+                    im2col: Im2col { geometry: &geometry_in(frame, window), x },
+                    transposed: args.layout.transpose_left,
+                    first_row: block.rows.start,
+                    shape: [block.rows.len(), frame[args.depth]],
+                };
+                matmul::matmul_im2col(*isa, left, right, sink, matmul_scratch);
+            }
         }
     }
 }
@@ -155,7 +189,9 @@ fn run_winograd(invocation: &Invocation<'_>, args: &MatmulArgs, window: &WindowA
     // The rows of this block count patches, and not window positions.
     let block = OutputBlock::of_part(part, args.layout.right, patches.count(), cols);
     let mut epilogue = args.epilogue.as_ref().map(|region| RegionEpilogue {
-        operands: EpilogueOperands { invocation, region, total_rows: rows, first_row: 0, first_col: block.cols.start },
+        invocation,
+        region,
+        corner: [0, block.cols.start],
         isa: *isa,
         scratch: region_scratch,
     });
@@ -167,61 +203,82 @@ fn run_winograd(invocation: &Invocation<'_>, args: &MatmulArgs, window: &WindowA
     patches.convolve(*isa, block.rows, weights, block.cols.len(), sink, matmul_scratch);
 }
 
+/// Runs a matmul in a dtype that has no tuned kernel. Threads divide the rows of all its matrices between them.
+fn run_typed(invocation: &Invocation<'_>, args: &MatmulArgs, thread: &mut ThreadState) {
+    let [batch, rows, depth, cols] = [args.batch, args.rows, args.depth, args.cols].map(|size| invocation.frame[size]);
+    let a_strides = if args.layout.transpose_left { [1, rows] } else { [depth, 1] };
+    let b_strides = if args.layout.right == RightLayout::Transposed { [1, depth] } else { [cols, 1] };
+    let size = args.dtype.size();
+    let operand = |input: usize, first: usize, strides| Matrix {
+        bytes: invocation.input(input).get(first * size..).unwrap_or_default(),
+        strides,
+    };
+    for (matrix, own) in cut_at_multiples(invocation.part.share_of(batch * rows, ROW_MULTIPLE), rows) {
+        let a = operand(0, matrix * rows * depth + own.start * a_strides[0], a_strides);
+        let b = operand(1, matrix * depth * cols, b_strides);
+        let product = Typed { kind: element_kind(args.dtype), a, b, sizes: [own.len(), depth, cols] };
+        let byte_offset = |row: usize| (matrix * rows + row) * cols * size;
+        invocation.with_output(byte_offset(own.start)..byte_offset(own.end), |out| {
+            product.multiply(thread.isa, out, &mut thread.matmul_scratch);
+        });
+    }
+}
+
+/// Runs a transposed convolution. Threads divide the slices of its images between them.
+pub(crate) fn run_col2im(invocation: &Invocation<'_>, args: &Col2imArgs, thread: &mut ThreadState) {
+    let frame = invocation.frame;
+    let geometry = &geometry_in(frame, &args.window);
+    let slices = frame[args.window.image_shape[0]] * geometry.slices();
+    let slices_per_group = slices / frame[args.matmul.batch];
+    let slice_bytes = geometry.pixels() / geometry.slices() * geometry.channels * size_of::<f32>();
+    for (group, own) in cut_at_multiples(invocation.part.share_of(slices, 1), slices_per_group) {
+        let matrices = Matrices { invocation, args: &args.matmul, index: group };
+        let kernel = Col2im { geometry, y: matrices.left(), weights: matrices.right() };
+        let byte_offset = |slice: usize| (group * slices_per_group + slice) * slice_bytes;
+        invocation.with_output(byte_offset(own.start)..byte_offset(own.end), |out| {
+            kernel.run(thread.isa, own, elements_mut(out), &mut thread.col2im_scratch, &mut thread.matmul_scratch);
+        });
+    }
+}
+
 /// Runs a region on each block of a product, as the matmul kernel finishes it.
 struct RegionEpilogue<'a> {
-    operands: EpilogueOperands<'a>,
-    isa: Isa,
-    scratch: &'a mut region::Scratch,
-}
-
-/// The operands of an epilogue. The kernel numbers rows and columns from the corner of this thread's part.
-struct EpilogueOperands<'a> {
     invocation: &'a Invocation<'a>,
     region: &'a RegionArgs,
-    total_rows: usize,
-    first_row: usize,
-    first_col: usize,
+    /// The first row and column of this thread's part, from which the kernel numbers those of its blocks.
+    corner: [usize; 2],
+    isa: Isa,
+    scratch: &'a mut RegionScratch,
 }
 
-impl<'a> EpilogueOperands<'a> {
-    /// What a block needs of the region's operand with this index. Operand 0 is the product, which has no buffer.
+impl RegionEpilogue<'_> {
     #[inline(always)]
-    fn view(&self, index: usize, block: &OutputBlock) -> View<'a> {
-        let Self { invocation, region, total_rows, first_row, first_col } = *self;
-        let operand = region.operands[index];
-        // The call has the matmul's two operands where the region has their one product.
-        let access = invocation.call.access(index + 1);
-        let rows = first_row + block.rows.start..first_row + block.rows.end;
-        let view = operand_rows(invocation, access, operand, total_rows, rows);
-        if operand.broadcast.has_columns() {
-            view.cols(first_col + block.cols.start..first_col + block.cols.end)
-        } else {
-            view
-        }
+    fn in_whole_product(&self, rows: Range<usize>, cols: Range<usize>) -> [Range<usize>; 2] {
+        let [top, left] = self.corner;
+        [top + rows.start..top + rows.end, left + cols.start..left + cols.end]
     }
 }
 
 impl Epilogue for RegionEpilogue<'_> {
     fn prefetch(&self, rows: Range<usize>, cols: Range<usize>, queue: &mut PrefetchQueue) {
-        let EpilogueOperands { invocation, region, .. } = self.operands;
+        let Self { invocation, region, .. } = *self;
         // A scan prefetches its own rows.
         if invocation.call.label.in_loop {
             return;
         }
-        let block = OutputBlock { rows, cols };
+        let [rows, cols] = self.in_whole_product(rows, cols);
+        let operands = RegionOperands { invocation, region, product: Some(View::new(&[], [0, 0])) };
         let buffer = |index: usize| invocation.buffer(invocation.call.access(index + 1));
-        for index in 1..region.operands.len() {
+        for index in (1..region.operands.len()).filter(|&index| region.operands[index].broadcast.has_rows()) {
             if !(1..index).any(|earlier| buffer(earlier).aliases(buffer(index))) {
-                queue.push(self.operands.view(index, &block));
+                queue.push(operands.view(index, rows.clone(), Some(cols.clone()), &[]));
             }
         }
     }
 
     fn apply(&mut self, rows: Range<usize>, cols: Range<usize>, product: View<'_>) {
-        let Self { operands, isa, scratch } = self;
-        let block = OutputBlock { rows, cols };
-        let [height, width] = product.shape();
-        let operand = |index: usize| if index == 0 { product } else { operands.view(index, &block) };
-        operands.region.program.run(*isa, height, &[width], operand, scratch);
+        let [rows, cols] = self.in_whole_product(rows, cols);
+        let operands = RegionOperands { invocation: self.invocation, region: self.region, product: Some(product) };
+        operands.run(rows, Some(cols), self.isa, self.scratch);
     }
 }

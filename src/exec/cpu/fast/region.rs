@@ -1,51 +1,135 @@
-//! Running a fused region. Threads divide its rows between them.
+//! Running a fused region. Threads divide its rows between them, or its columns if it has few rows.
 
 use std::ops::Range;
 
-use rillgraph_kernels::View;
+use rillgraph_kernels::{Isa, RowIndices, View, region};
 use smallvec::SmallVec;
 
-use crate::exec::compile::{Access, BroadcastKind, RegionArgs, RegionOperand};
+use crate::exec::compile::{BroadcastKind, RegionArgs, RegionOperand, RowMap};
+use crate::exec::cpu::frame::Frame;
 use crate::exec::cpu::invocation::Invocation;
-use crate::exec::cpu::thread_state::ThreadState;
 
 /// The width of the rows that a flat region is cut into.
 const FLAT_WIDTH: usize = 128;
+/// How many rows of a region with stretched operands are listed at a time.
+const LISTED_ROWS: usize = 512;
+/// Threads divide the columns of a pointwise region if each would otherwise get fewer rows than this.
+const MIN_ROWS_PER_PART: usize = 8;
 
-pub(crate) fn run(invocation: &Invocation<'_>, region: &RegionArgs, thread: &mut ThreadState) {
-    let Invocation { frame, call, .. } = *invocation;
-    let rows = frame[region.rows];
-    if region.is_flat && !call.accesses().any(|&access| invocation.is_indexed(access)) {
-        return run_flat(invocation, region, rows * frame[region.dynamic_widths[0]], thread);
-    }
-    let share = invocation.part.share_of(rows, 1);
-    let mut widths = SmallVec::<[usize; 4]>::new();
-    region.dynamic_widths.iter().for_each(|&width| widths.push(frame[width]));
-    let operand =
-        |index: usize| operand_rows(invocation, call.access(index), region.operands[index], rows, share.clone());
-    region.program.run(thread.isa, share.len(), &widths, operand, &mut thread.region_scratch);
+/// One thread's working memory for regions.
+pub(crate) struct RegionScratch {
+    kernel: region::Scratch,
+    /// For each row map in turn, the operand's row for each row of a block.
+    listed_rows: Vec<usize>,
 }
 
-/// A range of the rows of an operand, in a region that has `total_rows` rows.
-#[inline(always)]
-pub(super) fn operand_rows<'a>(
-    invocation: &Invocation<'a>,
-    access: Access,
-    operand: RegionOperand,
-    total_rows: usize,
-    rows: Range<usize>,
-) -> View<'a> {
-    let width = invocation.frame[operand.width];
-    if operand.broadcast.has_rows() {
-        invocation.matrix(access, operand.kind, 0, [total_rows, width]).rows(rows)
+impl Default for RegionScratch {
+    fn default() -> Self {
+        Self { kernel: region::Scratch::default(), listed_rows: Vec::with_capacity(8 * LISTED_ROWS) }
+    }
+}
+
+pub(crate) fn run(invocation: &Invocation<'_>, region: &RegionArgs, isa: Isa, scratch: &mut RegionScratch) {
+    let Invocation { frame, call, part, .. } = *invocation;
+    let rows = frame[region.rows];
+    if region.is_flat && !call.accesses().any(|&access| invocation.is_indexed(access)) {
+        return run_flat(invocation, region, rows * frame[region.dynamic_widths[0]], isa, scratch);
+    }
+    let operands = RegionOperands { invocation, region, product: None };
+    if region.is_pointwise && part.count > 1 && rows < MIN_ROWS_PER_PART * part.count {
+        let cols = part.share_of(frame[region.dynamic_widths[0]], FLAT_WIDTH);
+        operands.run(0..rows, Some(cols), isa, scratch);
     } else {
-        invocation.matrix(access, operand.kind, 0, [1, width]).broadcast_row(rows.len())
+        operands.run(part.share_of(rows, 1), None, isa, scratch);
+    }
+}
+
+/// The operands of a region in one call.
+#[derive(Clone, Copy)]
+pub(super) struct RegionOperands<'a> {
+    pub(super) invocation: &'a Invocation<'a>,
+    pub(super) region: &'a RegionArgs,
+    /// For an epilogue, the block of the product that is its first operand. The call has the matmul's two operands in
+    /// place of that.
+    pub(super) product: Option<View<'a>>,
+}
+
+impl<'a> RegionOperands<'a> {
+    /// Runs the region on some rows, and if it is pointwise perhaps on only some columns.
+    #[inline(always)]
+    pub(super) fn run(self, rows: Range<usize>, cols: Option<Range<usize>>, isa: Isa, scratch: &mut RegionScratch) {
+        let Self { invocation: Invocation { frame, .. }, region, product } = self;
+        let mut widths = SmallVec::<[usize; 4]>::new();
+        match &cols {
+            Some(cols) => widths.push(cols.len()),
+            None => region.dynamic_widths.iter().for_each(|&width| widths.push(frame[width])),
+        }
+        let RegionScratch { kernel, listed_rows } = scratch;
+        let block_rows = if region.row_maps.is_empty() { usize::MAX } else { LISTED_ROWS };
+        let mut top = rows.start;
+        while top < rows.end {
+            let block = top..top + block_rows.min(rows.end - top);
+            listed_rows.clear();
+            region.row_maps.iter().for_each(|row_map| list_rows(frame, row_map, block.clone(), listed_rows));
+            let operand = |index: usize| match product {
+                Some(product) if index == 0 => product.rows(block.start - rows.start..block.end - rows.start),
+                _ => self.view(index, block.clone(), cols.clone(), listed_rows),
+            };
+            region.program.run(isa, block.len(), &widths, operand, kernel);
+            top = block.end;
+        }
+    }
+
+    /// What a block needs of the region's operand with this index. If it is stretched, the block's rows must be listed.
+    #[inline(always)]
+    pub(super) fn view<'b>(
+        self,
+        index: usize,
+        rows: Range<usize>,
+        cols: Option<Range<usize>>,
+        listed_rows: &'b [usize],
+    ) -> View<'b>
+    where
+        'a: 'b,
+    {
+        let Self { invocation, region, product } = self;
+        let frame = invocation.frame;
+        let RegionOperand { kind, width, broadcast } = region.operands[index];
+        let access = invocation.call.access(index + usize::from(product.is_some()));
+        let matrix = |rows: usize| invocation.matrix(access, kind, 0, [rows, frame[width]]);
+        let view = match broadcast {
+            BroadcastKind::Full | BroadcastKind::Column => matrix(frame[region.rows]).rows(rows),
+            BroadcastKind::Row | BroadcastKind::Scalar => matrix(1).broadcast_row(rows.len()),
+            BroadcastKind::Stretched { row_map, .. } => {
+                let row_indices = RowIndices::new(&listed_rows[row_map * rows.len()..][..rows.len()]);
+                matrix(row_indices.bound()).index_rows(row_indices)
+            }
+        };
+        cols.filter(|_| broadcast.has_columns()).map_or(view, |cols| view.cols(cols))
+    }
+}
+
+/// Appends the row of a stretched operand that each of these rows of the region has.
+fn list_rows(frame: &Frame, RowMap { sizes, own_sizes }: &RowMap, rows: Range<usize>, listed: &mut Vec<usize>) {
+    let last = sizes.len() - 1;
+    let (len, advances) = (frame[sizes[last]], frame[own_sizes[last]] > 1);
+    let mut row = rows.start;
+    while row < rows.end {
+        let (mut rest, mut own_row, mut stride) = (row, 0, 1);
+        for (&size, &own_size) in sizes.iter().zip(own_sizes).rev() {
+            own_row += if frame[own_size] > 1 { rest % frame[size] * stride } else { 0 };
+            stride *= frame[own_size];
+            rest /= frame[size];
+        }
+        let run = (len - row % len).min(rows.end - row);
+        listed.extend((0..run).map(|step| own_row + if advances { step } else { 0 }));
+        row += run;
     }
 }
 
 /// Runs a region whose `count` elements are all computed alike, on rows of a width that suits the kernel. What is left
 /// over makes one shorter row.
-fn run_flat(invocation: &Invocation<'_>, region: &RegionArgs, count: usize, thread: &mut ThreadState) {
+fn run_flat(invocation: &Invocation<'_>, region: &RegionArgs, count: usize, isa: Isa, scratch: &mut RegionScratch) {
     let share = invocation.part.share_of(count, FLAT_WIDTH);
     let full_rows = share.len() / FLAT_WIDTH;
     let rest = share.len() % FLAT_WIDTH;
@@ -59,7 +143,7 @@ fn run_flat(invocation: &Invocation<'_>, region: &RegionArgs, count: usize, thre
             }
         };
         if rows * cols > 0 {
-            region.program.run(thread.isa, rows, &[cols], operand, &mut thread.region_scratch);
+            region.program.run(isa, rows, &[cols], operand, &mut scratch.kernel);
         }
     }
 }

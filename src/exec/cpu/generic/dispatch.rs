@@ -16,15 +16,17 @@ pub(crate) fn run(invocation: &Invocation<'_>, args: &GenericArgs, isa: Isa) -> 
 
     let dtype = args.output.dtype;
     let shape: Shape = args.output.shape.iter().map(|&size| invocation.frame[size]).collect();
-    let width = element_count(shape.get(1..).unwrap_or_default());
-    let total_rows = shape.first().copied().unwrap_or(1);
+    let kernel = kernel_of(&args.op);
+    let operands = Operands { invocation, args, isa };
+    let row_axes = kernel.row_axes(&operands, &shape).min(shape.len());
+    let [total_rows, width] = [&shape[..row_axes], &shape[row_axes..]].map(element_count);
     let rows = invocation.part.share_of(total_rows, if width < SHORT_ROWS { SHORT_ROWS } else { 1 });
     let row_bytes = width.saturating_mul(dtype.size());
     invocation.with_output(rows.start * row_bytes..rows.end * row_bytes, |bytes| {
         if bytes.is_empty() && !invocation.call.can_fail {
             return Ok(());
         }
-        kernel_of(&args.op).run(&Operands { invocation, args, isa }, Output { dtype, shape, rows, width, bytes })
+        kernel.run(&operands, Output { dtype, shape, rows, width, bytes })
     })
 }
 
@@ -52,10 +54,13 @@ macro_rules! no_generic_kernel {
 }
 
 // Passes rewrite these into other ops.
-no_generic_kernel!(Softmax, Normalize, Conv, Training, Recompute, CustomGradient);
+no_generic_kernel!(Softmax, Normalize, Training, Recompute, CustomGradient);
 // These are host ops, which are never in a plan.
 no_generic_kernel!(While, Sizing, Collective);
 // Lowering gives these a buffer, and no call.
 no_generic_kernel!(Constant, StopGradient, Reshape, Conform);
+// These are always in a region.
+no_generic_kernel!(Unary, Binary, Compare, Select, Cast);
 // These always have a kernel of their own.
-no_generic_kernel!(Scan, Fused, Scatter, Pack, Convolve, Depthwise, Attention, AttentionGrad, Custom);
+no_generic_kernel!(Scan, Fused, Scatter, MatMul, Pack, Attention, AttentionGrad, Custom);
+no_generic_kernel!(Conv, Convolve, ConvolveTransposed, Depthwise);

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use crate::error::Result;
 use crate::exec::compile::GenericArgs;
 use crate::exec::cpu::invocation::Invocation;
+use crate::exec::cpu::part::cut_at_multiples;
 use crate::tensor::{DType, Scalar, Stored, elements, elements_mut, with_stored};
 
 pub(super) type Shape = SmallVec<[usize; 4]>;
@@ -25,6 +26,11 @@ pub(super) trait GenericKernel {
     /// If the op's description allows splitting, `out` is any range of the rows of the result, and otherwise all of
     /// them. It is never empty, unless the description says that the op can fail. Only then may this return an error.
     fn run(&self, operands: &Operands<'_>, out: Output<'_>) -> Result<()>;
+
+    /// How many leading axes of a result of this shape together count its rows. More give threads finer shares.
+    fn row_axes(&self, _operands: &Operands<'_>, _shape: &[usize]) -> usize {
+        1
+    }
 }
 
 /// All that a kernel reads.
@@ -43,6 +49,11 @@ impl<'a> Operands<'a> {
         let layout = &self.args.inputs[index];
         let shape = layout.shape.iter().map(|&size| self.invocation.frame[size]).collect();
         Input { dtype: layout.dtype, shape, bytes: self.invocation.input(index) }
+    }
+
+    /// The number of axes of an input.
+    pub(super) fn rank(&self, index: usize) -> usize {
+        self.args.inputs[index].shape.len()
     }
 
     /// The value of one of the op's [own sizes](crate::ir::Op::dims).
@@ -86,7 +97,7 @@ impl<'a> Input<'a> {
     }
 }
 
-/// A range of the rows of a result. A scalar counts as one row.
+/// A range of the [rows](GenericKernel::row_axes) of a result. A scalar counts as one row.
 pub(super) struct Output<'a> {
     pub(super) dtype: DType,
     /// The shape of the whole result.
@@ -122,12 +133,10 @@ impl Output<'_> {
 
     /// Cuts the whole result into chunks of `len` elements, and gives this output's part of each.
     pub(super) fn chunks(&mut self, len: usize) -> impl Iterator<Item = Chunk<'_>> {
-        let Range { start, end } = self.positions();
+        let chunks = cut_at_multiples(self.positions(), len);
         let element_size = self.dtype.size();
         let mut rest = &mut *self.bytes;
-        let indices = if start == end { 0..0 } else { start / len..end.div_ceil(len) };
-        indices.map(move |index| {
-            let range = start.saturating_sub(index * len)..len.min(end - index * len);
+        chunks.map(move |(index, range)| {
             let bytes = rest.split_off_mut(..range.len() * element_size).expect("the chunks fill the output");
             Chunk { index, range, bytes }
         })

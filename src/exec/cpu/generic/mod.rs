@@ -2,20 +2,20 @@
 //!
 //! Each op implements `GenericKernel` in the file for its family.
 
-mod arithmetic;
 mod ctc;
 mod custom;
 mod dispatch;
 mod index;
 mod kernel;
 mod movement;
+mod nan;
+mod order;
 mod reduce;
 mod segment;
 mod source;
 mod take;
 mod window;
 
-pub(super) use self::arithmetic::{add_to, combine_into};
 pub(super) use self::custom::run_custom;
 pub(super) use self::dispatch::run;
 pub(super) use self::index::check_indices_of;

@@ -2,198 +2,177 @@
 
 use std::ops::Range;
 
-use rillgraph_kernels::{Isa, View};
+use rillgraph_kernels::{Isa, StridedCopy};
+use smallvec::SmallVec;
 
-use super::kernel::{Chunk, GenericKernel, Operands, Output, Shape, element_count};
+use super::kernel::{GenericKernel, Operands, Output, Shape, element_count};
 use crate::error::Result;
-use crate::ir::ops::{Barrier, Broadcast, Concat, Select, Slice, Transpose};
-use crate::tensor::{elements, elements_mut};
+use crate::exec::cpu::part::cut_at_multiples;
+use crate::ir::ops::{Barrier, Broadcast, Concat, Slice, Transpose};
 
-/// Evaluates an expression with a constant bound to the size of a dtype.
-macro_rules! with_size {
-    ($dtype:expr, $N:ident => $body:expr) => {
-        with_size!(@ $dtype, $N, $body; 1, 2, 4, 8)
-    };
-    (@ $dtype:expr, $N:ident, $body:expr; $($size:literal),+) => {
-        match $dtype.size() {
-            $($size => {
-                const $N: usize = $size;
-                $body
-            })+
-            size => unreachable!("no element has {size} bytes"),
-        }
-    };
+/// An op whose result is its operand, read from some element on with a stride for each axis of the result.
+trait Strided {
+    /// The first element and the strides, for a result of this shape.
+    fn layout(&self, operands: &Operands<'_>, shape: &[usize]) -> (usize, Shape);
 }
 
-impl GenericKernel for Select {
-    fn run(&self, operands: &Operands<'_>, out: Output<'_>) -> Result<()> {
-        let [condition, if_true, if_false] = [0, 1, 2].map(|index| operands.input(index).slice(out.positions()));
-        with_size!(out.dtype, N => {
-            let choices = if_true.as_chunks::<N>().0.iter().zip(if_false.as_chunks::<N>().0);
-            let targets = out.bytes.as_chunks_mut::<N>().0.iter_mut();
-            for (target, (&condition, (if_true, if_false))) in targets.zip(condition.iter().zip(choices)) {
-                *target = if condition == 0 { *if_false } else { *if_true };
+impl Strided for Broadcast {
+    fn layout(&self, operands: &Operands<'_>, shape: &[usize]) -> (usize, Shape) {
+        let own = operands.input(0).shape;
+        let strides =
+            row_major_strides(&own).into_iter().zip(&own).map(|(stride, &size)| if size == 1 { 0 } else { stride });
+        (0, std::iter::repeat_n(0, shape.len() - own.len()).chain(strides).collect())
+    }
+}
+
+impl Strided for Slice {
+    fn layout(&self, operands: &Operands<'_>, _: &[usize]) -> (usize, Shape) {
+        let strides = row_major_strides(&operands.input(0).shape);
+        (operands.size(0) * strides[self.axis], strides)
+    }
+}
+
+impl Strided for Transpose {
+    fn layout(&self, operands: &Operands<'_>, _: &[usize]) -> (usize, Shape) {
+        let strides = row_major_strides(&operands.input(0).shape);
+        (0, self.order.iter().map(|&axis| strides[axis]).collect())
+    }
+}
+
+macro_rules! strided_kernels {
+    ($($op:ty),+) => {$(
+        impl GenericKernel for $op {
+            fn run(&self, operands: &Operands<'_>, out: Output<'_>) -> Result<()> {
+                let (first, strides) = self.layout(operands, &out.shape);
+                let x = operands.input(0);
+                copy_strided(x.slice(first..x.len()), &strides, out, operands.isa);
+                Ok(())
             }
-        });
-        Ok(())
-    }
-}
 
-impl GenericKernel for Broadcast {
-    fn run(&self, operands: &Operands<'_>, out: Output<'_>) -> Result<()> {
-        let x = operands.input(0);
-        copy_strided(x.bytes, &broadcast_strides(&x.shape, out.shape.len()), out);
-        Ok(())
-    }
-}
-
-impl GenericKernel for Slice {
-    fn run(&self, operands: &Operands<'_>, out: Output<'_>) -> Result<()> {
-        let x = operands.input(0);
-        let start = operands.size(0);
-        let strides = row_major_strides(&x.shape);
-        copy_strided(x.slice(start * strides[self.axis]..x.len()), &strides, out);
-        Ok(())
-    }
-}
-
-impl GenericKernel for Concat {
-    /// Each chunk of the result is one chunk of each operand, end to end.
-    fn run(&self, operands: &Operands<'_>, mut out: Output<'_>) -> Result<()> {
-        let joined_len = element_count(&out.shape[self.axis..]);
-        let element_size = out.dtype.size();
-        let mut start = 0;
-        for x in (0..operands.input_count()).map(|index| operands.input(index)) {
-            let len = element_count(&x.shape[self.axis..]);
-            for Chunk { index, range, bytes } in out.chunks(joined_len) {
-                let overlap = range.start.max(start)..range.end.min(start + len);
-                if !overlap.is_empty() {
-                    let source = x.slice(index * len + overlap.start - start..index * len + overlap.end - start);
-                    bytes[(overlap.start - range.start) * element_size..][..source.len()].copy_from_slice(source);
-                }
-            }
-            start += len;
-        }
-        Ok(())
-    }
-}
-
-impl GenericKernel for Transpose {
-    fn run(&self, operands: &Operands<'_>, out: Output<'_>) -> Result<()> {
-        let x = operands.input(0);
-        let source_strides = row_major_strides(&x.shape);
-        let strides: Shape = self.order.iter().map(|&axis| source_strides[axis]).collect();
-        // The SIMD transpose only moves bits, so it serves every dtype of four bytes.
-        match MatrixTranspose::find(&out.shape, &strides).filter(|_| x.dtype.size() == size_of::<f32>()) {
-            Some(matrices) => matrices.run(elements(x.bytes), &strides, out, operands.isa),
-            None => copy_strided(x.bytes, &strides, out),
-        }
-        Ok(())
-    }
-}
-
-/// A transpose that changes the last axis, seen as many transposes of matrices.
-struct MatrixTranspose {
-    /// The axes of the result that are contiguous in the source. Together they make the rows of each matrix.
-    row_axes: Range<usize>,
-    /// The axes of the result from this one on have a single stride in the source. Together they make the columns.
-    first_col_axis: usize,
-}
-
-impl MatrixTranspose {
-    /// `strides` are those of the source along each axis of the result, which has this `shape`.
-    fn find(shape: &[usize], strides: &[usize]) -> Option<Self> {
-        /// A matrix with fewer rows or columns is copied faster element by element.
-        const MIN_SIDE: usize = 8;
-
-        // The first of the axes up to `last` that can be merged into one.
-        let first_mergeable =
-            |last: usize| (1..=last).rfind(|&axis| strides[axis - 1] != strides[axis] * shape[axis]).unwrap_or(0);
-        let first_col_axis = first_mergeable(shape.len().checked_sub(1)?);
-        let last_row_axis = (0..first_col_axis).rfind(|&axis| strides[axis] == 1 && shape[axis] > 1)?;
-        let row_axes = first_mergeable(last_row_axis)..last_row_axis + 1;
-        let shorter_side = element_count(&shape[first_col_axis..]).min(element_count(&shape[row_axes.clone()]));
-        (shorter_side >= MIN_SIDE && shape[shape.len() - 1] > 1).then_some(Self { row_axes, first_col_axis })
-    }
-
-    fn run(self, source: &[f32], strides: &[usize], out: Output<'_>, isa: Isa) {
-        let mut shape = out.shape.clone();
-        shape[0] = out.rows.len();
-        // The result is `[outer, height, middle, width]`, with a matrix for each index of `outer` and `middle`.
-        let outer_axes = 0..self.row_axes.start;
-        let middle_axes = self.row_axes.end..self.first_col_axis;
-        let [outer, height, middle, width] =
-            [outer_axes.clone(), self.row_axes, middle_axes.clone(), self.first_col_axis..shape.len()]
-                .map(|axes| element_count(&shape[axes]));
-        let offset_along =
-            |axes: &Range<usize>, index| strided_offset(index, &shape[axes.clone()], &strides[axes.clone()]);
-
-        let col_stride = strides[strides.len() - 1];
-        let source = View::new(source, [source.len() / col_stride, col_stride]);
-        let targets = elements_mut::<f32>(out.bytes).chunks_exact_mut(height * middle * width);
-        for (outer_index, target) in targets.take(outer).enumerate() {
-            let target = View::new_mut(target, [height, middle * width]);
-            let outer_offset = out.rows.start * strides[0] + offset_along(&outer_axes, outer_index);
-            for index in 0..middle {
-                let offset = outer_offset + offset_along(&middle_axes, index);
-                let row = offset / col_stride;
-                let col = offset % col_stride;
-                let from = source.rows(row..row + width).cols(col..col + height);
-                rillgraph_kernels::transpose(isa, from, target.cols(index * width..(index + 1) * width));
+            fn row_axes(&self, operands: &Operands<'_>, shape: &[usize]) -> usize {
+                row_axes(shape, &self.layout(operands, shape).1)
             }
         }
-    }
+    )+};
 }
+
+strided_kernels!(Broadcast, Slice, Transpose);
 
 /// The stride of each axis of a row-major array, in elements.
 fn row_major_strides(shape: &[usize]) -> Shape {
     (1..=shape.len()).map(|axis| element_count(&shape[axis..])).collect()
 }
 
-/// The strides of an array of `shape` once it is broadcast to `rank` axes. They are zero where it is repeated.
-pub(super) fn broadcast_strides(shape: &[usize], rank: usize) -> Shape {
-    let own = row_major_strides(shape).into_iter().zip(shape).map(|(stride, &size)| if size == 1 { 0 } else { stride });
-    std::iter::repeat_n(0, rank - shape.len()).chain(own).collect()
+/// Some axes of a result, with their strides in the source. Neighbours that have one stride together are merged.
+struct Axes {
+    /// The size and the stride of each axis but the innermost.
+    outer: SmallVec<[(usize, usize); 4]>,
+    len: usize,
+    stride: usize,
 }
 
-/// The offset that `strides` give to the element at a row-major position of `shape`.
-pub(super) fn strided_offset(mut position: usize, shape: &[usize], strides: &[usize]) -> usize {
-    let mut offset = 0;
-    for (&size, &stride) in shape.iter().zip(strides).skip(1).rev() {
-        offset += position % size * stride;
-        position /= size;
+impl Axes {
+    fn new(shape: &[usize], strides: &[usize]) -> Self {
+        let mut outer = SmallVec::<[(usize, usize); 4]>::new();
+        for (&size, &stride) in shape.iter().zip(strides).filter(|(size, _)| **size != 1) {
+            match outer.last_mut() {
+                Some(last) if last.1 == stride * size => *last = (last.0 * size, stride),
+                _ => outer.push((size, stride)),
+            }
+        }
+        let (len, stride) = outer.pop().unwrap_or((1, 1));
+        Self { outer, len, stride }
     }
-    offset + position * strides.first().unwrap_or(&0)
+
+    /// The offset in the source of a row-major position among the outer axes.
+    fn offset(&self, mut position: usize) -> usize {
+        let mut offset = 0;
+        for &(size, stride) in self.outer.iter().rev() {
+            offset += position % size * stride;
+            position /= size;
+        }
+        offset
+    }
+}
+
+/// Where to divide a result's axes into rows and columns, so that the innermost of each make a matrix that is quick to
+/// copy. For a transpose of the last axis, the rows end with the axis that is contiguous in the source.
+fn row_axes(shape: &[usize], strides: &[usize]) -> usize {
+    /// A contiguous run of this many elements is worth a copy of its own, and threads may then divide it.
+    const LONG_RUN: usize = 1024;
+
+    let Axes { len, stride, .. } = Axes::new(shape, strides);
+    let contiguous = (0..shape.len()).rfind(|&axis| strides[axis] == 1 && shape[axis] > 1);
+    let start_of_run = (0..=shape.len()).rfind(|&axis| element_count(&shape[axis..]) == len).unwrap_or(0);
+    match contiguous {
+        Some(axis) if stride > 1 => axis + 1,
+        _ if len >= LONG_RUN => shape.len(),
+        _ => start_of_run,
+    }
 }
 
 /// Fills `out` from `source`, which has these strides along the axes of the result.
-fn copy_strided(source: &[u8], strides: &[usize], mut out: Output<'_>) {
-    // As many of the last axes as possible are merged into one run with a single stride.
-    let shape = out.shape.clone();
-    let mut outer_axes = shape.len();
-    let mut run_len = 1;
-    let mut run_stride = 0;
-    while outer_axes > 0
-        && (run_len == 1 || shape[outer_axes - 1] == 1 || strides[outer_axes - 1] == run_len * run_stride)
-    {
-        outer_axes -= 1;
-        if run_len == 1 {
-            run_stride = strides[outer_axes];
+fn copy_strided(source: &[u8], strides: &[usize], out: Output<'_>, isa: Isa) {
+    let split = row_axes(&out.shape, strides);
+    let rows = Axes::new(&out.shape[..split], &strides[..split]);
+    let cols = Axes::new(&out.shape[split..], &strides[split..]);
+    let element_size = out.dtype.size();
+    let mut written = 0;
+    for (outer, own) in cut_at_multiples(out.rows, rows.len) {
+        let (shape, source_strides) = match out.width {
+            1 => ([1, own.len()], [0, rows.stride]),
+            _ => ([own.len(), cols.len], [rows.stride, cols.stride]),
+        };
+        let copy = StridedCopy { element_size, shape, source_strides, target_stride: out.width };
+        let first = rows.offset(outer) + own.start * rows.stride;
+        for middle in 0..out.width / cols.len {
+            let (from, to) = (first + cols.offset(middle), written + middle * cols.len);
+            copy.run(isa, &source[from * element_size..], &mut out.bytes[to * element_size..]);
         }
-        run_len *= shape[outer_axes];
+        written += own.len() * out.width;
     }
-    let dtype = out.dtype;
-    for Chunk { index, range, bytes } in out.chunks(run_len) {
-        let first = strided_offset(index, &shape[..outer_axes], &strides[..outer_axes]) + range.start * run_stride;
-        with_size!(dtype, N => {
-            let source = &source.as_chunks::<N>().0[first..];
-            let target = bytes.as_chunks_mut::<N>().0;
-            match run_stride {
-                0 => target.fill(source[0]),
-                1 => target.copy_from_slice(&source[..range.len()]),
-                _ => target.iter_mut().zip(source.iter().step_by(run_stride)).for_each(|(y, x)| *y = *x),
+}
+
+impl GenericKernel for Concat {
+    /// The result is seen as a matrix, in which each operand is a range of the columns.
+    fn run(&self, operands: &Operands<'_>, out: Output<'_>) -> Result<()> {
+        /// Operands are copied in blocks of about this many elements, so that the result's cache lines are filled whole.
+        const BLOCK_LEN: usize = 4096;
+
+        let width = element_count(&out.shape[self.axis..]);
+        let element_size = out.dtype.size();
+        let inputs: SmallVec<[_; 4]> = (0..operands.input_count()).map(|index| operands.input(index)).collect();
+        let Range { start, end } = out.positions();
+        let mut position = start;
+        while position < end {
+            // This is some whole rows, or a part of one.
+            let (row, left) = (position / width, position % width);
+            let rows =
+                if left == 0 { ((end - position) / width).clamp(1, BLOCK_LEN.div_ceil(width).max(16)) } else { 1 };
+            let right = width.min(left + end - position);
+            let mut first_col = 0;
+            for x in &inputs {
+                let len = element_count(&x.shape[self.axis..]);
+                let cols = left.max(first_col)..right.min(first_col + len);
+                if !cols.is_empty() {
+                    let copy = StridedCopy {
+                        element_size,
+                        shape: [rows, cols.len()],
+                        source_strides: [len, 1],
+                        target_stride: width,
+                    };
+                    let (from, to) = (row * len + cols.start - first_col, row * width + cols.start - start);
+                    copy.run(operands.isa, &x.bytes[from * element_size..], &mut out.bytes[to * element_size..]);
+                }
+                first_col += len;
             }
-        });
+            position += (rows - 1) * width + right - left;
+        }
+        Ok(())
+    }
+
+    fn row_axes(&self, _: &Operands<'_>, shape: &[usize]) -> usize {
+        shape.len()
     }
 }
 

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use rillgraph_kernels::{Isa, View};
+use rillgraph_kernels::order::argmax;
+use rillgraph_kernels::{AlignedBytes, Isa, reduce_columns};
 
 use super::kernel::{Chunk, GenericKernel, Input, Operands, Output, element_count};
-use super::movement::{broadcast_strides, strided_offset};
 use crate::error::Result;
-use crate::exec::compile::reduce_op;
-use crate::ir::ops::{ArgMax, Binary, Cumulative, Reduce, Reduction, SumTo};
-use crate::tensor::{DType, Stored, elements, elements_mut, with_stored};
+use crate::exec::compile::{element_kind, reduce_op};
+use crate::ir::ops::{ArgMax, Cumulative, Reduce, Reduction, SumTo};
+use crate::tensor::elements_mut;
 
 /// An operand seen as a matrix, whose columns are reduced over ranges of its rows.
 #[derive(Clone, Copy)]
@@ -19,6 +19,10 @@ pub(super) struct Matrix<'a> {
 }
 
 impl Matrix<'_> {
+    fn rows(&self, rows: Range<usize>) -> &[u8] {
+        self.input.slice(rows.start * self.width..rows.end * self.width)
+    }
+
     /// Reduces each of the columns `cols` over `rows`, into one element of `target`.
     pub(super) fn reduce_rows(
         self,
@@ -28,31 +32,13 @@ impl Matrix<'_> {
         target: &mut [u8],
         isa: Isa,
     ) {
-        let Self { input, width } = self;
-        let bytes = input.slice(rows.start * width..rows.end * width);
-        if input.dtype == DType::F32 {
-            let view = View::new(elements(bytes), [rows.len(), width]).cols(cols);
-            return rillgraph_kernels::reduce_rows(isa, reduce_op(reduction), view, elements_mut(target));
-        }
-        let combiner = reduction.combiner();
-        let identity = reduction.identity(input.dtype);
-        with_stored!(input.dtype, T => {
-            let totals = elements_mut::<T>(target);
-            totals.fill(T::from_scalar(identity));
-            for row in elements::<T>(bytes).chunks(width) {
-                for (total, term) in totals.iter_mut().zip(&row[cols.clone()]) {
-                    *total = T::from_scalar(combiner.apply(total.to_scalar(), term.to_scalar()));
-                }
-            }
-        });
+        let kind = element_kind(self.input.dtype);
+        reduce_columns(isa, reduce_op(reduction), kind, (self.rows(rows), self.width), cols, target);
     }
 
-    /// The position among `rows` of the first maximum of a column, or 0 if there are no rows.
-    pub(super) fn first_maximum(self, rows: Range<usize>, col: usize) -> usize {
-        with_stored!(self.input.dtype, T => {
-            let all = elements::<T>(self.input.bytes);
-            ArgMax::of(rows.map(|row| all[row * self.width + col].to_scalar())).unwrap_or(0)
-        })
+    /// Writes the position among `rows` of the first maximum of each of the columns `cols`, or 0 if there are no rows.
+    pub(super) fn first_maxima(self, rows: Range<usize>, cols: Range<usize>, target: &mut [i64], isa: Isa) {
+        argmax(isa, element_kind(self.input.dtype), self.rows(rows), self.width, cols, target);
     }
 }
 
@@ -67,60 +53,73 @@ impl GenericKernel for Reduce {
         }
         Ok(())
     }
+
+    fn row_axes(&self, _: &Operands<'_>, shape: &[usize]) -> usize {
+        shape.len()
+    }
 }
 
 impl GenericKernel for ArgMax {
-    fn run(&self, operands: &Operands<'_>, out: Output<'_>) -> Result<()> {
+    fn run(&self, operands: &Operands<'_>, mut out: Output<'_>) -> Result<()> {
         let x = operands.input(0);
         let len = x.shape[self.axis];
         let matrix = Matrix { input: &x, width: element_count(&x.shape[self.axis + 1..]) };
-        for (position, target) in out.positions().zip(elements_mut::<i64>(out.bytes)) {
-            let first_row = position / matrix.width * len;
-            *target = matrix.first_maximum(first_row..first_row + len, position % matrix.width) as i64;
+        for Chunk { index, range: cols, bytes } in out.chunks(matrix.width) {
+            matrix.first_maxima(index * len..(index + 1) * len, cols, elements_mut(bytes), operands.isa);
         }
         Ok(())
+    }
+
+    fn row_axes(&self, _: &Operands<'_>, shape: &[usize]) -> usize {
+        shape.len()
     }
 }
 
 impl GenericKernel for SumTo {
+    /// Sums over one stretched axis after another. Usually there is none.
     fn run(&self, operands: &Operands<'_>, out: Output<'_>) -> Result<()> {
-        let x = operands.input(0);
-        let strides = broadcast_strides(&out.shape, x.shape.len());
-        out.bytes.fill(0);
-        with_stored!(x.dtype, T => {
-            let sums = elements_mut::<T>(out.bytes);
-            for (position, term) in elements::<T>(x.bytes).iter().enumerate() {
-                let sum = &mut sums[strided_offset(position, &x.shape, &strides)];
-                *sum = T::from_scalar(Binary::Add.apply(sum.to_scalar(), term.to_scalar()));
+        let Input { dtype, mut shape, bytes } = operands.input(0);
+        if bytes.is_empty() {
+            out.bytes.fill(0);
+            return Ok(());
+        }
+        let new_axes = shape.len() - out.shape.len();
+        let mut partial = None::<AlignedBytes>;
+        for axis in 0..shape.len() {
+            let len = shape[axis];
+            if len == 1 || axis.checked_sub(new_axes).is_some_and(|own| out.shape[own] == len) {
+                continue;
             }
-        });
+            let terms = Input { dtype, shape: shape.clone(), bytes: partial.as_deref().unwrap_or(bytes) };
+            let matrix = Matrix { input: &terms, width: element_count(&shape[axis + 1..]) };
+            let mut sums = AlignedBytes::zeroed(terms.bytes.len() / len);
+            for (index, target) in sums.chunks_exact_mut(matrix.width * dtype.size()).enumerate() {
+                matrix.reduce_rows(
+                    Reduction::Sum,
+                    index * len..(index + 1) * len,
+                    0..matrix.width,
+                    target,
+                    operands.isa,
+                );
+            }
+            partial = Some(sums);
+            shape[axis] = 1;
+        }
+        out.bytes.copy_from_slice(partial.as_deref().unwrap_or(bytes));
         Ok(())
     }
 }
 
 impl GenericKernel for Cumulative {
-    /// The running total is kept as a `Scalar`, so it is rounded only where it is stored.
     fn run(&self, operands: &Operands<'_>, out: Output<'_>) -> Result<()> {
-        let Cumulative { axis, reverse, .. } = *self;
-        let combiner = self.combiner();
-        let x = operands.input(0);
-        let len = x.shape[axis];
-        let width = element_count(&x.shape[axis + 1..]);
-        with_stored!(x.dtype, T => {
-            let blocks = elements::<T>(x.bytes).chunks(len * width);
-            for (terms, totals) in blocks.zip(elements_mut::<T>(out.bytes).chunks_mut(len * width)) {
-                for col in 0..width {
-                    let mut total = None;
-                    for index in 0..len {
-                        let position = (if reverse { len - 1 - index } else { index }) * width + col;
-                        let term = terms[position].to_scalar();
-                        let next = total.map_or(term, |total| combiner.apply(total, term));
-                        totals[position] = T::from_scalar(next);
-                        total = Some(next);
-                    }
-                }
-            }
-        });
+        let Cumulative { axis, multiplies, reverse } = *self;
+        let shape = [out.shape[axis], element_count(&out.shape[axis + 1..])];
+        let kernel = rillgraph_kernels::Cumulative { kind: element_kind(out.dtype), shape, multiplies, reverse };
+        kernel.run(operands.isa, operands.input(0).slice(out.positions()), out.bytes);
         Ok(())
+    }
+
+    fn row_axes(&self, _: &Operands<'_>, _: &[usize]) -> usize {
+        self.axis
     }
 }

@@ -46,6 +46,8 @@ impl GenericKernel for SegmentReduce {
 
 impl GenericKernel for SegmentMask {
     fn run(&self, operands: &Operands<'_>, out: Output<'_>) -> Result<()> {
+        const BLOCK_COLS: usize = 128;
+
         let x = operands.input(0);
         let Output { rows, width, bytes, .. } = out;
         let matrix = Matrix { input: &x, width };
@@ -57,7 +59,11 @@ impl GenericKernel for SegmentMask {
         };
         for (_, own) in sequences_overlapping(operands.offsets(), rows.clone()) {
             if self.0 == Pooling::Max {
-                (0..width).for_each(|col| mark(own.start + matrix.first_maximum(own.clone(), col), col..col + 1));
+                for left in (0..width).step_by(BLOCK_COLS) {
+                    let maxima = &mut [0; BLOCK_COLS][..BLOCK_COLS.min(width - left)];
+                    matrix.first_maxima(own.clone(), left..left + maxima.len(), maxima, operands.isa);
+                    (left..).zip(maxima).for_each(|(col, row)| mark(own.start + *row as usize, col..col + 1));
+                }
             } else {
                 mark(end_row(self.0, &own), 0..width);
             }

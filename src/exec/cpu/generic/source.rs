@@ -1,9 +1,9 @@
-//! Ops that make values from their attributes, from sizes, or from random keys.
+//! Ops that make values from their attributes, from sizes, or from random keys and draws.
 
 use super::kernel::{Chunk, GenericKernel, Operands, Output, element_count};
 use super::segment::sequences_overlapping;
 use crate::error::Result;
-use crate::ir::ops::{Distribution, Fill, Iota, Lengths, Omitted, Random, Size};
+use crate::ir::ops::{Distribution, Fill, Iota, Lengths, Omitted, Orthonormalize, Random, Size};
 use crate::tensor::{DType, Stored, elements, elements_mut, with_stored};
 
 impl GenericKernel for Fill {
@@ -69,5 +69,13 @@ impl GenericKernel for Random {
 impl GenericKernel for Omitted {
     fn run(&self, _: &Operands<'_>, _: Output<'_>) -> Result<()> {
         Err(self.failure())
+    }
+}
+
+impl GenericKernel for Orthonormalize {
+    fn run(&self, operands: &Operands<'_>, out: Output<'_>) -> Result<()> {
+        out.bytes.copy_from_slice(operands.input(0).bytes);
+        Orthonormalize::apply(elements_mut(out.bytes), out.width);
+        Ok(())
     }
 }

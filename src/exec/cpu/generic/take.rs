@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
-use super::arithmetic::add_to;
+use rillgraph_kernels::indexed::{Sums, gather};
+
 use super::kernel::{GenericKernel, Input, LevelOffsets, Operands, Output, element_count};
 use crate::error::Result;
+use crate::exec::compile::element_kind;
 use crate::ir::ops::{Spread, Take, checked_index};
 use crate::tensor::{Scalar, elements};
 
@@ -48,23 +50,19 @@ impl GenericKernel for Take {
         let items = Items::new(*self, &source.shape);
         let item_bytes = items.width * out.dtype.size();
         let positions_per_row = element_count(&positions.shape[1..]);
-        let all_positions = elements::<i64>(positions.bytes);
         for Member { source_rows, position_rows } in members(operands, &positions) {
-            let first_item = source_rows.start * items.per_row;
-            let item_count = source_rows.len() * items.per_row;
             let rows = position_rows.start.max(out.rows.start)..position_rows.end.min(out.rows.end);
-            let own = all_positions.iter().enumerate().take(rows.end * positions_per_row);
-            for (at, &position) in own.skip(rows.start * positions_per_row) {
-                let target = &mut out.bytes[(at - out.rows.start * positions_per_row) * item_bytes..][..item_bytes];
-                match usize::try_from(position).ok().filter(|&index| index < item_count) {
-                    Some(index) => {
-                        target.copy_from_slice(&source.bytes[(first_item + index) * item_bytes..][..item_bytes])
-                    }
-                    None if self.is_checked => {
-                        return checked_index(Scalar::Int(position.into()), item_count).map(drop);
-                    }
-                    None => target.fill(0),
-                }
+            if rows.is_empty() {
+                continue;
+            }
+            let own = elements::<i64>(positions.slice(rows.start * positions_per_row..rows.end * positions_per_row));
+            let [first_item, item_count] = [source_rows.start, source_rows.len()].map(|rows| rows * items.per_row);
+            let source = &source.bytes[first_item * item_bytes..][..item_count * item_bytes];
+            let target = &mut out.bytes[(rows.start - out.rows.start) * positions_per_row * item_bytes..];
+            let has_all = item_bytes > 0 && gather(item_bytes, source, own, target);
+            if !has_all && self.is_checked {
+                own.iter()
+                    .try_for_each(|&position| checked_index(Scalar::Int(position.into()), item_count).map(drop))?;
             }
         }
         Ok(())
@@ -74,25 +72,24 @@ impl GenericKernel for Take {
 impl GenericKernel for Spread {
     fn run(&self, operands: &Operands<'_>, out: Output<'_>) -> Result<()> {
         let [terms, positions] = [0, 1].map(|index| operands.input(index));
-        let items = Items::new(self.adjoint(), &out.shape);
-        let own_items = out.rows.start * items.per_row..out.rows.end * items.per_row;
+        let Items { per_row, width } = Items::new(self.adjoint(), &out.shape);
+        let row_bytes = out.width * out.dtype.size();
         let positions_per_row = element_count(&positions.shape[1..]);
-        let all_positions = elements::<i64>(positions.bytes);
         out.bytes.fill(0);
         for Member { source_rows, position_rows } in members(operands, &positions) {
-            if source_rows.start >= out.rows.end || source_rows.end <= out.rows.start {
+            let rows = source_rows.start.max(out.rows.start)..source_rows.end.min(out.rows.end);
+            if rows.is_empty() {
                 continue;
             }
-            let own = all_positions.iter().enumerate().take(position_rows.end * positions_per_row);
-            for (at, &position) in own.skip(position_rows.start * positions_per_row) {
-                let index = usize::try_from(position).ok().filter(|&index| index < source_rows.len() * items.per_row);
-                let item = index.map(|index| source_rows.start * items.per_row + index);
-                if let Some(item) = item.filter(|item| own_items.contains(item)) {
-                    let terms = terms.slice(at * items.width..(at + 1) * items.width);
-                    let sums = &mut out.bytes[(item - own_items.start) * terms.len()..][..terms.len()];
-                    add_to(operands.isa, out.dtype, terms, sums);
-                }
-            }
+            let bytes = &mut out.bytes[(rows.start - out.rows.start) * row_bytes..][..rows.len() * row_bytes];
+            let first = ((rows.start - source_rows.start) * per_row) as i64;
+            let own = position_rows.start * positions_per_row..position_rows.end * positions_per_row;
+            let terms = terms.slice(own.start * width..own.end * width);
+            Sums { kind: element_kind(out.dtype), width, first, bytes }.add(
+                operands.isa,
+                terms,
+                elements(positions.slice(own)),
+            );
         }
         Ok(())
     }

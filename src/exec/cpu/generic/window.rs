@@ -1,13 +1,15 @@
 //! Windows over images `[batch, spatial..., channels]`, for the cases that have no fast kernel.
 
+use std::hint::select_unpredictable;
 use std::ops::{Add, Range};
 
 use bytemuck::Pod;
+use rillgraph_kernels::indexed::Sums;
 use rillgraph_kernels::window::{Geometry, WindowPosition};
 
-use super::arithmetic::add_to;
 use super::kernel::{GenericKernel, Operands, Output};
 use crate::error::Result;
+use crate::exec::compile::element_kind;
 use crate::exec::cpu::fast::geometry::geometry;
 use crate::ir::ops::{Col2im, Im2col, Reduction, Unpool, WindowPool};
 use crate::tensor::{DType, elements, elements_mut};
@@ -37,16 +39,15 @@ impl GenericKernel for Col2im {
     fn run(&self, operands: &Operands<'_>, out: Output<'_>) -> Result<()> {
         let matrix = operands.input(0);
         let geometry = geometry(&self.im2col.window_axes, |axis| out.shape[axis]);
-        let pixel_bytes = geometry.channels * out.dtype.size();
-        let first_pixel = out.rows.start * geometry.pixels();
-        let taps = geometry.taps();
+        let first = (out.rows.start * geometry.pixels()) as i64;
+        let row_len = geometry.taps() * geometry.channels;
         out.bytes.fill(0);
-        for position in positions_in(&geometry, out.rows) {
-            geometry.for_each_tap(&position, |tap, pixel| {
-                let terms = &matrix.bytes[(position.index * taps + tap) * pixel_bytes..][..pixel_bytes];
-                let sums = &mut out.bytes[(pixel - first_pixel) * pixel_bytes..][..pixel_bytes];
-                add_to(operands.isa, out.dtype, terms, sums);
-            });
+        let mut sums = Sums { kind: element_kind(out.dtype), width: geometry.channels, first, bytes: out.bytes };
+        let mut pixels = Vec::new();
+        for image in out.rows {
+            let positions = image * geometry.positions()..(image + 1) * geometry.positions();
+            geometry.list_pixels(positions.clone(), &mut pixels);
+            sums.add(operands.isa, matrix.slice(positions.start * row_len..positions.end * row_len), &pixels);
         }
         Ok(())
     }
@@ -58,13 +59,19 @@ trait Float: Pod + PartialOrd + Add<Output = Self> + From<f32> {}
 impl Float for f32 {}
 impl Float for f64 {}
 
-/// The index in `x` of the first maximum of one channel under the window. NaN counts as the greatest.
-fn first_maximum<T: Float>(geometry: &Geometry, x: &[T], position: &WindowPosition, channel: usize) -> Option<usize> {
+/// Whether `new` is greater than `best`. NaN counts as the greatest.
+#[inline(always)]
+fn beats<T: Float>(new: T, best: T) -> bool {
     let is_nan = |x: T| x.partial_cmp(&x).is_none();
+    (new > best) | (is_nan(new) & !is_nan(best))
+}
+
+/// The index in `x` of the first maximum of one channel under the window.
+fn first_maximum<T: Float>(geometry: &Geometry, x: &[T], position: &WindowPosition, channel: usize) -> Option<usize> {
     let mut best = None::<usize>;
     geometry.for_each_tap(position, |_, pixel| {
         let at = pixel * geometry.channels + channel;
-        if best.is_none_or(|best| x[at] > x[best] || (is_nan(x[at]) && !is_nan(x[best]))) {
+        if best.is_none_or(|best| beats(x[at], x[best])) {
             best = Some(at);
         }
     });
@@ -89,17 +96,26 @@ fn pool<T: Float>(op: &WindowPool, operands: &Operands<'_>, out: Output<'_>) {
     let values = elements::<T>(operands.input(operands.input_count() - 1).bytes);
     let is_plain_maximum = op.reduction == Reduction::Max && operands.input_count() == 1;
     let if_only_padding = T::from(if is_plain_maximum { f32::NEG_INFINITY } else { 0.0 });
-    let pixels = elements_mut::<T>(out.bytes).chunks_exact_mut(geometry.channels);
-    for (position, pixel) in positions_in(&geometry, out.rows).zip(pixels) {
-        for (channel, y) in pixel.iter_mut().enumerate() {
-            *y = if_only_padding;
-            match op.reduction {
-                Reduction::Sum => {
-                    geometry.for_each_tap(&position, |_, pixel| *y = *y + x[pixel * geometry.channels + channel]);
+    let channels = geometry.channels;
+    let mut maxima = vec![if_only_padding; channels];
+    let pixels = elements_mut::<T>(out.bytes).chunks_exact_mut(channels);
+    for (position, y) in positions_in(&geometry, out.rows).zip(pixels) {
+        y.fill(if_only_padding);
+        let mut is_first = true;
+        geometry.for_each_tap(&position, |_, pixel| {
+            let [x, values] = [x, values].map(|images| &images[pixel * channels..][..y.len()]);
+            let maxima = &mut maxima[..y.len()];
+            if op.reduction == Reduction::Sum {
+                y.iter_mut().zip(x).for_each(|(y, &x)| *y = *y + x);
+            } else {
+                for channel in 0..y.len() {
+                    let wins = is_first | beats(x[channel], maxima[channel]);
+                    maxima[channel] = select_unpredictable(wins, x[channel], maxima[channel]);
+                    y[channel] = select_unpredictable(wins, values[channel], y[channel]);
                 }
-                Reduction::Max => *y = first_maximum(&geometry, x, &position, channel).map_or(*y, |at| values[at]),
             }
-        }
+            is_first = false;
+        });
     }
 }
 

@@ -9,7 +9,7 @@ use crate::ir::{Dim, Var};
 
 table! { n;
     Gather "axis" => index::take(n.known(), n.x(0)?, n.axis(n.x(0)?, 0)?, n.x(1)?)?;
-    GatherElements "axis" => index::gather(n.x(0)?, &elements(n)?)?;
+    GatherElements "axis" => index::gather_elements(n.x(0)?, n.axis(n.x(0)?, 0)?, n.x(1)?)?;
     GatherND "batch_dims" => index::gather(n.x(0)?, &listed_coordinates(n.x(1)?, count(n.int("batch_dims").unwrap_or(0))?)?)?;
     Scatter "axis" => scatter(n, &elements(n)?)?;
     ScatterElements "axis reduction=none|add|max|min" => scatter(n, &elements(n)?)?;

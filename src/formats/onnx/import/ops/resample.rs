@@ -78,7 +78,9 @@ fn resize<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     // Integers are interpolated as floats, and rounded only after the last axis.
     let is_rounded = x.dtype().is_integer() && !matches!(filter, Filter::Nearest(_));
     let start = if is_rounded { x.cast(DType::F64) } else { x };
-    let resized = targets.iter().enumerate().try_fold(start, |x, (index, (len, scale))| {
+    let sizes: Vec<_> = axes.iter().zip(&targets).map(|(&axis, it)| [x.dim(axis as isize), it.0.clone()]).collect_dyn();
+    let resized = resample::order_of_axes(&sizes).into_iter().try_fold(start, |x, index| {
+        let (len, scale) = &targets[index];
         // ONNX's own cases take the fraction as the new size, and runtimes round it down.
         let old = x.dim(axes[index] as isize).fixed().filter(|_| mode == "align_corners");
         let is_disputed =

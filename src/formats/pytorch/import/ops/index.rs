@@ -16,7 +16,7 @@ table! { n;
     "index_copy" "dim index source" => scatter_through(n.y()?, |it| rows(n, it), n.value("source")?, Combine::Replace)?;
     "index_fill" "dim index value" => scatter_through(n.y()?, |it| rows(n, it), n.value("value")?, Combine::Replace)?;
     "index_add" "dim index source alpha" => scatter_through(n.y()?, |it| rows(n, it), n.value("source")? * n.real("alpha").unwrap_or(1.0), Combine::Add)?;
-    "gather" "dim index sparse_grad" => index::gather(n.x()?, &elements(n)?)?;
+    "gather" "dim index sparse_grad" => index::gather_elements(n.x()?, n.axis("dim", 0)?, n.tensor("index")?)?;
     "scatter" "dim index src value" => scatter(n, Combine::Replace)?;
     "scatter_add" "dim index src" => scatter(n, Combine::Add)?;
     "scatter_reduce" "dim index src reduce include_self" => scatter(n, combiner(n)?)?;

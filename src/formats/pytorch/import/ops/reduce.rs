@@ -136,6 +136,6 @@ fn extreme<'g>(
     }
     let (x, axis) = with_axis(n, n.x()?)?;
     let indices = along(x, axis as isize);
-    let values = index::gather(x, &index::coordinates_along(x, axis, indices)?)?;
+    let values = index::gather_elements(x, axis, indices)?;
     Ok([values, indices].map(|result| without_added_axis(n, kept_if_asked(n, result, vec![axis]))).to_vec())
 }

@@ -125,8 +125,9 @@ fn resize<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let excludes_outside = antialiases;
     let resize = Resize { scaling: Scaling::Multiply, precision, filter, alignment, antialiases, excludes_outside };
     // Bytes are rounded after each axis, so for them it matters that PyTorch starts with the last.
-    let mut order = (0..axes).map(|turn| if x.dtype().is_float() { turn } else { axes - 1 - turn });
-    order.try_fold(x, |x, axis| {
+    let changes: Vec<_> = (2..).zip(&sizes).map(|(axis, len)| [x.dim(axis), len.clone()]).collect_dyn();
+    let order = if x.dtype().is_float() { resample::order_of_axes(&changes) } else { (0..axes).rev().collect_dyn() };
+    order.into_iter().try_fold(x, |x, axis| {
         let (old, len) = (x.dim(axis as isize + 2), &sizes[axis]);
         let is_copied = *len == old && (aligns || antialiases || n.is("linear"));
         let is_repeated = is_small && !n.is("exact") && (*len == old || *len == old.clone() * 2);
