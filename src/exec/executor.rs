@@ -78,7 +78,8 @@ impl Executor {
         self.with(|settings| settings.has_strict_state = is_strict)
     }
 
-    /// Uses at most this many threads, the caller's among them. Runs fail unless it is 1 to 1,024.
+    /// Uses at most this many threads, the caller's among them, and no more than the machine can run at once. Runs fail
+    /// unless it is 1 to 1,024.
     pub fn with_threads(self, threads: usize) -> Self {
         self.with(|settings| settings.threads = threads)
     }
@@ -96,6 +97,19 @@ impl Executor {
     #[doc(hidden)]
     pub fn stressed(self) -> Self {
         self.with(|settings| settings.is_stressed = true)
+    }
+
+    /// For our own benchmarks, and no part of the stable interface: divides work for this many threads, but runs it all
+    /// on the caller's, and times it.
+    #[doc(hidden)]
+    pub fn simulating(self, threads: usize) -> Self {
+        self.with_threads(threads).with(|settings| settings.is_simulated = true)
+    }
+
+    /// For each stage that has been [simulated](Self::simulating) since the last call, the time of each thread's tasks.
+    #[doc(hidden)]
+    pub fn take_simulated_times(&mut self) -> Result<Vec<Vec<std::time::Duration>>> {
+        Ok(self.session.backend()?.take_simulated_times())
     }
 
     /// Turns optimisation on or off. Without it, each op that a run needs is computed as written.

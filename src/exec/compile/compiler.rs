@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::exec::reference::evaluate;
 use crate::exec::request::{Declared, PrunedProgram, Request, SizeCheck};
 use crate::exec::settings::Settings;
-use crate::ir::ops::{Collective, Control, Role, While};
+use crate::ir::ops::{Collective, Control, Role, While, Yield};
 use crate::ir::{Block, Dim, Graph, Node, Op, PerValue, Type, Value, print};
 use crate::passes::{self, Constancy, Pipeline, check_for_nan, split_at_host_ops, split_precomputed};
 
@@ -199,10 +199,19 @@ impl Compiler<'_, '_> {
         };
         let params: Vec<_> = roles.iter().zip(&node.operands).map(param).collect_dyn();
         let result_types = body.results.iter().map(|&result| body.types[result].clone());
-        let results: Vec<_> = yields.into_iter().zip(result_types).collect_dyn();
-        let body = self.host_program(body, &params, &vec![ResultTarget::New; results.len()], &[])?;
+        let results: Vec<_> = yields.iter().copied().zip(result_types).collect_dyn();
+        let producers = body.producers();
+        let target = |(&result, &how): (&Value, &Yield)| match how {
+            Yield::Carry(param) if self.optimizes && replaces_rows(&producers, result, body.params[param]) => {
+                ResultTarget::Overwrite(param)
+            }
+            _ => ResultTarget::New,
+        };
+        let targets: Vec<_> = body.results.iter().zip(&yields).map(target).collect_dyn();
+        let body = self.host_program(body, &params, &targets, &[])?;
         self.remark(&format!("end of {}", node.op.name()));
-        Ok(HostLoop { rounds, body, roles, results })
+        let overwrites = (0..roles.len()).map(|param| targets.contains(&ResultTarget::Overwrite(param))).collect_dyn();
+        Ok(HostLoop { rounds, body, roles, overwrites, results })
     }
 
     /// Compiles a block without host ops.
@@ -273,6 +282,18 @@ impl Compiler<'_, '_> {
             observer.remark(remark);
         }
     }
+}
+
+/// Whether scatters make `new` of `old`. A loop then overwrites that carry, as a run does its state.
+fn replaces_rows(producers: &PerValue<Option<&Node>>, mut new: Value, old: Value) -> bool {
+    let mut has_scatter = false;
+    while let Some(node) =
+        producers[new].filter(|node| matches!(node.op, Op::Scatter(_) | Op::Reshape(_) | Op::Conform(_)))
+    {
+        has_scatter |= matches!(node.op, Op::Scatter(_));
+        new = node.operands[0];
+    }
+    has_scatter && new == old
 }
 
 /// Whether a block mentions a size that a host op defines.

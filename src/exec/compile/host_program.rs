@@ -56,6 +56,8 @@ pub(crate) struct HostLoop {
     pub(crate) body: HostProgram,
     /// The role of each operand.
     pub(crate) roles: Vec<Role>,
+    /// For each operand, whether it is a carry that the body writes over.
+    pub(crate) overwrites: Vec<bool>,
     /// How each result is yielded, with its type in the body.
     pub(crate) results: Vec<(Yield, Type)>,
 }

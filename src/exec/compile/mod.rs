@@ -17,6 +17,7 @@ mod early_checks;
 mod host_program;
 mod lower;
 mod plan;
+mod scatter;
 mod schedule;
 mod sizes;
 mod slots;

@@ -22,6 +22,8 @@ use crate::tensor::{DType, Tensor};
 pub(crate) struct Plan {
     /// How many parameters its block has.
     pub(crate) param_count: usize,
+    /// For each of those, whether it is read.
+    pub(crate) reads_param: Vec<bool>,
     /// What becomes of each result of its block.
     pub(crate) targets: Vec<ResultTarget>,
     /// The types of the results whose target is [`ResultTarget::New`].
@@ -47,10 +49,7 @@ impl Plan {
 
     /// The indices of the parameters that it reads.
     pub(crate) fn used_params(&self) -> impl Iterator<Item = usize> {
-        self.buffers.iter().filter_map(|buffer| match buffer.storage {
-            Storage::Param(param) => Some(param),
-            _ => None,
-        })
+        (0..self.param_count).filter(|&param| self.reads_param[param])
     }
 
     /// For each parameter, its buffer if it is read.
@@ -102,6 +101,8 @@ pub(crate) enum ResultTarget {
     Accumulate,
     /// It replaces the state that is the parameter with this index.
     Overwrite(usize),
+    /// It is that state, once [scatters have replaced some rows](Storage::Scattered). It has no buffer of its own.
+    Scattered(usize),
 }
 
 /// A [`SizeCheck`], with the entries of the size table that its two sides are.
@@ -132,6 +133,9 @@ pub(crate) enum Storage {
     Param(usize),
     /// The caller gives it, for the result with this index.
     Result(usize),
+    /// It is that of the state that is the parameter with this index, in which a scatter has replaced rows. A run logs
+    /// their old values, so the scatter need not wait for the calls that can fail.
+    Scattered(usize),
     Constant(Tensor),
     /// A slot of the arena, which buffers with other lifetimes share.
     Slot(usize),
@@ -273,6 +277,8 @@ pub(crate) struct ScanArgs {
     pub(crate) results: Vec<ScanResult>,
     pub(crate) carries: Vec<Carry>,
     pub(crate) in_place_stacks: Vec<InPlaceStack>,
+    /// The most elements that the right operand of any matmul in it has, among those of fixed shape.
+    pub(crate) largest_weights: usize,
     /// The index of the body's first matmul, if it has one. It prefetches indexed rows while it computes.
     pub(crate) prefetching_call: Option<usize>,
     /// The body's indexed buffers, in the order in which they are used once the prefetching call has begun.

@@ -1,6 +1,7 @@
 //! Sorting kernel calls into stages, and finding the state that can be updated in place.
 
 use super::plan::{KernelCall, Plan, Storage};
+use super::scatter::scatter_in_place;
 use crate::erased::IteratorExt;
 
 /// Puts each call in the first stage after its inputs are ready.
@@ -9,7 +10,8 @@ use crate::erased::IteratorExt;
 pub(super) fn schedule(plan: &mut Plan) {
     plan.bodies_mut().for_each(schedule_body);
 
-    let uses = BufferUses::new(plan);
+    let waits_for = scatter_in_place(plan);
+    let uses = BufferUses::new(plan, waits_for);
     let state_copies = find_state_copies(plan);
     let mut is_state_copy = vec![false; plan.calls.len()];
     for copy in &state_copies {
@@ -72,12 +74,21 @@ struct BufferUses {
     writers: Vec<Option<usize>>,
     /// A call appears once for each of its inputs that is the buffer.
     readers: Vec<Vec<usize>>,
+    /// For each call, earlier ones that it must wait for even if it reads nothing of theirs.
+    waits_for: Vec<Vec<usize>>,
+    /// For each call, those that wait for it in that way.
+    awaited_by: Vec<Vec<usize>>,
 }
 
 impl BufferUses {
-    fn new(plan: &Plan) -> Self {
+    fn new(plan: &Plan, waits_for: Vec<Vec<usize>>) -> Self {
         let count = plan.buffers.len();
-        let mut uses = BufferUses { writers: vec![None; count], readers: vec![Vec::new(); count] };
+        let mut awaited_by = vec![Vec::new(); waits_for.len()];
+        for (index, earlier) in waits_for.iter().enumerate() {
+            earlier.iter().for_each(|&earlier| awaited_by[earlier].push(index));
+        }
+        let mut uses =
+            BufferUses { writers: vec![None; count], readers: vec![Vec::new(); count], waits_for, awaited_by };
         for (index, call) in plan.calls.iter().enumerate() {
             call.outputs.iter().for_each(|output| uses.writers[output.buffer.0] = Some(index));
             call.inputs.iter().for_each(|input| uses.readers[input.buffer.0].push(index));
@@ -85,9 +96,10 @@ impl BufferUses {
         uses
     }
 
-    /// The calls that read an output of `call`.
-    fn dependents<'a>(&'a self, call: &'a KernelCall) -> impl Iterator<Item = usize> + 'a {
-        call.outputs.iter().flat_map(|output| self.readers[output.buffer.0].iter().copied())
+    /// The calls that must come after the one with this index.
+    fn dependents<'a>(&'a self, plan: &'a Plan, call: usize) -> impl Iterator<Item = usize> + 'a {
+        let readers = plan.calls[call].outputs.iter().flat_map(|output| &self.readers[output.buffer.0]);
+        readers.chain(&self.awaited_by[call]).copied()
     }
 }
 
@@ -96,11 +108,12 @@ fn dataflow_stages(plan: &Plan, uses: &BufferUses) -> Vec<usize> {
     let mut stage_of = vec![0; plan.calls.len()];
     for (index, call) in plan.calls.iter().enumerate() {
         let writers = call.inputs.iter().filter_map(|input| uses.writers[input.buffer.0]);
-        stage_of[index] = writers.map(|writer| stage_of[writer] + 1).max().unwrap_or(0);
+        let earlier = writers.chain(uses.waits_for[index].iter().copied());
+        stage_of[index] = earlier.map(|earlier| stage_of[earlier] + 1).max().unwrap_or(0);
     }
     // A call that waits for no other starts only when it is needed, so that its result is short-lived.
-    for (index, call) in plan.calls.iter().enumerate() {
-        let first_needed = uses.dependents(call).map(|reader| stage_of[reader]).min();
+    for index in 0..plan.calls.len() {
+        let first_needed = uses.dependents(plan, index).map(|reader| stage_of[reader]).min();
         if let (0, Some(first_needed)) = (stage_of[index], first_needed) {
             stage_of[index] = first_needed - 1;
         }
@@ -148,7 +161,7 @@ fn find_in_place_updates<'a>(
         let is_possible = matches!(plan.buffer(new).storage, Storage::Unassigned)
             && uses.readers[new.0].len() == 1
             && !call.can_fail
-            && uses.dependents(call).all(|dependent| is_state_copy[dependent])
+            && uses.dependents(plan, writer).all(|dependent| is_state_copy[dependent])
             && call.can_write_over(old, new);
         is_possible.then_some(InPlaceUpdate { writer, copy: copy.call, old_readers: &uses.readers[old.0] })
     };

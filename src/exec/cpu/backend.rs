@@ -1,5 +1,7 @@
 //! The threads and working memory that run plans.
 
+use std::time::Duration;
+
 use rillgraph_kernels::{FlushDenormals, Isa, RowIndices, reduce_into};
 use smallvec::SmallVec;
 
@@ -7,13 +9,14 @@ use super::arena::Arena;
 use super::budget::MemoryBudget;
 use super::dispatch::run_call;
 use super::frame::Frame;
-use super::invocation::Invocation;
+use super::invocation::{Cooperation, Invocation};
 use super::part::Part;
 use super::raw_buffer::RawBuffer;
 use super::recorder::Recorder;
 use super::rollback::{Cancellation, Rollback};
 use super::scan::{self, ScanStates};
-use super::scheduler::{Scheduler, Thresholds};
+use super::scheduler::{BoundPlan, Scheduler};
+use super::tasks::Thresholds;
 use super::thread_state::ThreadState;
 use crate::cancel::{CancelToken, check_cancelled};
 use crate::error::{ErrorKind, Result, ensure};
@@ -27,7 +30,9 @@ use crate::tensor::Tensor;
 /// Runs plans. All plans of an executor share its threads and its arena.
 pub(crate) struct CpuBackend {
     isa: Isa,
+    /// The most threads that a run uses.
     thread_count: usize,
+    is_simulated: bool,
     thresholds: Thresholds,
     memory_limit: usize,
     checks_arena: bool,
@@ -59,22 +64,26 @@ pub(crate) struct PlanRun<'a> {
     pub(crate) cancel: Option<&'a CancelToken>,
 }
 
-/// The memory of one parameter of a plan.
+/// One parameter of a plan.
 pub(crate) struct Argument<'a> {
     param: usize,
-    memory: RawBuffer,
-    borrow: std::marker::PhantomData<&'a ()>,
+    tensor: Borrowed<'a>,
+}
+
+enum Borrowed<'a> {
+    Shared(&'a Tensor),
+    Exclusive(&'a mut Tensor),
 }
 
 impl<'a> Argument<'a> {
     /// A tensor that the plan only reads, as its parameter with this index.
     pub(crate) fn read(param: usize, tensor: &'a Tensor) -> Self {
-        Self { param, memory: RawBuffer::read_only(tensor.as_bytes()), borrow: std::marker::PhantomData }
+        Self { param, tensor: Borrowed::Shared(tensor) }
     }
 
     /// State that the plan overwrites with one of its results.
     pub(crate) fn update(param: usize, tensor: &'a mut Tensor) -> Self {
-        Self { param, memory: RawBuffer::writable(tensor.bytes_mut()), borrow: std::marker::PhantomData }
+        Self { param, tensor: Borrowed::Exclusive(tensor) }
     }
 }
 
@@ -88,9 +97,12 @@ impl CpuBackend {
             Config,
             "the thread count must be 1 to {MAX_THREADS}, not {threads}"
         );
+        // Threads beyond the cores would only take turns, and each would wait for the others' turns at every barrier.
+        let is_unlimited = settings.is_stressed || settings.is_simulated;
         Ok(Self {
             isa,
-            thread_count: threads,
+            thread_count: if is_unlimited { threads } else { threads.min(settings.cores) },
+            is_simulated: settings.is_simulated,
             thresholds: if settings.is_stressed { Thresholds::LOWEST } else { Thresholds::DEFAULT },
             memory_limit: settings.memory_limit,
             checks_arena: settings.is_stressed,
@@ -112,81 +124,103 @@ impl CpuBackend {
         PlanState { frame: Frame::new(plan, self.checks_arena), scans: ScanStates::new(plan, self.thread_count) }
     }
 
-    /// Runs a plan, and returns those of its results that are new tensors. The arguments must include every parameter
-    /// that the plan reads.
+    /// Runs a plan, and gives those of its results that are new tensors in `results`. The arguments must include every
+    /// parameter that the plan reads.
+    ///
+    /// If `results` is not empty, this must be a repetition of the latest run with this state: the sizes must be the
+    /// same, and `results` must have tensors of the types that it gave, whose memory is then reused.
     pub(crate) fn run<'a>(
         &mut self,
         run: PlanRun<'_>,
         arguments: impl Iterator<Item = Argument<'a>>,
-    ) -> Result<Vec<Tensor>> {
+        results: &mut Vec<Tensor>,
+    ) -> Result<()> {
         self.params.clear();
         self.params.resize(run.plan.param_count, RawBuffer::EMPTY);
-        arguments.for_each(|argument| self.params[argument.param] = argument.memory);
+        arguments.for_each(|Argument { param, tensor }| match tensor {
+            // Weights that only their prepacked form stands for would be unpacked to be read.
+            Borrowed::Shared(_) if !run.plan.reads_param[param] => {}
+            Borrowed::Shared(tensor) => self.params[param] = RawBuffer::read_only(tensor.as_bytes()),
+            Borrowed::Exclusive(tensor) => self.params[param] = RawBuffer::writable(tensor.bytes_mut()),
+        });
         // The arguments stay borrowed for `'a`, which outlasts this call.
-        self.run_on_params(run)
+        self.run_on_params(run, results)
     }
 
     /// The rest of [`run`](Self::run), once `self.params` has the memory of the arguments.
-    fn run_on_params(&mut self, run: PlanRun<'_>) -> Result<Vec<Tensor>> {
-        let PlanRun { plan, state, bindings, budget, cancel } = run;
+    fn run_on_params(&mut self, run: PlanRun<'_>, new_results: &mut Vec<Tensor>) -> Result<()> {
+        let PlanRun { plan, state: PlanState { frame, scans }, bindings, budget, cancel } = run;
         // Each round of a host loop comes here, even if its plan has no calls.
         check_cancelled(cancel)?;
-        let budget = budget.after(new_result_bytes(plan, bindings))?;
-        let mut new_results = Vec::with_capacity(plan.new_result_types.len());
-        for ty in &plan.new_result_types {
-            new_results.push(zeros(ty, bindings)?.with_levels(bindings.levels(ty)));
-        }
+        let budget = if new_results.is_empty() {
+            let budget = budget.after(new_result_bytes(plan, bindings))?;
+            for ty in &plan.new_result_types {
+                new_results.push(zeros(ty, bindings)?.with_levels(bindings.levels(ty)));
+            }
+            frame.start_run(plan, bindings)?;
+            budget
+        } else {
+            budget.after(new_results.iter().map(|tensor| tensor.as_bytes().len()).sum())?
+        };
         let mut unbound = new_results.iter_mut();
         self.results.clear();
         self.results.extend(plan.targets.iter().map(|target| match *target {
-            ResultTarget::Overwrite(param) => self.params[param],
+            ResultTarget::Overwrite(param) | ResultTarget::Scattered(param) => self.params[param],
             _ => unbound.next().map_or(RawBuffer::EMPTY, |tensor| RawBuffer::writable(tensor.bytes_mut())),
         }));
 
-        let PlanState { frame, scans } = state;
-        frame.start_run(plan, bindings)?;
         frame.budget = budget.after(frame.arena_bytes())?;
         frame.bind(plan, self.arena.reserve(frame.arena_bytes())?, &self.params, &self.results);
+        frame.undo_log.clear();
         let mut cancellation = Cancellation::default();
         if cancel.is_some() {
             // SAFETY: the frame has just been bound to memory that is borrowed for this call, and no call has begun.
             cancellation = Cancellation { token: cancel, calls: unsafe { self.rollback.save(plan, frame) } };
         }
+        let bound = BoundPlan { plan, frame, scans, cancellation };
         // SAFETY: the frame has just been bound to our arena, which only the plan's calls use.
-        let outcome = unsafe { frame.with_arena_check(plan, || self.run_calls(plan, frame, scans, cancellation)) };
-        if outcome.is_err() && cancel.is_some() {
-            // SAFETY: the state that was saved above is still borrowed, and all calls have ended.
-            unsafe { self.rollback.restore() };
+        let outcome = unsafe { frame.with_arena_check(plan, || self.run_calls(bound)) };
+        if outcome.is_err() {
+            // SAFETY: the state that was logged or saved in this run is still borrowed, and all calls have ended.
+            unsafe {
+                frame.undo_log.undo();
+                if cancel.is_some() {
+                    self.rollback.restore();
+                }
+            }
         }
-        outcome.map(|()| new_results)
+        outcome
     }
 
-    fn run_calls(
-        &mut self,
-        plan: &Plan,
-        frame: &Frame,
-        scans: &ScanStates,
-        cancellation: Cancellation<'_>,
-    ) -> Result<()> {
-        if self.thread_count > 1 && self.thresholds.is_worth_threads(plan, frame) {
+    fn run_calls(&mut self, bound: BoundPlan<'_>) -> Result<()> {
+        let BoundPlan { plan, frame, scans, cancellation } = bound;
+        let threads = self.thresholds.threads_for(plan, frame, self.thread_count);
+        if threads > 1 {
             // New threads inherit the floating-point mode, so they are started before denormals are flushed.
             let scheduler = self.scheduler.take().map_or_else(|| self.start_scheduler(), Ok)?;
             let _mode = FlushDenormals::enter();
-            return self.scheduler.insert(scheduler).run(plan, frame, scans, cancellation, &mut self.threads);
+            return self.scheduler.insert(scheduler).run(bound, &mut self.threads[..threads]);
         }
         let _mode = FlushDenormals::enter();
         for (index, call) in plan.calls.iter().enumerate() {
             let cancel = cancellation.during(index);
             check_cancelled(cancel)?;
-            let invocation =
-                Invocation { plan, frame, call, row_indices: RowIndices::default(), part: Part::WHOLE, cancel };
+            let invocation = Invocation {
+                plan,
+                frame,
+                call,
+                row_indices: RowIndices::default(),
+                part: Part::WHOLE,
+                cancel,
+                cooperation: Cooperation::None,
+            };
             run_call(&invocation, scans, &mut self.threads[0])?;
         }
         Ok(())
     }
 
     fn start_scheduler(&mut self) -> Result<Scheduler> {
-        let scheduler = Scheduler::new(self.thread_count, self.thresholds)?;
+        let scheduler = Scheduler::new(self.thread_count, self.thresholds, self.is_simulated)?;
         let recorder = self.threads[0].recorder.as_ref().map(Recorder::for_new_thread);
         self.threads.resize_with(self.thread_count, || ThreadState::new(self.isa, recorder.clone()));
         Ok(scheduler)
@@ -196,6 +230,11 @@ impl CpuBackend {
     pub(crate) fn reduce_into(&self, reduction: Reduction, terms: &Tensor, totals: &mut Tensor) {
         let _mode = FlushDenormals::enter();
         reduce_into(self.isa, reduce_op(reduction), element_kind(terms.dtype()), terms.as_bytes(), totals.bytes_mut());
+    }
+
+    /// For each stage that has been simulated since the last call, the time of each thread's tasks.
+    pub(crate) fn take_simulated_times(&mut self) -> Vec<Vec<Duration>> {
+        self.scheduler.as_mut().map(|scheduler| std::mem::take(&mut scheduler.simulated_times)).unwrap_or_default()
     }
 
     /// Has every thread time its kernel calls from now on.

@@ -6,6 +6,7 @@ use rillgraph_kernels::AlignedBytes;
 
 use super::budget::MemoryBudget;
 use super::raw_buffer::RawBuffer;
+use super::undo::UndoLog;
 use crate::error::Result;
 use crate::exec::compile::{BufferId, Level, LevelId, Plan, Size, SizeId, Storage, Term};
 use crate::exec::request::{Bindings, longest_length};
@@ -24,6 +25,7 @@ pub(super) struct Frame {
     pub(super) checks_arena: bool,
     /// The memory that the plan's scans may allocate.
     pub(super) budget: MemoryBudget,
+    pub(super) undo_log: UndoLog,
 }
 
 /// Where a frame gets the sizes that it does not compute.
@@ -48,6 +50,7 @@ impl Frame {
             arena: RawBuffer::EMPTY,
             checks_arena,
             budget: MemoryBudget::default(),
+            undo_log: UndoLog::default(),
         }
     }
 
@@ -126,7 +129,7 @@ impl Frame {
         for (bound, buffer) in self.buffers.iter_mut().zip(&plan.buffers) {
             let (memory, start) = match &buffer.storage {
                 Storage::Slot(slot) => (arena, self.slot_offsets[*slot]),
-                Storage::Param(param) => (params[*param], 0),
+                Storage::Param(param) | Storage::Scattered(param) => (params[*param], 0),
                 Storage::Result(result) => (results[*result], 0),
                 Storage::Constant(tensor) => (RawBuffer::read_only(tensor.as_bytes()), 0),
                 Storage::Unassigned => continue,

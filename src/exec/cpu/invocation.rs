@@ -15,10 +15,12 @@ use rillgraph_kernels::{ElementKind, RowIndices, View};
 use super::frame::Frame;
 use super::part::Part;
 use super::raw_buffer::RawBuffer;
+use super::team::Team;
 use crate::cancel::CancelToken;
 use crate::exec::compile::{Access, KernelCall, Plan};
 
 /// A kernel call with all that is needed to run one part of it.
+#[derive(Clone, Copy)]
 pub(super) struct Invocation<'a> {
     pub(super) plan: &'a Plan,
     pub(super) frame: &'a Frame,
@@ -28,6 +30,19 @@ pub(super) struct Invocation<'a> {
     pub(super) part: Part,
     /// The run's token, if it has one and can still be cancelled during this call.
     pub(super) cancel: Option<&'a CancelToken>,
+    pub(super) cooperation: Cooperation<'a>,
+}
+
+/// How a part of a call works with other threads, beyond dividing the output with them.
+#[derive(Clone, Copy)]
+pub(super) enum Cooperation<'a> {
+    None,
+    /// For a scan: it may share its matmuls with this team.
+    Leads(&'a Team),
+    /// For a matmul: it only packs its share of the right operand, into this memory.
+    PacksInto(&'a RawBuffer),
+    /// For a matmul: an earlier stage has packed its right operand into this memory.
+    Packed(&'a RawBuffer),
 }
 
 impl<'a> Invocation<'a> {

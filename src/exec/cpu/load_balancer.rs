@@ -46,16 +46,17 @@ impl LoadBalancer {
     /// One of `count` parts of a call. If there is a part for each thread, their sizes follow the threads' speeds.
     /// Otherwise they are equal.
     pub(super) fn part(&self, index: usize, count: usize) -> Part {
-        let boundary =
-            |at: usize| if count == self.speeds.len() { self.boundaries[at] } else { at as f64 / count as f64 };
-        Part { index, count, start: boundary(index), end: boundary(index + 1) }
+        if count != self.speeds.len() {
+            return Part::even(index, count);
+        }
+        Part { index, count, start: self.boundaries[index], end: self.boundaries[index + 1] }
     }
 
     /// Updates the speeds after a run, if every thread took part in it.
     pub(super) fn update(&mut self, timings: impl Iterator<Item = ThreadTiming>) {
         self.measured.clear();
         self.measured.extend(timings.map(|timing| timing.cost / timing.time.as_secs_f64()));
-        if !self.measured.iter().all(|speed| speed.is_normal()) {
+        if self.measured.len() < self.speeds.len() || !self.measured.iter().all(|speed| speed.is_normal()) {
             return;
         }
         let mean = self.measured.iter().sum::<f64>() / self.measured.len() as f64;

@@ -24,8 +24,12 @@ mod recorder;
 mod rollback;
 mod scan;
 mod scheduler;
+mod tasks;
+mod team;
 mod thread_state;
 mod transfer;
+mod undo;
+mod wait;
 
 pub(crate) use self::backend::{Argument, CpuBackend, PlanRun, PlanState, new_result_bytes, working_bytes, zeros};
 pub(crate) use self::budget::MemoryBudget;

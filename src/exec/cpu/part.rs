@@ -17,6 +17,11 @@ impl Part {
     /// The only part of a call that is not split.
     pub(super) const WHOLE: Part = Part { index: 0, count: 1, start: 0.0, end: 1.0 };
 
+    /// One of `count` parts of equal size.
+    pub(super) fn even(index: usize, count: usize) -> Self {
+        Self { index, count, start: index as f64 / count as f64, end: (index + 1) as f64 / count as f64 }
+    }
+
     /// This part's share of `0..len`, with its ends at multiples of `multiple` or at `len`.
     ///
     /// The shares of a call's parts never overlap, and together they cover the range.

@@ -12,7 +12,7 @@ use rillgraph_kernels::RowIndices;
 use super::arena::Arena;
 use super::cursor::{CopiedValue, Cursor, Direction, ScanProgress};
 use super::frame::Frame;
-use super::invocation::Invocation;
+use super::invocation::{Cooperation, Invocation};
 use super::part::Part;
 use super::raw_buffer::RawBuffer;
 use super::recorder::Recorder;
@@ -42,7 +42,7 @@ pub(super) fn run(
     scan: &ScanArgs,
     states: &ScanStates,
     thread: &mut ThreadState,
-    run_call: impl Fn(&Invocation<'_>, &ScanStates, &mut ThreadState) -> Result<()>,
+    run_call: impl Fn(&Invocation<'_>, &ScanStates, &mut ThreadState) -> Result<()> + Sync,
 ) -> Result<()> {
     let offsets = &invocation.frame[scan.level];
     let mut state = states.0[scan.index][invocation.part.index].lock().unwrap_or_else(PoisonError::into_inner);
@@ -201,7 +201,7 @@ impl ScanState {
         invocation: &Invocation<'_>,
         scan: &ScanArgs,
         thread: &mut ThreadState,
-        run_call: impl Fn(&Invocation<'_>, &ScanStates, &mut ThreadState) -> Result<()>,
+        run_call: impl Fn(&Invocation<'_>, &ScanStates, &mut ThreadState) -> Result<()> + Sync,
     ) -> Result<()> {
         let Self { cursor, frame, inner_scans, .. } = self;
         let plan = &scan.body;
@@ -211,8 +211,18 @@ impl ScanState {
                 if scan.prefetching_call == Some(index) && invocation.frame[invocation.call.cost] >= PREFETCH_COST {
                     cursor.queue_prefetches(scan, frame, &mut thread.matmul_scratch.prefetch_queue);
                 }
-                let inner = Invocation { plan, frame, call, row_indices, part: Part::WHOLE, cancel: invocation.cancel };
-                run_call(&inner, inner_scans, thread)?;
+                let inner = Invocation { plan, frame, call, row_indices, part: Part::WHOLE, ..*invocation };
+                match (invocation.cooperation, &call.kernel) {
+                    (Cooperation::Leads(team), Kernel::Matmul(args))
+                        if team.is_worth_sharing(frame[args.depth] * frame[args.cols]) =>
+                    {
+                        let run_part = |part: Part, thread: &mut ThreadState| {
+                            run_call(&Invocation { part, ..inner }, inner_scans, thread).expect("a matmul cannot fail");
+                        };
+                        team.share(thread, &run_part);
+                    }
+                    _ => run_call(&inner, inner_scans, thread)?,
+                }
             }
             Ok(())
         };

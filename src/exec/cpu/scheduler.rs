@@ -1,52 +1,36 @@
-//! Spreading the kernel calls of a run over threads.
+//! Running the tasks of a plan on several threads.
 //!
-//! The pool is entered once for each run. Every thread then goes through the stages: it waits until the stage before
-//! has ended, runs the tasks that were assigned to it, and steals any that their thread has not begun. The caller is
-//! thread 0, so a run makes progress while the others are still waking.
+//! The pool is entered once for each run. Every thread then goes through the stages: it runs the tasks of its own queue,
+//! and while it waits for the stage to end it steals those that other threads have not begun. The caller is thread 0, so
+//! a run makes progress while the others are still waking.
+//!
+//! A stage costs each thread one write to a shared counter. Threads wait on another word, which is written only once
+//! for each stage.
 
-use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use rillgraph_kernels::{FlushDenormals, RowIndices};
 
+use super::arena::Arena;
 use super::dispatch::run_call;
 use super::frame::Frame;
-use super::invocation::Invocation;
-use super::load_balancer::LoadBalancer;
-use super::part::Part;
+use super::invocation::{Cooperation, Invocation};
+use super::raw_buffer::RawBuffer;
 use super::rollback::Cancellation;
 use super::scan::ScanStates;
+use super::tasks::{Task, TaskKind, Tasks, Thresholds};
+use super::team::OnDrop;
 use super::thread_state::ThreadState;
+use super::wait::{Padded, wait_until};
 use crate::cancel::check_cancelled;
 use crate::error::{Error, Result, error};
-use crate::exec::compile::{Kernel, KernelCall, Plan};
+use crate::exec::compile::Plan;
 
-/// How much work makes it worth using another thread, in the units of a call's cost.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Thresholds {
-    /// The smallest run that is worth waking the threads for.
-    run: usize,
-    /// The smallest task that is worth handing to a thread that is awake.
-    task: usize,
-}
-
-impl Thresholds {
-    /// About 100 µs for a run, and 5 µs for a task.
-    pub(super) const DEFAULT: Thresholds = Thresholds { run: 8_000_000, task: 400_000 };
-    /// Splits all work, so that small tests exercise the threads.
-    pub(super) const LOWEST: Thresholds = Thresholds { run: 0, task: 1 };
-
-    pub(super) fn is_worth_threads(self, plan: &Plan, frame: &Frame) -> bool {
-        total_cost(frame, &plan.calls) >= self.run
-    }
-}
-
-fn total_cost<'a>(frame: &Frame, calls: impl IntoIterator<Item = &'a KernelCall>) -> usize {
-    calls.into_iter().map(|call| frame[call.cost]).fold(0, usize::saturating_add)
-}
+/// The number of the open stage once a run has failed.
+const STOPPED: usize = usize::MAX;
 
 /// A pool that makes `threads` threads together with the caller's. There must be at least two.
 pub(crate) fn thread_pool(threads: usize) -> Result<rayon::ThreadPool> {
@@ -55,219 +39,191 @@ pub(crate) fn thread_pool(threads: usize) -> Result<rayon::ThreadPool> {
     pool.map_err(|why| error!(Config, "cannot start {threads} threads: {why}"))
 }
 
-/// A thread pool, and the list of tasks that each run fills in.
+/// A plan whose frame is bound, with all else that its calls need.
+#[derive(Clone, Copy)]
+pub(super) struct BoundPlan<'a> {
+    pub(super) plan: &'a Plan,
+    pub(super) frame: &'a Frame,
+    pub(super) scans: &'a ScanStates,
+    /// A task that is cancelled fails like any other, so no later stage begins.
+    pub(super) cancellation: Cancellation<'a>,
+}
+
+/// A thread pool, and the tasks that each run fills in.
 pub(super) struct Scheduler {
-    pool: rayon::ThreadPool,
-    thresholds: Thresholds,
-    balancer: LoadBalancer,
-    tasks: Vec<Task>,
-    stages: Vec<Stage>,
-    /// For each thread, the cost that has been assigned to it in the stage that is being filled.
-    loads: Vec<usize>,
-}
-
-/// One part of a kernel call.
-struct Task {
-    call: usize,
-    part: Part,
-    /// The thread that runs it, unless another is idle and steals it.
-    thread: usize,
-    is_claimed: AtomicBool,
-}
-
-struct Stage {
-    tasks: Range<usize>,
-    /// Whether it is large enough for threads other than the caller's to take part.
-    is_parallel: bool,
+    /// There is none if the threads are only simulated.
+    pool: Option<rayon::ThreadPool>,
+    tasks: Tasks,
+    /// The right operands that several parts of a matmul share.
+    packed: Arena,
+    /// For each stage that has been simulated, the time of each thread's tasks.
+    pub(super) simulated_times: Vec<Vec<Duration>>,
 }
 
 impl Scheduler {
-    pub(super) fn new(threads: usize, thresholds: Thresholds) -> Result<Self> {
+    pub(super) fn new(max_threads: usize, thresholds: Thresholds, is_simulated: bool) -> Result<Self> {
         Ok(Self {
-            pool: thread_pool(threads)?,
-            thresholds,
-            balancer: LoadBalancer::new(threads),
-            tasks: Vec::new(),
-            stages: Vec::new(),
-            loads: vec![0; threads],
+            pool: if is_simulated { None } else { Some(thread_pool(max_threads)?) },
+            tasks: Tasks::new(max_threads, thresholds),
+            packed: Arena::default(),
+            simulated_times: Vec::new(),
         })
     }
 
-    fn thread_count(&self) -> usize {
-        self.loads.len()
-    }
-
-    /// Runs the calls of a plan whose frame is bound. `threads` has the state of each thread, the caller's first.
-    pub(super) fn run(
-        &mut self,
-        plan: &Plan,
-        frame: &Frame,
-        scans: &ScanStates,
-        cancellation: Cancellation<'_>,
-        threads: &mut [ThreadState],
-    ) -> Result<()> {
-        self.tasks.clear();
-        self.tasks.reserve(plan.calls.len() * self.thread_count());
-        self.stages.clear();
-        for calls in &plan.stages {
-            self.add_stage(plan, frame, calls.clone());
-        }
-
-        let (caller, helpers) = threads.split_first_mut().expect("the caller's thread has a state");
+    /// Runs the calls of a plan. `threads` has the state of each thread that is to take part, the caller's first.
+    pub(super) fn run(&mut self, bound: BoundPlan<'_>, threads: &mut [ThreadState]) -> Result<()> {
+        self.tasks.cut(bound.plan, bound.frame, threads.len());
         let progress = Progress {
-            scheduler: self,
-            plan,
-            frame,
-            scans,
-            cancellation,
-            finished_tasks: AtomicUsize::new(0),
-            running_helpers: AtomicUsize::new(helpers.len()),
-            stop_after: AtomicUsize::new(usize::MAX),
+            tasks: &self.tasks,
+            thread_count: threads.len(),
+            bound,
+            packed: self.packed.reserve(self.tasks.packed_bytes)?,
+            finished_tasks: Padded::default(),
+            open_stage: Padded::default(),
+            running_helpers: AtomicUsize::new(threads.len() - 1),
             failure: Mutex::new(None),
         };
-        self.pool.in_place_scope(|scope| {
-            for (thread, state) in (1..).zip(helpers) {
-                let progress = &progress;
-                scope.spawn(move |_| {
-                    let _mode = FlushDenormals::enter();
-                    progress.run_stages(thread, state);
-                    progress.running_helpers.fetch_sub(1, Release);
-                });
-            }
-            progress.run_stages(0, caller);
-            // The scope would wait for the helpers too, but it would sleep, and waking takes longer than spinning.
-            wait_until(|| {
-                progress.running_helpers.load(Acquire) == 0 || progress.stop_after.load(Relaxed) != usize::MAX
-            });
-        });
-        let failure = progress.failure.into_inner().unwrap_or_else(PoisonError::into_inner);
-        self.balancer.update(threads.iter_mut().map(|thread| std::mem::take(&mut thread.timing)));
-        failure.map_or(Ok(()), |failure| Err(failure.error))
-    }
-
-    /// Splits the calls of a stage into tasks, and assigns each to the thread that has the least work so far.
-    fn add_stage(&mut self, plan: &Plan, frame: &Frame, call_indices: Range<usize>) {
-        let threads = self.thread_count();
-        let first_task = self.tasks.len();
-        let calls = &plan.calls[call_indices.clone()];
-        let is_parallel = total_cost(frame, calls) >= 2 * self.thresholds.task;
-        let is_scan = |call: &KernelCall| matches!(call.kernel, Kernel::Scan(_));
-        let cost_of_scans = total_cost(frame, calls.iter().filter(|call| is_scan(call)));
-        self.loads.fill(0);
-        for (index, call) in call_indices.zip(calls) {
-            let cost = frame[call.cost];
-            // Splitting a scan by sequences leaves fewer rows in each of its matmuls, which makes them less efficient.
-            // So the scans of one stage divide the threads between them, rather than each using all.
-            let max_parts = match is_scan(call) {
-                true => (threads as f64 * cost as f64 / cost_of_scans.max(1) as f64).round() as usize,
-                false => threads,
-            };
-            let parts = if call.can_split { max_parts.min(cost / self.thresholds.task).max(1) } else { 1 };
-            for part in 0..parts {
-                let thread = if parts == threads {
-                    // Each thread gets the same rows as in the call before, since it has those in its cache.
-                    part
-                } else if is_parallel {
-                    (0..threads).min_by_key(|&thread| self.loads[thread]).unwrap_or(0)
-                } else {
-                    0
-                };
-                self.loads[thread] = self.loads[thread].saturating_add(cost / parts);
-                let part = self.balancer.part(part, parts);
-                self.tasks.push(Task { call: index, part, thread, is_claimed: AtomicBool::new(false) });
-            }
+        let (caller, helpers) = threads.split_first_mut().expect("the caller's thread has a state");
+        match &self.pool {
+            Some(pool) => pool.in_place_scope(|scope| {
+                for (thread, state) in (1..).zip(helpers) {
+                    let progress = &progress;
+                    scope.spawn(move |_| {
+                        let _mode = FlushDenormals::enter();
+                        let _leave = OnDrop(|| _ = progress.running_helpers.fetch_sub(1, Release));
+                        progress.run_stages(thread, state);
+                    });
+                }
+                progress.run_stages(0, caller);
+                // The scope would wait for the helpers too, but it would sleep, and waking takes longer than spinning.
+                wait_until(|| progress.running_helpers.load(Acquire) == 0);
+            }),
+            None => progress.simulate(caller, &mut self.simulated_times),
         }
-        self.stages.push(Stage { tasks: first_task..self.tasks.len(), is_parallel });
+        let failure = progress.failure.into_inner().unwrap_or_else(PoisonError::into_inner);
+        self.tasks.balancer.update(threads.iter_mut().map(|thread| std::mem::take(&mut thread.timing)));
+        failure.map_or(Ok(()), |failure| Err(failure.error))
     }
 }
 
 /// What the threads share while they run one plan.
 struct Progress<'a> {
-    scheduler: &'a Scheduler,
-    plan: &'a Plan,
-    frame: &'a Frame,
-    scans: &'a ScanStates,
-    /// A task that is cancelled fails like any other, so no later stage begins.
-    cancellation: Cancellation<'a>,
-    /// This is the barrier between stages: one begins when all the tasks before it have finished.
-    finished_tasks: AtomicUsize,
+    tasks: &'a Tasks,
+    thread_count: usize,
+    bound: BoundPlan<'a>,
+    packed: RawBuffer,
+    finished_tasks: Padded<AtomicUsize>,
+    /// The stage whose tasks may run. The thread that finishes the last of them opens the next.
+    open_stage: Padded<AtomicUsize>,
     /// How many threads, other than the caller's, have not yet been through all stages.
     running_helpers: AtomicUsize,
-    /// The index of the earliest task that has failed. No later stage begins.
-    stop_after: AtomicUsize,
-    /// The failure of the earliest task is kept, so that the error does not depend on timing.
+    /// The failure of the earliest part of the earliest call is kept, so that the error does not depend on timing.
     failure: Mutex<Option<TaskFailure>>,
 }
 
 struct TaskFailure {
-    task: usize,
+    call_and_part: (usize, usize),
     error: Error,
 }
 
 impl Progress<'_> {
     fn run_stages(&self, thread: usize, state: &mut ThreadState) {
-        let _guard = StopOnPanic(&self.stop_after);
-        for Stage { tasks, is_parallel } in
-            self.scheduler.stages.iter().filter(|stage| stage.is_parallel || thread == 0)
-        {
-            let is_stopped = || self.stop_after.load(Relaxed) < tasks.start;
-            wait_until(|| self.finished_tasks.load(Acquire) >= tasks.start || is_stopped());
-            if is_stopped() {
-                return;
+        // Without this, the other threads would wait for a task that will never finish.
+        let _stop_on_panic = OnDrop(|| {
+            if std::thread::panicking() {
+                self.open_stage.store(STOPPED, Release);
             }
-            let own = tasks.clone().filter(|&task| self.scheduler.tasks[task].thread == thread);
-            let stolen = tasks.clone().rev().filter(|_| *is_parallel);
-            for task in own.chain(stolen) {
-                self.run_unless_claimed(task, thread, state);
+        });
+        let mut stage = self.open_stage.load(Acquire);
+        while let Some(own) = self.tasks.stages.get(stage) {
+            self.run_queue(thread, stage, thread, state);
+            // Another thread's queue is looked at only while there is nothing else to do.
+            let others = if own.is_parallel { 1..self.thread_count } else { 0..0 };
+            for victim in others.take_while(|_| self.open_stage.load(Relaxed) == stage) {
+                self.run_queue((thread + victim) % self.thread_count, stage, thread, state);
             }
+            let finished = stage;
+            wait_until(|| {
+                stage = self.open_stage.load(Acquire);
+                stage != finished
+            });
         }
     }
 
-    fn run_unless_claimed(&self, index: usize, thread: usize, state: &mut ThreadState) {
-        let Self { scheduler, plan, frame, scans, .. } = *self;
-        let task = &scheduler.tasks[index];
-        // The load comes first because it does not take the cache line from the other threads.
-        if task.is_claimed.load(Relaxed) || task.is_claimed.swap(true, Relaxed) {
-            return;
+    /// Runs the tasks that a queue has left in the open stage, and opens the next stage if they were the last.
+    fn run_queue(&self, owner: usize, stage: usize, thread: usize, state: &mut ThreadState) {
+        let queue = &self.tasks.queues[owner];
+        let after = |next: usize| queue.tasks.get(next).filter(|task| task.stage == stage).map(|_| next + 1);
+        let mut count = 0;
+        while let Ok(index) = queue.next.fetch_update(Relaxed, Relaxed, after) {
+            let task = &queue.tasks[index];
+            let is_comparable =
+                owner == thread && task.part.count == self.thread_count && matches!(task.kind, TaskKind::Alone);
+            let started = is_comparable.then(Instant::now);
+            self.run_task(task, state);
+            if let Some(started) = started {
+                let cost = self.bound.frame[self.bound.plan.calls[task.call].cost];
+                state.timing.add(cost as f64 * (task.part.end - task.part.start), started.elapsed());
+            }
+            count += 1;
         }
-        let part = task.part;
-        let call = &plan.calls[task.call];
-        let started = Instant::now();
-        let cancel = self.cancellation.during(task.call);
-        let invocation = Invocation { plan, frame, call, row_indices: RowIndices::default(), part, cancel };
-        let outcome = check_cancelled(cancel).and_then(|()| run_call(&invocation, scans, state));
-        if outcome.is_ok() && task.thread == thread && part.count == scheduler.thread_count() {
-            state.timing.add(frame[call.cost] as f64 * (part.end - part.start), started.elapsed());
+        if count > 0 && self.finished_tasks.fetch_add(count, AcqRel) + count == self.tasks.stages[stage].end {
+            self.open_stage.fetch_max(if self.has_failed() { STOPPED } else { stage + 1 }, Release);
         }
+    }
+
+    fn has_failed(&self) -> bool {
+        self.failure.lock().unwrap_or_else(PoisonError::into_inner).is_some()
+    }
+
+    fn run_task(&self, task: &Task, state: &mut ThreadState) {
+        let BoundPlan { plan, frame, scans, cancellation } = self.bound;
+        let run = |cooperation: Cooperation<'_>, state: &mut ThreadState| {
+            let (call, cancel) = (&plan.calls[task.call], cancellation.during(task.call));
+            check_cancelled(cancel)?;
+            let invocation = Invocation {
+                plan,
+                frame,
+                call,
+                row_indices: RowIndices::default(),
+                part: task.part,
+                cancel,
+                cooperation,
+            };
+            run_call(&invocation, scans, state)
+        };
+        let outcome = match &task.kind {
+            TaskKind::Alone => run(Cooperation::None, state),
+            TaskKind::Pack(bytes) => run(Cooperation::PacksInto(&self.packed.slice(bytes.clone())), state),
+            TaskKind::AfterPack(bytes) => run(Cooperation::Packed(&self.packed.slice(bytes.clone())), state),
+            TaskKind::InTeam(team) => {
+                let team = &self.tasks.teams[*team];
+                team.join(state, |state| run(Cooperation::Leads(team), state)).unwrap_or(Ok(()))
+            }
+        };
         if let Err(error) = outcome {
-            self.stop_after.fetch_min(index, Relaxed);
+            let call_and_part = (task.call, task.part.index);
             let mut failure = self.failure.lock().unwrap_or_else(PoisonError::into_inner);
-            if failure.as_ref().is_none_or(|earliest| index < earliest.task) {
-                *failure = Some(TaskFailure { task: index, error });
+            if failure.as_ref().is_none_or(|earliest| call_and_part < earliest.call_and_part) {
+                *failure = Some(TaskFailure { call_and_part, error });
             }
         }
-        self.finished_tasks.fetch_add(1, Release);
     }
-}
 
-/// If its thread panics, keeps the other threads from waiting for a task that will never finish.
-struct StopOnPanic<'a>(&'a AtomicUsize);
-
-impl Drop for StopOnPanic<'_> {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            self.0.store(0, Relaxed);
-        }
-    }
-}
-
-/// Waits by spinning for some microseconds, then by yielding for some milliseconds, and then by sleeping.
-fn wait_until(is_ready: impl Fn() -> bool) {
-    for round in (0usize..).take_while(|_| !is_ready()) {
-        match round {
-            0..500 => std::hint::spin_loop(),
-            500..20_000 => std::thread::yield_now(),
-            _ => std::thread::sleep(Duration::from_micros(50)),
+    /// Runs all tasks on this thread, and adds to `times` what each thread would have spent in each stage.
+    fn simulate(&self, state: &mut ThreadState, times: &mut Vec<Vec<Duration>>) {
+        let mut queues: Vec<_> =
+            self.tasks.queues[..self.thread_count].iter().map(|queue| queue.tasks.iter().peekable()).collect();
+        for stage in (0..self.tasks.stages.len()).take_while(|_| !self.has_failed()) {
+            let mut own_times = Vec::with_capacity(queues.len());
+            for queue in &mut queues {
+                let started = Instant::now();
+                while let Some(task) = queue.next_if(|task| task.stage == stage) {
+                    self.run_task(task, state);
+                }
+                own_times.push(started.elapsed());
+            }
+            times.push(own_times);
         }
     }
 }

@@ -3,7 +3,7 @@
 use rillgraph_kernels::{AlignedBytes, Isa, ReduceOp, indexed, reduce_into};
 
 use super::invocation::Invocation;
-use crate::exec::compile::element_kind;
+use crate::exec::compile::{Storage, element_kind};
 use crate::tensor::{DType, elements};
 
 pub(super) fn copy(invocation: &Invocation<'_>, row_bytes: usize) {
@@ -40,10 +40,19 @@ fn transfer(invocation: &Invocation<'_>, row_bytes: usize, apply: impl Fn(&[u8],
 pub(super) fn scatter(invocation: &Invocation<'_>, row_bytes: usize) {
     let table = invocation.buffer(invocation.call.inputs[0]);
     let output = invocation.buffer(invocation.call.outputs[0]);
+    let indices = elements::<i64>(invocation.input(1));
+    if let Storage::Scattered(_) = invocation.plan.buffer(invocation.call.outputs[0].buffer).storage {
+        let rows = indices
+            .iter()
+            .filter_map(|&index| usize::try_from(index).ok())
+            .filter(|&row| row < output.len() / row_bytes);
+        // SAFETY: the memory is alive, and no other call uses it now, as `invocation` explains.
+        unsafe { invocation.frame.undo_log.log(rows.map(|row| output.rows(row..row + 1, row_bytes))) };
+    }
     invocation.with_output(0..output.len(), |target| {
         if !table.aliases(output) {
             target.copy_from_slice(invocation.input(0));
         }
-        indexed::scatter(row_bytes, invocation.input(2), elements(invocation.input(1)), target);
+        indexed::scatter(row_bytes, invocation.input(2), indices, target);
     });
 }

@@ -7,7 +7,7 @@ use rayon::ThreadPool;
 use super::global_sizes::{ShardedSize, bind_global_sizes};
 use super::ranks::{Ranks, Reduced};
 use crate::error::{ErrorKind, Result};
-use crate::exec::compile::{HostLoop, HostProgram, PhaseKind, Segment};
+use crate::exec::compile::{HostLoop, HostProgram, PhaseKind};
 use crate::exec::scope::VersionedTensor;
 use crate::exec::session::{LiveValues, LoopProgress, RunContext, run_sizing};
 use crate::ir::Type;
@@ -33,19 +33,19 @@ impl ReplicaGroup<'_, '_> {
     pub(super) fn run_early_phases(
         &mut self,
         program: &HostProgram,
-        param: &dyn Fn(usize, usize) -> VersionedTensor,
+        param: &mut dyn FnMut(usize, usize) -> VersionedTensor,
     ) -> Result<PerReplica<Tensors>> {
         let start = |(replica, cx): (usize, &RunContext<'_, '_>)| {
-            LiveValues::new(program, cx.budget, &|index| param(replica, index))
+            LiveValues::new(program, cx.budget, &mut |index| param(replica, index))
         };
         let mut live: PerReplica<_> = self.replicas.iter().enumerate().map(start).collect();
         for phase in &program.early_phases {
             let inputs: PerReplica<_> = live.iter_mut().map(|live| live.take_inputs(phase)).collect();
             let outputs = match &phase.kind {
                 PhaseKind::Segment(segment) => {
-                    self.run_segment(segment, &|replica| Vec::from_iter(&inputs[replica]))?
+                    self.on_each(inputs, &|cx, inputs| cx.run_segment(segment, &Vec::from_iter(&inputs)))?
                 }
-                PhaseKind::Loop(looped) => self.run_loop(looped, &inputs)?,
+                PhaseKind::Loop(looped) => self.run_loop(looped, inputs)?,
                 PhaseKind::Sizing(sizing, origin) => self.run_sizing(sizing, origin, &inputs)?,
                 PhaseKind::Collective(merges) => self.run_collective(merges, inputs)?,
             };
@@ -56,22 +56,22 @@ impl ReplicaGroup<'_, '_> {
         Ok(live.into_iter().map(|live| live.finish(program)).collect())
     }
 
-    /// Runs a segment on every replica, as many at once as there are threads. `params` gives a replica's parameters.
-    /// If several replicas fail, the error is that of the first.
-    fn run_segment<'p>(
+    /// Has every replica run `work` on its own input, as many at once as there are threads. If several replicas fail,
+    /// the error is that of the first.
+    fn on_each<Input: Send>(
         &mut self,
-        segment: &Segment,
-        params: &(dyn Fn(usize) -> Vec<&'p VersionedTensor> + Sync),
+        inputs: PerReplica<Input>,
+        work: &(dyn Fn(&mut RunContext<'_, '_>, Input) -> Result<Tensors> + Sync),
     ) -> Result<PerReplica<Tensors>> {
         if let [only] = &mut self.replicas[..] {
-            return Ok(vec![only.run_segment(segment, &params(0))?]);
+            return inputs.into_iter().map(|input| work(only, input)).collect();
         }
         let mut outcomes: PerReplica<_> = self.replicas.iter().map(|_| Ok(Vec::new())).collect();
-        let waiting = Mutex::new(self.replicas.iter_mut().zip(&mut outcomes).enumerate());
+        let waiting = Mutex::new(self.replicas.iter_mut().zip(inputs).zip(&mut outcomes).enumerate());
         let next = || waiting.lock().unwrap_or_else(PoisonError::into_inner).next();
         let run_waiting = || {
-            while let Some((replica, (cx, outcome))) = next() {
-                *outcome = cx.run_segment(segment, &params(replica)).map_err(|error| match error.kind() {
+            while let Some((replica, ((cx, input), outcome))) = next() {
+                *outcome = work(cx, input).map_err(|error| match error.kind() {
                     ErrorKind::Cancelled => error,
                     _ => error.note(format!("on replica {replica}, whose own rows these are")),
                 });
@@ -88,25 +88,22 @@ impl ReplicaGroup<'_, '_> {
     }
 
     /// All replicas run the same rounds, since a loop's condition is never sharded.
-    fn run_loop(&mut self, looped: &HostLoop, operands: &[Tensors]) -> Result<PerReplica<Tensors>> {
+    fn run_loop(&mut self, looped: &HostLoop, operands: PerReplica<Tensors>) -> Result<PerReplica<Tensors>> {
         let mut loops: PerReplica<_> =
             self.replicas.iter().zip(operands).map(|(cx, operands)| LoopProgress::new(cx, looped, operands)).collect();
         while loops[0].has_next_round() {
             loops.iter_mut().try_for_each(LoopProgress::begin_round)?;
-            let params: PerReplica<_> = loops.iter().map(LoopProgress::params).collect();
-            let yielded = self.run_body(&looped.body, &params).map_err(|error| loops[0].locate(error))?;
-            for ((progress, cx), yielded) in loops.iter_mut().zip(&mut self.replicas).zip(yielded) {
-                progress.end_round(cx, yielded)?;
-            }
+            let early_results =
+                self.run_early_phases(&looped.body, &mut |replica, index| loops[replica].take_param(index));
+            let outcome = early_results.and_then(|early_results| {
+                let rounds = loops.iter_mut().zip(early_results).collect();
+                self.on_each(rounds, &|cx, (progress, early_results)| {
+                    progress.end_round(cx, early_results).map(|()| Vec::new())
+                })
+            });
+            outcome.map_err(|error| loops[0].locate(error))?;
         }
         loops.into_iter().zip(&mut self.replicas).map(|(progress, cx)| progress.finish(cx)).collect()
-    }
-
-    fn run_body(&mut self, body: &HostProgram, params: &[&[VersionedTensor]]) -> Result<PerReplica<Tensors>> {
-        let early_results = self.run_early_phases(body, &|replica, index| params[replica][index].clone())?;
-        self.run_segment(&body.final_segment, &|replica| {
-            params[replica].iter().chain(&early_results[replica]).collect()
-        })
     }
 
     fn run_sizing(&mut self, sizing: &Sizing, origin: &Origin, inputs: &[Tensors]) -> Result<PerReplica<Tensors>> {

@@ -126,9 +126,9 @@ impl ParallelSession {
             pool: self.pool.as_ref(),
             ranks: self.strategy.ranks.as_deref(),
         };
-        let param = |replica: usize, position: usize| linked.param(scope, &feeds[replica], position);
+        let mut param = |replica: usize, position: usize| linked.param(scope, &feeds[replica], position);
         // None of these values is sharded any more, so those of the first replica stand for all.
-        let mut early_results = group.run_early_phases(&linked.compiled.host_program, &param)?.swap_remove(0);
+        let mut early_results = group.run_early_phases(&linked.compiled.host_program, &mut param)?.swap_remove(0);
         let joined = early_results.split_off(early_results.len() - joined_fetches.len());
 
         let mut cx = RunContext { backend: &mut self.main_backend, ..group.replicas.swap_remove(0) };

@@ -14,14 +14,17 @@ use crate::origin::Origin;
 pub(super) fn run_early_phases(
     cx: &mut RunContext<'_, '_>,
     program: &HostProgram,
-    param: &dyn Fn(usize) -> VersionedTensor,
+    param: &mut dyn FnMut(usize) -> VersionedTensor,
 ) -> Result<Vec<VersionedTensor>> {
+    if program.early_phases.is_empty() && program.early_results.is_empty() {
+        return Ok(Vec::new());
+    }
     let mut live = LiveValues::new(program, cx.budget, param);
     for phase in &program.early_phases {
         let inputs = live.take_inputs(phase);
         let outputs = match &phase.kind {
             PhaseKind::Segment(segment) => cx.run_segment(segment, &Vec::from_iter(&inputs))?,
-            PhaseKind::Loop(looped) => run_loop(cx, looped, &inputs)?,
+            PhaseKind::Loop(looped) => run_loop(cx, looped, inputs)?,
             PhaseKind::Sizing(sizing, origin) => run_sizing(cx, sizing, origin, &inputs[0])?,
             PhaseKind::Collective(_) => unreachable!("only a sharded program has collectives"),
         };
@@ -33,24 +36,16 @@ pub(super) fn run_early_phases(
 fn run_loop(
     cx: &mut RunContext<'_, '_>,
     looped: &HostLoop,
-    operands: &[VersionedTensor],
+    operands: Vec<VersionedTensor>,
 ) -> Result<Vec<VersionedTensor>> {
     let mut progress = LoopProgress::new(cx, looped, operands);
     while progress.has_next_round() {
         progress.begin_round()?;
-        let yielded = run_body(cx, &looped.body, progress.params()).map_err(|error| progress.locate(error))?;
-        progress.end_round(cx, yielded)?;
+        let early_results = run_early_phases(cx, &looped.body, &mut |index| progress.take_param(index));
+        let outcome = early_results.and_then(|early_results| progress.end_round(cx, early_results));
+        outcome.map_err(|error| progress.locate(error))?;
     }
     progress.finish(cx)
-}
-
-fn run_body(
-    cx: &mut RunContext<'_, '_>,
-    body: &HostProgram,
-    params: &[VersionedTensor],
-) -> Result<Vec<VersionedTensor>> {
-    let early_results = run_early_phases(cx, body, &|index| params[index].clone())?;
-    cx.run_segment(&body.final_segment, &Vec::from_iter(params.iter().chain(&early_results)))
 }
 
 /// Runs an op that defines a size from data, and binds that size.

@@ -1,27 +1,30 @@
 //! The bookkeeping of a `while` or `cond`: its carries, stacks and sums from round to round.
+//!
+//! The tensors of one round are reused in the next, so a body without host ops allocates nothing after its second round.
 
 use super::segment::RunContext;
-use crate::error::{Error, ErrorKind, Result};
-use crate::exec::compile::HostLoop;
-use crate::exec::cpu::{MemoryBudget, zeros};
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::exec::compile::{HostLoop, ResultTarget};
+use crate::exec::cpu::{Argument, MemoryBudget, zeros};
 use crate::exec::request::Bindings;
 use crate::exec::scope::VersionedTensor;
 use crate::ir::Type;
 use crate::ir::ops::{LoopKind, Reduction, Role, Yield};
 use crate::tensor::Tensor;
+use crate::unique::unique;
 
-/// About how many bytes a tensor takes beside its elements.
-const TENSOR_OVERHEAD: usize = 256;
-
-/// A host loop that is running. Its caller runs the body between [`begin_round`](Self::begin_round) and
-/// [`end_round`](Self::end_round).
+/// A host loop that is running. In each round, its caller runs the early phases of the body between
+/// [`begin_round`](Self::begin_round) and [`end_round`](Self::end_round).
 pub(crate) struct LoopProgress<'a> {
     looped: &'a HostLoop,
-    operands: &'a [VersionedTensor],
     /// What the body takes in the present round.
     params: Vec<VersionedTensor>,
-    /// For each result: the items so far if it is a stack, or the one total if it is a sum.
-    collected: Vec<Vec<Tensor>>,
+    /// The index and the whole operand of each step input.
+    step_inputs: Vec<(usize, Tensor)>,
+    /// The new tensors of the latest round, or those that they have replaced.
+    yielded: Vec<Tensor>,
+    /// For each result.
+    collected: Vec<Collected>,
     /// The number of rounds if that is known beforehand, and otherwise zero.
     planned_rounds: usize,
     finished_rounds: usize,
@@ -30,14 +33,24 @@ pub(crate) struct LoopProgress<'a> {
     budget_at_start: MemoryBudget,
 }
 
+/// What the rounds so far have yielded for one result. A carry uses neither field.
+#[derive(Clone, Default)]
+struct Collected {
+    /// The items of a stack, one after another.
+    items: Vec<u8>,
+    total: Option<Tensor>,
+}
+
 impl<'a> LoopProgress<'a> {
-    pub(crate) fn new(cx: &RunContext<'_, '_>, looped: &'a HostLoop, operands: &'a [VersionedTensor]) -> Self {
+    pub(crate) fn new(cx: &RunContext<'_, '_>, looped: &'a HostLoop, operands: Vec<VersionedTensor>) -> Self {
         let rounds = &looped.rounds;
+        let steps = operands.iter().enumerate().filter(|&(index, _)| looped.roles[index] == Role::Step);
         Self {
             looped,
-            operands,
-            params: operands.to_vec(),
-            collected: vec![Vec::new(); looped.results.len()],
+            step_inputs: steps.map(|(index, operand)| (index, operand.tensor.clone())).collect(),
+            params: operands,
+            yielded: Vec::new(),
+            collected: vec![Collected::default(); looped.results.len()],
             planned_rounds: if rounds.is_data_dependent() { 0 } else { cx.bindings.size(&rounds.count) },
             finished_rounds: 0,
             stacked_bytes: 0,
@@ -61,14 +74,33 @@ impl<'a> LoopProgress<'a> {
 
     /// Gives the body this round's item of each step input.
     pub(crate) fn begin_round(&mut self) -> Result<()> {
-        for (index, _) in self.looped.roles.iter().enumerate().filter(|(_, role)| **role == Role::Step) {
-            self.params[index] = VersionedTensor::new(self.operands[index].tensor.item_at(self.round())?);
+        let round = self.round();
+        for (index, whole) in &self.step_inputs {
+            let item = &mut self.params[*index].tensor;
+            if self.finished_rounds == 0 {
+                *item = whole.item_at(round)?;
+            } else {
+                item.bytes_mut().copy_from_slice(&whole.as_bytes()[round * whole.row_bytes()..][..whole.row_bytes()]);
+            }
+        }
+        // An inner loop may have precomputed something from the values of the round before.
+        if !self.looped.body.early_phases.is_empty() {
+            let varying = self.params.iter_mut().zip(&self.looped.roles).filter(|(_, role)| **role != Role::Invariant);
+            varying.for_each(|(param, _)| param.version = unique());
         }
         Ok(())
     }
 
-    pub(crate) fn params(&self) -> &[VersionedTensor] {
-        &self.params
+    /// A parameter for the early phases of the body. A carry that only they read is given up, so that an inner loop can
+    /// write it in place.
+    pub(crate) fn take_param(&mut self, index: usize) -> VersionedTensor {
+        let plan = &self.looped.body.final_segment.main_plan;
+        let is_replaced = |(target, (how, _)): (&ResultTarget, &(Yield, Type))| {
+            *target == ResultTarget::New && *how == Yield::Carry(index)
+        };
+        let is_given_up = !plan.reads_param[index] && plan.targets.iter().zip(&self.looped.results).any(is_replaced);
+        let param = &mut self.params[index];
+        if is_given_up { std::mem::replace(param, VersionedTensor::new(Tensor::scalar(false))) } else { param.clone() }
     }
 
     /// Adds the present round to an error of the body, if that is a NaN.
@@ -76,17 +108,48 @@ impl<'a> LoopProgress<'a> {
         self.looped.rounds.locate(error, self.round())
     }
 
-    /// Takes what the body has yielded, and charges the stacks to the run's memory budget.
-    pub(crate) fn end_round(&mut self, cx: &mut RunContext<'_, '_>, yielded: Vec<VersionedTensor>) -> Result<()> {
-        for (((how, _), value), collected) in self.looped.results.iter().zip(yielded).zip(&mut self.collected) {
-            match (*how, collected.first_mut()) {
-                (Yield::Carry(param), _) => self.params[param] = value,
-                (Yield::Sum, Some(total)) => cx.backend.reduce_into(Reduction::Sum, &widened(value.tensor)?, total),
-                (Yield::Sum, None) => collected.push(widened(value.tensor)?),
+    /// Runs the final segment of the body, takes what it yields, and charges the stacks to the run's memory budget.
+    pub(crate) fn end_round(
+        &mut self,
+        cx: &mut RunContext<'_, '_>,
+        mut early_results: Vec<VersionedTensor>,
+    ) -> Result<()> {
+        let Self { looped: HostLoop { body, results, .. }, params, yielded, .. } = self;
+        let segment = &body.final_segment;
+        // Without host ops in the body, all rounds have the same sizes and precomputed values.
+        if self.finished_rounds == 0 || !body.early_phases.is_empty() {
+            yielded.clear();
+            cx.prepare_segment(segment, &|index| {
+                params.get(index).unwrap_or_else(|| &early_results[index - params.len()])
+            })?;
+        }
+        let targets = &segment.main_plan.targets;
+        let arguments = params.iter_mut().chain(&mut early_results).enumerate().map(|(index, param)| {
+            let is_overwritten = self.looped.overwrites.get(index) == Some(&true);
+            if is_overwritten {
+                Argument::update(index, &mut param.tensor)
+            } else {
+                Argument::read(index, &param.tensor)
+            }
+        });
+        cx.run_prepared_segment(segment, arguments, yielded)?;
+
+        let new_results =
+            results.iter().zip(&mut self.collected).zip(targets).filter(|(_, target)| **target == ResultTarget::New);
+        for ((((how, _), collected), _), value) in new_results.zip(yielded) {
+            match (*how, &mut collected.total) {
+                (Yield::Carry(param), _) => std::mem::swap(&mut params[param].tensor, value),
+                (Yield::Sum, Some(total)) => cx.backend.reduce_into(Reduction::Sum, &widened(value)?, total),
+                (Yield::Sum, total) => *total = Some(widened(value)?),
                 (Yield::Stack, _) => {
+                    let item = value.as_bytes();
                     // An item counts twice, because it is copied into the whole stack at the end.
-                    self.stacked_bytes += 2 * value.tensor.as_bytes().len() + TENSOR_OVERHEAD;
-                    collected.push(value.tensor);
+                    self.stacked_bytes += 2 * item.len();
+                    collected
+                        .items
+                        .try_reserve(item.len())
+                        .map_err(|why| error!(Memory, "cannot stack a round: {why}"))?;
+                    collected.items.extend_from_slice(item);
                 }
             }
         }
@@ -103,36 +166,33 @@ impl<'a> LoopProgress<'a> {
         }
         let mut finished = Vec::new();
         for ((how, ty), collected) in results.iter().zip(std::mem::take(&mut self.collected)) {
-            finished.push(match *how {
-                Yield::Carry(param) => self.params[param].clone(),
+            finished.push(VersionedTensor::new(match *how {
+                Yield::Carry(param) => self.params[param].tensor.clone(),
                 Yield::Stack | Yield::Sum => {
-                    let tensor = self.assemble(*how, ty, collected, &cx.bindings);
-                    VersionedTensor::new(tensor.map_err(|error| error.with_kind(ErrorKind::Run))?)
+                    self.assemble(*how, ty, collected, &cx.bindings).map_err(|error| error.with_kind(ErrorKind::Run))?
                 }
-            });
+            }));
         }
         Ok(finished)
     }
 
     /// Makes a stack or a sum from what was collected of a body value of type `ty`.
-    fn assemble(&self, how: Yield, ty: &Type, mut collected: Vec<Tensor>, bindings: &Bindings<'_>) -> Result<Tensor> {
-        if let (Yield::Sum, Some(total)) = (how, collected.first()) {
+    fn assemble(&self, how: Yield, ty: &Type, collected: Collected, bindings: &Bindings<'_>) -> Result<Tensor> {
+        if let Some(total) = collected.total {
             return total.cast(ty.dtype());
         }
-        if self.looped.rounds.is_reversed() {
-            collected.reverse();
-        }
         let mut tensor = zeros(&self.looped.rounds.result_type(ty, how)?, bindings)?;
-        let item_bytes = collected.first().map_or(0, |item| item.as_bytes().len());
-        for (target, item) in tensor.bytes_mut().chunks_mut(item_bytes.max(1)).zip(&collected) {
-            target.copy_from_slice(item.as_bytes());
+        let item_bytes = (collected.items.len() / self.finished_rounds.max(1)).max(1);
+        for (round, item) in collected.items.chunks(item_bytes).enumerate() {
+            let place = if self.looped.rounds.is_reversed() { self.finished_rounds - 1 - round } else { round };
+            tensor.bytes_mut()[place * item_bytes..][..item_bytes].copy_from_slice(item);
         }
         Ok(tensor)
     }
 }
 
 /// A term of a sum, in f32 if it is a half. A sum in half precision stops growing after some hundred terms.
-fn widened(term: Tensor) -> Result<Tensor> {
+fn widened(term: &Tensor) -> Result<Tensor> {
     let dtype = term.dtype().widened();
-    if dtype == term.dtype() { Ok(term) } else { term.cast(dtype) }
+    if dtype == term.dtype() { Ok(term.clone()) } else { term.cast(dtype) }
 }

@@ -85,8 +85,8 @@ impl LinkedProgram {
         scope: &mut Scope,
         feeds: &[Feed<'_>],
     ) -> Result<Vec<Tensor>> {
-        let param = |position: usize| self.param(scope, feeds, position);
-        let early_results = run_early_phases(cx, &self.compiled.host_program, &param)?;
+        let mut param = |position: usize| self.param(scope, feeds, position);
+        let early_results = run_early_phases(cx, &self.compiled.host_program, &mut param)?;
         self.run_final_segment(cx, scope, feeds, &early_results)
     }
 
@@ -123,7 +123,8 @@ impl LinkedProgram {
         let fed = feeds.iter().map(|feed| Argument::read(feed.position, feed.tensor));
         let early_params = self.entry_of_param.len()..;
         let early = early_params.zip(early_results).map(|(param, value)| Argument::read(param, &value.tensor));
-        let mut results = cx.run_prepared_segment(segment, state.chain(fed).chain(early))?;
+        let mut results = Vec::new();
+        cx.run_prepared_segment(segment, state.chain(fed).chain(early), &mut results)?;
 
         for (name, tensor) in created_state.iter().zip(results.drain(results.len() - created_state.len()..)) {
             scope.set(name, tensor);

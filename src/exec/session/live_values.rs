@@ -18,7 +18,11 @@ pub(crate) struct LiveValues {
 
 impl LiveValues {
     /// The values before the first phase of a program. `param` gives a parameter by its index.
-    pub(crate) fn new(program: &HostProgram, budget: MemoryBudget, param: &dyn Fn(usize) -> VersionedTensor) -> Self {
+    pub(crate) fn new(
+        program: &HostProgram,
+        budget: MemoryBudget,
+        param: &mut dyn FnMut(usize) -> VersionedTensor,
+    ) -> Self {
         let tensors = program.early_params.iter().map(|&(index, value)| (value, param(index))).collect();
         Self { tensors, computed: Vec::new(), budget_at_start: budget }
     }

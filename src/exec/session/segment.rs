@@ -66,7 +66,9 @@ impl<'a, 'b> RunContext<'a, 'b> {
     ) -> Result<Vec<VersionedTensor>> {
         self.prepare_segment(segment, &|index| params[index])?;
         let arguments = params.iter().enumerate().map(|(index, param)| Argument::read(index, &param.tensor));
-        Ok(self.run_prepared_segment(segment, arguments)?.into_iter().map(VersionedTensor::new).collect())
+        let mut results = Vec::new();
+        self.run_prepared_segment(segment, arguments, &mut results)?;
+        Ok(results.into_iter().map(VersionedTensor::new).collect())
     }
 
     /// Checks a segment's sizes, and runs those of its precompute plans whose sources have changed.
@@ -107,7 +109,9 @@ impl<'a, 'b> RunContext<'a, 'b> {
                     };
                     let arguments =
                         precompute.sources.iter().map(|&number| Argument::read(number, &source(number).tensor));
-                    let results = self.backend.run(run, arguments)?.into_iter().map(VersionedTensor::new).collect();
+                    let mut results = Vec::new();
+                    self.backend.run(run, arguments, &mut results)?;
+                    let results = results.into_iter().map(VersionedTensor::new).collect();
                     Arc::new(Precomputed { versions: versions.collect(), results })
                 }
             };
@@ -120,12 +124,13 @@ impl<'a, 'b> RunContext<'a, 'b> {
         Ok(())
     }
 
-    /// Runs the main plan of a segment that has just been prepared, and returns the results that are new tensors.
+    /// Runs the main plan of a segment that has just been prepared. `results` is as for [`CpuBackend::run`].
     pub(super) fn run_prepared_segment<'p>(
         &mut self,
         segment: &Segment,
         arguments: impl Iterator<Item = Argument<'p>>,
-    ) -> Result<Vec<Tensor>> {
+        results: &mut Vec<Tensor>,
+    ) -> Result<()> {
         let SegmentCache { plan_states, precomputed } = self.caches.of(segment, self.backend);
         let numbered = (segment.param_count..).zip(results_of(precomputed));
         let precomputed = numbered.map(|(number, value)| Argument::read(number, &value.tensor));
@@ -139,7 +144,7 @@ impl<'a, 'b> RunContext<'a, 'b> {
             budget: self.budget,
             cancel: self.cancel,
         };
-        self.backend.run(run, arguments)
+        self.backend.run(run, arguments, results)
     }
 }
 

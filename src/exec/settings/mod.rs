@@ -17,6 +17,10 @@ pub(crate) struct Settings {
     /// The instruction set of the kernels. If the environment names an unknown one, runs report this error.
     pub(crate) isa: Result<Isa>,
     pub(crate) threads: usize,
+    /// How many threads the machine can run at once.
+    pub(crate) cores: usize,
+    /// Set by benchmarks. Work is then divided for all `threads`, but timed on the caller's.
+    pub(crate) is_simulated: bool,
     /// The most bytes that a run may allocate for its results and intermediate values.
     pub(crate) memory_limit: usize,
     /// Set by tests. Even the smallest work is then spread over threads, and plans and arenas are checked.
@@ -30,9 +34,12 @@ pub(crate) struct Settings {
 impl Settings {
     pub(crate) fn from_environment() -> Self {
         let isa_limit = std::env::var_os(ISA_VARIABLE).map(|name| name.to_string_lossy().into_owned());
+        let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
         Self {
             isa: Isa::at_most(isa_limit.as_deref()).map_err(|why| error!(Config, "{ISA_VARIABLE}: {why}")),
-            threads: std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS)),
+            threads: cores,
+            cores,
+            is_simulated: false,
             memory_limit: system_memory(),
             is_stressed: false,
             optimizes: true,

@@ -102,7 +102,8 @@ impl Typed<'_> {
             if shape[1] < COLS {
                 panel.fill([T::ZERO; COLS]);
             }
-            let copy = StridedCopy { element_size: size_of::<T>(), shape, source_strides: strides, target_stride: COLS };
+            let copy =
+                StridedCopy { element_size: size_of::<T>(), shape, source_strides: strides, target_stride: COLS };
             let source = bytemuck::cast_slice(&b[index * COLS * strides[1]..]);
             copy.run(isa, source, bytemuck::cast_slice_mut(panel.as_flattened_mut()));
         }

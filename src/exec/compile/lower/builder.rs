@@ -38,14 +38,15 @@ impl<'a> PlanBuilder<'a> {
     ) -> Self {
         tables.push(table);
         let new_results = block.results.iter().zip(targets).filter(|(_, target)| **target == ResultTarget::New);
+        let used = block.used();
         let plan = Plan {
             param_count: block.params.len(),
+            reads_param: block.params.iter().map(|&param| used[param]).collect_dyn(),
             targets: targets.to_vec(),
             new_result_types: new_results.map(|(&result, _)| block.types[result].clone()).collect_dyn(),
             ..Plan::default()
         };
         let mut builder = Self { tables, block, plan, buffer_of: block.table(None) };
-        let used = block.used();
         for (index, &param) in block.params.iter().enumerate().filter(|(_, param)| used[**param]) {
             let buffer = builder.add_buffer(&block.types[param], Storage::Param(index));
             builder.plan.buffers[buffer.0].is_indexed = is_indexed(index);

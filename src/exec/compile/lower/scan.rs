@@ -6,6 +6,7 @@ use crate::exec::compile::plan::{
     BufferId, Carry, InPlaceStack, Kernel, KernelCall, Plan, Port, PrefetchedStack, ResultTarget, ScanArgs, ScanParam,
     ScanResult, Storage,
 };
+use crate::exec::compile::sizes::SizeId;
 use crate::ir::ops::{Role, Scan, Yield};
 use crate::ir::{Type, Value};
 
@@ -81,10 +82,21 @@ pub(super) fn scan_kernel(outer: &mut PlanBuilder<'_>, scan: &Scan, body: Lowere
         results,
         carries: reuse.carries(scan),
         in_place_stacks: reuse.in_place_stacks(),
+        largest_weights: largest_weights(&body),
         prefetching_call,
         prefetched_stacks: prefetched_stacks(&body, prefetching_call.unwrap_or(0)),
         body,
     }))
+}
+
+fn largest_weights(body: &Plan) -> usize {
+    let fixed = |size: SizeId| body.sizes.dims[size.0].fixed().unwrap_or(0);
+    let weights = |call: &KernelCall| match &call.kernel {
+        Kernel::Matmul(args) => fixed(args.depth).saturating_mul(fixed(args.cols)),
+        Kernel::Scan(inner) => inner.largest_weights,
+        _ => 0,
+    };
+    body.calls.iter().map(weights).max().unwrap_or(0)
 }
 
 /// Finds the results of a body that can take over the memory of its parameters.

@@ -13,7 +13,7 @@
 //!
 //! The graph is built from what each call reads and writes, without any help from the scheduler. It has an edge for
 //! each kind of [`Dependency`]. Those imply that two live buffers never share a slot, that a write in place comes
-//! after every other reader, and that state is written after the last call that can fail.
+//! after every other reader, and that state is written after the last call that can fail unless a scatter logs it.
 //!
 //! The same holds for the body of each scan, where carries and stacks can be written in place too.
 
@@ -25,7 +25,7 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::EdgeRef;
 use rustc_hash::FxHashSet;
 
-use super::plan::{BufferId, Kernel, KernelCall, Plan, ScanArgs, Storage};
+use super::plan::{BufferId, Kernel, KernelCall, Plan, ResultTarget, ScanArgs, Storage};
 use crate::ir::ops::{Failure, Splitting};
 
 /// A sentence that says what is wrong with a plan.
@@ -47,6 +47,7 @@ fn verify_block(plan: &Plan, scan: Option<&ScanArgs>) -> Result<(), Violation> {
     verifier.add_data_dependencies();
     verifier.add_slot_dependencies()?;
     verifier.add_state_dependencies()?;
+    verifier.add_scatter_dependencies()?;
     if let Some(scan) = scan {
         verifier.add_scan_dependencies(scan)?;
     }
@@ -138,7 +139,7 @@ impl<'a> Verifier<'a> {
             let fault = match buffer.storage {
                 Storage::Unassigned if is_written || is_read => "is used, but has no memory",
                 Storage::Param(_) | Storage::Constant(_) if is_written => "is a parameter or constant, but is written",
-                Storage::Slot(_) | Storage::Result(_) if !is_written => "is never written",
+                Storage::Slot(_) | Storage::Result(_) | Storage::Scattered(_) if !is_written => "is never written",
                 Storage::Param(param) if param_buffers[param] != Some(BufferId(id)) => {
                     "is the same parameter as another"
                 }
@@ -156,7 +157,9 @@ impl<'a> Verifier<'a> {
             let writer = self.writers[id].map_or(String::new(), |writer| format!(" of {}", self.name(writer)));
             return Err(format!("buffer {id}{writer} {fault}"));
         }
-        match result_buffers.iter().position(Option::is_none) {
+        let is_unwritten =
+            |(buffer, target): (&Option<_>, _)| buffer.is_none() && !matches!(target, &ResultTarget::Scattered(_));
+        match result_buffers.iter().zip(&self.plan.targets).position(is_unwritten) {
             Some(result) => Err(format!("result {result} is never written")),
             None => Ok(()),
         }
@@ -243,6 +246,27 @@ impl<'a> Verifier<'a> {
                 }
                 if let Some(old) = param_buffers[param] {
                     self.add_overwrite(old, output.buffer, Sharing::State)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Each scatter in the memory of state overwrites what was there before it. It is the only kernel that logs old values.
+    fn add_scatter_dependencies(&mut self) -> Result<(), Violation> {
+        let plan = self.plan;
+        let mut latest = plan.param_buffers();
+        for (writer, call) in plan.calls.iter().enumerate() {
+            for output in &call.outputs {
+                let Storage::Scattered(param) = plan.buffer(output.buffer).storage else { continue };
+                let old = latest[param]
+                    .replace(output.buffer)
+                    .filter(|&old| matches!(call.kernel, Kernel::Scatter { .. }) && call.inputs[0].buffer == old);
+                match old.filter(|_| plan.targets.contains(&ResultTarget::Scattered(param))) {
+                    Some(old) => self.add_overwrite(old, output.buffer, Sharing::State)?,
+                    None => {
+                        return Err(format!("{} is no scatter of the state in parameter {param}", self.name(writer)));
+                    }
                 }
             }
         }

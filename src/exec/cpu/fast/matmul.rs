@@ -13,10 +13,12 @@ use rillgraph_kernels::{ElementKind, Isa, View};
 
 use super::geometry::geometry_in;
 use super::region::{RegionOperands, RegionScratch};
+use super::tiling::{OutputBlock, Tiling};
 use crate::exec::compile::{Access, Col2imArgs, Im2colArgs, MatmulArgs, RegionArgs, SizeId, WindowArgs, element_kind};
 use crate::exec::cpu::frame::Frame;
-use crate::exec::cpu::invocation::Invocation;
+use crate::exec::cpu::invocation::{Cooperation, Invocation};
 use crate::exec::cpu::part::{Part, cut_at_multiples};
+use crate::exec::cpu::raw_buffer::RawBuffer;
 use crate::exec::cpu::thread_state::ThreadState;
 use crate::ir::ops::{RightLayout, has_fast_kernels};
 use crate::tensor::{elements, elements_mut};
@@ -27,12 +29,16 @@ const COLD_FLOATS: usize = 32 * 1024;
 /// Prepacks a right operand. Threads divide its columns between them.
 pub(crate) fn pack(invocation: &Invocation<'_>, transposed: bool, shape: [usize; 2], isa: Isa) {
     let matrix = Operand::new(invocation.matrix(invocation.call.inputs[0], ElementKind::F32, 0, shape), transposed);
+    let (share, bytes) = packing_share(invocation.part, matrix);
+    invocation.with_output(bytes, |out| matmul::pack(isa, matrix.cols(share), elements_mut(out)));
+}
+
+/// The columns that a part packs, and their bytes in the packed matrix.
+fn packing_share(part: Part, matrix: Operand<'_>) -> (Range<usize>, Range<usize>) {
     let [depth, cols] = matrix.shape();
-    let share = invocation.part.share_of(cols, COLUMN_MULTIPLE);
+    let share = part.share_of(cols, COLUMN_MULTIPLE);
     let byte_offset = |col: usize| packed_width(col) * depth * size_of::<f32>();
-    invocation.with_output(byte_offset(share.start)..byte_offset(share.end), |out| {
-        matmul::pack(isa, matrix.cols(share), elements_mut(out));
-    });
+    (share.clone(), byte_offset(share.start)..byte_offset(share.end))
 }
 
 /// The floating-point operations of a whole call, for a profile.
@@ -50,44 +56,35 @@ pub(crate) fn run(invocation: &Invocation<'_>, args: &MatmulArgs, thread: &mut T
     if let Some(Im2colArgs { window, is_winograd: true }) = args.im2col.as_deref() {
         return run_winograd(invocation, args, window, thread);
     }
-    let frame = invocation.frame;
+    let Invocation { frame, part, cooperation, .. } = *invocation;
+    let matrices = |index: usize| Matrices { invocation, args, index };
+    let mut tiling = Tiling::of(frame, args);
+    match cooperation {
+        Cooperation::PacksInto(&memory) => return pack_together(matrices(0), memory, thread.isa),
+        Cooperation::Packed(_) => tiling.is_packed = true,
+        Cooperation::None | Cooperation::Leads(_) => {}
+    }
     let batch = frame[args.batch];
-    // Threads take whole matrices if there are enough, and otherwise each takes a block of every matrix.
-    let (matrices, part_of_matrix) = match invocation.part {
-        part if batch >= part.count => (part.share_of(batch, 1), Part::WHOLE),
-        part => (0..batch, part),
-    };
-    let block = OutputBlock::of_part(part_of_matrix, args.layout.right, frame[args.rows], frame[args.cols]);
-    if !block.rows.is_empty() && !block.cols.is_empty() {
-        matrices.for_each(|index| Matrices { invocation, args, index }.multiply(block.clone(), thread));
-    }
-}
-
-/// Some rows and columns of a matmul's product.
-#[derive(Clone)]
-struct OutputBlock {
-    rows: Range<usize>,
-    cols: Range<usize>,
-}
-
-impl OutputBlock {
-    /// The block that a part computes of a product with this shape.
-    ///
-    /// If the rows are divided, every part reads the whole right operand, and packs it unless it is prepacked. If the
-    /// columns are divided, every part reads the whole left one. This chooses what repeats less work.
-    #[inline]
-    fn of_part(part: Part, right: RightLayout, rows: usize, cols: usize) -> Self {
-        let is_wide = cols >= COLUMN_MULTIPLE * part.count && 4 * rows <= cols;
-        match right {
-            RightLayout::Packed(_) if is_wide || rows < 4 * ROW_MULTIPLE * part.count => {
-                Self { rows: 0..rows, cols: part.share_of(cols, COLUMN_MULTIPLE) }
-            }
-            RightLayout::Plain | RightLayout::Transposed if cols > rows => {
-                Self { rows: 0..rows, cols: part.share_of(cols, packed_width(1)) }
-            }
-            _ => Self { rows: part.share_of(rows, ROW_MULTIPLE), cols: 0..cols },
+    if batch < part.count || batch == 1 {
+        let block = tiling.block_of(part);
+        if !block.rows.is_empty() && !block.cols.is_empty() {
+            (0..batch).for_each(|index| matrices(index).multiply(block.clone(), thread));
         }
+        return;
     }
+    // Threads take whole matrices if there are so many that the shares are then even enough.
+    let multiple = if batch >= 8 * part.count { tiling.rows } else { ROW_MULTIPLE };
+    for (index, rows) in cut_at_multiples(part.share_of(batch * tiling.rows, multiple), tiling.rows) {
+        matrices(index).multiply(OutputBlock { rows, cols: 0..tiling.cols }, thread);
+    }
+}
+
+/// Packs this part's share of a right operand, for all parts of the matmul to read in the next stage.
+fn pack_together(matrices: Matrices<'_>, memory: RawBuffer, isa: Isa) {
+    let RightOperand::Unpacked(matrix) = matrices.right() else { unreachable!("only a plain operand is packed") };
+    let (share, bytes) = packing_share(matrices.invocation.part, matrix);
+    // SAFETY: the scheduler keeps the memory alive for this call alone, and its parts have different ranges of it.
+    matmul::pack(isa, matrix.cols(share), elements_mut(unsafe { memory.slice(bytes).write() }));
 }
 
 /// The operands of one matmul of a batch.
@@ -120,6 +117,10 @@ impl<'a> Matrices<'a> {
     fn right(self) -> RightOperand<'a> {
         let Self { invocation, args, .. } = self;
         let shape @ [depth, cols] = [invocation.frame[args.depth], invocation.frame[args.cols]];
+        if let Cooperation::Packed(memory) = invocation.cooperation {
+            // SAFETY: the scheduler keeps the memory alive, and nothing writes it in this stage.
+            return RightOperand::Packed(elements(unsafe { memory.read() }), shape);
+        }
         match args.layout.right {
             RightLayout::Packed(_) if invocation.call.label.in_loop || depth * cols < COLD_FLOATS => {
                 RightOperand::Packed(elements(invocation.input(1)), shape)
@@ -187,7 +188,7 @@ fn run_winograd(invocation: &Invocation<'_>, args: &MatmulArgs, window: &WindowA
 
     let patches = Patches::new(im2col, rows);
     // The rows of this block count patches, and not window positions.
-    let block = OutputBlock::of_part(part, args.layout.right, patches.count(), cols);
+    let block = Tiling { rows: patches.count(), ..Tiling::of(frame, args) }.block_of(part);
     let mut epilogue = args.epilogue.as_ref().map(|region| RegionEpilogue {
         invocation,
         region,

@@ -6,3 +6,4 @@ pub(super) mod channelwise;
 pub(super) mod geometry;
 pub(super) mod matmul;
 pub(super) mod region;
+pub(super) mod tiling;
