@@ -1,12 +1,14 @@
 //! rillgraph's contestant in the race. `benches/race/README.md` has the contract.
 //!
-//! `race WORKLOAD CASE --threads N --seconds S [--explain] [--profile TRACE.json]`
+//! `race WORKLOAD CASE --threads N --seconds S [--explain] [--profile TRACE.json] [--replay]`
 //!
-//! The last two print the IR after each pass, and a profile of one more pass over the batches.
+//! `--explain` prints the IR after each pass, and `--profile` a profile of one more pass over the batches. `--replay`
+//! prints estimates for many cores in place of the report.
 
 mod case;
 mod models;
 mod ranks;
+mod replay;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -21,7 +23,7 @@ use self::models::{Model, Sizes};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-const USAGE: &str = "usage: race WORKLOAD CASE --threads N --seconds S [--explain] [--profile TRACE.json]";
+const USAGE: &str = "usage: race WORKLOAD CASE --threads N --seconds S [--explain] [--profile TRACE.json] [--replay]";
 const UNSUPPORTED: u8 = 3;
 const CHECKS: usize = 5;
 
@@ -29,18 +31,21 @@ struct Options {
     threads: usize,
     duration: Duration,
     explain: bool,
+    replay: bool,
     trace: Option<String>,
 }
 
 impl Options {
     fn parse(mut args: impl Iterator<Item = String>) -> Result<Self> {
-        let mut options = Options { threads: 1, duration: Duration::from_secs(2), explain: false, trace: None };
+        let mut options =
+            Options { threads: 1, duration: Duration::from_secs(2), explain: false, replay: false, trace: None };
         while let Some(flag) = args.next() {
             let mut value = || args.next().ok_or(USAGE);
             match flag.as_str() {
                 "--threads" => options.threads = value()?.parse()?,
                 "--seconds" => options.duration = Duration::try_from_secs_f64(value()?.parse()?)?,
                 "--explain" => options.explain = true,
+                "--replay" => options.replay = true,
                 "--profile" => options.trace = Some(value()?),
                 _ => return Err(USAGE.into()),
             }
@@ -68,6 +73,9 @@ fn main() -> Result<ExitCode> {
     let world = World::join()?;
     if world.size() > 1 {
         return ranks::time(&world, &program, executor.scope(), &case, &options).map(|()| ExitCode::SUCCESS);
+    }
+    if options.replay {
+        return replay::report(&program, executor.scope(), &case.batches).map(|()| ExitCode::SUCCESS);
     }
     let step = |executor: &mut Executor, batch: &Tensors| executor.run(&program, batch, ["result"]);
     let pass = |executor: &mut Executor| case.batches.iter().try_for_each(|batch| step(executor, batch).map(drop));

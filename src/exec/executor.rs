@@ -175,6 +175,7 @@ impl Executor {
         fetches: impl Fetches<'f>,
     ) -> Result<Explanation> {
         let (request, feeds) = Request::resolve(&program.graph, feeds, fetches.keys())?;
+        let request = request.with_folded_scalars(&program.graph, &self.scope);
         Explanation::new(&program.graph, &request, &feeds, &self.session.settings)
     }
 

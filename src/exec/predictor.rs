@@ -111,6 +111,7 @@ impl Predictor {
                 weights.set(name, tensor.clone());
             }
         }
+        let request = request.with_folded_scalars(graph, &weights);
         let settings = Settings::from_environment();
         let compiled = Arc::new(compile(graph, &request, &settings)?);
         Ok(Self {

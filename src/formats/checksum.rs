@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::data::files::safetensors::PREFIX;
+use crc32fast::Hasher;
+
+use crate::data::files::safetensors::{File, PREFIX};
 use crate::error::{Result, ensure};
 
 pub(super) const KEY: &str = "rillgraph.checksum";
@@ -13,17 +15,33 @@ pub(super) const DIGITS: Range<usize> = START..START + 8;
 
 /// The CRC-32 of all bytes of a file but the checksum's own.
 pub(super) fn of(parts: &[&[u8]]) -> String {
-    let mut hasher = crc32fast::Hasher::new();
-    let head = [parts[0].get(..DIGITS.start), parts[0].get(DIGITS.end..)];
-    head.into_iter().flatten().chain(parts[1..].iter().copied()).for_each(|part| hasher.update(part));
-    format!("{:08x}", hasher.finalize())
+    let mut hasher = hasher_of(parts[0]);
+    parts[1..].iter().for_each(|part| hasher.update(part));
+    digits(hasher)
 }
 
-pub(super) fn verify(bytes: &[u8]) -> Result<()> {
-    ensure!(
-        bytes.get(DIGITS) == Some(of(&[bytes]).as_bytes()),
-        Format,
-        "the file is damaged: its checksum does not match"
-    );
+/// Reads all of a file, and checks it against the checksum in its header.
+pub(super) fn verify(file: &mut File<'_>) -> Result<()> {
+    const BLOCK_BYTES: usize = 128 << 10;
+
+    let mut hasher = hasher_of(&file.head);
+    let mut block = vec![0; BLOCK_BYTES];
+    for offset in (file.head.len() as u64..file.contents.len()).step_by(BLOCK_BYTES) {
+        let block = &mut block[..(file.contents.len() - offset).min(BLOCK_BYTES as u64) as usize];
+        file.contents.read_at(offset, block)?;
+        hasher.update(block);
+    }
+    let matches = file.head.get(DIGITS) == Some(digits(hasher).as_bytes());
+    ensure!(matches, Format, "the file is damaged: its checksum does not match");
     Ok(())
+}
+
+fn hasher_of(head: &[u8]) -> Hasher {
+    let mut hasher = Hasher::new();
+    [head.get(..DIGITS.start), head.get(DIGITS.end..)].into_iter().flatten().for_each(|part| hasher.update(part));
+    hasher
+}
+
+fn digits(hasher: Hasher) -> String {
+    format!("{:08x}", hasher.finalize())
 }

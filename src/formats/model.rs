@@ -6,7 +6,7 @@ use std::path::Path;
 use super::checksum;
 use super::rill::{self, VERSION};
 use crate::data::files::safetensors::{self, Layout};
-use crate::data::files::whole;
+use crate::data::files::whole::{self, Contents};
 use crate::data::{Position, Reader};
 use crate::erased::IteratorExt;
 use crate::error::{Error, Result, error};
@@ -150,13 +150,13 @@ impl Model {
     #[track_caller]
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let origin = Origin::caller();
-        whole::read(path.as_ref(), |bytes| Self::read(bytes, &origin))
+        whole::read(path.as_ref(), |contents| Self::read(contents, &origin))
     }
 
     /// Like [`load`](Self::load), from the contents of a file.
     #[track_caller]
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        Self::read(bytes, &Origin::caller())
+        Self::read(Contents::of(bytes), &Origin::caller())
     }
 
     fn check_state(&self) -> Result<()> {
@@ -187,18 +187,19 @@ impl Model {
         output(&layout.parts())
     }
 
-    fn read(bytes: &[u8], origin: &Origin) -> Result<Self> {
-        let (mut metadata, len) = safetensors::header(bytes)?;
+    fn read(contents: Contents<'_>, origin: &Origin) -> Result<Self> {
+        let mut file = safetensors::File::open(contents)?;
+        let mut metadata = std::mem::take(&mut file.metadata);
         if !metadata.keys().any(|key| key.starts_with(RESERVED)) {
             let error = error!(Format, "this is a safetensors file without a program");
             return Err(error.hint("read it with `load_weights` or `load_tensors`"));
         }
         // A later version may have another checksum, so this comes first.
         metadata.get(VERSION_KEY).and_then(|text| text.parse().ok()).map_or(Ok(()), rill::require_readable)?;
-        safetensors::require_whole(bytes, len)?;
-        checksum::verify(bytes)?;
+        file.require_whole()?;
+        checksum::verify(&mut file)?;
 
-        let mut scope = Scope::from_iter(safetensors::tensors(bytes, |_| true)?);
+        let mut scope = Scope::from_iter(file.tensors(&|_| true)?);
         let graph = rill::read(metadata.get(PROGRAM_KEY).map_or("", String::as_str), &mut scope, origin);
         let positions: BTreeMap<String, [u64; 2]> =
             serde_json::from_str(metadata.get(READERS_KEY).map_or("{}", String::as_str))

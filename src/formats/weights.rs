@@ -1,9 +1,11 @@
 //! Files of named tensors.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::checksum;
-use crate::data::files::{npz, safetensors, whole};
+use crate::data::files::whole::{self, Contents};
+use crate::data::files::{npz, safetensors};
 use crate::erased::IteratorExt;
 use crate::error::{Error, Result, ensure};
 use crate::exec::{Scope, require_state};
@@ -19,35 +21,43 @@ pub fn save_tensors(path: impl AsRef<Path>, tensors: &Scope) -> Result<()> {
 
 /// Reads all tensors of a safetensors or `.npz` file.
 pub fn load_tensors(path: impl AsRef<Path>) -> Result<Scope> {
-    whole::read(path.as_ref(), tensors_from_bytes)
+    whole::read(path.as_ref(), |contents| Ok(read(contents, &|_| true)?.tensors))
 }
 
 /// Like [`load_tensors`], from the contents of a file.
 pub fn tensors_from_bytes(bytes: &[u8]) -> Result<Scope> {
-    read(bytes, &|_| true)
+    Ok(read(Contents::of(bytes), &|_| true)?.tensors)
 }
 
 /// Reads the `wanted` tensors of a file in either format.
 ///
 /// The checksum of a `.rill` file is verified too, but only if it is still at its fixed offset. If another tool has
 /// rewritten the file and moved it, it no longer describes the bytes.
-fn read(bytes: &[u8], wanted: &dyn Fn(&str) -> bool) -> Result<Scope> {
-    if matches!(bytes, [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..]) && bytes.get(safetensors::PREFIX) != Some(&b'{')
+fn read(mut contents: Contents<'_>, wanted: &dyn Fn(&str) -> bool) -> Result<Stored> {
+    let head = contents.head(safetensors::PREFIX + 1)?;
+    if matches!(head[..], [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..])
+        && head.get(safetensors::PREFIX) != Some(&b'{')
     {
-        let mut archive = npz::Archive::new(std::io::Cursor::new(bytes))?;
-        let names = archive.names.clone().into_iter().enumerate().filter(|(_, name)| wanted(name));
-        return names
-            .map(|(index, name)| {
-                archive.array(index).map_err(|e| e.context(format_args!("`{name}`"))).map(|it| (name, it))
-            })
-            .collect_dyn();
+        let mut archive = npz::Archive::new(contents)?;
+        let names: BTreeSet<_> = archive.names.iter().cloned().collect_dyn();
+        let chosen = archive.names.clone().into_iter().enumerate().filter(|(_, name)| wanted(name));
+        let array =
+            |(index, name)| archive.array(index).map_err(|e| e.context(format_args!("`{name}`"))).map(|it| (name, it));
+        return Ok(Stored { tensors: chosen.map(array).collect_dyn::<Result<_>>()?, names });
     }
-    let tensors = safetensors::read(bytes, wanted)?;
-    let (metadata, _) = safetensors::header(bytes)?;
-    if metadata.get(checksum::KEY).is_some_and(|digits| bytes.get(checksum::DIGITS) == Some(digits.as_bytes())) {
-        checksum::verify(bytes)?;
+    let mut file = safetensors::File::open(contents)?;
+    let tensors = Scope::from_iter(file.tensors(wanted)?);
+    if file.metadata.get(checksum::KEY).is_some_and(|digits| file.head.get(checksum::DIGITS) == Some(digits.as_bytes()))
+    {
+        checksum::verify(&mut file)?;
     }
-    Ok(Scope::from_iter(tensors))
+    Ok(Stored { tensors, names: file.names() })
+}
+
+/// Some tensors of a file, and the names of all.
+struct Stored {
+    tensors: Scope,
+    names: BTreeSet<String>,
 }
 
 /// Reads the state of `program` from a safetensors or `.npz` file, by name.
@@ -56,18 +66,17 @@ fn read(bytes: &[u8], wanted: &dyn Fn(&str) -> bool) -> Result<Scope> {
 /// there. Tensors that the program lacks are left out, and so is the state of optimizers and random draws.
 /// Floats are converted to the declared dtype. To read only some of the parameters, see [`PartialWeights`].
 pub fn load_weights(path: impl AsRef<Path>, program: &Program) -> Result<Scope> {
-    whole::read(path.as_ref(), |bytes| read_weights(bytes, program, &|_| true))
+    whole::read(path.as_ref(), |contents| read_weights(contents, program, &|_| true))
 }
 
 /// Reads the state of `program` whose names are `chosen`.
-fn read_weights(bytes: &[u8], program: &Program, chosen: &dyn Fn(&str) -> bool) -> Result<Scope> {
+fn read_weights(contents: Contents<'_>, program: &Program, chosen: &dyn Fn(&str) -> bool) -> Result<Scope> {
     let graph = &program.graph;
     let mut scope = Scope::new();
-    let tensors = read(bytes, &|name| is_weight(program, name) && chosen(name))?;
+    let Stored { tensors, names } = read(contents, &|name| is_weight(program, name) && chosen(name))?;
     for (name, declared) in graph.interface.declarations.iter().filter(|(name, _)| chosen(name)) {
         let tensor = match (&declared.kind, tensors.find(name)) {
             (Kind::Parameter(_), None) => {
-                let names = safetensors::names(bytes);
                 return Err(Error::unknown_name("stored value", name, names.iter().map(String::as_str)));
             }
             (_, Some(tensor)) => tensor,
@@ -138,8 +147,8 @@ impl PartialWeights {
         }
         let matches = |patterns: &[String], name: &str| patterns.iter().any(|pattern| interface.matches(pattern, name));
         let chosen = |name: &str| (self.only.is_empty() || matches(&self.only, name)) && !matches(&self.except, name);
-        whole::read(path.as_ref(), |bytes| {
-            let scope = read_weights(bytes, program, &chosen)?;
+        whole::read(path.as_ref(), |contents| {
+            let scope = read_weights(contents, program, &chosen)?;
             for pattern in &self.only {
                 let is_read = scope.iter().any(|(name, _)| interface.matches(pattern, name));
                 ensure!(is_read, Name, "all that `{pattern}` matches is left out, or missing from the file");

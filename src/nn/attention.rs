@@ -106,7 +106,7 @@ impl<'g> Attention<'g> {
             let op = ops::Attention {
                 scale: Scalar::Real(scale.unwrap_or(1.0)),
                 is_causal: self.is_causal,
-                is_strict: false,
+                form: Default::default(),
             };
             let operands = [&[q, k, v], mask.as_slice()].concat();
             if self.dropout != 0.0 {

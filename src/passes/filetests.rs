@@ -24,6 +24,7 @@ fn run_pass(name: &str, block: &Block, constancy: &[Constancy]) -> Result<Block>
             Ok(block)
         }
         "find attention" => attention::find_attention(block),
+        "compact attention" => attention::compact_attention(block),
         "widen" => decompose::widen_halves(block),
         "lower" => lower::lower(block),
         "decompose" => decompose::decompose(block),

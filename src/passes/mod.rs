@@ -26,6 +26,7 @@ mod prune;
 mod rewrite;
 mod shard;
 mod simplify;
+mod specialize;
 mod trim;
 mod user;
 
@@ -41,6 +42,7 @@ pub(crate) use self::phases::{Phase, split_at_host_ops};
 pub(crate) use self::precompute::{Constancy, split_precomputed};
 pub(crate) use self::prune::prune;
 pub(crate) use self::shard::{GlobalSize, Sharding, shard};
+pub(crate) use self::specialize::specialize;
 #[cfg(feature = "formats")]
 pub(crate) use self::trim::trimmed;
 pub use self::user::Site;
@@ -67,10 +69,15 @@ impl Pipeline<'_> {
 
     /// Joins ops into larger ones that have kernels. This comes first, before softmax is decomposed.
     fn recognize(&mut self, mut block: Block) -> Result<Block> {
+        let evaluator = self.evaluator;
+        let simplify = |block: &Block| simplify::simplify_legal(block, evaluator);
         if attention::may_have_attention(&block) {
-            let evaluator = self.evaluator;
-            self.run("simplify", &mut block, |block| simplify::simplify_legal(block, evaluator))?;
+            self.run("simplify", &mut block, simplify)?;
             self.run("find attention", &mut block, attention::find_attention)?;
+        }
+        if block.any_op(&|op| matches!(op, Op::Attention(_) | Op::AttentionGrad(_))) {
+            self.run("simplify", &mut block, simplify)?;
+            self.run("compact attention", &mut block, attention::compact_attention)?;
         }
         Ok(block)
     }

@@ -1,6 +1,7 @@
 //! Tensors: dense row-major data, with any number of sequence levels over its rows.
 
 mod borrowed;
+mod data;
 mod dtype;
 mod ndarray;
 mod padded;
@@ -16,6 +17,8 @@ use rillgraph_kernels::AlignedBytes;
 use smallvec::SmallVec;
 
 pub use self::borrowed::{TensorMut, TensorRef};
+use self::data::Data;
+pub(crate) use self::data::Packing;
 pub use self::dtype::{DType, Element};
 pub use self::padded::Padded;
 pub(crate) use self::scalar::{Flag, Scalar, Stored, convert, elements, elements_mut, with_stored};
@@ -43,7 +46,7 @@ pub struct Tensor {
     shape: SmallVec<[usize; 4]>,
     /// Outermost first. Each counts entries of the next, and the last counts rows.
     levels: Vec<Vec<usize>>,
-    data: Arc<AlignedBytes>,
+    data: Arc<Data>,
 }
 
 /// The size of the data of a tensor, unless that overflows.
@@ -54,6 +57,16 @@ fn byte_count(dtype: DType, shape: &[usize]) -> Result<usize> {
     let bytes = bytes.filter(|&bytes| isize::try_from(bytes).is_ok());
     let bytes = bytes.ok_or_else(|| error!(Tensor, "the shape {shape:?} is too large"))?;
     Ok(if shape.contains(&0) { 0 } else { bytes })
+}
+
+/// Checks that some bytes are the elements of a tensor.
+fn require_elements(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<()> {
+    let wanted = byte_count(dtype, shape)?;
+    let given = bytes.len();
+    ensure!(wanted == given, Tensor, "{dtype}{shape:?} needs {wanted} bytes, not {given}");
+    let valid = dtype != DType::Bool || bytes.iter().all(|&byte| byte <= 1);
+    ensure!(valid, Tensor, "the byte of a bool must be 0 or 1");
+    Ok(())
 }
 
 impl Tensor {
@@ -75,14 +88,17 @@ impl Tensor {
     /// Copies row-major data in the machine's byte order. The bytes need not be aligned.
     pub fn from_bytes(dtype: DType, shape: impl AsRef<[usize]>, bytes: &[u8]) -> Result<Self> {
         let shape = shape.as_ref();
-        let wanted = byte_count(dtype, shape)?;
-        let given = bytes.len();
-        ensure!(wanted == given, Tensor, "{dtype}{shape:?} needs {wanted} bytes, not {given}");
-        let valid = dtype != DType::Bool || bytes.iter().all(|&byte| byte <= 1);
-        ensure!(valid, Tensor, "the byte of a bool must be 0 or 1");
+        require_elements(dtype, shape, bytes)?;
         let mut tensor = Self::zeros(dtype, shape)?;
         tensor.bytes_mut().copy_from_slice(bytes);
         Ok(tensor)
+    }
+
+    /// Takes over bytes that were read from a file. If a matmul prepacks them, that [replaces](data) them.
+    #[cfg_attr(not(feature = "formats"), expect(dead_code, reason = "only loaders call it"))]
+    pub(crate) fn loaded(dtype: DType, shape: &[usize], bytes: Arc<AlignedBytes>) -> Result<Self> {
+        require_elements(dtype, shape, &bytes)?;
+        Ok(Self { dtype, shape: shape.into(), levels: Vec::new(), data: Arc::new(Data::resting(bytes)) })
     }
 
     /// A tensor of rank 0.
@@ -100,7 +116,7 @@ impl Tensor {
         let bytes = byte_count(dtype, shape)?;
         let data = AlignedBytes::try_zeroed(bytes)
             .ok_or_else(|| error!(Tensor, "cannot allocate {bytes} bytes for {dtype}{shape:?}"))?;
-        Ok(Self { dtype, shape: shape.into(), levels: Vec::new(), data: Arc::new(data) })
+        Ok(Self { dtype, shape: shape.into(), levels: Vec::new(), data: Arc::new(Data::Plain(data)) })
     }
 
     /// Converts each of `values` to `dtype`. They must fill the shape.
@@ -148,7 +164,7 @@ impl Tensor {
 
     /// The data for writing, copied first if another tensor shares it.
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
-        Arc::<AlignedBytes>::make_mut(&mut self.data)
+        Data::make_mut(&mut self.data)
     }
 
     /// The same elements under another shape, and without levels. The data is shared.

@@ -33,6 +33,19 @@ impl AlignedBytes {
         Self::try_zeroed(len).unwrap_or_else(|| panic!("cannot allocate {len} bytes"))
     }
 
+    /// Keeps the first `len` bytes, and gives the memory of the others back.
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+        self.words.truncate((self.len + Self::ALIGN).div_ceil(size_of::<u64>()));
+        self.words.shrink_to_fit();
+        // An allocator may move what it shrinks.
+        let start = self.words.as_ptr().addr().wrapping_neg() % Self::ALIGN;
+        if start != self.start && !self.words.is_empty() {
+            bytemuck::cast_slice_mut::<_, u8>(&mut self.words).copy_within(self.start..self.start + self.len, start);
+            self.start = start;
+        }
+    }
+
     /// Returns the first `len` floats, for use as scratch. If the buffer is too small it is replaced
     /// by a larger one, and its contents are lost.
     #[inline]

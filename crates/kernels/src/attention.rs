@@ -24,23 +24,81 @@ pub struct Head<'a> {
     pub k: View<'a>,
     /// The values, with a row for each key.
     pub v: View<'a>,
-    /// Added to the scaled scores.
+    /// Applied to the scaled scores.
     pub mask: Option<Mask<'a>>,
     /// The factor that `q·kᵀ` is multiplied by.
     pub scale: f32,
     /// Whether query `i` attends only to the keys up to `i`.
     pub is_causal: bool,
-    /// Whether a query whose scores are all `-inf` gives NaN. Otherwise it gives zeros.
-    pub nan_if_all_masked: bool,
+    /// What a query gives if its weights are not defined.
+    pub undefined: Undefined,
 }
 
-/// An additive attention mask, with a row for each query and a column for each key.
+/// What a query gives if its softmax is NaN.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Undefined {
+    /// Zeros if that is because all its scores are `-inf`, and otherwise NaN.
+    #[default]
+    ZerosIfAllMasked,
+    /// NaN.
+    Nan,
+    /// Its weights are zeros, whatever the reason.
+    Zeros,
+}
+
+/// An attention mask.
 #[derive(Clone, Copy)]
 pub struct Mask<'a> {
-    /// The elements, starting with the row of the first query.
-    pub values: &'a [f32],
-    /// The distance between rows, in floats. Zero gives every query the same row.
-    pub row_stride: usize,
+    /// What is added to the scaled scores.
+    pub terms: &'a [f32],
+    /// Laid out like the terms. Where it is zero, a term replaces the score.
+    pub keeps: Option<&'a [u8]>,
+    /// The length of a row, which has a column for each key and perhaps some more.
+    pub width: usize,
+    /// Which row each query has.
+    pub rows: MaskRows<'a>,
+}
+
+/// The rows of a [`Mask`].
+#[derive(Clone, Copy)]
+pub enum MaskRows<'a> {
+    /// All queries share one.
+    Shared,
+    /// Each query has its own.
+    PerQuery,
+    /// There are two. A query has the first for the keys below its limit, and the second for the rest.
+    Split {
+        /// One for each query.
+        limits: &'a [i64],
+    },
+}
+
+impl Mask<'_> {
+    /// The two ranges into which a query's row divides `0..visible`, each with the offset of its row in the mask.
+    #[inline(always)]
+    fn pieces(self, query: usize, visible: usize) -> [(Range<usize>, usize); 2] {
+        let (limit, offset) = match self.rows {
+            MaskRows::Shared => (visible, 0),
+            MaskRows::PerQuery => (visible, query * self.width),
+            MaskRows::Split { limits } => (limits[query].clamp(0, visible as i64) as usize, 0),
+        };
+        [(0..limit, offset), (limit..visible, self.width)]
+    }
+
+    /// How many leading keys can have any weight for some queries.
+    ///
+    /// The keys beyond their limits can be left out if all of those are hidden, and each query sees a key that is not.
+    fn keys_with_weight(self, queries: Range<usize>, keys: usize) -> usize {
+        /// No real score makes up for a term that is this low, or for the gap between these two.
+        const HIDDEN: f32 = -1e30;
+        const SEEN: f32 = -1e20;
+
+        let MaskRows::Split { limits } = self.rows else { return keys };
+        let limits = limits[queries].iter().map(|&limit| limit.clamp(0, keys as i64) as usize);
+        let (least, greatest) = (limits.clone().min().unwrap_or(0), limits.max().unwrap_or(keys));
+        let (early, late) = (&self.terms[..least], &self.terms[self.width..][greatest..keys]);
+        if early.iter().any(|&term| term > SEEN) && late.iter().all(|&term| term <= HIDDEN) { greatest } else { keys }
+    }
 }
 
 /// Where [`Head::backward`] writes. Each matrix has the shape of the operand whose gradient it is.
@@ -102,7 +160,12 @@ impl Head<'_> {
         let height = queries.div_ceil(count).next_multiple_of(ROW_MULTIPLE);
         (0..count).rev().map(move |block| {
             let [start, end] = [block, block + 1].map(|edge| queries.min(edge * height));
-            Block { queries: start..end, keys: if self.is_causal && block + 1 < count { keys.min(end) } else { keys } }
+            let keys = match self.mask {
+                _ if block + 1 == count => keys,
+                _ if self.is_causal => keys.min(end),
+                mask => mask.map_or(keys, |mask| mask.keys_with_weight(start..end, keys)),
+            };
+            Block { queries: start..end, keys }
         })
     }
 
@@ -121,10 +184,20 @@ impl Head<'_> {
 
     /// Writes the result to `y`, which has a row for each query.
     ///
+    /// Several calls can share one head. Each then gives its `share` as fractions of the queries, and gets whole blocks.
+    ///
     /// # Panics
     /// If the shapes disagree, or `y` is not writable.
-    pub fn forward(self, isa: Isa, y: View<'_>, scratch: &mut Scratch, matmul_scratch: &mut matmul::Scratch) {
-        for block in self.blocks() {
+    pub fn forward(
+        self,
+        isa: Isa,
+        y: View<'_>,
+        share: Range<f64>,
+        scratch: &mut Scratch,
+        matmul_scratch: &mut matmul::Scratch,
+    ) {
+        let is_own = |block: &Block| share.contains(&(block.queries.start as f64 / self.q.rows.max(1) as f64));
+        for block in self.blocks().filter(is_own) {
             let weights = scratch.weights.floats(block.floats());
             self.compute_weights(isa, &block, weights, matmul_scratch);
             let (v, y) = (self.v.rows(0..block.keys), y.rows(block.queries.clone()));
@@ -168,7 +241,7 @@ impl Head<'_> {
                 );
             };
             multiply(row_major(dy), transposed(v), block.view(ds), false);
-            isa.dispatch(SoftmaxGradient { scale: self.scale, block: &block, weights, gradients: ds });
+            isa.dispatch(SoftmaxGradient { head: self, block: &block, weights, gradients: ds });
             multiply(transposed(block.view(weights)), row_major(dy), dv, index > 0);
             multiply(transposed(block.view(ds)), row_major(q), dk, index > 0);
             multiply(row_major(block.view(ds)), row_major(k), dq, false);
@@ -179,6 +252,11 @@ impl Head<'_> {
 #[inline(always)]
 fn single<S: Simd>(s: S, vector: S::f32s) -> Vectors<S, 1> {
     Vectors { s, vectors: [vector] }
+}
+
+#[inline(always)]
+fn zero_unless_kept(values: &mut [f32], keeps: &[u8]) {
+    values.iter_mut().zip(keeps).for_each(|(value, &keep)| *value = if keep == 0 { 0.0 } else { *value });
 }
 
 /// Turns a block of `q·kᵀ` into attention weights in place: scales it, masks it and applies softmax.
@@ -193,14 +271,20 @@ impl WithSimd for Softmax<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, s: S) {
-        let Softmax { head: Head { mask, scale, is_causal, nan_if_all_masked, .. }, block, scores } = self;
+        let Softmax { head: Head { mask, scale, is_causal, undefined, .. }, block, scores } = self;
         for (query, row) in block.queries.clone().zip(block.rows(scores)) {
             let (visible, masked) = row.split_at_mut(if is_causal { block.keys.min(query + 1) } else { block.keys });
             masked.fill(f32::NEG_INFINITY);
             match mask {
-                Some(Mask { values, row_stride }) => {
-                    let terms = &values[query * row_stride..][..visible.len()];
-                    visible.iter_mut().zip(terms).for_each(|(score, term)| *score = *score * scale + term);
+                Some(mask) => {
+                    for (keys, offset) in mask.pieces(query, visible.len()).into_iter().filter(|it| !it.0.is_empty()) {
+                        let scores = &mut visible[keys.clone()];
+                        if let Some(keeps) = mask.keeps {
+                            zero_unless_kept(scores, &keeps[offset + keys.start..]);
+                        }
+                        let terms = &mask.terms[offset + keys.start..];
+                        scores.iter_mut().zip(terms).for_each(|(score, term)| *score = *score * scale + term);
+                    }
                 }
                 None => visible.iter_mut().for_each(|score| *score *= scale),
             }
@@ -217,7 +301,11 @@ impl WithSimd for Softmax<'_> {
                 total = s.add_f32s(total, *scores);
             }
             let total = s.reduce_sum_f32s(total);
-            let factor = s.splat_f32s(if total == 0.0 && !nan_if_all_masked { 0.0 } else { total.recip() });
+            if total.is_nan() && undefined == Undefined::Zeros {
+                row.fill(s.splat_f32s(0.0));
+                continue;
+            }
+            let factor = s.splat_f32s(if total == 0.0 && undefined != Undefined::Nan { 0.0 } else { total.recip() });
             for weights in row {
                 *weights = s.mul_f32s(*weights, factor);
             }
@@ -227,7 +315,7 @@ impl WithSimd for Softmax<'_> {
 
 /// Turns the gradient of a block's attention weights into the gradient of `q·kᵀ`, in place.
 struct SoftmaxGradient<'a> {
-    scale: f32,
+    head: Head<'a>,
     block: &'a Block,
     weights: &'a mut [f32],
     gradients: &'a mut [f32],
@@ -238,10 +326,10 @@ impl WithSimd for SoftmaxGradient<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, s: S) {
-        let SoftmaxGradient { scale, block, weights, gradients } = self;
-        for (weights, gradients) in block.rows(weights).zip(block.rows(gradients)) {
-            gradients[block.keys..].fill(0.0);
-            let (weights, gradients) = (S::as_simd_f32s(weights).0, S::as_mut_simd_f32s(gradients).0);
+        let SoftmaxGradient { head: Head { mask, scale, .. }, block, weights, gradients } = self;
+        for (query, (weights, row)) in block.queries.clone().zip(block.rows(weights).zip(block.rows(gradients))) {
+            row[block.keys..].fill(0.0);
+            let (weights, gradients) = (S::as_simd_f32s(weights).0, S::as_mut_simd_f32s(row).0);
             let mut mean = Vectors::splat(s, 0.0);
             for (&weights, &gradients) in weights.iter().zip(&*gradients) {
                 mean = single(s, weights).mul_add(single(s, gradients), mean);
@@ -249,6 +337,11 @@ impl WithSimd for SoftmaxGradient<'_> {
             let mean = s.reduce_sum_f32s(mean.vectors[0]);
             for (&weights, gradients) in weights.iter().zip(gradients) {
                 [*gradients] = (single(s, weights) * (single(s, *gradients) - mean) * scale).vectors;
+            }
+            if let Some(mask @ Mask { keeps: Some(keeps), .. }) = mask {
+                for (keys, offset) in mask.pieces(query, block.keys).into_iter().filter(|it| !it.0.is_empty()) {
+                    zero_unless_kept(&mut row[keys.clone()], &keeps[offset + keys.start..]);
+                }
             }
         }
     }

@@ -3,7 +3,7 @@
 
 mod guard_page;
 
-use rillgraph_kernels::attention::{self, Gradients, Head};
+use rillgraph_kernels::attention::{self, Gradients, Head, Undefined};
 use rillgraph_kernels::matmul::winograd::{FILTER_TRANSFORM, Patches, TERMS};
 use rillgraph_kernels::matmul::{Im2colRows, Operand, RightOperand, Scratch, Sink, matmul_im2col, pack, packed_width};
 use rillgraph_kernels::window::{Axis, Channelwise, Geometry, Im2col};
@@ -203,7 +203,7 @@ fn attention_and_the_gradient_of_its_values() {
                 mask: None,
                 scale: 1.0,
                 is_causal: false,
-                nan_if_all_masked: false,
+                undefined: Undefined::default(),
             };
             let mut results = [&q, &q, &k, &v].map(|like| vec![f32::NAN; like.len()]);
             let [y, dq, dk, dv] = results.each_mut().map(|it| {
@@ -212,7 +212,7 @@ fn attention_and_the_gradient_of_its_values() {
             });
             let scratch = &mut attention::Scratch::default();
             let matmul_scratch = &mut Scratch::default();
-            head.forward(isa, y, scratch, matmul_scratch);
+            head.forward(isa, y, 0.0..1.0, scratch, matmul_scratch);
             head.backward(isa, dy_view, Gradients { dq, dk, dv }, scratch, matmul_scratch);
             let weight = |query: usize, key: usize| weights[query * keys + key];
             assert_close(&results[0], &reference_matmul([queries, keys, width], weight, |j, p| v[j * width + p]));

@@ -1,6 +1,5 @@
 //! Files of whole arrays, whose rows are the records: IDX, `.npy`, `.npz` and safetensors.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::BufReader;
 
@@ -61,7 +60,7 @@ pub(super) fn npz(file: File, feeder: Feeder) -> Result<Stream> {
 
 pub(super) fn safetensors(mut input: Input, feeder: Feeder) -> Result<Stream> {
     let bytes = super::safetensors::contents(&mut input)?;
-    let tensors: BTreeMap<_, _> = super::safetensors::read(&bytes, |_| true)?;
+    let tensors = super::safetensors::File::open(super::whole::Contents::of(bytes))?.tensors(&|_| true)?;
     let names: Vec<_> = tensors.keys().cloned().collect();
     named_rows(&names, feeder, |index| Ok(tensors[&names[index]].clone()))
 }

@@ -2,10 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use safetensors::{Dtype, SafeTensors};
+use rillgraph_kernels::AlignedBytes;
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
 use serde_json::{Value, json};
 
 use super::Input;
+use super::whole::Contents;
 use crate::erased::{IteratorExt, SliceExt};
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Tensor};
@@ -81,7 +84,7 @@ impl<'a> Layout<'a> {
 }
 
 /// The metadata of a file, whose data need not be whole, and the length that its header gives it.
-pub(crate) fn header(bytes: &[u8]) -> Result<(BTreeMap<String, String>, u64)> {
+fn header(bytes: &[u8]) -> Result<(BTreeMap<String, String>, u64)> {
     let (len, rest) =
         bytes.split_first_chunk::<PREFIX>().ok_or_else(|| error!(Format, "the file is empty or cut short"))?;
     ensure!(rest.first().is_none_or(|&first| first == b'{'), Format, "this is no safetensors file, or it is damaged");
@@ -106,43 +109,58 @@ pub(super) fn contents(input: &mut Input) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub(crate) fn require_whole(bytes: &[u8], expected: u64) -> Result<()> {
-    let len = bytes.len() as u64;
-    ensure!(len >= expected, Format, "the file is cut short: it has {len} of {expected} bytes");
-    ensure!(len == expected, Format, "the file is damaged: it has {len} bytes instead of {expected}");
-    Ok(())
+/// A file whose header has been read. Its data need not be whole.
+pub(crate) struct File<'a> {
+    pub(crate) contents: Contents<'a>,
+    /// The prefix and the header.
+    pub(crate) head: AlignedBytes,
+    pub(crate) metadata: BTreeMap<String, String>,
+    /// The length that the header gives it.
+    claimed_len: u64,
 }
 
-/// The tensors of a file that is whole, as far as they are `wanted`.
-pub(crate) fn tensors(bytes: &[u8], wanted: impl Fn(&str) -> bool) -> Result<BTreeMap<String, Tensor>> {
-    wanted_tensors(bytes, &wanted)
-}
-
-/// The body of [`tensors`], which is compiled once for all its callers.
-fn wanted_tensors(bytes: &[u8], wanted: &dyn Fn(&str) -> bool) -> Result<BTreeMap<String, Tensor>> {
-    let file = SafeTensors::deserialize(bytes).map_err(|why| error!(Format, "the file is damaged: {why}"))?;
-    let mut views: Vec<_> = file.iter().filter(|(name, _)| wanted(name)).collect_dyn();
-    // The crate gives them in no fixed order, and the same file should always give the same error.
-    views.sort_dyn_by_key(|&(name, _)| name);
-    let mut tensors = BTreeMap::new();
-    for (name, view) in views {
-        let dtype = DTYPES.iter().find(|pair| pair.1 == view.dtype()).map(|pair| pair.0);
-        let dtype = dtype.ok_or_else(|| error!(Format, "`{name}` is of {}, which is not supported", view.dtype()))?;
-        let tensor = Tensor::from_bytes(dtype, view.shape(), view.data())
-            .map_err(|error| error.with_kind(crate::ErrorKind::Format).context(format_args!("`{name}`")))?;
-        tensors.insert(name.to_owned(), tensor);
+impl<'a> File<'a> {
+    pub(crate) fn open(mut contents: Contents<'a>) -> Result<Self> {
+        let len = contents.head(PREFIX)?.first_chunk().map_or(0, |&len| u64::from_le_bytes(len));
+        let head = contents.head(PREFIX + len.clamp(1, MAX_HEADER as u64) as usize)?;
+        let (metadata, claimed_len) = header(&head)?;
+        Ok(Self { contents, head, metadata, claimed_len })
     }
-    Ok(tensors)
-}
 
-/// The names of the tensors of a file that is whole.
-pub(crate) fn names(bytes: &[u8]) -> BTreeSet<String> {
-    let Ok(file) = SafeTensors::deserialize(bytes) else { return BTreeSet::new() };
-    file.names().into_iter().map(Into::into).collect_dyn()
-}
+    pub(crate) fn require_whole(&self) -> Result<()> {
+        let (len, expected) = (self.contents.len(), self.claimed_len);
+        ensure!(len >= expected, Format, "the file is cut short: it has {len} of {expected} bytes");
+        ensure!(len == expected, Format, "the file is damaged: it has {len} bytes instead of {expected}");
+        Ok(())
+    }
 
-/// Like [`tensors`], for any file.
-pub(crate) fn read(bytes: &[u8], wanted: impl Fn(&str) -> bool) -> Result<BTreeMap<String, Tensor>> {
-    require_whole(bytes, header(bytes)?.1)?;
-    tensors(bytes, wanted)
+    /// The entries of the header. The crate checks that they divide the data between them, each as its type needs.
+    fn entries(&self) -> Result<Metadata> {
+        serde_json::from_slice(&self.head[PREFIX..]).map_err(|why| error!(Format, "the file is damaged: {why}"))
+    }
+
+    pub(crate) fn names(&self) -> BTreeSet<String> {
+        self.entries().map(|entries| entries.tensors().into_keys().collect_dyn()).unwrap_or_default()
+    }
+
+    /// Reads the tensors that are `wanted`.
+    pub(crate) fn tensors(&mut self, wanted: &dyn Fn(&str) -> bool) -> Result<BTreeMap<String, Tensor>> {
+        self.require_whole()?;
+        let entries = self.entries()?;
+        let mut chosen: Vec<_> = entries.tensors().into_iter().filter(|(name, _)| wanted(name)).collect_dyn();
+        // The crate gives them in no fixed order, and the same file should always give the same error.
+        chosen.sort_dyn_by_key(|(name, entry)| (entry.data_offsets, name.clone()));
+        let mut tensors = BTreeMap::new();
+        for (name, entry) in chosen {
+            let dtype = DTYPES.iter().find(|pair| pair.1 == entry.dtype).map(|pair| pair.0);
+            let dtype =
+                dtype.ok_or_else(|| error!(Format, "`{name}` is of {}, which is not supported", entry.dtype))?;
+            let (start, end) = entry.data_offsets;
+            let bytes = self.contents.aligned_at((self.head.len() + start) as u64, end - start)?;
+            let tensor = Tensor::loaded(dtype, &entry.shape, bytes.into())
+                .map_err(|error| error.with_kind(crate::ErrorKind::Format).context(format_args!("`{name}`")))?;
+            tensors.insert(name, tensor);
+        }
+        Ok(tensors)
+    }
 }

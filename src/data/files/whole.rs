@@ -1,22 +1,76 @@
 //! Reading and replacing whole files.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufReader, BufWriter, Cursor, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
+use rillgraph_kernels::AlignedBytes;
 use tempfile::NamedTempFile;
 
 use crate::error::{Result, error};
 
-/// Parses a file, and names it in any error.
-pub(crate) fn read<T>(path: &Path, parse: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
-    take(path, |bytes| parse(&bytes))
+/// The contents of a file, which a parser reads piece by piece, so that they are never in memory beside what it makes.
+pub(crate) struct Contents<'a> {
+    reader: Box<dyn Source + 'a>,
+    len: u64,
 }
 
-/// Likewise, for a parser that keeps the bytes.
-pub(crate) fn take<T>(path: &Path, parse: impl FnOnce(Vec<u8>) -> Result<T>) -> Result<T> {
-    let bytes = fs::read(path).map_err(|why| error!(Io, "cannot read {}: {why}", path.display()))?;
-    parse(bytes).map_err(|error| error.context(path.display()))
+trait Source: Read + Seek {}
+
+impl<T: Read + Seek> Source for T {}
+
+impl<'a> Contents<'a> {
+    pub(crate) fn of(bytes: impl AsRef<[u8]> + 'a) -> Self {
+        Self { len: bytes.as_ref().len() as u64, reader: Box::new(Cursor::new(bytes)) }
+    }
+
+    /// Opens a file. Any other source, such as a pipe, is read whole, since it cannot seek.
+    pub(crate) fn open(path: &Path) -> io::Result<Self> {
+        let metadata = fs::metadata(path)?;
+        if !metadata.is_file() {
+            return fs::read(path).map(Self::of);
+        }
+        Ok(Self { reader: Box::new(BufReader::new(File::open(path)?)), len: metadata.len() })
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// Fills `target` with the bytes from `offset` on.
+    pub(crate) fn read_at(&mut self, offset: u64, target: &mut [u8]) -> Result<()> {
+        let read = self.reader.seek(SeekFrom::Start(offset)).and_then(|_| self.reader.read_exact(target));
+        read.map_err(|why| error!(Io, "cannot read it: {why}"))
+    }
+
+    /// Reads `len` bytes from `offset` on, into memory that a tensor can take over.
+    pub(crate) fn aligned_at(&mut self, offset: u64, len: usize) -> Result<AlignedBytes> {
+        let mut bytes = AlignedBytes::try_zeroed(len).ok_or_else(|| error!(Memory, "cannot allocate {len} bytes"))?;
+        self.read_at(offset, &mut bytes).map(|()| bytes)
+    }
+
+    /// The first `len` bytes, or all if there are fewer.
+    pub(crate) fn head(&mut self, len: usize) -> Result<AlignedBytes> {
+        self.aligned_at(0, self.len.min(len as u64) as usize)
+    }
+}
+
+impl Read for Contents<'_> {
+    fn read(&mut self, target: &mut [u8]) -> io::Result<usize> {
+        self.reader.read(target)
+    }
+}
+
+impl Seek for Contents<'_> {
+    fn seek(&mut self, position: SeekFrom) -> io::Result<u64> {
+        self.reader.seek(position)
+    }
+}
+
+/// Parses a file, and names it in any error.
+pub(crate) fn read<T>(path: &Path, parse: impl FnOnce(Contents<'_>) -> Result<T>) -> Result<T> {
+    let contents = Contents::open(path).map_err(|why| error!(Io, "cannot read {}: {why}", path.display()))?;
+    parse(contents).map_err(|error| error.context(path.display()))
 }
 
 /// Makes `parts` the contents of a file, all at once.

@@ -133,10 +133,14 @@ pub(crate) struct AttentionArgs {
     pub(crate) keys: SequenceRows,
     pub(crate) sequences: SizeId,
     pub(crate) heads: SizeId,
+    /// The heads of the keys and values, which divide those of the queries.
+    pub(crate) key_heads: SizeId,
     pub(crate) key_width: SizeId,
     pub(crate) value_width: SizeId,
-    /// The mask's sequences, heads, queries and keys, if there is a mask.
+    /// The mask's sequences, heads, rows and keys, if there is a mask.
     pub(crate) mask_shape: Option<[SizeId; 4]>,
+    /// Whether truth values follow the mask.
+    pub(crate) has_keeps: bool,
 }
 
 /// Which rows of an operand of attention belong to each sequence.

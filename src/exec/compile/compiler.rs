@@ -5,7 +5,9 @@ use std::sync::Mutex;
 use rustc_hash::FxHashSet;
 
 use super::early_checks::check_indices_early;
-use super::host_program::{CompiledProgram, HostLoop, HostProgram, Phase, PhaseKind, PrecomputePlan, Segment};
+use super::host_program::{
+    CompiledProgram, HostLoop, HostProgram, Phase, PhaseKind, PrecomputePlan, PrepackedWeight, Segment,
+};
 use super::lower::lower;
 use super::plan::{Plan, ResultTarget};
 use super::schedule::schedule;
@@ -17,8 +19,9 @@ use crate::exec::reference::evaluate;
 use crate::exec::request::{Declared, PrunedProgram, Request, SizeCheck};
 use crate::exec::settings::Settings;
 use crate::ir::ops::{Collective, Control, Role, While, Yield};
-use crate::ir::{Block, Dim, Graph, Node, Op, PerValue, Type, Value, print};
-use crate::passes::{self, Constancy, Pipeline, check_for_nan, split_at_host_ops, split_precomputed};
+use crate::ir::{Block, Dim, Graph, Init, Node, Op, PerValue, Type, Value, print};
+use crate::origin::Origin;
+use crate::passes::{self, Constancy, Pipeline, check_for_nan, specialize, split_at_host_ops, split_precomputed};
 
 /// Watches the compiler at work, to explain it to the user.
 pub(crate) trait Observer {
@@ -51,11 +54,18 @@ pub(crate) struct Compilation<'a> {
 impl<'a> Compilation<'a> {
     pub(crate) fn new(graph: &'a Graph, request: &Request, settings: &'a Settings) -> Result<Self> {
         let pruned = PrunedProgram::new(graph, request)?;
-        let block = if settings.checks_nan {
-            check_for_nan(&pruned.block, Some(&graph.interface))
-        } else {
-            pruned.block.clone()
-        };
+        let mut block = pruned.block.clone();
+        if settings.checks_nan {
+            block = check_for_nan(&block, Some(&graph.interface));
+        } else if settings.optimizes {
+            let initial_value = |&position: &usize| {
+                let declared = &graph.interface.declarations[position];
+                let Some(Init::Value(tensor)) = declared.kind.init() else { return None };
+                Some((declared.value, tensor.scalars().next()?))
+            };
+            let known: Vec<_> = request.folded.iter().filter_map(initial_value).collect_dyn();
+            specialize(&mut block, &known, &Origin::caller());
+        }
         Ok(Self { graph, settings, pruned, block, bypassing_results: Vec::new() })
     }
 
@@ -226,9 +236,9 @@ impl Compiler<'_, '_> {
         if self.optimizes {
             let is_in_loop = constancy.contains(&Constancy::PerLoop);
             for min_constancy in [Constancy::AcrossRuns].into_iter().chain(is_in_loop.then_some(Constancy::PerLoop)) {
-                let (precomputed, rest) = split_precomputed(&block, &constancy, min_constancy);
+                let (precomputed, mut rest) = split_precomputed(&block, &constancy, min_constancy);
                 if !precomputed.results.is_empty() {
-                    precompute_plans.push(self.precompute_plan(&precomputed, min_constancy));
+                    precompute_plans.push(self.precompute_plan(precomputed, &mut rest, min_constancy));
                 }
                 // The rest takes the precomputed values as further parameters.
                 constancy.resize(rest.params.len(), min_constancy);
@@ -257,10 +267,36 @@ impl Compiler<'_, '_> {
         Ok(block)
     }
 
-    fn precompute_plan(&self, block: &Block, constancy: Constancy) -> PrecomputePlan {
-        let plan = self.plan(block, &vec![ResultTarget::New; block.results.len()]);
-        let sources = plan.used_params().collect_dyn();
-        PrecomputePlan { plan, sources, shared_results: (constancy == Constancy::AcrossRuns).then(Mutex::default) }
+    /// Compiles the precomputed values, and puts them in the order of its results among the parameters of `rest`.
+    fn precompute_plan(&self, block: Block, rest: &mut Block, constancy: Constancy) -> PrecomputePlan {
+        let producers = block.producers();
+        let as_weight = |&result: &Value| {
+            let Node { op: Op::Pack(pack), operands, .. } = producers[result]? else { return None };
+            let mut stored = operands[0];
+            while let Some(Node { op: Op::Reshape(_), operands, .. }) = producers[stored] {
+                stored = operands[0];
+            }
+            let weight = PrepackedWeight {
+                param: block.params.iter().position(|&param| param == stored)?,
+                shape: block.types[operands[0]].fixed_shape()?.try_into().ok()?,
+                is_transposed: pack.transposed,
+                bytes: block.types[result].count().fixed()? * size_of::<f32>(),
+            };
+            Some((result, weight))
+        };
+        let (packed, weights): (Vec<_>, Vec<_>) = block.results.iter().filter_map(as_weight).unzip();
+        let computed: Vec<_> = block.results.iter().copied().filter(|result| !packed.contains(result)).collect_dyn();
+        rest.params.splice(block.params.len().., computed.iter().chain(&packed).copied());
+
+        let targets = vec![ResultTarget::New; computed.len()];
+        let plan = self.plan(&passes::prune(&Block { results: computed, ..block }), &targets);
+        let sources = plan.used_params().chain(weights.iter().map(|weight| weight.param)).collect_dyn();
+        PrecomputePlan {
+            plan,
+            weights,
+            sources,
+            shared_results: (constancy == Constancy::AcrossRuns).then(Mutex::default),
+        }
     }
 
     /// Makes the plan of a block in which every op has a kernel.

@@ -87,11 +87,23 @@ impl Segment {
 /// the segment take its results as further parameters.
 pub(crate) struct PrecomputePlan {
     pub(crate) plan: Plan,
+    /// Further results, after those of the plan. These need no kernel call, and may take the place of their source.
+    pub(crate) weights: Vec<PrepackedWeight>,
     /// The indices of the parameters that it reads. It runs again when one of those has changed.
     pub(crate) sources: Vec<usize>,
     /// If its results stay valid from run to run, the latest ones. All threads that use the compiled program share
     /// these, so that there is one copy of the prepacked weights.
     pub(crate) shared_results: Option<Mutex<Option<Arc<Precomputed>>>>,
+}
+
+/// A parameter that is prepacked just as it is stored.
+pub(crate) struct PrepackedWeight {
+    pub(crate) param: usize,
+    /// The shape of the matrix as it is stored.
+    pub(crate) shape: [usize; 2],
+    pub(crate) is_transposed: bool,
+    /// The size of the result.
+    pub(crate) bytes: usize,
 }
 
 /// The results of a [`PrecomputePlan`].

@@ -28,7 +28,9 @@ pub(crate) use self::arguments::{
     PlanarArgs, RegionArgs, RegionOperand, RowMap, SequenceRows, TensorLayout, WindowArgs, element_kind, reduce_op,
 };
 pub(crate) use self::compiler::{Compilation, Observer, compile};
-pub(crate) use self::host_program::{CompiledProgram, HostLoop, HostProgram, Phase, PhaseKind, Precomputed, Segment};
+pub(crate) use self::host_program::{
+    CompiledProgram, HostLoop, HostProgram, Phase, PhaseKind, Precomputed, PrepackedWeight, Segment,
+};
 pub(crate) use self::plan::{
     Access, BufferId, Kernel, KernelCall, Label, Plan, Port, PrefetchedStack, ResultTarget, ScanArgs, ScanParam,
     ScanResult, Storage,

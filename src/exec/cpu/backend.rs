@@ -115,6 +115,10 @@ impl CpuBackend {
         })
     }
 
+    pub(crate) fn isa(&self) -> Isa {
+        self.isa
+    }
+
     /// The budget that a run starts with.
     pub(crate) fn full_budget(&self) -> MemoryBudget {
         MemoryBudget::new(self.memory_limit)

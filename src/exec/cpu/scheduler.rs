@@ -217,11 +217,13 @@ impl Progress<'_> {
         for stage in (0..self.tasks.stages.len()).take_while(|_| !self.has_failed()) {
             let mut own_times = Vec::with_capacity(queues.len());
             for queue in &mut queues {
-                let started = Instant::now();
+                let mut time = Duration::ZERO;
                 while let Some(task) = queue.next_if(|task| task.stage == stage) {
+                    let started = Instant::now();
                     self.run_task(task, state);
+                    time += started.elapsed();
                 }
-                own_times.push(started.elapsed());
+                own_times.push(time);
             }
             times.push(own_times);
         }

@@ -77,8 +77,12 @@ fn peak_memory(program: &HostProgram, bindings: &Bindings<'_>) -> Result<usize> 
     let mut arena_bytes = 0;
     for segment in early_segments.chain([&program.final_segment]).filter(|segment| !segment.has_computed_sizes) {
         segment.checks.iter().try_for_each(|check| check.run(bindings))?;
-        result_bytes =
-            segment.plans().map(|plan| new_result_bytes(plan, bindings)).fold(result_bytes, usize::saturating_add);
+        let weights = segment.precompute_plans.iter().flat_map(|plan| &plan.weights).map(|weight| weight.bytes);
+        result_bytes = segment
+            .plans()
+            .map(|plan| new_result_bytes(plan, bindings))
+            .chain(weights)
+            .fold(result_bytes, usize::saturating_add);
         arena_bytes = arena_bytes.max(working_bytes(&segment.main_plan, bindings)?);
     }
     Ok(result_bytes.saturating_add(arena_bytes))

@@ -135,6 +135,9 @@ impl ParallelExecutor {
         cancel: Option<&CancelToken>,
     ) -> Result<Vec<Tensor>> {
         let Self { scope, plans, session } = self;
+        // Ranks compile before they agree on their state.
+        let request =
+            if session.strategy.ranks.is_some() { request } else { request.with_folded_scalars(&program.graph, scope) };
         let compile =
             |request: &Request| ShardedProgram::compile(&program.graph, request, &session.settings, &session.strategy);
         let sharded = plans.get_or_compile(program, request, compile)?;

@@ -4,7 +4,8 @@ use smallvec::SmallVec;
 
 use super::declared::Declared;
 use crate::error::{ErrorKind, Result, error};
-use crate::ir::{Graph, Key, Value};
+use crate::exec::scope::Scope;
+use crate::ir::{Graph, Init, Key, Kind, Value};
 use crate::tensor::Tensor;
 
 /// A tensor that is fed to a run.
@@ -24,6 +25,8 @@ pub(crate) struct Request {
     /// The positions of the declarations that are fed, in ascending order.
     pub(crate) fed: SmallVec<[usize; 8]>,
     pub(crate) fetches: SmallVec<[Value; 8]>,
+    /// The positions of the scalar parameters that are compiled as constants.
+    pub(crate) folded: Vec<usize>,
 }
 
 impl Request {
@@ -52,7 +55,7 @@ impl Request {
             return Err(error!(Feed, "`{}` is fed twice", Declared::at(graph, pair[0].position).name));
         }
 
-        let mut request = Self { fed: feeds.iter().map(|feed| feed.position).collect(), fetches: SmallVec::new() };
+        let mut request = Self { fed: feeds.iter().map(|feed| feed.position).collect(), ..Self::default() };
         // The name of state usually stands for its updated value. But state that is fed is not updated, so its name
         // then stands for the fed value.
         let overrides_state = request.fed.iter().any(|&position| interface.declarations[position].update.is_some());
@@ -64,6 +67,24 @@ impl Request {
             request.fetches.push(value);
         }
         Ok((request, feeds))
+    }
+
+    /// Folds each frozen scalar parameter that still has its initial value, as those of an imported model usually do.
+    /// Setting or feeding one makes another request, which reads it at run time.
+    pub(crate) fn with_folded_scalars(mut self, graph: &Graph, scope: &Scope) -> Self {
+        let interface = &graph.interface;
+        for name in &interface.frozen {
+            if let Some((position, _, declared)) = interface.declarations.get_full(name)
+                && let Kind::Parameter(Init::Value(initial)) = &declared.kind
+                && initial.shape().iter().all(|&size| size == 1)
+                && declared.update.is_none()
+                && !self.is_fed(position)
+                && scope.find(name).is_none_or(|stored| stored == initial)
+            {
+                self.folded.push(position);
+            }
+        }
+        self
     }
 
     pub(crate) fn is_fed(&self, position: usize) -> bool {

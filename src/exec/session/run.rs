@@ -45,6 +45,7 @@ impl Session {
     ) -> Result<Vec<Tensor>> {
         check_cancelled(cancel)?;
         let graph = &*program.graph;
+        let request = request.with_folded_scalars(graph, scope);
         let settings = &self.settings;
         let backend = backend_in(&mut self.backend, settings)?;
         let CachedProgram { linked, caches } = self.plans.get_or_compile(program, request, |request| {

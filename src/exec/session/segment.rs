@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use crate::cancel::{CancelToken, check_cancelled};
 use crate::error::Result;
-use crate::exec::compile::{Precomputed, Segment};
+use crate::exec::compile::{Precomputed, PrepackedWeight, Segment};
 use crate::exec::cpu::{Argument, CpuBackend, MemoryBudget, PlanRun, PlanState};
 use crate::exec::request::Bindings;
 use crate::exec::scope::VersionedTensor;
-use crate::tensor::Tensor;
+use crate::tensor::{Packing, Tensor};
 use crate::unique::unique;
 
 /// What the segments of one compiled program keep from run to run, by their indices.
@@ -100,17 +100,26 @@ impl<'a, 'b> RunContext<'a, 'b> {
             let current = match shared.as_deref().and_then(Option::as_ref).filter(|known| is_current(known)) {
                 Some(known) => Arc::clone(known),
                 None => {
+                    let budget = self.budget.after(precompute.weights.iter().map(|weight| weight.bytes).sum())?;
                     let run = PlanRun {
                         plan: &precompute.plan,
                         state,
                         bindings: &self.bindings,
-                        budget: self.budget,
+                        budget,
                         cancel: self.cancel,
                     };
                     let arguments =
                         precompute.sources.iter().map(|&number| Argument::read(number, &source(number).tensor));
                     let mut results = Vec::new();
                     self.backend.run(run, arguments, &mut results)?;
+                    for &PrepackedWeight { param, shape, is_transposed, .. } in &precompute.weights {
+                        check_cancelled(self.cancel)?;
+                        results.push(source(param).tensor.prepacked(Packing {
+                            isa: self.backend.isa(),
+                            shape,
+                            is_transposed,
+                        })?);
+                    }
                     let results = results.into_iter().map(VersionedTensor::new).collect();
                     Arc::new(Precomputed { versions: versions.collect(), results })
                 }

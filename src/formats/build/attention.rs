@@ -3,7 +3,7 @@
 use super::{exact_shape, fixed, layout, shape_from};
 use crate::error::{Result, error};
 use crate::ir::{Dim, Var, ops};
-use crate::tensor::{DType, Scalar};
+use crate::tensor::DType;
 
 /// A mask as what it adds to the scores. One of `bool` is true where a query may see a key.
 pub(in crate::formats) fn additive(mask: Var<'_>, dtype: DType) -> Var<'_> {
@@ -42,8 +42,7 @@ pub(in crate::formats) fn attend<'g>(
             std::array::from_fn(|axis| if axis < 3 && own[axis].is_one() { Dim::ONE } else { full[axis].clone() });
         operands.push(mask.stretch(&shape, q, "attention"));
     }
-    Ok(q.guard().emit(ops::Attention { scale: Scalar::Real(scale), is_causal, is_strict: false }, &operands)[0]
-        .transpose([0, 2, 1, 3]))
+    Ok(q.guard().emit(ops::Attention::new(scale, is_causal), &operands)[0].transpose([0, 2, 1, 3]))
 }
 
 /// A softmax that gives zeros where all scores are `-inf`.

@@ -12,6 +12,7 @@
 //! # Ok::<(), rillgraph::Error>(())
 //! ```
 
+mod decode;
 mod export;
 mod import;
 mod proto;

@@ -1,13 +1,14 @@
 //! ONNX's dtypes and tensors.
 
 use std::cell::RefCell;
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
+use rillgraph_kernels::AlignedBytes;
 use rustc_hash::FxHashMap;
 
+use super::decode::Blobs;
 use super::proto;
+use crate::data::files::whole::Contents;
 use crate::erased::IteratorExt;
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::limits::require_backed;
@@ -60,6 +61,13 @@ pub(super) fn write(name: &str, tensor: &Tensor) -> proto::Tensor {
     proto::Tensor { name: name.to_owned(), dims, dtype: code(tensor.dtype()), raw, ..Default::default() }
 }
 
+/// Where the data of a model's tensors is, other than in their messages.
+pub(super) struct Store<'a> {
+    pub(super) blobs: Blobs,
+    /// There is none if the model is not read from its path.
+    pub(super) folder: Option<Folder<'a>>,
+}
+
 /// The folder of a model, which has its external data.
 pub(super) struct Folder<'a> {
     path: &'a Path,
@@ -81,7 +89,7 @@ impl<'a> Folder<'a> {
     }
 }
 
-pub(super) fn read(stored: &proto::Tensor, folder: Option<&Folder<'_>>) -> Result<Tensor> {
+pub(super) fn read(stored: &proto::Tensor, store: &Store<'_>) -> Result<Tensor> {
     let dtype = dtype(stored.dtype.into())?;
     let shape = stored.dims.iter().map(|&size| usize::try_from(size).map_err(|_| error!(Format, "a size is {size}")));
     let shape = shape.collect_dyn::<Result<Vec<_>>>()?;
@@ -92,8 +100,14 @@ pub(super) fn read(stored: &proto::Tensor, folder: Option<&Folder<'_>>) -> Resul
     };
     let bytes = |bytes: &[u8]| Tensor::from_bytes(dtype, &shape, bytes);
     let tensor = match (&stored.raw, dtype) {
-        _ if stored.is_external => bytes(&external(stored, folder, count.saturating_mul(dtype.size()))?),
-        (Some(raw), _) if !raw.is_empty() => bytes(raw),
+        _ if stored.is_external => Tensor::loaded(
+            dtype,
+            &shape,
+            external(stored, store.folder.as_ref(), count.saturating_mul(dtype.size()))?.into(),
+        ),
+        (Some(raw), _) if !raw.is_empty() => {
+            store.blobs.of(raw).map_or_else(|| bytes(raw), |blob| Tensor::loaded(dtype, &shape, blob))
+        }
         (_, DType::F32 | DType::Complex64) => bytes(bytemuck::cast_slice(&stored.floats)),
         (_, DType::F64) => bytes(bytemuck::cast_slice(&stored.doubles)),
         (_, DType::I64) => bytes(bytemuck::cast_slice(&stored.longs)),
@@ -107,7 +121,7 @@ pub(super) fn read(stored: &proto::Tensor, folder: Option<&Folder<'_>>) -> Resul
 }
 
 /// The `len` bytes of a tensor that lie in another file.
-fn external(stored: &proto::Tensor, folder: Option<&Folder<'_>>, len: usize) -> Result<Vec<u8>> {
+fn external(stored: &proto::Tensor, folder: Option<&Folder<'_>>, len: usize) -> Result<AlignedBytes> {
     let entry = |key: &str| stored.external.iter().find(|pair| pair.key == key).map(|pair| pair.value.as_str());
     let number = |key: &str| {
         entry(key)
@@ -124,16 +138,14 @@ fn external(stored: &proto::Tensor, folder: Option<&Folder<'_>>, len: usize) -> 
         let error = error!(Format, "its data, {location:?}, is no file inside the model's folder");
         return Err(error.hint("if that is a link, put the file itself there"));
     }
-    let mut file = File::open(&path).map_err(failure)?;
+    let mut file = Contents::open(&path).map_err(failure)?;
     let offset = number("offset")?.unwrap_or(0);
-    let mut bytes = Vec::new();
     ensure!(
         number("length")?.is_none_or(|length| length == len as u64),
         Format,
         "its data in {location:?} does not have the {len} bytes of its shape"
     );
-    folder.admit(path, file.metadata().map_err(failure)?.len(), len as u64)?;
-    file.seek(SeekFrom::Start(offset)).and_then(|_| file.take(len as u64).read_to_end(&mut bytes)).map_err(failure)?;
-    ensure!(bytes.len() == len, Format, "{location:?} is cut short");
-    Ok(bytes)
+    folder.admit(path, file.len(), len as u64)?;
+    ensure!(offset.saturating_add(len as u64) <= file.len() || len == 0, Format, "{location:?} is cut short");
+    file.aligned_at(offset, len).map_err(|error| error.context(format_args!("its data in {location:?}")))
 }

@@ -184,7 +184,7 @@ ops! {
     "normalize" Normalize { axis: usize = axis, epsilon: Scalar = epsilon }
     "orthonormalize" Orthonormalize {}
     "matmul" MatMul { transpose_left: bool = transpose_left, transpose_right: bool = right }
-    "attention" Attention { scale: Scalar = scale, causal: bool = is_causal; is_strict }
+    "attention" Attention { scale: Scalar = scale, causal: bool = is_causal; form }
     "attention_gradient" AttentionGrad { of: Attention = 0 }
     "conv" Conv {
         gives: Factor = gives, slides: Vec<WindowAxis> = window_axes, groups: usize = groups, spatial: Vec<Dim> = spatial

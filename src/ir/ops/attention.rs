@@ -3,29 +3,49 @@
 //! Both are primitives so that their kernels need no padding and keep no weights. Their meaning is
 //! their definition on padded batches, which also serves other dtypes and further gradients.
 
+use rillgraph_kernels::attention::Undefined;
+
 use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
 use super::{Grad, MatMul, OpDef, Types, Vjp, innermost_levels, require_same_dtype};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::ir::{Dim, Type, Var, Vars};
-use crate::tensor::Scalar;
+use crate::tensor::{DType, Scalar};
 
 /// `softmax(scale · q·kᵀ + mask) · v` for each head of each sequence. A query that sees no key
 /// gives zeros.
 ///
 /// Queries, and keys with their values, are each `[n/a, heads, width]` or `[n, a, heads, width]`.
 /// The optional mask is `[n, heads, queries, keys]`, where a level counts as its longest sequence,
-/// and any size but the last may be 1.
+/// and any size but the last may be 1. It may be followed by truth values of the same shape, and where those are false
+/// the mask replaces the score.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Attention {
     pub(crate) scale: Scalar,
     /// Whether query `i` of a sequence sees only the keys up to `i`.
     pub(crate) is_causal: bool,
-    /// Whether a query whose scores are all `-inf` gives NaN instead, as a softmax does. Only passes set this.
-    pub(crate) is_strict: bool,
+    pub(crate) form: CompiledForm,
+}
+
+/// The variants of attention that only the compiler makes, after gradients are taken. They are neither saved nor defined
+/// by other ops.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct CompiledForm {
+    /// What a query gives if its softmax is NaN.
+    pub(crate) undefined: Undefined,
+    /// Whether keys and values have fewer heads, each of which serves several consecutive heads of the queries. Their
+    /// gradients still have one for each of those.
+    pub(crate) shares_heads: bool,
+    /// Whether the mask has two rows in place of one for each query, and is followed by a vector of limits. A query has
+    /// the first row for the keys below its limit, and the second for the rest.
+    pub(crate) has_limits: bool,
 }
 
 impl Attention {
+    pub(crate) fn new(scale: f64, is_causal: bool) -> Self {
+        Self { scale: Scalar::Real(scale), is_causal, form: CompiledForm::default() }
+    }
+
     /// The number of sequences, their padded length, the heads and the width.
     pub(crate) fn sizes(ty: &Type) -> Result<[Dim; 4]> {
         match ty.require_float()?.shape() {
@@ -48,6 +68,7 @@ impl Attention {
     fn weights_and_operands<'g>(self, operands: &[Var<'g>]) -> (Var<'g>, [Var<'g>; 3]) {
         let [q, k, v] = [0, 1, 2].map(|operand| padded(operands[operand]));
         let scores = q.apply_with(MatMul::new(false, true), k) * self.scale.real();
+        let scores = operands.get(4).map_or(scores, |keeps| keeps.select(scores, 0.0));
         let mut scores = operands.get(3).map_or(scores, |&mask| scores + mask);
         let query = scores.indices_along(2).unsqueeze(1);
         let key = scores.indices_along(3);
@@ -82,7 +103,8 @@ impl OpDef for Attention {
     }
 
     fn attributes(&self) -> String {
-        format!("scale={}{}", self.scale, if self.is_causal { " causal" } else { "" })
+        let flags = [(self.is_causal, " causal"), (self.form.has_limits, " limits")];
+        format!("scale={}{}", self.scale, String::from_iter(flags.iter().filter(|flag| flag.0).map(|flag| flag.1)))
     }
 
     fn describe(&self) -> Description {
@@ -96,18 +118,30 @@ impl OpDef for Attention {
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
-        let (&[q, k, v], mask @ ([] | [_])) = operands.split_at(operands.len().min(3)) else {
-            return Err(error!(Type, "takes 3 or 4 operands, not {}", operands.len()));
+        let (operands, limits) = operands.split_at(operands.len().saturating_sub(self.form.has_limits.into()));
+        let (&[q, k, v], masks @ ([] | [_] | [_, _])) = operands.split_at(operands.len().min(3)) else {
+            return Err(error!(Type, "takes 3 to 5 operands, not {}", operands.len()));
         };
-        operands.iter().try_for_each(|operand| require_same_dtype(q, operand))?;
+        operands.iter().take(4).try_for_each(|operand| require_same_dtype(q, operand))?;
         let [count, queries, heads, width] = Self::sizes(q)?;
         let [key_count, keys, key_heads, key_width] = Self::sizes(k)?;
         ensure!(count == key_count, Type, "there are {count} sequences of queries, but {key_count} of keys");
-        ensure!((&heads, width) == (&key_heads, key_width), Type, "queries and keys differ in their heads or width");
+        let heads_fit = heads == key_heads || (self.form.shares_heads && heads.divide(&key_heads).is_some());
+        ensure!(heads_fit && width == key_width, Type, "queries and keys differ in their heads or width");
         let [.., value_width] = Self::sizes(v)?;
         ensure!(k.with_dim(k.rank() - 1, &value_width) == *v, Type, "needs a value for each key");
-        if let [mask] = mask {
-            let full = [count, heads, queries, keys];
+        ensure!(
+            limits.iter().all(|&limits| *limits == Type::new(DType::I64, [&queries])),
+            Type,
+            "needs a limit for each query"
+        );
+        if let [mask, keeps @ ..] = masks {
+            ensure!(
+                keeps.iter().all(|&keeps| *keeps == mask.with_dtype(DType::Bool)),
+                Type,
+                "needs a truth value for each term"
+            );
+            let full = [count, heads, if self.form.has_limits { 2.into() } else { queries }, keys];
             let fits = |(axis, size): (usize, &Dim)| *size == full[axis] || (size.is_one() && axis < 3);
             let fits = mask.rank() == 4 && mask.shape().iter().enumerate().all(fits);
             ensure!(fits, Type, "the mask {mask} does not stretch to {full:?}");
@@ -154,7 +188,8 @@ impl OpDef for AttentionGrad {
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let (&dy, forward) = operands.split_last().ok_or_else(|| error!(Type, "has no operands"))?;
         ensure!(self.0.infer(forward)?[0] == *dy, Type, "the gradient does not have the result's type");
-        Ok(forward[..3].iter().copied().cloned().collect_dyn())
+        let heads = &forward[0].shape()[forward[0].rank() - 2];
+        Ok(forward[..3].iter().map(|ty| ty.with_dim(ty.rank() - 2, heads)).collect_dyn())
     }
 
     fn sequence_levels(&self, operands: &[&Type]) -> Vec<Vec<Dim>> {
@@ -167,6 +202,7 @@ impl OpDef for AttentionGrad {
         let dy = padded(dy);
         let dw = dy.apply_with(MatMul::new(false, true), v);
         let ds = weights * (dw - (dw * weights).sum_keepdims(3)) * self.0.scale.real();
+        let ds = forward.get(4).map_or(ds, |keeps| keeps.select(ds, 0.0));
         let from_queries = |a: Var<'g>, b| a.apply_with(MatMul::new(true, false), b);
         let grads = [ds.apply_with(MatMul::PLAIN, k), from_queries(ds, q), from_queries(weights, dy)];
         Some(grads.into_iter().zip(forward).map(|(grad, &like)| unpadded(grad, like)).collect_dyn())

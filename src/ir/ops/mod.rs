@@ -35,7 +35,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 pub(crate) use self::annotation::{Barrier, CustomGradient, Recompute};
-pub(crate) use self::attention::{Attention, AttentionGrad};
+pub(crate) use self::attention::{Attention, AttentionGrad, CompiledForm};
 pub(crate) use self::collective::{Collective, Merge};
 pub(crate) use self::control::{Control, Rounds, While};
 pub(crate) use self::ctc::Ctc;

@@ -184,7 +184,7 @@ impl Cursor<'_> {
 
     fn attention(&mut self) -> Result<Attention> {
         let scale = Scalar::Real(self.key("scale")?.float()?);
-        Ok(Attention { scale, is_causal: self.eat_word("causal"), is_strict: false })
+        Ok(Attention { scale, is_causal: self.eat_word("causal"), form: Default::default() })
     }
 
     /// `input` is the shape of the convolution's input, whichever of the operands and the result that is.

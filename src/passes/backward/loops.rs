@@ -10,6 +10,8 @@
 //!
 //! The forward loop also stacks the *residuals*: values that the backward step reads and that would
 //! be costly to compute again.
+//!
+//! Work that needs no carry has been taken out of a scan before it gets here, so its gradient is not in the loop either.
 
 use super::pullback::pull_back;
 use crate::erased::IteratorExt;

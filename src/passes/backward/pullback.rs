@@ -2,12 +2,14 @@
 
 use std::cell::RefCell;
 
+use super::attention::fusable_attention;
 use super::loops::pull_back_loop;
 use super::recompute::Recomputed;
 use crate::erased::{IteratorExt, SliceExt};
 use crate::error::error;
 use crate::ir::ops::{Concat, CustomGradient, Fill, Grad, OpDef, Vjp};
 use crate::ir::{Block, Copier, Dim, Guard, Node, Op, PerValue, Value, Var, Vars};
+use crate::passes::loops::hoisted_for_gradient;
 use crate::passes::rewrite::Replay;
 use crate::tensor::{DType, Scalar};
 
@@ -31,9 +33,13 @@ pub(super) fn pull_back<'g>(
         sum
     };
     let mut recomputed = Recomputed::new(block, forward);
+    let observed = seeds.iter().map(|seed| seed.0).chain(wanted.iter().copied());
+    let attention = fusable_attention(block, observed, wanted, descendants);
+    // The matmuls `q·kᵀ` whose operands have had their gradients from a fused op.
+    let mut is_fused = block.table(false);
     for node in block.nodes.iter().rev() {
-        let asked: Vec<bool> = node.operands.iter().map(|&operand| varies[operand]).collect_dyn();
-        if g.has_failed() || !asked.contains(&true) {
+        let mut asked: Vec<bool> = node.operands.iter().map(|&operand| varies[operand]).collect_dyn();
+        if g.has_failed() || !asked.contains(&true) || node.results.iter().any(|&result| is_fused[result]) {
             continue;
         }
         if let Op::Recompute(_) = node.op {
@@ -50,7 +56,19 @@ pub(super) fn pull_back<'g>(
         }
         g.at(&node.origin.gradient_of(node.op.name()), || {
             let grads: Vec<_> = node.results.iter().map(|&result| total(&mut terms, result)).collect_dyn();
-            if grads.iter().any(Option::is_some) {
+            if let [Some(dy)] = grads[..]
+                && let Some(attention) = attention.get(&node.results[0])
+            {
+                for (factor, grad) in
+                    attention.factors.into_iter().zip(attention.gradients(&|value| recomputed.get(value), dy))
+                {
+                    terms[factor].extend(varies[factor].then_some(grad.into()));
+                }
+                is_fused[attention.inner[attention.inner.len() - 1].0] = true;
+                // Scales and masks get theirs through the decomposed ops.
+                asked = vec![attention.modifiers().any(|value| varies[value]), false];
+            }
+            if grads.iter().any(Option::is_some) && asked.contains(&true) {
                 let [operands, results] = [&node.operands, &node.results]
                     .map(|values| values.iter().map(|&value| recomputed.get(value)).collect_dyn::<Vars<'g>>());
                 let cx = Vjp { operands: &operands, results: &results, grads: &grads };
@@ -90,7 +108,11 @@ fn apply_rule<'g>(g: &'g Guard, node: &Node, cx: &Vjp<'_, 'g>, asked: &[bool]) -
     let is_complex =
         cx.operands.iter().zip(asked).any(|(operand, &asked)| asked && operand.dtype() == DType::Complex64);
     let grads = match &node.op {
-        Op::Scan(scan) => Some(pull_back_loop(g, scan, cx, asked)),
+        Op::Scan(scan) => Some(match hoisted_for_gradient(scan, cx.operands, &node.origin) {
+            Some(Ok(hoisted)) => pull_back_equivalent(g, &hoisted, cx, cx.results, asked),
+            Some(Err(error)) => vec![g.fail(error).into()],
+            None => pull_back_loop(g, scan, cx, asked),
+        }),
         Op::While(looped) => Some(pull_back_loop(g, looped, cx, asked)),
         Op::CustomGradient(custom) => Some(pull_back_custom(g, custom, cx)),
         _ if is_complex => None,
@@ -120,19 +142,31 @@ fn pull_back_custom<'g>(g: &'g Guard, custom: &CustomGradient, cx: &Vjp<'_, 'g>)
 fn pull_back_definition<'g>(g: &'g Guard, op: &Op, cx: &Vjp<'_, 'g>, asked: &[bool]) -> Option<Vec<Grad<'g>>> {
     let types: Vec<_> = cx.operands.iter().map(|operand| operand.ty()).collect_dyn();
     let block = op.definition(&types.iter().collect_dyn::<Vec<_>>(), &g.origin())?;
+    Some(pull_back_equivalent(g, &block, cx, &[], asked))
+}
+
+/// The gradients of a node's operands, through a block that computes the same from them. The block's values are computed
+/// where a gradient needs them, but for any `results` that are given.
+fn pull_back_equivalent<'g>(
+    g: &'g Guard,
+    block: &Block,
+    cx: &Vjp<'_, 'g>,
+    results: &[Var<'g>],
+    asked: &[bool],
+) -> Vec<Grad<'g>> {
     let mut given = block.table(None);
-    for (&param, &operand) in block.params.iter().zip(cx.operands) {
-        given[param] = Some(operand);
+    for (&value, &var) in block.params.iter().zip(cx.operands).chain(block.results.iter().zip(results)) {
+        given[value] = Some(var);
     }
-    let replay = RefCell::new(Replay::new(g, &block));
+    let replay = RefCell::new(Replay::new(g, block));
     let forward = |value: Value| replay.borrow_mut().get(value, |value| given[value], Op::clone);
     let seeds: Vec<_> =
         block.results.iter().zip(cx.grads).filter_map(|(&result, &grad)| Some((result, grad?))).collect_dyn();
     let wanted: Vec<_> =
         block.params.iter().zip(asked).filter(|(_, asked)| **asked).map(|(&param, _)| param).collect_dyn();
-    let mut grads = pull_back(g, &block, &forward, &seeds, &wanted).into_iter();
+    let mut grads = pull_back(g, block, &forward, &seeds, &wanted).into_iter();
     let next_grad = |&asked: &bool| if asked { grads.next().flatten() } else { None };
-    Some(asked.iter().map(next_grad).map(|grad| grad.map_or(Grad::Zero, Grad::Whole)).collect_dyn())
+    asked.iter().map(next_grad).map(|grad| grad.map_or(Grad::Zero, Grad::Whole)).collect_dyn()
 }
 
 /// Gradients of slices that do not overlap, to be concatenated along `axis`. So far they cover it up to `end`.

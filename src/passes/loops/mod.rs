@@ -8,7 +8,7 @@ mod matmuls;
 mod sink;
 mod sums;
 
-pub(super) use self::hoist::hoist;
+pub(super) use self::hoist::{hoist, hoisted_for_gradient};
 pub(super) use self::matmuls::{merge_matmuls, split_matmuls};
 pub(super) use self::sink::sink;
 pub(super) use self::sums::carry_sums;
@@ -54,5 +54,6 @@ fn is_view(node: &Node) -> bool {
 /// Whether a node, such as a matmul, is faster when it runs once on the rows of all steps. A node that fuses is
 /// better left in the loop, where its operands are in cache.
 fn is_heavy(body: &Block, node: &Node) -> bool {
-    !is_view(node) && Rowwise::of(body, node).is_none()
+    let fuses_once_decomposed = matches!(node.op, Op::Softmax(_) | Op::Normalize(_));
+    !is_view(node) && !fuses_once_decomposed && Rowwise::of(body, node).is_none()
 }

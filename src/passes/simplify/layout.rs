@@ -3,8 +3,8 @@
 use super::Simplifier;
 use crate::erased::{IteratorExt, SliceExt};
 use crate::ir::ops::{
-    Broadcast, Concat, Depthwise, Factor, Fill, Gather, GatherAlong, Iota, MatMul, OpDef, Reduce, Reshape, RightLayout,
-    Size, Slice, Take, Transpose, WindowPool,
+    Binary, Broadcast, Concat, Depthwise, Factor, Fill, Gather, GatherAlong, Iota, MatMul, OpDef, Reduce, Reshape,
+    RightLayout, Size, Slice, Take, Transpose, WindowPool,
 };
 use crate::ir::{Dim, Op, Type, Var, Vars};
 use crate::passes::fold::filled_with;
@@ -54,6 +54,15 @@ impl<'g> Simplifier<'_, 'g> {
         };
         let operands: Vars<'g> = operands.iter().map(undo).collect_dyn::<Option<_>>()?;
         Some(self.build(transpose, &[self.build(op, &operands)]))
+    }
+
+    /// `reshape(f(x))·c` becomes `reshape(f(x)·c)`, where it fuses with `f`. Attention scales its heads in this way.
+    pub(super) fn scale_before_reshape(self, op: &Op, operands: &[Var<'g>]) -> Option<Var<'g>> {
+        let (Op::Binary(Binary::Mul | Binary::Div), &[x, factor]) = (op, operands) else { return None };
+        let value = filled_with(factor).filter(|_| self.is_for_kernels && x.dtype().is_float())?;
+        let (reshape @ Op::Reshape(_), source) = x.producer()? else { return None };
+        source[0].producer().filter(|(inner, _)| inner.is_elementwise() || inner.is_matmul())?;
+        Some(self.build(reshape, &[self.build(op.clone(), &[source[0], source[0].fill_like(value.real())])]))
     }
 
     /// `gather(transpose(x), i)` becomes a transpose of a gather along another axis of `x`.
@@ -189,6 +198,15 @@ impl<'g> Simplifier<'_, 'g> {
             (Op::Transpose(outer), Op::Transpose(inner)) => {
                 let order = outer.order.iter().map(|&axis| inner.order[axis]).collect_dyn();
                 Some(self.build(Transpose { order }, &[source]))
+            }
+            // A reshape of only the axes before the matrices goes first, so that the transpose can meet another.
+            (Op::Reshape(Reshape { shape }), Op::Transpose(inner)) if inner.is_of_matrices() && shape.len() > 2 => {
+                let (batch, [rows, cols]) = shape.split_last_chunk()?;
+                (*rows == source.dim(-1) && *cols == source.dim(-2) && source.ty().rank() > 2).then_some(())?;
+                let reshaped =
+                    self.build(Reshape { shape: [batch, &[cols.clone(), rows.clone()]].concat() }, &[source]);
+                let order = (0..batch.len()).chain([batch.len() + 1, batch.len()]).collect_dyn();
+                Some(self.build(Transpose { order }, &[reshaped]))
             }
             (Op::Transpose(_), Op::Gather(_)) => {
                 Some(self.build(op.clone(), &[self.gather_before_transpose(source, sources[1])?]))

@@ -8,7 +8,7 @@ use super::fold::{Evaluator, filled_with, fold};
 use super::rewrite::{one, rewrite};
 use crate::erased::IteratorExt;
 use crate::error::Result;
-use crate::ir::ops::{Binary, Broadcast, Fill, Reduction, Unary};
+use crate::ir::ops::{Binary, Broadcast, Fill, Halves, Reduction, Unary};
 use crate::ir::{Block, Guard, Op, Type, Var, Vars};
 use crate::tensor::{DType, Scalar};
 
@@ -35,7 +35,9 @@ pub(super) fn simplify_legal(block: &Block, evaluator: Evaluator<'_>) -> Result<
                 | Attention(_)
                 | AttentionGrad(_)
         );
-        let is_legal = !is_rewritten_later && !site.operands.iter().any(|x| is_half(x.dtype()));
+        let is_widened =
+            site.op.describe().halves == Halves::Widened && site.operands.iter().any(|x| is_half(x.dtype()));
+        let is_legal = !is_rewritten_later && !is_widened;
         is_legal
             .then(|| Simplifier { g: site.g, evaluator, is_for_kernels: false }.simplify(site.op, site.operands))?
             .map(one)
@@ -83,6 +85,7 @@ impl<'g> Simplifier<'_, 'g> {
             _ if op.is_elementwise() => {
                 let earlier =
                     || self.before_broadcast(op, operands, &ty).or_else(|| self.before_transpose(op, operands));
+                let earlier = || earlier().or_else(|| self.scale_before_reshape(op, operands));
                 self.identity(op, operands).or_else(earlier).or_else(|| self.before_unpool(op, operands))
             }
             Op::Reduce(reduce) => self.reduce_before_transpose(reduce, operands[0]),

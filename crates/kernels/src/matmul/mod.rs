@@ -20,7 +20,7 @@ pub mod winograd;
 use std::ops::Range;
 
 pub use left::Im2colRows;
-pub use pack::{pack, packed_width};
+pub use pack::{pack, pack_rows, packed_width, unpack};
 pub use prefetch::PrefetchQueue;
 
 use self::left::LeftOperand;

@@ -82,7 +82,9 @@ impl<'a> TileInstruction<'a> {
     #[inline(always)]
     fn resolve(self, location: Location) -> TileOperand<'a> {
         let Location { buffer, offset, splat } = location;
-        TileOperand { rows: &self.buffers[buffer], offset, advance_mask: if splat { 0 } else { usize::MAX } }
+        // An instruction on splats alone may write over one of them, so it must not read the first elements again.
+        let repeats = splat && self.instruction.width.is_some();
+        TileOperand { rows: &self.buffers[buffer], offset, advance_mask: if repeats { 0 } else { usize::MAX } }
     }
 
     /// The operands as the loops for other kinds take them.

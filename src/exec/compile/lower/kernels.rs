@@ -111,7 +111,7 @@ fn attention(builder: &mut PlanBuilder<'_>, op: Attention, operands: &[Value]) -
     let types = builder.block.types_of(operands);
     let sizes_of = |operand: usize| Attention::sizes(types[operand]).expect("the node is valid");
     let [sequences, longest_queries, heads, key_width] = sizes_of(0);
-    let [_, longest_keys, ..] = sizes_of(1);
+    let [_, longest_keys, key_heads, _] = sizes_of(1);
     let [.., value_width] = sizes_of(2);
     let mut sequence_rows = |ty: &Type, longest: &Dim| SequenceRows {
         level: (ty.rank() == 3).then(|| builder.level(&ty.shape()[0])),
@@ -123,6 +123,8 @@ fn attention(builder: &mut PlanBuilder<'_>, op: Attention, operands: &[Value]) -
         keys: sequence_rows(types[1], &longest_keys),
         sequences: builder.size(&sequences),
         heads: builder.size(&heads),
+        key_heads: builder.size(&key_heads),
+        has_keeps: operands.len() - usize::from(op.form.has_limits) == 5,
         key_width: builder.size(&key_width),
         value_width: builder.size(&value_width),
         mask_shape: types.get(3).map(|mask| std::array::from_fn(|axis| builder.size(&mask.shape()[axis]))),

@@ -17,6 +17,7 @@ fn plan_of(optimizes: bool, build: impl FnOnce(&Guard)) -> Plan {
     let request = Request {
         fed: inputs.map(|(position, _)| position).collect(),
         fetches: [interface.value("y".into()).unwrap()].into_iter().collect(),
+        folded: Default::default(),
     };
     let settings = Settings { optimizes, ..Settings::from_environment() };
     let plan = compile(&program.graph, &request, &settings).unwrap().host_program.final_segment.main_plan;

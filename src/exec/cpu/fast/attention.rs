@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use rillgraph_kernels::ElementKind;
-use rillgraph_kernels::attention::{Gradients, Head, Mask};
+use rillgraph_kernels::attention::{Gradients, Head, Mask, MaskRows};
 
 use crate::exec::compile::{Access, AttentionArgs, SequenceRows};
 use crate::exec::cpu::frame::Frame;
@@ -20,14 +20,22 @@ pub(crate) fn run(invocation: &Invocation<'_>, args: &AttentionArgs, thread: &mu
     };
     let share = invocation.part.share_of((0..sequences).map(cost_of_head).sum::<usize>() * heads, 1);
 
-    // A head belongs to the part whose share of the total cost contains the head's midpoint.
+    // A head belongs to the part whose share of the total cost contains the head's midpoint. If there are few, each part
+    // takes its share of every head's queries instead, which only the forward pass can do.
+    let divides_heads = invocation.call.outputs.len() == 1 && sequences * heads < 4 * invocation.part.count;
     let mut cost_so_far = 0;
     for sequence in 0..sequences {
         let cost = cost_of_head(sequence);
         for head in 0..heads {
-            cost_so_far += cost;
-            if share.contains(&(cost_so_far - cost.div_ceil(2))) {
-                run_head(invocation, args, sequence, head, thread);
+            let own = cost_so_far..cost_so_far + cost;
+            cost_so_far = own.end;
+            let fraction = |at: usize| (at.clamp(own.start, own.end) - own.start) as f64 / cost as f64;
+            let queries = match share.contains(&(own.start + cost / 2)) {
+                _ if divides_heads => fraction(share.start)..fraction(share.end),
+                is_own => 0.0..f64::from(is_own),
+            };
+            if !queries.is_empty() {
+                run_head(invocation, args, [sequence, head], queries, thread);
             }
         }
     }
@@ -41,39 +49,63 @@ fn rows_of(frame: &Frame, rows: SequenceRows, sequence: usize) -> Range<usize> {
     }
 }
 
-fn run_head(invocation: &Invocation<'_>, args: &AttentionArgs, sequence: usize, head: usize, thread: &mut ThreadState) {
+/// `share` is the fractions of the head's queries that this part computes.
+fn run_head(
+    invocation: &Invocation<'_>,
+    args: &AttentionArgs,
+    [sequence, head]: [usize; 2],
+    share: Range<f64>,
+    thread: &mut ThreadState,
+) {
     let Invocation { frame, call, .. } = *invocation;
     let heads = frame[args.heads];
     let key_width = frame[args.key_width];
     let value_width = frame[args.value_width];
     let queries = rows_of(frame, args.queries, sequence);
     let keys = rows_of(frame, args.keys, sequence);
-    let view = |access: Access, rows: &Range<usize>, width: usize| {
-        let offset = rows.start * heads * width;
-        let all_heads = invocation.matrix(access, ElementKind::F32, offset, [rows.len(), heads * width]);
-        all_heads.cols(head * width..(head + 1) * width)
+    let view = |access: Access, rows: &Range<usize>, own_heads: usize, width: usize| {
+        let offset = rows.start * own_heads * width;
+        let all_heads = invocation.matrix(access, ElementKind::F32, offset, [rows.len(), own_heads * width]);
+        let own = head / (heads / own_heads);
+        all_heads.cols(own * width..(own + 1) * width)
     };
     // Views the queries, keys and values, or their gradients.
-    let views = |of: &[Access]| {
-        [view(of[0], &queries, key_width), view(of[1], &keys, key_width), view(of[2], &keys, value_width)]
+    let views = |of: &[Access], key_heads: usize| {
+        [
+            view(of[0], &queries, heads, key_width),
+            view(of[1], &keys, key_heads, key_width),
+            view(of[2], &keys, key_heads, value_width),
+        ]
     };
+    let op = args.op;
     let mask = args.mask_shape.map(|shape| {
         // Any axis but the last may have size 1, and is then broadcast.
-        let [sequences, heads, queries, keys] = shape.map(|size| frame[size]);
-        let first = (sequence % sequences * heads + head % heads) * queries * keys;
-        Mask { values: &elements(invocation.input(3))[first..], row_stride: if queries == 1 { 0 } else { keys } }
+        let [sequences, heads, rows, width] = shape.map(|size| frame[size]);
+        let first = (sequence % sequences * heads + head % heads) * rows * width;
+        let rows = match rows {
+            _ if op.form.has_limits => {
+                MaskRows::Split { limits: elements(invocation.input(4 + usize::from(args.has_keeps))) }
+            }
+            1 => MaskRows::Shared,
+            _ => MaskRows::PerQuery,
+        };
+        Mask {
+            terms: &elements(invocation.input(3))[first..],
+            keeps: args.has_keeps.then(|| &invocation.input(4)[first..]),
+            width,
+            rows,
+        }
     });
 
-    let [q, k, v] = views(&call.inputs);
-    let op = args.op;
+    let [q, k, v] = views(&call.inputs, frame[args.key_heads]);
     let kernel =
-        Head { q, k, v, mask, scale: op.scale.real() as f32, is_causal: op.is_causal, nan_if_all_masked: op.is_strict };
+        Head { q, k, v, mask, scale: op.scale.real() as f32, is_causal: op.is_causal, undefined: op.form.undefined };
     let ThreadState { isa, attention_scratch, matmul_scratch, .. } = thread;
     if let [y] = call.outputs[..] {
-        kernel.forward(*isa, view(y, &queries, value_width), attention_scratch, matmul_scratch);
+        kernel.forward(*isa, view(y, &queries, heads, value_width), share, attention_scratch, matmul_scratch);
     } else {
-        let dy = view(call.inputs[call.inputs.len() - 1], &queries, value_width);
-        let [dq, dk, dv] = views(&call.outputs);
+        let dy = view(call.inputs[call.inputs.len() - 1], &queries, heads, value_width);
+        let [dq, dk, dv] = views(&call.outputs, heads);
         kernel.backward(*isa, dy, Gradients { dq, dk, dv }, attention_scratch, matmul_scratch);
     }
 }

@@ -27,7 +27,7 @@ pub(super) struct Importer<'a, 'g> {
     pub(super) stored: StoredTensors<'a, 'g>,
     pub(super) surrogates: Surrogates<'g>,
     model: &'a proto::Model,
-    pub(super) folder: Option<&'a tensor::Folder<'a>>,
+    pub(super) store: &'a tensor::Store<'a>,
     /// The node at which building has failed.
     pub(super) place: RefCell<Option<String>>,
     visited: Cell<usize>,
@@ -64,7 +64,7 @@ impl<'a, 'g> Importer<'a, 'g> {
     pub(super) fn new(
         g: &'g Guard,
         model: &'a proto::Model,
-        folder: Option<&'a tensor::Folder<'a>>,
+        store: &'a tensor::Store<'a>,
         revision: &'a Revision,
     ) -> Self {
         Self {
@@ -73,7 +73,7 @@ impl<'a, 'g> Importer<'a, 'g> {
             known: Known::default(),
             surrogates: Surrogates::default(),
             model,
-            folder,
+            store,
             place: RefCell::default(),
             visited: Cell::new(0),
         }
@@ -183,7 +183,7 @@ impl<'a, 'g> Importer<'a, 'g> {
             return Ok(parameter);
         }
         let name = &stored.name;
-        let value = tensor::read(stored, self.folder)?;
+        let value = tensor::read(stored, self.store)?;
         // Another graph may use the name for something else.
         let is_later = || self.model.graph.iter().flat_map(|top| &top.nodes).any(|node| node.outputs.contains(name));
         if value.dtype().is_float() && value.shape().len() > 1 && !self.g.has_name(name) && !is_later() {

@@ -12,13 +12,12 @@ mod weights;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use prost::Message;
-use prost::bytes::Bytes;
-
 use self::graph::Importer;
 use self::inputs::Symbols;
 use self::weights::{Revision, Storage, parameter};
+use super::decode::decode;
 use super::{proto, tensor};
+use crate::data::files::whole::{self, Contents};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::exec::Scope;
@@ -60,7 +59,7 @@ struct Source<'a> {
     initializers: &'a [(String, Tensor)],
     /// The initializers that are not floats, and are the defaults of inputs. They are state, which a feed overrides.
     defaults: BTreeSet<&'a str>,
-    folder: Option<&'a tensor::Folder<'a>>,
+    store: &'a tensor::Store<'a>,
     origin: Origin,
 }
 
@@ -93,14 +92,14 @@ impl Import {
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
         let path = path.as_ref();
         let origin = Origin::caller();
-        crate::data::files::whole::take(path, |bytes| self.read(bytes.into(), Some(&tensor::Folder::of(path)), &origin))
+        whole::read(path, |contents| self.read(contents, Some(tensor::Folder::of(path)), &origin))
     }
 
     /// The files that the initializers of a model's main graph are kept in, beside its own.
     #[doc(hidden)]
     pub fn external_files(path: &Path) -> Result<BTreeSet<PathBuf>> {
-        crate::data::files::whole::take(path, |bytes| {
-            let graph = decode(bytes.into())?.graph;
+        whole::read(path, |contents| {
+            let graph = decode(contents)?.0.graph;
             let entries = graph.iter().flat_map(|graph| &graph.initializers).flat_map(|stored| &stored.external);
             Ok(entries.filter(|entry| entry.key == "location").map(|it| path.with_file_name(&it.value)).collect_dyn())
         })
@@ -109,15 +108,16 @@ impl Import {
     /// Like [`load`](Self::load), from the contents of a file without external data.
     #[track_caller]
     pub fn from_bytes(&self, bytes: &[u8]) -> Result<Model> {
-        self.read(Bytes::copy_from_slice(bytes), None, &Origin::caller())
+        self.read(Contents::of(bytes), None, &Origin::caller())
     }
 
-    fn read(&self, bytes: Bytes, folder: Option<&tensor::Folder<'_>>, origin: &Origin) -> Result<Model> {
-        let model = decode(bytes)?;
+    fn read(&self, contents: Contents<'_>, folder: Option<tensor::Folder<'_>>, origin: &Origin) -> Result<Model> {
+        let (model, blobs) = decode(contents)?;
+        let store = &tensor::Store { blobs, folder };
         let graph = model.graph.as_ref().ok_or_else(|| error!(Format, "this is no ONNX model: it has no graph"))?;
         survey::survey(&model, graph)?;
         let named = |stored: &proto::Tensor| {
-            tensor::read(stored, folder)
+            tensor::read(stored, store)
                 .map(|it| (stored.name.clone(), it))
                 .map_err(|e| e.context(format_args!("initializer `{}`", stored.name)))
         };
@@ -132,7 +132,7 @@ impl Import {
         let defaults = initializers.iter().filter(|(name, it)| !it.dtype().is_float() && overridable.contains(&**name));
         let defaults = defaults.map(|(name, _)| name.as_str()).collect_dyn();
         let mut source =
-            Source { model: &model, graph, initializers: &initializers, defaults, folder, origin: origin.clone() };
+            Source { model: &model, graph, initializers: &initializers, defaults, store, origin: origin.clone() };
 
         let mut built = self.program(&source, &Revision::default());
         if built.is_err() && !source.defaults.is_empty() {
@@ -173,7 +173,7 @@ impl Import {
             let mut program = Program::new();
             let mut place = None;
             let built = program.guard(|g| {
-                let importer = Importer::new(g, source.model, source.folder, revision);
+                let importer = Importer::new(g, source.model, source.store, revision);
                 g.at(&source.origin, || {
                     self.build(&importer, source, &constants).unwrap_or_else(|error| _ = g.fail(error))
                 });
@@ -261,8 +261,4 @@ impl Import {
             frame.get(&output.name)?.tensor().map(drop).map_err(|e| e.context(format_args!("output `{}`", output.name)))
         })
     }
-}
-
-fn decode(bytes: Bytes) -> Result<proto::Model> {
-    proto::Model::decode(bytes).map_err(|why| error!(Format, "this is no ONNX model, or it is damaged: {why}"))
 }

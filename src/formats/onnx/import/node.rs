@@ -204,7 +204,7 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
 
     pub(super) fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
         let stored = self.attribute(name, AttributeType::Tensor).and_then(|attribute| attribute.tensor.as_ref());
-        stored.map(|stored| tensor::read(stored, self.importer.folder)).transpose()
+        stored.map(|stored| tensor::read(stored, self.importer.store)).transpose()
     }
 
     pub(super) fn graph(&self, name: &str) -> Result<&'a Graph> {

@@ -1,12 +1,14 @@
 //! The zip file: its program, and the tensors that it stores.
 
-use std::io::{Cursor, Read};
+use std::io::Read;
 
+use rillgraph_kernels::AlignedBytes;
 use serde_json::Value as Json;
 use zip::read::{ArchiveOffset, Config};
 use zip::result::ZipError;
 
 use super::schema::{ExportedProgram, PayloadConfig, TensorMeta, Versioned};
+use crate::data::files::whole::Contents;
 use crate::erased::IteratorExt;
 use crate::error::{Error, Result, ensure, error};
 use crate::formats::json::{SchemaError, typed};
@@ -17,7 +19,7 @@ const SCHEMA: u64 = 8;
 const FOLDERS: [&str; 2] = ["weights", "constants"];
 
 pub(super) struct Archive<'a> {
-    zip: zip::ZipArchive<Cursor<&'a [u8]>>,
+    zip: zip::ZipArchive<Contents<'a>>,
     /// The folder that all entries are in.
     top: String,
     /// The size of the file.
@@ -46,10 +48,11 @@ fn not_valid(entry: &str, why: &SchemaError) -> Error {
 }
 
 impl<'a> Archive<'a> {
-    pub(super) fn open(bytes: &'a [u8]) -> Result<Self> {
+    pub(super) fn open(contents: Contents<'a>) -> Result<Self> {
+        let len = contents.len();
         // A search for the start could find that of the archive of sample inputs inside.
         let config = Config { archive_offset: ArchiveOffset::Known(0) };
-        let zip = zip::ZipArchive::with_config(config, Cursor::new(bytes))
+        let zip = zip::ZipArchive::with_config(config, contents)
             .map_err(|why| export_again(error!(Format, "this is no `.pt2` archive, or it is damaged: {why}")))?;
         let names: Vec<_> = zip.file_names().filter_map(Result::ok).collect_dyn();
         let top_of = |entry: &str| names.iter().find_map(|name| name.strip_suffix(entry).map(str::to_owned));
@@ -63,9 +66,9 @@ impl<'a> Archive<'a> {
                 _ => error!(Format, "this is no `.pt2` archive, or one of a PyTorch before 2.9, with pickled weights"),
             }));
         };
-        let mut archive = Self { zip, top, len: bytes.len() as u64, taken: 0, name, configs: Default::default() };
+        let mut archive = Self { zip, top, len, taken: 0, name, configs: Default::default() };
         let order = archive.entry("byteorder")?;
-        ensure!(order.is_none_or(|order| order == b"little"), Unsupported, "its tensors are big-endian");
+        ensure!(order.is_none_or(|order| *order == *b"little"), Unsupported, "its tensors are big-endian");
         for (index, folder) in FOLDERS.iter().enumerate() {
             let name = format!("data/{folder}/{}_{folder}_config.json", archive.name);
             if let Some(json) = archive.json(&name)? {
@@ -75,18 +78,20 @@ impl<'a> Archive<'a> {
         Ok(archive)
     }
 
-    fn entry(&mut self, name: &str) -> Result<Option<Vec<u8>>> {
+    fn entry(&mut self, name: &str) -> Result<Option<AlignedBytes>> {
         let damaged = |why: &dyn std::fmt::Display| error!(Format, "its entry {name:?} is damaged: {why}");
-        let entry = match self.zip.by_name(&format!("{}{name}", self.top)) {
+        let mut entry = match self.zip.by_name(&format!("{}{name}", self.top)) {
             Err(ZipError::FileNotFound) => return Ok(None),
             entry => entry.map_err(|why| damaged(&why))?,
         };
         let len = entry.size();
         require_backed(len, self.len).map_err(|error| error.context(format_args!("its entry {name:?}")))?;
-        let mut bytes = Vec::new();
+        let mut bytes =
+            AlignedBytes::try_zeroed(len as usize).ok_or_else(|| error!(Memory, "cannot allocate {len} bytes"))?;
+        let found = std::io::copy(&mut entry.by_ref().take(len), &mut &mut bytes[..]).map_err(|why| damaged(&why))?;
         // Reading on to the end checks the checksum.
-        let found = entry.take(len + 1).read_to_end(&mut bytes).map_err(|why| damaged(&why))?;
-        ensure!(found as u64 == len, Format, "its entry {name:?} does not have the {len} bytes that it claims");
+        let beyond = entry.read(&mut [0]).map_err(|why| damaged(&why))?;
+        ensure!(found == len && beyond == 0, Format, "its entry {name:?} does not have the {len} bytes that it claims");
         Ok(Some(bytes))
     }
 
@@ -139,6 +144,9 @@ impl<'a> Archive<'a> {
         self.taken =
             self.taken.saturating_add(layout.sizes.iter().fold(size, |len, &it| len.saturating_mul(it)) as u64);
         require_backed(self.taken, self.len)?;
+        if layout.is_contiguous() && layout.offset == 0 && (last + 1) * size == storage.len() {
+            return Tensor::loaded(dtype, &layout.sizes, storage.into());
+        }
         if layout.is_contiguous() {
             return Tensor::from_bytes(dtype, layout.sizes, &storage[layout.offset * size..(last + 1) * size]);
         }

@@ -17,7 +17,7 @@ use std::path::Path;
 
 use self::archive::Archive;
 use self::graph::Importer;
-use crate::data::files::whole;
+use crate::data::files::whole::{self, Contents};
 use crate::erased::IteratorExt;
 use crate::error::{Error, Result};
 use crate::formats::Model;
@@ -33,17 +33,17 @@ use crate::passes::trimmed;
 #[track_caller]
 pub fn load(path: impl AsRef<Path>) -> Result<Model> {
     let origin = Origin::caller();
-    whole::read(path.as_ref(), |bytes| read(bytes, &origin))
+    whole::read(path.as_ref(), |contents| read(contents, &origin))
 }
 
 /// Like [`load`], from the contents of a file.
 #[track_caller]
 pub fn from_bytes(bytes: &[u8]) -> Result<Model> {
-    read(bytes, &Origin::caller())
+    read(Contents::of(bytes), &Origin::caller())
 }
 
-fn read(bytes: &[u8], origin: &Origin) -> Result<Model> {
-    let mut archive = Archive::open(bytes)?;
+fn read(contents: Contents<'_>, origin: &Origin) -> Result<Model> {
+    let mut archive = Archive::open(contents)?;
     let exported = archive.program()?;
     survey::survey(&exported.graph_module.graph)?;
 

@@ -36,7 +36,8 @@ pub fn save_source(path: impl AsRef<Path>, model: &Model) -> Result<()> {
     let beside = path.with_extension("safetensors");
     ensure!(path != beside, Config, "{} is the name for the weights, so the source needs another", path.display());
     // PyTorch's attention is causal or has a mask, but not both.
-    let is_whole = |node: &Node| matches!(&node.op, Op::Attention(op) if !op.is_causal || node.operands.len() == 3);
+    let is_whole =
+        |node: &Node| matches!(&node.op, Op::Attention(op) if node.operands.len() <= if op.is_causal { 3 } else { 4 });
     let dense = Dense::new(model, true, is_whole)?;
     let mut writer = Writer::new(Weights::new(&dense.weights));
     let forward = forward(&dense, &mut writer)?;

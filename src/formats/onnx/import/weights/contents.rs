@@ -30,6 +30,7 @@ impl Contents {
         /// Enough beside zeros, if it is the only other value. Swin Transformer uses this.
         const HIDES_ALONE: f64 = -100.0;
 
+        let tensor = &tensor.peek();
         let numbers = || tensor.scalars().map(|x| x.real());
         let first = numbers().next().unwrap_or(0.0);
         let is_uniform = numbers().all(|x| x == first);

@@ -1,0 +1,99 @@
+//! Decoding a model straight from its file, so that the bytes of its tensors are read once, to where they stay.
+
+use std::sync::Arc;
+
+use prost::Message;
+use prost::bytes::{Buf, Bytes};
+use rillgraph_kernels::AlignedBytes;
+use rustc_hash::FxHashMap;
+
+use super::proto;
+use crate::data::files::whole::Contents;
+use crate::error::{Error, Result, error};
+
+/// The size of the window on the file. A field of bytes that is at least this long gets memory of its own.
+const WINDOW_BYTES: usize = 16 << 10;
+
+/// The memory of a model's long fields of bytes, by its address.
+#[derive(Default)]
+pub(super) struct Blobs(FxHashMap<usize, Arc<AlignedBytes>>);
+
+impl Blobs {
+    /// The memory of a field, if a tensor can take it over.
+    pub(super) fn of(&self, field: &Bytes) -> Option<Arc<AlignedBytes>> {
+        self.0.get(&field.as_ptr().addr()).filter(|blob| blob.len() == field.len()).cloned()
+    }
+}
+
+pub(super) fn decode(contents: Contents<'_>) -> Result<(proto::Model, Blobs)> {
+    let mut reader =
+        Reader { contents, position: 0, window: Vec::new(), in_window: 0, blobs: Blobs::default(), failure: None };
+    reader.move_window();
+    let model = proto::Model::decode(&mut reader);
+    if let Some(failure) = reader.failure {
+        return Err(failure);
+    }
+    Ok((model.map_err(|why| error!(Format, "this is no ONNX model, or it is damaged: {why}"))?, reader.blobs))
+}
+
+/// A file as the decoder reads it. That interface cannot fail, so after a failure this gives zeros, which are no valid tag.
+struct Reader<'a> {
+    contents: Contents<'a>,
+    position: u64,
+    /// Some bytes of the file, of which the one at `in_window` is at the present position.
+    window: Vec<u8>,
+    in_window: usize,
+    blobs: Blobs,
+    failure: Option<Error>,
+}
+
+impl Reader<'_> {
+    fn move_window(&mut self) {
+        self.window.resize(self.remaining().min(WINDOW_BYTES), 0);
+        self.in_window = 0;
+        if let Err(error) = self.contents.read_at(self.position, &mut self.window) {
+            self.window.fill(0);
+            self.failure.get_or_insert(error);
+        }
+    }
+}
+
+/// Lets [`Bytes`] share the memory of a blob.
+struct SharedBlob(Arc<AlignedBytes>);
+
+impl AsRef<[u8]> for SharedBlob {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Buf for Reader<'_> {
+    fn remaining(&self) -> usize {
+        usize::try_from(self.contents.len() - self.position).unwrap_or(usize::MAX)
+    }
+
+    fn chunk(&self) -> &[u8] {
+        &self.window[self.in_window..]
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.position += count as u64;
+        self.in_window += count;
+        if self.in_window >= self.window.len() {
+            self.move_window();
+        }
+    }
+
+    fn copy_to_bytes(&mut self, len: usize) -> Bytes {
+        if len < WINDOW_BYTES {
+            let mut bytes = vec![0; len];
+            self.copy_to_slice(&mut bytes);
+            return bytes.into();
+        }
+        let blob = self.contents.aligned_at(self.position, len).map_err(|error| _ = self.failure.get_or_insert(error));
+        let blob = Arc::new(blob.unwrap_or_default());
+        self.advance(len);
+        self.blobs.0.insert(blob.as_ptr().addr(), Arc::clone(&blob));
+        Bytes::from_owner(SharedBlob(blob))
+    }
+}
