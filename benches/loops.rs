@@ -109,11 +109,11 @@ fn state_row(rows: usize) -> Result<Case> {
 /// A thousand rounds that each read one row of a carried tensor and write another.
 fn carried_rows(rows: usize) -> Result<Case> {
     Case::new(Vec::new(), |g| {
-        let write = |round: Var<'_>, table| {
-            let at = |offset| ((round + offset) % 16.0).unsqueeze(0);
-            Var::scatter(table, at(1.0), Var::gather(table, at(0.0)) + 1.0)
-        };
-        repeat(1000, g.fill([rows, 256], 0.0), write).slice(0, ..16).sum()
+        let table = repeat(1000, g.fill([rows, 256], 0.0), |round, table| {
+            let at = |offset: f64| ((round + offset) % 16.0).unsqueeze(0);
+            table.scatter(at(1.0), table.gather(at(0.0)) + 1.0)
+        });
+        table.slice(0, ..16).sum()
     })
 }
 

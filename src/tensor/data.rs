@@ -166,6 +166,17 @@ impl Deref for Data {
 }
 
 impl Tensor {
+    /// Takes over bytes without copying them.
+    pub(crate) fn from_aligned(dtype: DType, shape: &[usize], bytes: AlignedBytes) -> Self {
+        debug_assert_eq!(bytes.len(), shape.iter().product::<usize>() * dtype.size());
+        Self { dtype, shape: shape.into(), levels: Vec::new(), data: Arc::new(Data::Plain(bytes)) }
+    }
+
+    /// Its memory for another use, unless another tensor shares it.
+    pub(crate) fn into_memory(self) -> Option<AlignedBytes> {
+        if let Data::Plain(bytes) = Arc::into_inner(self.data)? { Some(bytes) } else { None }
+    }
+
     /// An equal tensor to read for a short while, which leaves this one at rest.
     pub(crate) fn peek(&self) -> Tensor {
         let Data::Loaded(loaded) = &*self.data else { return self.clone() };

@@ -38,7 +38,25 @@ impl AlignedBytes {
         self.len = self.len.min(len);
         self.words.truncate((self.len + Self::ALIGN).div_ceil(size_of::<u64>()));
         self.words.shrink_to_fit();
-        // An allocator may move what it shrinks.
+        self.realign();
+    }
+
+    /// Changes the length, and keeps the memory if that shrinks it. Bytes that it gains may have any value.
+    ///
+    /// Returns `None` if the system refuses the memory.
+    pub fn try_resize(&mut self, len: usize) -> Option<()> {
+        let count = len.checked_add(Self::ALIGN)?.div_ceil(size_of::<u64>());
+        if count > self.words.len() {
+            self.words.try_reserve(count - self.words.len()).ok()?;
+            self.words.resize(count, 0);
+            self.realign();
+        }
+        self.len = len;
+        Some(())
+    }
+
+    /// Moves the bytes to an aligned start, after the allocator may have moved the words.
+    fn realign(&mut self) {
         let start = self.words.as_ptr().addr().wrapping_neg() % Self::ALIGN;
         if start != self.start && !self.words.is_empty() {
             bytemuck::cast_slice_mut::<_, u8>(&mut self.words).copy_within(self.start..self.start + self.len, start);

@@ -4,8 +4,9 @@ mod guard_page;
 
 use std::ops::Range;
 
+use rillgraph_kernels::matmul::typed::{Matrix, Typed};
 use rillgraph_kernels::matmul::{
-    Epilogue, Operand, PrefetchQueue, RightOperand, Scratch, Sink, matmul, pack, packed_width,
+    Epilogue, Operand, PrefetchQueue, RightOperand, Scratch, Sink, matmul, pack, pack_rows, packed_width, unpack,
 };
 use rillgraph_kernels::region::{self, Builder, Width};
 use rillgraph_kernels::{ElementKind, Isa, RowIndices, View};
@@ -116,5 +117,52 @@ fn indexed_rows_are_read_and_written_in_place() {
         let out = View::new_mut(&mut c, [4, 1]).index_rows(RowIndices::new(&[1, 3]));
         matmul(isa, left, right, Sink::Overwrite(out), &mut Scratch::default());
         assert_eq!(c, [0.0, 65.0, 0.0, 21.0]);
+    }
+}
+
+#[test]
+fn packing_in_pieces_can_be_undone() {
+    for isa in Isa::available() {
+        for shape @ [depth, cols] in [[0, 3], [1, 1], [7, 17], [40, 64], [19, 150]] {
+            let b = random(&mut fastrand::Rng::with_seed(2), depth * cols);
+            let mut packed = vec![f32::NAN; depth * packed_width(cols)];
+            for rows in [depth / 3..depth, 0..depth / 3] {
+                let piece = Operand::new(View::new(&b, shape).rows(rows.clone()), false);
+                pack_rows(isa, piece, rows, depth, &mut packed);
+            }
+            for (is_transposed, expected) in [(false, b.clone()), (true, transposed(&b, depth, cols))] {
+                let mut out = vec![f32::NAN; b.len()];
+                unpack(isa, &packed, shape, is_transposed, &mut out);
+                assert_eq!(out, expected);
+            }
+        }
+    }
+}
+
+#[test]
+fn other_kinds_with_any_strides() {
+    fn check<T: bytemuck::Pod + From<i8> + PartialEq>(isa: Isa, kind: ElementKind, sizes @ [m, k, n]: [usize; 3]) {
+        let mut rng = fastrand::Rng::with_seed(3);
+        let [a, b] = [m * k, k * n].map(|len| Vec::from_iter((0..len).map(|_| rng.i8(-1..=1))));
+        let [a_typed, b_typed] = [&a, &b].map(|small| Vec::from_iter(small.iter().map(|&x| T::from(x))));
+        for (a_strides, b_strides) in [([k, 1], [n, 1]), ([1, m], [1, k])] {
+            let left = Matrix { bytes: bytemuck::cast_slice(&a_typed), strides: a_strides };
+            let right = Matrix { bytes: bytemuck::cast_slice(&b_typed), strides: b_strides };
+            let mut out = vec![T::from(99); m * n];
+            let product = Typed { kind, a: left, b: right, sizes };
+            product.multiply(isa, bytemuck::cast_slice_mut(&mut out), &mut Scratch::default());
+            for (at, &got) in out.iter().enumerate() {
+                let term =
+                    |p| a[at / n * a_strides[0] + p * a_strides[1]] * b[p * b_strides[0] + at % n * b_strides[1]];
+                assert!(got == T::from((0..k).map(term).sum()), "{kind:?} {sizes:?}");
+            }
+        }
+    }
+    for isa in Isa::available() {
+        for sizes in [[1, 1, 1], [3, 0, 2], [5, 7, 3], [13, 300, 33], [2, 9, 300], [70, 4, 1]] {
+            check::<f64>(isa, ElementKind::F64, sizes);
+            check::<i32>(isa, ElementKind::I32, sizes);
+            check::<i64>(isa, ElementKind::I64, sizes);
+        }
     }
 }

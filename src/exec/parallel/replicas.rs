@@ -89,8 +89,12 @@ impl ReplicaGroup<'_, '_> {
 
     /// All replicas run the same rounds, since a loop's condition is never sharded.
     fn run_loop(&mut self, looped: &HostLoop, operands: PerReplica<Tensors>) -> Result<PerReplica<Tensors>> {
-        let mut loops: PerReplica<_> =
-            self.replicas.iter().zip(operands).map(|(cx, operands)| LoopProgress::new(cx, looped, operands)).collect();
+        let mut loops: PerReplica<_> = self
+            .replicas
+            .iter_mut()
+            .zip(operands)
+            .map(|(cx, operands)| LoopProgress::new(cx, looped, operands))
+            .collect();
         while loops[0].has_next_round() {
             loops.iter_mut().try_for_each(LoopProgress::begin_round)?;
             let early_results =

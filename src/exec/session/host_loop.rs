@@ -2,6 +2,8 @@
 //!
 //! The tensors of one round are reused in the next, so a body without host ops allocates nothing after its second round.
 
+use rillgraph_kernels::AlignedBytes;
+
 use super::segment::RunContext;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::exec::compile::{HostLoop, ResultTarget};
@@ -34,23 +36,28 @@ pub(crate) struct LoopProgress<'a> {
 }
 
 /// What the rounds so far have yielded for one result. A carry uses neither field.
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Collected {
     /// The items of a stack, one after another.
-    items: Vec<u8>,
+    items: AlignedBytes,
     total: Option<Tensor>,
 }
 
 impl<'a> LoopProgress<'a> {
-    pub(crate) fn new(cx: &RunContext<'_, '_>, looped: &'a HostLoop, operands: Vec<VersionedTensor>) -> Self {
+    pub(crate) fn new(cx: &mut RunContext<'_, '_>, looped: &'a HostLoop, operands: Vec<VersionedTensor>) -> Self {
         let rounds = &looped.rounds;
         let steps = operands.iter().enumerate().filter(|&(index, _)| looped.roles[index] == Role::Step);
+        let mut latest_stacks = std::mem::take(cx.latest_stacks(&looped.body.final_segment)).into_iter();
+        let collected = looped.results.iter().map(|&(how, _)| {
+            let memory = if how == Yield::Stack { latest_stacks.next().and_then(Tensor::into_memory) } else { None };
+            Collected { items: memory.unwrap_or_default(), total: None }
+        });
         Self {
             looped,
             step_inputs: steps.map(|(index, operand)| (index, operand.tensor.clone())).collect(),
             params: operands,
             yielded: Vec::new(),
-            collected: vec![Collected::default(); looped.results.len()],
+            collected: collected.collect(),
             planned_rounds: if rounds.is_data_dependent() { 0 } else { cx.bindings.size(&rounds.count) },
             finished_rounds: 0,
             stacked_bytes: 0,
@@ -114,6 +121,7 @@ impl<'a> LoopProgress<'a> {
         cx: &mut RunContext<'_, '_>,
         mut early_results: Vec<VersionedTensor>,
     ) -> Result<()> {
+        let (round, stacked_rounds) = (self.round(), self.planned_rounds.max(self.finished_rounds + 1));
         let Self { looped: HostLoop { body, results, .. }, params, yielded, .. } = self;
         let segment = &body.final_segment;
         // Without host ops in the body, all rounds have the same sizes and precomputed values.
@@ -143,13 +151,10 @@ impl<'a> LoopProgress<'a> {
                 (Yield::Sum, total) => *total = Some(widened(value)?),
                 (Yield::Stack, _) => {
                     let item = value.as_bytes();
-                    // An item counts twice, because it is copied into the whole stack at the end.
-                    self.stacked_bytes += 2 * item.len();
-                    collected
-                        .items
-                        .try_reserve(item.len())
-                        .map_err(|why| error!(Memory, "cannot stack a round: {why}"))?;
-                    collected.items.extend_from_slice(item);
+                    self.stacked_bytes += item.len();
+                    let bytes = item.len().saturating_mul(stacked_rounds);
+                    collected.items.try_resize(bytes).ok_or_else(|| error!(Memory, "cannot stack {bytes} bytes"))?;
+                    collected.items[round * item.len()..][..item.len()].copy_from_slice(item);
                 }
             }
         }
@@ -160,7 +165,7 @@ impl<'a> LoopProgress<'a> {
 
     /// Binds the number of rounds if the loop defines it, and returns the loop's results.
     pub(crate) fn finish(mut self, cx: &mut RunContext<'_, '_>) -> Result<Vec<VersionedTensor>> {
-        let HostLoop { rounds, results, .. } = self.looped;
+        let HostLoop { rounds, results, body, .. } = self.looped;
         if rounds.is_data_dependent() {
             cx.bindings.define_count(&rounds.count, self.finished_rounds);
         }
@@ -173,6 +178,8 @@ impl<'a> LoopProgress<'a> {
                 }
             }));
         }
+        let stacks = results.iter().zip(&finished).filter(|((how, _), _)| *how == Yield::Stack);
+        *cx.latest_stacks(&body.final_segment) = stacks.map(|(_, stack)| stack.tensor.clone()).collect();
         Ok(finished)
     }
 
@@ -181,13 +188,12 @@ impl<'a> LoopProgress<'a> {
         if let Some(total) = collected.total {
             return total.cast(ty.dtype());
         }
-        let mut tensor = zeros(&self.looped.rounds.result_type(ty, how)?, bindings)?;
-        let item_bytes = (collected.items.len() / self.finished_rounds.max(1)).max(1);
-        for (round, item) in collected.items.chunks(item_bytes).enumerate() {
-            let place = if self.looped.rounds.is_reversed() { self.finished_rounds - 1 - round } else { round };
-            tensor.bytes_mut()[place * item_bytes..][..item_bytes].copy_from_slice(item);
+        let ty = self.looped.rounds.result_type(ty, how)?;
+        if self.finished_rounds == 0 {
+            return zeros(&ty, bindings);
         }
-        Ok(tensor)
+        let shape = Vec::from_iter(ty.shape().iter().map(|dim| bindings.size(dim)));
+        Ok(Tensor::from_aligned(ty.dtype(), &shape, collected.items))
     }
 }
 

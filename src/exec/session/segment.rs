@@ -22,6 +22,8 @@ struct SegmentCache {
     plan_states: Vec<PlanState>,
     /// The latest results of each precompute plan that has run.
     precomputed: Vec<Arc<Precomputed>>,
+    /// If the segment ends the body of a host loop, the stacks of that loop's latest run.
+    stacks: Vec<Tensor>,
 }
 
 impl SegmentCaches {
@@ -32,6 +34,7 @@ impl SegmentCaches {
         self.0[segment.index].get_or_insert_with(|| SegmentCache {
             plan_states: segment.plans().map(|plan| backend.state_for(plan)).collect(),
             precomputed: Vec::new(),
+            stacks: Vec::new(),
         })
     }
 }
@@ -58,6 +61,12 @@ impl<'a, 'b> RunContext<'a, 'b> {
         Self { budget: backend.full_budget(), backend, caches, bindings, run_id: unique(), cancel }
     }
 
+    /// The latest stacks of the loop whose body ends with `segment`. Its next run reuses the memory of those that no one
+    /// else holds, since fresh pages would cost more than most rounds do.
+    pub(super) fn latest_stacks(&mut self, segment: &Segment) -> &mut Vec<Tensor> {
+        &mut self.caches.of(segment, self.backend).stacks
+    }
+
     /// Runs a segment that writes no state, on all its parameters.
     pub(crate) fn run_segment(
         &mut self,
@@ -80,7 +89,7 @@ impl<'a, 'b> RunContext<'a, 'b> {
         param: &dyn Fn(usize) -> &'p VersionedTensor,
     ) -> Result<()> {
         segment.checks.iter().try_for_each(|check| check.run(&self.bindings))?;
-        let SegmentCache { plan_states, precomputed } = self.caches.of(segment, self.backend);
+        let SegmentCache { plan_states, precomputed, .. } = self.caches.of(segment, self.backend);
         for (index, (precompute, state)) in segment.precompute_plans.iter().zip(plan_states).enumerate() {
             // The results of earlier precompute plans are numbered after the segment's own parameters.
             let source = |number: usize| match number.checked_sub(segment.param_count) {
@@ -140,7 +149,7 @@ impl<'a, 'b> RunContext<'a, 'b> {
         arguments: impl Iterator<Item = Argument<'p>>,
         results: &mut Vec<Tensor>,
     ) -> Result<()> {
-        let SegmentCache { plan_states, precomputed } = self.caches.of(segment, self.backend);
+        let SegmentCache { plan_states, precomputed, .. } = self.caches.of(segment, self.backend);
         let numbered = (segment.param_count..).zip(results_of(precomputed));
         let precomputed = numbered.map(|(number, value)| Argument::read(number, &value.tensor));
         // The cast shortens the lifetime of each argument to that of the precomputed ones.

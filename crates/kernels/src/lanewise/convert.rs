@@ -1,6 +1,7 @@
 //! Converting between kinds of elements, as Rust's `as` does. Anything but zero is true, and imaginary parts are dropped.
 //!
-//! Only some pairs of kinds have a loop. The others go through a third kind.
+//! Only some pairs of kinds have a loop. The others go through a third kind. So a 64-bit integer is rounded
+//! twice on its way to `f32`, as in the interpreter.
 
 use num_complex::Complex32;
 
