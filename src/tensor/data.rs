@@ -177,6 +177,12 @@ impl Tensor {
         if let Data::Plain(bytes) = Arc::into_inner(self.data)? { Some(bytes) } else { None }
     }
 
+    /// A number that only tensors with the same memory share. Unlike the address of the bytes, it leaves them at rest.
+    #[cfg(feature = "formats")]
+    pub(crate) fn data_address(&self) -> usize {
+        Arc::as_ptr(&self.data).addr()
+    }
+
     /// An equal tensor to read for a short while, which leaves this one at rest.
     pub(crate) fn peek(&self) -> Tensor {
         let Data::Loaded(loaded) = &*self.data else { return self.clone() };

@@ -240,8 +240,8 @@ fn fall_back_on_single_elements(entries: &[Entry], purposes: &mut [BTreeSet<Purp
 /// What the uses of each entry say that it is for. The first purpose is the one that counts.
 fn purposes(entries: &[Entry], graph: &Graph) -> Vec<BTreeSet<Purpose>> {
     // A value of the IR shares its data with the entry that it was made from.
-    let address = |tensor: &Tensor| tensor.as_bytes().as_ptr().addr();
-    let is_judged = |entry: &Entry| entry.tensor.dtype().is_float() && !entry.tensor.as_bytes().is_empty();
+    let address = Tensor::data_address;
+    let is_judged = |entry: &Entry| entry.tensor.dtype().is_float() && !entry.tensor.shape().contains(&0);
     let judged = entries.iter().enumerate().filter(|(_, entry)| is_judged(entry));
     let index_at: FxHashMap<_, _> = judged.map(|(index, entry)| (address(&entry.tensor), index)).collect_dyn();
 
