@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
+
 from op_models import CASES, Array, Case
 
 CLIFF = 2.0

@@ -27,6 +27,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from onnx import helper, numpy_helper
 from onnxruntime.transformers.float16 import convert_float_to_float16
+
 from op_models import Array
 
 ROUNDS = 5
@@ -81,7 +82,9 @@ def difference(folder: Path, model: Path) -> float:
 
 def halves(command: Path, folder: Path) -> None:
     wide, narrow = folder / "f32.onnx", folder / "f16.onnx"
-    wide.write_bytes(Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")).read_bytes())
+    wide.write_bytes(
+        Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")).read_bytes()
+    )
     onnx.save(convert_float_to_float16(onnx.load(wide), keep_io_types=True), narrow)
     for shape in [(8, 64), (1, 16)]:
         ids = np.random.default_rng(0).integers(1000, 20000, shape)
@@ -102,13 +105,19 @@ def halves(command: Path, folder: Path) -> None:
 def layers(count: int, width: int) -> onnx.ModelProto:
     """Square layers, every other one with its weights transposed."""
     rng = np.random.default_rng(0)
-    draw = (rng.standard_normal((width, width), np.float32) / np.float32(width**0.5) for _ in range(count))
+    draw = (
+        rng.standard_normal((width, width), np.float32) / np.float32(width**0.5)
+        for _ in range(count)
+    )
     weights = [numpy_helper.from_array(values, f"w{index}") for index, values in enumerate(draw)]
     nodes = [
         helper.make_node("Gemm", [f"x{index}", f"w{index}"], [f"x{index + 1}"], transB=index % 2)
         for index in range(count)
     ]
-    x, y = (helper.make_tensor_value_info(f"x{at}", onnx.TensorProto.FLOAT, ["n", width]) for at in (0, count))
+    x, y = (
+        helper.make_tensor_value_info(f"x{at}", onnx.TensorProto.FLOAT, ["n", width])
+        for at in (0, count)
+    )
     graph = helper.make_graph(nodes, "layers", [x], [y], weights)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
 
@@ -118,7 +127,9 @@ def loading(command: Path, folder: Path) -> None:
     for count, width, is_external in [(60, 2048, False), (60, 2048, True), (1, 16000, False)]:
         for old in folder.iterdir():
             old.unlink()
-        onnx.save(layers(count, width), model, save_as_external_data=is_external, location="large.data")
+        onnx.save(
+            layers(count, width), model, save_as_external_data=is_external, location="large.data"
+        )
         file_bytes = sum(path.stat().st_size for path in folder.iterdir())
         save_feeds(folder, {"x0": np.ones((4, width), np.float32)})
         os.sync()
@@ -137,7 +148,9 @@ def loading(command: Path, folder: Path) -> None:
 class CausalLayer(torch.nn.Module):
     """Eight heads of queries on two of keys. `attend` takes those and the values."""
 
-    def __init__(self, attend: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]) -> None:
+    def __init__(
+        self, attend: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+    ) -> None:
         super().__init__()
         self.attend = attend
         self.project = torch.nn.Linear(256, 12 * 32)
@@ -168,13 +181,19 @@ def attention(command: Path, folder: Path) -> None:
     for attend in [built_in, selected, added]:
         sizes = {"x": {1: torch.export.Dim.DYNAMIC}}
         example = (torch.zeros(1, 9, 256),)
-        torch.onnx.export(CausalLayer(attend).eval(), example, model, dynamic_shapes=sizes, verbose=False)
+        torch.onnx.export(
+            CausalLayer(attend).eval(), example, model, dynamic_shapes=sizes, verbose=False
+        )
         figures = []
         for length in [8192, 4096]:
-            save_feeds(folder, {"x": np.random.default_rng(0).standard_normal((1, length, 256), np.float32)})
+            save_feeds(
+                folder,
+                {"x": np.random.default_rng(0).standard_normal((1, length, 256), np.float32)},
+            )
             own = run(command, model)
             figures.append(f"{length} tokens {own.peak_bytes / 1e6:.0f} MB, {own.seconds:.2f} s")
-        print(f"attention, {attend.__name__}: {'; '.join(figures)}; within {difference(folder, model):.1e}")
+        figures.append(f"within {difference(folder, model):.1e}")
+        print(f"attention, {attend.__name__}: {'; '.join(figures)}")
 
 
 def main() -> None:

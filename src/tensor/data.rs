@@ -11,7 +11,7 @@ use rillgraph_kernels::matmul::{self, COLUMN_MULTIPLE, Operand, packed_width};
 use rillgraph_kernels::{AlignedBytes, Isa, View};
 
 use super::{DType, Tensor, elements, elements_mut};
-use crate::error::Result;
+use crate::error::{Result, error};
 
 pub(super) enum Data {
     Plain(AlignedBytes),
@@ -47,9 +47,13 @@ impl Packing {
         if self.is_transposed { [cols, rows] } else { [rows, cols] }
     }
 
-    fn zeros(self) -> Result<Tensor> {
+    fn zeros(self, in_small_pages: bool) -> Result<Tensor> {
         let [depth, cols] = self.operand_shape();
-        Tensor::zeros(DType::F32, [depth, packed_width(cols)])
+        let len = depth * packed_width(cols) * size_of::<f32>();
+        let bytes =
+            if in_small_pages { AlignedBytes::try_zeroed_in_small_pages(len) } else { AlignedBytes::try_zeroed(len) };
+        let bytes = bytes.ok_or_else(|| error!(Memory, "cannot allocate {len} bytes for prepacked weights"))?;
+        Ok(Tensor::from_aligned(DType::F32, &[depth, packed_width(cols)], bytes))
     }
 
     /// Packs the stored rows from `first` on, which are all of `rest`.
@@ -65,17 +69,26 @@ impl Packing {
     }
 
     /// Packs a piece at a time from the end, and frees each piece, so that even one huge matrix is not held twice.
-    fn pack_and_free(self, plain: &mut AlignedBytes, packed: &mut Tensor) {
+    fn pack_and_free(self, plain: &mut AlignedBytes) -> Result<Tensor> {
         const PIECE_BYTES: usize = 32 << 20;
 
+        // Unless the matrix is transposed, each piece is spread over all of the result.
+        let mut packed = self.zeros(plain.len() > PIECE_BYTES && !self.is_transposed)?;
         let row_bytes = (self.shape[1] * size_of::<f32>()).max(1);
         let piece_rows = (PIECE_BYTES / row_bytes).max(1).next_multiple_of(COLUMN_MULTIPLE);
         for first in (0..plain.len() / row_bytes).step_by(piece_rows).rev() {
-            self.pack(first, &plain[first * row_bytes..], packed);
+            self.pack(first, &plain[first * row_bytes..], &mut packed);
             if first > 0 {
                 plain.truncate(first * row_bytes);
             }
         }
+        Ok(packed)
+    }
+
+    fn pack_whole(self, plain: &[u8]) -> Result<Tensor> {
+        let mut packed = self.zeros(false)?;
+        self.pack(0, plain, &mut packed);
+        Ok(packed)
     }
 
     fn unpack(self, packed: &Tensor, len: usize) -> AlignedBytes {
@@ -193,24 +206,20 @@ impl Tensor {
     /// This matrix of floats, prepacked. If it is at rest, the result takes the place of its bytes.
     pub(crate) fn prepacked(&self, packing: Packing) -> Result<Tensor> {
         if let Data::Loaded(loaded) = &*self.data {
-            match &mut *loaded.resting() {
+            let mut resting = loaded.resting();
+            match &mut *resting {
                 Some(Resting::Packed(packed, own)) if own.is(packing) => return Ok(packed.clone()),
-                Some(resting @ Resting::Plain(_)) => {
-                    let mut packed = packing.zeros()?;
-                    if let Resting::Plain(plain) = resting {
-                        match Arc::get_mut(plain) {
-                            Some(plain) => packing.pack_and_free(plain, &mut packed),
-                            None => packing.pack(0, plain, &mut packed),
-                        }
-                    }
-                    *resting = Resting::Packed(packed.clone(), packing);
+                Some(Resting::Plain(plain)) => {
+                    let packed = match Arc::get_mut(plain) {
+                        Some(plain) => packing.pack_and_free(plain)?,
+                        None => packing.pack_whole(plain)?,
+                    };
+                    *resting = Some(Resting::Packed(packed.clone(), packing));
                     return Ok(packed);
                 }
                 _ => {}
             }
         }
-        let mut packed = packing.zeros()?;
-        packing.pack(0, self.peek().as_bytes(), &mut packed);
-        Ok(packed)
+        packing.pack_whole(self.peek().as_bytes())
     }
 }

@@ -19,6 +19,14 @@ impl AlignedBytes {
 
     /// Allocates `len` zero bytes, or returns `None` if the system refuses.
     pub fn try_zeroed(len: usize) -> Option<Self> {
+        let bytes = Self::try_zeroed_in_small_pages(len)?;
+        #[cfg(target_os = "linux")]
+        ask_for_huge_pages(&bytes.words);
+        Some(bytes)
+    }
+
+    /// Likewise, for memory that is written in scattered pieces, and should cost only as much as has been written.
+    pub fn try_zeroed_in_small_pages(len: usize) -> Option<Self> {
         let count = len.checked_add(Self::ALIGN)?.div_ceil(size_of::<u64>());
         let words: Vec<u64> = bytemuck::allocation::try_zeroed_vec(count).ok()?;
         let start = words.as_ptr().addr().wrapping_neg() % Self::ALIGN;
@@ -73,6 +81,20 @@ impl AlignedBytes {
             *self = Self::zeroed(bytes);
         }
         if len == 0 { &mut [] } else { bytemuck::cast_slice_mut(&mut self[..bytes]) }
+    }
+}
+
+/// With ordinary pages, the first write to a large buffer takes several times as long as later ones. That is most of the
+/// time of loading a model.
+#[cfg(target_os = "linux")]
+fn ask_for_huge_pages(words: &[u64]) {
+    const HUGE_PAGE: usize = 2 << 20;
+
+    if size_of_val(words) >= 2 * HUGE_PAGE {
+        let before_first = words.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
+        let len = (size_of_val(words) - before_first) / HUGE_PAGE * HUGE_PAGE;
+        // SAFETY: the range is inside the slice, and this advice changes no contents. A refusal does no harm.
+        unsafe { libc::madvise(words.as_ptr().byte_add(before_first).cast_mut().cast(), len, libc::MADV_HUGEPAGE) };
     }
 }
 

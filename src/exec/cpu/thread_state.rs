@@ -1,9 +1,8 @@
 //! What one thread needs in order to run kernels.
 
 use rillgraph_kernels::window::{col2im, planar};
-use rillgraph_kernels::{Isa, attention, matmul};
+use rillgraph_kernels::{Isa, attention, matmul, region};
 
-use super::fast::region::RegionScratch;
 use super::load_balancer::ThreadTiming;
 use super::recorder::Recorder;
 
@@ -32,5 +31,23 @@ impl ThreadState {
             recorder,
             timing: ThreadTiming::default(),
         }
+    }
+}
+
+/// One thread's working memory for regions.
+pub(crate) struct RegionScratch {
+    pub(super) kernel: region::Scratch,
+    /// For each row map in turn, the operand's row for each row of a block.
+    pub(super) listed_rows: Vec<usize>,
+}
+
+impl RegionScratch {
+    /// How many rows of a region with stretched operands are listed at a time.
+    pub(super) const LISTED_ROWS: usize = 512;
+}
+
+impl Default for RegionScratch {
+    fn default() -> Self {
+        Self { kernel: region::Scratch::default(), listed_rows: Vec::with_capacity(8 * Self::LISTED_ROWS) }
     }
 }

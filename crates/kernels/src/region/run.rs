@@ -74,7 +74,7 @@ impl Region {
     ///
     /// # Panics
     /// If an operand has the wrong shape or element kind, or an output is not writable.
-    #[inline]
+    #[inline(always)]
     pub fn run<'a>(
         &self,
         isa: Isa,
@@ -186,41 +186,57 @@ impl WithSimd for Tiles<'_> {
                     *address = unsafe { operand.row(row) };
                 }
             }
-            let cols_of = |it: &Instruction| it.width.map_or(splat_len::<S>(), |width| width.resolve(dynamic_widths));
-            let run = |instruction: &Instruction, cols: usize| {
-                // SAFETY: `run` checked that each operand has the width the builder gave it and that
-                // outputs are writable, and `height` of its rows are bound. Registers have their
-                // widths, padded. The builder keeps each instruction inside those widths, and
-                // compiling makes only outputs and registers targets.
-                unsafe { execute(s, isa, instruction, buffers, [height, cols]) };
-            };
+            let tile = BoundTile { isa, buffers, rows: height, dynamic_widths };
             let mut code = &region.code[..];
-            while let Some(first) = code.first() {
-                let cols = cols_of(first);
-                let is_columnwise = |it: &&Instruction| cols_of(it) == cols && it.keeps_columns();
-                let chain = if cols > 2 * BLOCK_COLS { code.iter().take_while(is_columnwise).count() } else { 0 };
-                // Unless it is a chain over wide rows, this is one instruction and one block.
-                let (instructions, block_cols) = if chain > 1 { (chain, BLOCK_COLS) } else { (1, cols) };
-                let mut left = 0;
-                loop {
-                    for instruction in &code[..instructions] {
-                        let shifted;
-                        let instruction = if left == 0 {
-                            instruction
-                        } else {
-                            shifted = instruction.shifted(left);
-                            &shifted
-                        };
-                        run(instruction, block_cols.min(cols - left));
-                    }
-                    left += block_cols;
-                    if left >= cols {
-                        break;
+            while let [first, rest @ ..] = code {
+                let cols = tile.cols_of::<S>(first);
+                // SAFETY: `run` checked that each operand has the width the builder gave it and that outputs are
+                // writable, and `height` of its rows are bound. Registers have their widths, padded. The builder keeps
+                // each instruction inside those widths, and compiling makes only outputs and registers targets.
+                unsafe {
+                    if cols > 2 * BLOCK_COLS && first.keeps_columns() {
+                        code = &code[tile.run_wide_chain(s, code, cols)..];
+                    } else {
+                        execute(s, isa, first, buffers, [height, cols]);
+                        code = rest;
                     }
                 }
-                code = &code[instructions..];
             }
             top += height;
         }
+    }
+}
+
+/// A tile whose buffers have the addresses of its rows.
+#[derive(Clone, Copy)]
+struct BoundTile<'a> {
+    isa: Isa,
+    buffers: &'a [RowPointers],
+    rows: usize,
+    dynamic_widths: &'a [usize],
+}
+
+impl BoundTile<'_> {
+    #[inline(always)]
+    fn cols_of<S: Simd>(self, instruction: &Instruction) -> usize {
+        instruction.width.map_or(splat_len::<S>(), |width| width.resolve(self.dynamic_widths))
+    }
+
+    /// Runs the elementwise instructions on `cols` columns that `code` starts with, a block of columns at a time, so that
+    /// their values stay in cache. Returns how many they are.
+    ///
+    /// # Safety
+    /// As for [`execute`], for each of them.
+    #[inline(never)]
+    unsafe fn run_wide_chain<S: Simd>(self, s: S, code: &[Instruction], cols: usize) -> usize {
+        let count = code.iter().take_while(|it| self.cols_of::<S>(it) == cols && it.keeps_columns()).count();
+        for left in (0..cols).step_by(BLOCK_COLS) {
+            for instruction in &code[..count] {
+                let shape = [self.rows, BLOCK_COLS.min(cols - left)];
+                // SAFETY: the caller guarantees all columns, and these are some of them.
+                unsafe { execute(s, self.isa, &instruction.shifted(left), self.buffers, shape) };
+            }
+        }
+        count
     }
 }

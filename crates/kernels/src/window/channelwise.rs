@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
+use super::max_pool::InteriorWindow;
 use super::{Geometry, WindowPosition, for_each_tap};
 use crate::simd::SimdExt;
 use crate::vectors::Vectors;
@@ -42,18 +43,26 @@ impl Channelwise<'_> {
         let run = |positions: Range<usize>, first_out: usize, out: &mut [f32]| {
             isa.dispatch(Kernel { op: self, geometry, positions, first_out, out });
         };
-        match self {
+        match (self, InteriorWindow::new(isa, geometry)) {
             _ if channels == 0 => {}
-            Self::Pool { .. } | Self::Convolve { .. } => {
+            (Self::Pool { op: ReduceOp::Max, x }, Some(window)) => window.pool(isa, x, items, out),
+            (Self::Unpool { op: ReduceOp::Max, x, y }, Some(window)) if window.is_disjoint() => {
+                let (image_len, pooled_len) = (geometry.pixels() * channels, geometry.positions() * channels);
+                for (index, image) in items.enumerate() {
+                    let out = &mut out[index * image_len..][..image_len];
+                    window.unpool(isa, &x[image * image_len..], &y[image * pooled_len..], out);
+                }
+            }
+            (Self::Pool { .. } | Self::Convolve { .. }, _) => {
                 run(items.clone(), items.start, &mut out[..items.len() * channels]);
             }
-            Self::WeightGradient { y, .. } => {
+            (Self::WeightGradient { y, .. }, _) => {
                 let out = &mut out[..items.len() * channels];
                 out.fill(0.0);
                 run(0..y.len() / channels, items.start, out);
             }
             // Each image is zeroed just before it is accumulated into, so that it is still in cache.
-            Self::Unpool { .. } | Self::InputGradient { .. } => {
+            (Self::Unpool { .. } | Self::InputGradient { .. }, _) => {
                 let (positions, pixels) = (geometry.positions(), geometry.pixels());
                 let image_len = pixels * channels;
                 for (index, image) in items.enumerate() {

@@ -7,6 +7,7 @@
 mod channelwise;
 pub mod col2im;
 mod im2col;
+mod max_pool;
 pub mod planar;
 
 use std::ops::Range;

@@ -12,14 +12,14 @@ use rillgraph_kernels::window::col2im::Col2im;
 use rillgraph_kernels::{ElementKind, Isa, View};
 
 use super::geometry::geometry_in;
-use super::region::{RegionOperands, RegionScratch};
+use super::region::RegionOperands;
 use super::tiling::{OutputBlock, Tiling};
 use crate::exec::compile::{Access, Col2imArgs, Im2colArgs, MatmulArgs, RegionArgs, SizeId, WindowArgs, element_kind};
 use crate::exec::cpu::frame::Frame;
 use crate::exec::cpu::invocation::{Cooperation, Invocation};
 use crate::exec::cpu::part::{Part, cut_at_multiples};
 use crate::exec::cpu::raw_buffer::RawBuffer;
-use crate::exec::cpu::thread_state::ThreadState;
+use crate::exec::cpu::thread_state::{RegionScratch, ThreadState};
 use crate::ir::ops::{RightLayout, has_fast_kernels};
 use crate::tensor::{elements, elements_mut};
 

@@ -8,26 +8,12 @@ use smallvec::SmallVec;
 use crate::exec::compile::{BroadcastKind, RegionArgs, RegionOperand, RowMap};
 use crate::exec::cpu::frame::Frame;
 use crate::exec::cpu::invocation::Invocation;
+use crate::exec::cpu::thread_state::RegionScratch;
 
 /// The width of the rows that a flat region is cut into.
 const FLAT_WIDTH: usize = 128;
-/// How many rows of a region with stretched operands are listed at a time.
-const LISTED_ROWS: usize = 512;
 /// Threads divide the columns of a pointwise region if each would otherwise get fewer rows than this.
 const MIN_ROWS_PER_PART: usize = 8;
-
-/// One thread's working memory for regions.
-pub(crate) struct RegionScratch {
-    kernel: region::Scratch,
-    /// For each row map in turn, the operand's row for each row of a block.
-    listed_rows: Vec<usize>,
-}
-
-impl Default for RegionScratch {
-    fn default() -> Self {
-        Self { kernel: region::Scratch::default(), listed_rows: Vec::with_capacity(8 * LISTED_ROWS) }
-    }
-}
 
 pub(crate) fn run(invocation: &Invocation<'_>, region: &RegionArgs, isa: Isa, scratch: &mut RegionScratch) {
     let Invocation { frame, call, part, .. } = *invocation;
@@ -58,26 +44,54 @@ impl<'a> RegionOperands<'a> {
     /// Runs the region on some rows, and if it is pointwise perhaps on only some columns.
     #[inline(always)]
     pub(super) fn run(self, rows: Range<usize>, cols: Option<Range<usize>>, isa: Isa, scratch: &mut RegionScratch) {
+        if self.region.row_maps.is_empty() {
+            self.run_block(rows, cols, isa, &[], &mut scratch.kernel);
+        } else {
+            self.run_stretched(rows, cols, isa, scratch);
+        }
+    }
+
+    /// Runs a region with stretched operands, whose rows are listed for a block at a time.
+    #[inline(never)]
+    fn run_stretched(self, rows: Range<usize>, cols: Option<Range<usize>>, isa: Isa, scratch: &mut RegionScratch) {
+        let RegionScratch { kernel, listed_rows } = scratch;
+        for top in rows.clone().step_by(RegionScratch::LISTED_ROWS) {
+            let block = top..rows.end.min(top + RegionScratch::LISTED_ROWS);
+            listed_rows.clear();
+            for row_map in &self.region.row_maps {
+                list_rows(self.invocation.frame, row_map, block.clone(), listed_rows);
+            }
+            let product = self.product.map(|product| product.rows(block.start - rows.start..block.end - rows.start));
+            Self { product, ..self }.run_block(block, cols.clone(), isa, listed_rows, kernel);
+        }
+    }
+
+    #[inline(always)]
+    fn run_block(
+        self,
+        rows: Range<usize>,
+        cols: Option<Range<usize>>,
+        isa: Isa,
+        listed_rows: &[usize],
+        scratch: &mut region::Scratch,
+    ) {
         let Self { invocation: Invocation { frame, .. }, region, product } = self;
         let mut widths = SmallVec::<[usize; 4]>::new();
         match &cols {
             Some(cols) => widths.push(cols.len()),
             None => region.dynamic_widths.iter().for_each(|&width| widths.push(frame[width])),
         }
-        let RegionScratch { kernel, listed_rows } = scratch;
-        let block_rows = if region.row_maps.is_empty() { usize::MAX } else { LISTED_ROWS };
-        let mut top = rows.start;
-        while top < rows.end {
-            let block = top..top + block_rows.min(rows.end - top);
-            listed_rows.clear();
-            region.row_maps.iter().for_each(|row_map| list_rows(frame, row_map, block.clone(), listed_rows));
-            let operand = |index: usize| match product {
-                Some(product) if index == 0 => product.rows(block.start - rows.start..block.end - rows.start),
-                _ => self.view(index, block.clone(), cols.clone(), listed_rows),
-            };
-            region.program.run(isa, block.len(), &widths, operand, kernel);
-            top = block.end;
-        }
+        region.program.run(
+            isa,
+            rows.len(),
+            &widths,
+            #[inline(always)]
+            |index: usize| match product {
+                Some(product) if index == 0 => product,
+                _ => self.view(index, rows.clone(), cols.clone(), listed_rows),
+            },
+            scratch,
+        );
     }
 
     /// What a block needs of the region's operand with this index. If it is stretched, the block's rows must be listed.
@@ -96,14 +110,20 @@ impl<'a> RegionOperands<'a> {
         let frame = invocation.frame;
         let RegionOperand { kind, width, broadcast } = region.operands[index];
         let access = invocation.call.access(index + usize::from(product.is_some()));
-        let matrix = |rows: usize| invocation.matrix(access, kind, 0, [rows, frame[width]]);
-        let view = match broadcast {
-            BroadcastKind::Full | BroadcastKind::Column => matrix(frame[region.rows]).rows(rows),
-            BroadcastKind::Row | BroadcastKind::Scalar => matrix(1).broadcast_row(rows.len()),
+        let mut row_indices = RowIndices::default();
+        let stored_rows = match broadcast {
+            BroadcastKind::Full | BroadcastKind::Column => frame[region.rows],
+            BroadcastKind::Row | BroadcastKind::Scalar => 1,
             BroadcastKind::Stretched { row_map, .. } => {
-                let row_indices = RowIndices::new(&listed_rows[row_map * rows.len()..][..rows.len()]);
-                matrix(row_indices.bound()).index_rows(row_indices)
+                row_indices = RowIndices::new(&listed_rows[row_map * rows.len()..][..rows.len()]);
+                row_indices.bound()
             }
+        };
+        let stored = invocation.matrix(access, kind, 0, [stored_rows, frame[width]]);
+        let view = match broadcast {
+            BroadcastKind::Full | BroadcastKind::Column => stored.rows(rows),
+            BroadcastKind::Row | BroadcastKind::Scalar => stored.broadcast_row(rows.len()),
+            BroadcastKind::Stretched { .. } => stored.index_rows(row_indices),
         };
         cols.filter(|_| broadcast.has_columns()).map_or(view, |cols| view.cols(cols))
     }

@@ -72,7 +72,7 @@ impl Tiling {
     #[inline]
     pub(super) fn block_of(self, part: Part) -> OutputBlock {
         let (row_part, col_part) = match part.count {
-            1 => (part, part),
+            1 => return OutputBlock { rows: 0..self.rows, cols: 0..self.cols },
             parts => match self.best(parts).1 {
                 1 => (part, Part::WHOLE),
                 bands if bands == parts => (Part::WHOLE, part),
