@@ -39,7 +39,11 @@ fn a_loaded_weight_is_held_once() -> Result<()> {
         let mut x = g.input("x", format!("f32[n, {WIDTH}]"));
         for layer in 0..LAYERS {
             let w = g.parameter(&format!("w{layer}"), [WIDTH, WIDTH], Init::Constant(1.0 / WIDTH as f64));
-            x = x.matmul(if layer % 2 == 0 { w } else { w.t() });
+            x = match layer % 3 {
+                0 => x.matmul(w),
+                1 => x.matmul(w.t()),
+                _ => x.matmul(w.reshape([WIDTH, 4, WIDTH / 4]).transpose([2, 1, 0]).reshape([WIDTH, WIDTH])),
+            };
         }
         x.named("y");
     })?;

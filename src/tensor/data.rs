@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use rillgraph_kernels::matmul::{self, COLUMN_MULTIPLE, Operand, packed_width};
 use rillgraph_kernels::{AlignedBytes, Isa, View};
 
-use super::{DType, Tensor, elements, elements_mut};
+use super::{DType, Permutation, Tensor, elements, elements_mut};
 use crate::error::{Result, error};
 
 pub(super) enum Data {
@@ -30,11 +30,13 @@ enum Resting {
     Packed(Tensor, Packing),
 }
 
-/// How a matrix of floats is prepacked as the right operand of matmuls.
-#[derive(Clone, Copy)]
+/// How a tensor of floats is prepacked as the right operand of matmuls.
+#[derive(Clone)]
 pub(crate) struct Packing {
     pub(crate) isa: Isa,
-    /// The shape in which the matrix is stored.
+    /// What is done first, as it is to the weights of a convolution.
+    pub(crate) permutation: Option<Permutation>,
+    /// The shape of the matrix that the elements then make.
     pub(crate) shape: [usize; 2],
     /// Whether the operand is the transpose of that.
     pub(crate) is_transposed: bool,
@@ -42,12 +44,12 @@ pub(crate) struct Packing {
 
 impl Packing {
     /// The operand's depth and columns.
-    fn operand_shape(self) -> [usize; 2] {
+    fn operand_shape(&self) -> [usize; 2] {
         let [rows, cols] = self.shape;
         if self.is_transposed { [cols, rows] } else { [rows, cols] }
     }
 
-    fn zeros(self, in_small_pages: bool) -> Result<Tensor> {
+    fn zeros(&self, in_small_pages: bool) -> Result<Tensor> {
         let [depth, cols] = self.operand_shape();
         let len = depth * packed_width(cols) * size_of::<f32>();
         let bytes =
@@ -57,7 +59,7 @@ impl Packing {
     }
 
     /// Packs the stored rows from `first` on, which are all of `rest`.
-    fn pack(self, first: usize, rest: &[u8], packed: &mut Tensor) {
+    fn pack(&self, first: usize, rest: &[u8], packed: &mut Tensor) {
         let (rest, out) = (elements::<f32>(rest), elements_mut(packed.bytes_mut()));
         let [depth, _] = self.operand_shape();
         let rows = rest.len().checked_div(self.shape[1]).unwrap_or(0);
@@ -69,7 +71,7 @@ impl Packing {
     }
 
     /// Packs a piece at a time from the end, and frees each piece, so that even one huge matrix is not held twice.
-    fn pack_and_free(self, plain: &mut AlignedBytes) -> Result<Tensor> {
+    fn pack_and_free(&self, plain: &mut AlignedBytes) -> Result<Tensor> {
         const PIECE_BYTES: usize = 32 << 20;
 
         // Unless the matrix is transposed, each piece is spread over all of the result.
@@ -85,13 +87,14 @@ impl Packing {
         Ok(packed)
     }
 
-    fn pack_whole(self, plain: &[u8]) -> Result<Tensor> {
+    fn pack_whole(&self, plain: &[u8]) -> Result<Tensor> {
         let mut packed = self.zeros(false)?;
-        self.pack(0, plain, &mut packed);
+        let permuted = self.permutation.as_ref().map(|permutation| permutation.apply(self.isa, plain));
+        self.pack(0, permuted.as_deref().unwrap_or(plain), &mut packed);
         Ok(packed)
     }
 
-    fn unpack(self, packed: &Tensor, len: usize) -> AlignedBytes {
+    fn unpack(&self, packed: &Tensor, len: usize) -> AlignedBytes {
         let mut plain = AlignedBytes::zeroed(len);
         matmul::unpack(
             self.isa,
@@ -100,11 +103,15 @@ impl Packing {
             self.is_transposed,
             elements_mut(&mut plain),
         );
-        plain
+        match &self.permutation {
+            Some(permutation) => permutation.inverse().apply(self.isa, &plain),
+            None => plain,
+        }
     }
 
-    fn is(self, other: Packing) -> bool {
+    fn is(&self, other: &Packing) -> bool {
         (self.isa.name(), self.shape, self.is_transposed) == (other.isa.name(), other.shape, other.is_transposed)
+            && self.permutation == other.permutation
     }
 }
 
@@ -203,14 +210,14 @@ impl Tensor {
         plain.map_or_else(|| self.clone(), |plain| Tensor { data: Arc::new(Data::resting(plain)), ..self.clone() })
     }
 
-    /// This matrix of floats, prepacked. If it is at rest, the result takes the place of its bytes.
+    /// These floats, prepacked. If they are at rest, the result takes the place of their bytes.
     pub(crate) fn prepacked(&self, packing: Packing) -> Result<Tensor> {
         if let Data::Loaded(loaded) = &*self.data {
             let mut resting = loaded.resting();
             match &mut *resting {
-                Some(Resting::Packed(packed, own)) if own.is(packing) => return Ok(packed.clone()),
+                Some(Resting::Packed(packed, own)) if own.is(&packing) => return Ok(packed.clone()),
                 Some(Resting::Plain(plain)) => {
-                    let packed = match Arc::get_mut(plain) {
+                    let packed = match Arc::get_mut(plain).filter(|_| packing.permutation.is_none()) {
                         Some(plain) => packing.pack_and_free(plain)?,
                         None => packing.pack_whole(plain)?,
                     };

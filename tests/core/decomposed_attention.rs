@@ -1,6 +1,6 @@
 //! Attention that is written as matmuls and a softmax, as imported models have it.
 
-use rillgraph::{Backward, DType, Executor, GradientCheck, Guard, Program, Tensor, Var};
+use rillgraph::{Backward, DType, Executor, GradientCheck, Guard, Init, Program, Tensor, Var};
 
 use crate::support::{build, differentiated, random, run_all};
 
@@ -96,6 +96,25 @@ fn the_memory_of_a_causal_form_and_its_gradient_is_linear() {
         });
         assert!(long.peak_memory() <= 4 * short.peak_memory(), "{}", long.final_ir());
     }
+}
+
+#[test]
+fn the_zero_that_replaces_nan_may_be_a_frozen_parameter() {
+    let mut program = model(
+        |q, k, _| {
+            let weights = is_visible(q, k).select(q.matmul(k), f64::NEG_INFINITY).softmax(-1);
+            let zero = q.guard().parameter("zero", [], Init::Value(Tensor::scalar(0f32)));
+            weights.not_equal(weights).select(zero, weights)
+        },
+        2,
+    );
+    program.set_trainable("zero", false).unwrap();
+    let (long, short) = (feeds(2048, 2048, 2), feeds(5, 3, 2));
+    let [long, short] = [&long, &short].map(|feeds| feeds.each_ref().map(|(name, feed)| (*name, feed)));
+    assert!(Executor::new().explain(&program, long, FETCHES).unwrap().peak_memory() < 2048 * 2048);
+    assert!(!program.optimized_diagram(["y"]).unwrap().to_string().contains("= exp"));
+    run_all(&program, &short, FETCHES);
+    run_all(&program, &[&short[..], &[("zero", &Tensor::scalar(0.5f32))]].concat(), ["y"]);
 }
 
 #[test]

@@ -1,17 +1,20 @@
 //! Weights from files, whose plain bytes give way to prepacked ones, and scalar weights, which fold like constants.
 
 use rillgraph::formats::{Model, load_tensors, save_tensors};
+use rillgraph::nn::Conv;
 use rillgraph::optim::{Optimizer, Sgd};
 use rillgraph::{Executor, Init, Predictor, Program, Scope, Tensor};
 
 use crate::support::{assert_close, build, random, vector};
 
-/// One weight is a right operand as it is, one transposed, and one both that and a table.
+/// One weight is a right operand as it is, one transposed, one both that and a table, and one a convolution's.
 fn layers() -> Program {
     build(|g| {
         let [plain, transposed, tied] = [("plain", [5, 70]), ("transposed", [19, 70]), ("tied", [5, 19])]
             .map(|(name, shape)| g.parameter(name, shape, Init::Xavier));
         let hidden = g.input("x", "f32[n, 5]").matmul(plain).tanh().matmul(transposed.t());
+        let images = hidden.pad(1, 0, 5, 0.0).reshape([hidden.dim(0), 2.into(), 3.into(), 4.into()]);
+        let hidden = Conv::new(19, [3, 4]).apply(images).flatten(1);
         (hidden + tied.gather(g.fill("i64[]", 2.0))).matmul(tied.t()).named("out").sin().sum().named("loss");
     })
 }

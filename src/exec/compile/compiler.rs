@@ -10,7 +10,7 @@ use super::host_program::{
 };
 use super::lower::lower;
 use super::plan::{Plan, ResultTarget};
-use super::schedule::schedule;
+use super::schedule::{schedule, schedule_in_order};
 use super::slots::assign_slots;
 use super::verify::verify;
 use crate::erased::IteratorExt;
@@ -18,10 +18,11 @@ use crate::error::Result;
 use crate::exec::reference::evaluate;
 use crate::exec::request::{Declared, PrunedProgram, Request, SizeCheck};
 use crate::exec::settings::Settings;
-use crate::ir::ops::{Collective, Control, Role, While, Yield};
-use crate::ir::{Block, Dim, Graph, Init, Node, Op, PerValue, Type, Value, print};
+use crate::ir::ops::{Collective, Control, Role, Transpose, While, Yield};
+use crate::ir::{Block, Dim, Graph, Node, Op, PerValue, Type, Value, print};
 use crate::origin::Origin;
 use crate::passes::{self, Constancy, Pipeline, check_for_nan, specialize, split_at_host_ops, split_precomputed};
+use crate::tensor::Permutation;
 
 /// Watches the compiler at work, to explain it to the user.
 pub(crate) trait Observer {
@@ -58,13 +59,7 @@ impl<'a> Compilation<'a> {
         if settings.checks_nan {
             block = check_for_nan(&block, Some(&graph.interface));
         } else if settings.optimizes {
-            let initial_value = |&position: &usize| {
-                let declared = &graph.interface.declarations[position];
-                let Some(Init::Value(tensor)) = declared.kind.init() else { return None };
-                Some((declared.value, tensor.scalars().next()?))
-            };
-            let known: Vec<_> = request.folded.iter().filter_map(initial_value).collect_dyn();
-            specialize(&mut block, &known, &Origin::caller());
+            specialize(&mut block, &request.folded_values(graph), &Origin::caller());
         }
         Ok(Self { graph, settings, pruned, block, bypassing_results: Vec::new() })
     }
@@ -270,26 +265,16 @@ impl Compiler<'_, '_> {
     /// Compiles the precomputed values, and puts them in the order of its results among the parameters of `rest`.
     fn precompute_plan(&self, block: Block, rest: &mut Block, constancy: Constancy) -> PrecomputePlan {
         let producers = block.producers();
-        let as_weight = |&result: &Value| {
-            let Node { op: Op::Pack(pack), operands, .. } = producers[result]? else { return None };
-            let mut stored = operands[0];
-            while let Some(Node { op: Op::Reshape(_), operands, .. }) = producers[stored] {
-                stored = operands[0];
-            }
-            let weight = PrepackedWeight {
-                param: block.params.iter().position(|&param| param == stored)?,
-                shape: block.types[operands[0]].fixed_shape()?.try_into().ok()?,
-                is_transposed: pack.transposed,
-                bytes: block.types[result].count().fixed()? * size_of::<f32>(),
-            };
-            Some((result, weight))
-        };
+        let as_weight = |&result: &Value| Some((result, prepacked_weight(&block, &producers, result)?));
         let (packed, weights): (Vec<_>, Vec<_>) = block.results.iter().filter_map(as_weight).unzip();
         let computed: Vec<_> = block.results.iter().copied().filter(|result| !packed.contains(result)).collect_dyn();
         rest.params.splice(block.params.len().., computed.iter().chain(&packed).copied());
 
         let targets = vec![ResultTarget::New; computed.len()];
-        let plan = self.plan(&passes::prune(&Block { results: computed, ..block }), &targets);
+        let mut plan = lower(&passes::prune(&Block { results: computed, ..block }), &targets);
+        // In stages, the intermediate forms of all weights would be alive at once.
+        schedule_in_order(&mut plan);
+        let plan = self.finished(plan);
         let sources = plan.used_params().chain(weights.iter().map(|weight| weight.param)).collect_dyn();
         PrecomputePlan {
             plan,
@@ -304,6 +289,11 @@ impl Compiler<'_, '_> {
         let mut plan = lower(block, targets);
         check_indices_early(&mut plan);
         schedule(&mut plan);
+        self.finished(plan)
+    }
+
+    /// Gives a scheduled plan its slots.
+    fn finished(&self, mut plan: Plan) -> Plan {
         assign_slots(&mut plan);
         if self.verifies
             && let Err(violation) = verify(&plan)
@@ -318,6 +308,30 @@ impl Compiler<'_, '_> {
             observer.remark(remark);
         }
     }
+}
+
+/// Describes a value that packs a parameter after any reshapes and at most one transpose.
+fn prepacked_weight(block: &Block, producers: &PerValue<Option<&Node>>, packed: Value) -> Option<PrepackedWeight> {
+    let Node { op: Op::Pack(pack), operands, .. } = producers[packed]? else { return None };
+    let mut permutation = None;
+    let mut stored = operands[0];
+    while let Some(node) = producers[stored] {
+        stored = *node.operands.first()?;
+        match &node.op {
+            Op::Reshape(_) => {}
+            Op::Transpose(Transpose { order }) if permutation.is_none() && order.len() > 1 => {
+                permutation = Some(Permutation { shape: block.types[stored].fixed_shape()?, order: order.clone() });
+            }
+            _ => return None,
+        }
+    }
+    Some(PrepackedWeight {
+        param: block.params.iter().position(|&param| param == stored)?,
+        permutation,
+        shape: block.types[operands[0]].fixed_shape()?.try_into().ok()?,
+        is_transposed: pack.transposed,
+        bytes: block.types[packed].count().fixed()? * size_of::<f32>(),
+    })
 }
 
 /// Whether scatters make `new` of `old`. A loop then overwrites that carry, as a run does its state.

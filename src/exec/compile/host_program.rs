@@ -8,6 +8,7 @@ use crate::exec::scope::VersionedTensor;
 use crate::ir::ops::{Merge, Role, Rounds, Sizing, Yield};
 use crate::ir::{Type, Value};
 use crate::origin::Origin;
+use crate::tensor::Permutation;
 
 /// All that compiling a request gives.
 pub(crate) struct CompiledProgram {
@@ -96,10 +97,11 @@ pub(crate) struct PrecomputePlan {
     pub(crate) shared_results: Option<Mutex<Option<Arc<Precomputed>>>>,
 }
 
-/// A parameter that is prepacked just as it is stored.
+/// A parameter whose prepacked form has just its elements, in another order.
 pub(crate) struct PrepackedWeight {
     pub(crate) param: usize,
-    /// The shape of the matrix as it is stored.
+    pub(crate) permutation: Option<Permutation>,
+    /// The shape of the matrix that is packed.
     pub(crate) shape: [usize; 2],
     pub(crate) is_transposed: bool,
     /// The size of the result.

@@ -8,7 +8,7 @@ use crate::erased::IteratorExt;
 ///
 /// State is written only after every call that can fail, and after every other call that reads its old value.
 pub(super) fn schedule(plan: &mut Plan) {
-    plan.bodies_mut().for_each(schedule_body);
+    plan.bodies_mut().for_each(schedule_in_order);
 
     let waits_for = scatter_in_place(plan);
     let uses = BufferUses::new(plan, waits_for);
@@ -63,10 +63,11 @@ pub(super) fn schedule(plan: &mut Plan) {
     }
 }
 
-/// One thread runs the body of a scan, so its calls keep their order and each is a stage of its own.
-fn schedule_body(body: &mut Plan) {
-    body.bodies_mut().for_each(schedule_body);
-    body.stages = (0..body.calls.len()).map(|call| call..call + 1).collect_dyn();
+/// Leaves the calls of a plan that writes no state in their order, each as a stage of its own. That suits the body of a
+/// scan, which one thread runs.
+pub(super) fn schedule_in_order(plan: &mut Plan) {
+    plan.bodies_mut().for_each(schedule_in_order);
+    plan.stages = (0..plan.calls.len()).map(|call| call..call + 1).collect_dyn();
 }
 
 /// The calls that write and read each buffer, by their indices.

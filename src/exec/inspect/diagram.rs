@@ -3,8 +3,11 @@
 use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::exec::reference::evaluate;
+use crate::exec::request::Request;
+use crate::exec::scope::Scope;
 use crate::ir::{Block, Declaration, Diagram, Graph, Key, Kind, Node, PerValue, Program, Value, Values};
-use crate::passes::{Constancy, Phase, Pipeline, drop_annotations, prune, split_at_host_ops};
+use crate::origin::Origin;
+use crate::passes::{Constancy, Phase, Pipeline, drop_annotations, prune, specialize, split_at_host_ops};
 
 impl Program {
     /// What the optimiser makes of a run with these fetches, to be drawn. It may differ in any release.
@@ -24,6 +27,8 @@ fn optimized_diagram(graph: &Graph, fetches: &[Key<'_>]) -> Result<Diagram> {
     let constancy: Vec<_> = interface.declarations.values().map(constancy_of).collect_dyn();
     let mut block = Block { results, ..graph.block.clone() };
     drop_annotations(&mut block);
+    let folded = Request::default().with_folded_scalars(graph, &Scope::new()).folded_values(graph);
+    specialize(&mut block, &folded, &Origin::caller());
     let block = optimize(prune(&block), &constancy)?;
 
     // The values have new numbers now, so only the declarations and the fetches keep their names.

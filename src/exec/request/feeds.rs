@@ -6,7 +6,7 @@ use super::declared::Declared;
 use crate::error::{ErrorKind, Result, error};
 use crate::exec::scope::Scope;
 use crate::ir::{Graph, Init, Key, Kind, Value};
-use crate::tensor::Tensor;
+use crate::tensor::{Scalar, Tensor};
 
 /// A tensor that is fed to a run.
 #[derive(Clone, Copy)]
@@ -67,6 +67,16 @@ impl Request {
             request.fetches.push(value);
         }
         Ok((request, feeds))
+    }
+
+    /// The parameters that are folded, each with its value.
+    pub(crate) fn folded_values(&self, graph: &Graph) -> Vec<(Value, Scalar)> {
+        let initial_value = |&position: &usize| {
+            let declared = &graph.interface.declarations[position];
+            let Some(Init::Value(tensor)) = declared.kind.init() else { return None };
+            Some((declared.value, tensor.scalars().next()?))
+        };
+        self.folded.iter().filter_map(initial_value).collect()
     }
 
     /// Folds each frozen scalar parameter that still has its initial value, as those of an imported model usually do.

@@ -121,13 +121,11 @@ impl<'a, 'b> RunContext<'a, 'b> {
                         precompute.sources.iter().map(|&number| Argument::read(number, &source(number).tensor));
                     let mut results = Vec::new();
                     self.backend.run(run, arguments, &mut results)?;
-                    for &PrepackedWeight { param, shape, is_transposed, .. } in &precompute.weights {
+                    for &PrepackedWeight { param, ref permutation, shape, is_transposed, .. } in &precompute.weights {
                         check_cancelled(self.cancel)?;
-                        results.push(source(param).tensor.prepacked(Packing {
-                            isa: self.backend.isa(),
-                            shape,
-                            is_transposed,
-                        })?);
+                        let packing =
+                            Packing { isa: self.backend.isa(), permutation: permutation.clone(), shape, is_transposed };
+                        results.push(source(param).tensor.prepacked(packing)?);
                     }
                     let results = results.into_iter().map(VersionedTensor::new).collect();
                     Arc::new(Precomputed { versions: versions.collect(), results })

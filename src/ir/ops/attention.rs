@@ -103,7 +103,14 @@ impl OpDef for Attention {
     }
 
     fn attributes(&self) -> String {
-        let flags = [(self.is_causal, " causal"), (self.form.has_limits, " limits")];
+        let CompiledForm { undefined, shares_heads, has_limits } = self.form;
+        let flags = [
+            (self.is_causal, " causal"),
+            (has_limits, " limits"),
+            (shares_heads, " shared_heads"),
+            (undefined == Undefined::Nan, " keeps_nan"),
+            (undefined == Undefined::Zeros, " zeroes_nan"),
+        ];
         format!("scale={}{}", self.scale, String::from_iter(flags.iter().filter(|flag| flag.0).map(|flag| flag.1)))
     }
 

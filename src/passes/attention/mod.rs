@@ -28,7 +28,7 @@ pub(super) fn may_have_attention(block: &Block) -> bool {
 pub(super) fn find_attention(block: &Block) -> Result<Block> {
     let analyse = |block: &Block, _: Option<&_>| DecomposedAttention::all_in(block);
     rewrite_with(block, analyse, |site, found| {
-        Some(one(found.get(&site.node.results[0])?.result(&|value| site.var(value))))
+        found.get(&site.node.results[0])?.result(&|value| site.var(value)).map(one)
     })
 }
 

@@ -21,8 +21,8 @@ pub(crate) struct DecomposedAttention {
     /// Whether the keys are stored with a column for each, rather than a row.
     are_keys_columns: bool,
     steps: Vec<Step>,
-    /// Whether weights that are NaN are replaced by zeros.
-    zeroes_nan: bool,
+    /// What replaces the weights that are NaN, if anything does.
+    nan_replacement: Option<Number>,
     /// The values from the weights back to `q·kᵀ`, each with how often the pattern itself reads it.
     pub(crate) inner: Vec<(Value, usize)>,
 }
@@ -75,33 +75,22 @@ impl Matcher<'_> {
         }
     }
 
-    fn is_zero(&self, mut value: Value) -> bool {
-        while let Some((Op::Broadcast(_) | Op::Cast(_), &[source])) = self.producer(value) {
-            value = source;
-        }
-        match self.producer(value) {
-            Some((Op::Fill(fill), _)) => fill.value.real() == 0.0,
-            Some((Op::Constant(constant), _)) => constant.0.scalars().all(|x| x.real() == 0.0),
-            _ => false,
-        }
-    }
-
     /// Matches the last matmul of the pattern, and all before it.
     fn attention(&self, node: &Node) -> Option<DecomposedAttention> {
         let (Op::MatMul(MatMul::PLAIN), &[mut weights, v]) = (&node.op, &node.operands[..]) else { return None };
         let shape = self.block.types[weights].shape();
         (matches!(shape.len(), 3 | 4) && !shape[0].is_ragged()).then_some(())?;
         let mut inner = vec![(weights, 1)];
-        let mut zeroes_nan = false;
+        let mut nan_replacement = None;
         let scores = loop {
             (self.is_narrow_float(weights) && inner.len() <= MAX_STEPS).then_some(())?;
             let (source, reads) = match self.producer(weights)? {
                 (&Op::Softmax(Softmax { axis, log: false }), &[scores]) if axis + 1 == shape.len() => break scores,
                 (Op::Cast(_), &[source]) => (source, 1),
-                (Op::Select(_), &[is_nan, zero, source]) if self.is_zero(zero) => {
+                (Op::Select(_), &[is_nan, replacement, source]) if nan_replacement.is_none() => {
                     (self.producer(is_nan)? == (&Op::Compare(Compare::NotEqual), &[source, source][..]))
                         .then_some(())?;
-                    zeroes_nan = true;
+                    nan_replacement = Some(self.number(replacement)?);
                     (source, 3)
                 }
                 _ => return None,
@@ -112,7 +101,7 @@ impl Matcher<'_> {
         let mut found = self.scores(scores, MAX_STEPS)?;
         found.factors[2] = v;
         inner.extend(found.inner.into_iter().rev());
-        Some(DecomposedAttention { inner, zeroes_nan, ..found })
+        Some(DecomposedAttention { inner, nan_replacement, ..found })
     }
 
     /// Matches `steps(q·kᵀ)`. The result has no values yet, and its inner values are in the order of their definitions.
@@ -129,7 +118,7 @@ impl Matcher<'_> {
                 factors: [q, k, k],
                 are_keys_columns: right != RightLayout::Transposed,
                 steps: Vec::new(),
-                zeroes_nan: false,
+                nan_replacement: None,
                 inner: Vec::new(),
             }),
             (Op::Cast(_), &[source]) => after(source, None),
@@ -155,24 +144,33 @@ impl DecomposedAttention {
         block.nodes.iter().filter_map(|node| Some((*node.results.first()?, matcher.attention(node)?))).collect_dyn()
     }
 
-    /// The floats that scale or mask the scores.
+    /// The floats that scale or mask the scores, or replace weights.
     pub(crate) fn modifiers(&self) -> impl Iterator<Item = Value> {
-        self.steps.iter().filter_map(|step| match *step {
+        let replacement = if let Some(Number::Value(value)) = self.nan_replacement { Some(value) } else { None };
+        let of_steps = self.steps.iter().filter_map(|step| match *step {
             Step::Scale(_, Number::Constant(_)) => None,
             Step::Scale(_, Number::Value(value)) | Step::Add(value) | Step::Select { other: value, .. } => Some(value),
-        })
+        });
+        of_steps.chain(replacement)
     }
 
-    /// Builds its result with the fused op.
-    pub(super) fn result<'g>(&self, var: VarOf<'_, 'g>) -> Var<'g> {
+    /// Builds its result with the fused op, unless NaN is replaced by something that is not known to be zero.
+    pub(super) fn result<'g>(&self, var: VarOf<'_, 'g>) -> Option<Var<'g>> {
         let v = var(self.factors[2]);
-        let undefined = if self.zeroes_nan { Undefined::Zeros } else { Undefined::Nan };
+        let undefined = match self.nan_replacement {
+            None => Undefined::Nan,
+            Some(Number::Constant(value)) if value.real() == 0.0 => Undefined::Zeros,
+            Some(_) => return None,
+        };
         let op =
             Attention { form: CompiledForm { undefined, ..CompiledForm::default() }, ..Attention::new(1.0, false) };
-        by_head(v.guard().emit(op, &self.operands(var))[0], v)
+        Some(by_head(v.guard().emit(op, &self.operands(var))[0], v))
     }
 
     /// Builds the gradients of its [factors](Self::factors) with the fused op.
+    ///
+    /// A query that sees no key adds nothing to them, where the decomposed ops would give NaN. So it does not matter what
+    /// replaces its weights, which an imported model has in a parameter.
     pub(crate) fn gradients<'g>(&self, var: VarOf<'_, 'g>, dy: Var<'g>) -> [Var<'g>; 3] {
         let mut operands = self.operands(var);
         operands.push(by_step(dy));

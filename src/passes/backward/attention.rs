@@ -2,18 +2,18 @@
 
 use rustc_hash::FxHashMap;
 
+use super::activity::active_values;
 use crate::erased::IteratorExt;
-use crate::ir::{Block, PerValue, Value};
+use crate::ir::{Block, Value};
 use crate::passes::attention::DecomposedAttention;
 
 /// The attention of a block, by its result, whose scores and weights get a gradient only through that result.
 ///
-/// `observed` are the values whose gradient is given or wanted. `descendants` marks what varies with some values.
+/// `observed` are the values whose gradient is given or wanted.
 pub(super) fn fusable_attention(
     block: &Block,
     observed: impl Iterator<Item = Value>,
     wanted: &[Value],
-    descendants: fn(&Block, &[Value]) -> PerValue<bool>,
 ) -> FxHashMap<Value, DecomposedAttention> {
     let mut found = DecomposedAttention::all_in(block);
     if found.is_empty() {
@@ -26,7 +26,7 @@ pub(super) fn fusable_attention(
     // The gradient of a mask needs the weights to be stored, so a learned one gains nothing. But most scalars in masks
     // are constants of an imported model, whose gradient no run fetches.
     let tensors: Vec<_> = wanted.iter().copied().filter(|&value| !block.types[value].count().is_one()).collect_dyn();
-    let is_learned = descendants(block, &tensors);
+    let is_learned = active_values(block, &tensors);
     found.retain(|_, attention| {
         attention.inner.iter().all(|&(value, own)| reads[value] == own)
             && !attention.modifiers().any(|value| is_learned[value])

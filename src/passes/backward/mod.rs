@@ -1,5 +1,6 @@
 //! `append_backward`: reverse-mode differentiation that appends ordinary ops.
 
+mod activity;
 mod attention;
 mod loops;
 mod pullback;

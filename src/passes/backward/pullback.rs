@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 
+use super::activity::active_values;
 use super::attention::fusable_attention;
 use super::loops::pull_back_loop;
 use super::recompute::Recomputed;
@@ -22,7 +23,7 @@ pub(super) fn pull_back<'g>(
     seeds: &[(Value, Var<'g>)],
     wanted: &[Value],
 ) -> Vec<Option<Var<'g>>> {
-    let varies = descendants(block, wanted);
+    let varies = active_values(block, wanted);
     let mut terms: PerValue<Vec<Grad<'g>>> = block.table(Vec::new());
     for &(value, seed) in seeds {
         terms[value].push(seed.into());
@@ -34,7 +35,7 @@ pub(super) fn pull_back<'g>(
     };
     let mut recomputed = Recomputed::new(block, forward);
     let observed = seeds.iter().map(|seed| seed.0).chain(wanted.iter().copied());
-    let attention = fusable_attention(block, observed, wanted, descendants);
+    let attention = fusable_attention(block, observed, wanted);
     // The matmuls `q·kᵀ` whose operands have had their gradients from a fused op.
     let mut is_fused = block.table(false);
     for node in block.nodes.iter().rev() {
@@ -79,27 +80,6 @@ pub(super) fn pull_back<'g>(
         });
     }
     wanted.iter().map(|&value| total(&mut terms, value)).collect_dyn()
-}
-
-/// The values that are computed from `sources` and can carry a gradient. Complex ones count, so
-/// that a path through them is refused rather than silently cut.
-fn descendants(block: &Block, sources: &[Value]) -> PerValue<bool> {
-    let continuous = |value: Value| {
-        let dtype = block.types[value].dtype();
-        dtype.is_float() || dtype == DType::Complex64
-    };
-    let mut marked = block.table(false);
-    for &source in sources {
-        marked[source] = continuous(source);
-    }
-    for node in &block.nodes {
-        if !matches!(node.op, Op::StopGradient(_)) && node.operands.iter().any(|&operand| marked[operand]) {
-            for &result in &node.results {
-                marked[result] = continuous(result);
-            }
-        }
-    }
-    marked
 }
 
 /// Builds the gradients of a node's operands, or fails the guard if its op has none.

@@ -138,6 +138,7 @@ impl ByColumns {
             let height = BLOCK_ROWS.min(rows - top);
             let mut first_column = 0;
             for (index, (&shape, &operand)) in self.operands.iter().zip(operands).enumerate() {
+                // The inputs come first, so the program runs once they are in, and before the outputs are copied back.
                 if index == self.inputs {
                     // SAFETY: each column has room for a block, and those of the inputs have been filled.
                     unsafe { self.program.run_bound(isa, [1, 0], &[height], layouts, tiles) };
