@@ -2,11 +2,11 @@
 
     python benches/cliffs/models.py target/release/rillgraph [halves] [loading] [attention]
 
-- `halves`: MiniLM converted to fp16, against the same model in f32.
+- `halves`: MiniLM converted to fp16, against the same model in f32, on one thread.
 - `loading`: the peak memory and the time to the first result, for files of a gigabyte.
 - `attention`: the memory of causal attention as PyTorch exports it, at two lengths.
 
-It needs Linux, `onnxscript`, and the packages of the race.
+It needs Linux, GNU time, `onnxscript`, and the packages of the race.
 """
 
 import argparse
@@ -90,16 +90,15 @@ def halves(command: Path, folder: Path) -> None:
         ids = np.random.default_rng(0).integers(1000, 20000, shape)
         masks = {"attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         save_feeds(folder, {"input_ids": ids, **masks})
-        for threads in ["1", "2"]:
-            best = {wide: float("inf"), narrow: float("inf")}
-            for model in [wide, narrow] * ROUNDS:
-                profile = run(command, model, "--threads", threads, "--profile").output
-                best[model] = min(best[model], float(re.findall(r"([\d.]+) in all", profile)[0]))
-            print(
-                f"MiniLM {shape}, {threads} threads: f32 {best[wide]:.1f} ms, "
-                f"fp16 {best[narrow]:.1f} ms, ratio {best[narrow] / best[wide]:.2f}; "
-                f"fp16 is within {difference(folder, wide):.1e} of ONNX Runtime's f32"
-            )
+        best = {wide: float("inf"), narrow: float("inf")}
+        for model in [wide, narrow] * ROUNDS:
+            profile = run(command, model, "--threads", "1", "--profile").output
+            best[model] = min(best[model], float(re.findall(r"([\d.]+) in all", profile)[0]))
+        print(
+            f"MiniLM {shape}: f32 {best[wide]:.1f} ms, "
+            f"fp16 {best[narrow]:.1f} ms, ratio {best[narrow] / best[wide]:.2f}; "
+            f"fp16 is within {difference(folder, wide):.1e} of ONNX Runtime's f32"
+        )
 
 
 def layers(count: int, width: int) -> onnx.ModelProto:
