@@ -271,8 +271,8 @@ impl Compiler<'_, '_> {
         rest.params.splice(block.params.len().., computed.iter().chain(&packed).copied());
 
         let targets = vec![ResultTarget::New; computed.len()];
-        let mut plan = lower(&passes::prune(&Block { results: computed, ..block }), &targets);
         // In stages, the intermediate forms of all weights would be alive at once.
+        let mut plan = lower(&one_result_at_a_time(passes::prune(&Block { results: computed, ..block })), &targets);
         schedule_in_order(&mut plan);
         let plan = self.finished(plan);
         let sources = plan.used_params().chain(weights.iter().map(|weight| weight.param)).collect_dyn();
@@ -308,6 +308,24 @@ impl Compiler<'_, '_> {
             observer.remark(remark);
         }
     }
+}
+
+/// Orders the nodes of a block by the first of its results that needs them.
+fn one_result_at_a_time(mut block: Block) -> Block {
+    let mut first_need = block.table(usize::MAX);
+    for (index, &result) in block.results.iter().enumerate().rev() {
+        first_need[result] = index;
+    }
+    let need_of = |first_need: &PerValue<usize>, node: &Node| {
+        node.results.iter().map(|&result| first_need[result]).min().unwrap_or(0)
+    };
+    for node in block.nodes.iter().rev() {
+        let own = need_of(&first_need, node);
+        node.operands.iter().for_each(|&operand| first_need[operand] = first_need[operand].min(own));
+    }
+    // The sort is stable, so each node still comes after those that it reads.
+    block.nodes.sort_by_key(|node| need_of(&first_need, node));
+    block
 }
 
 /// Describes a value that packs a parameter after any reshapes and at most one transpose.
