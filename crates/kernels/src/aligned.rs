@@ -82,6 +82,12 @@ impl AlignedBytes {
         }
         if len == 0 { &mut [] } else { bytemuck::cast_slice_mut(&mut self[..bytes]) }
     }
+
+    /// Like [`floats`](Self::floats), as 32-bit words.
+    #[inline]
+    pub(crate) fn words(&mut self, len: usize) -> &mut [u32] {
+        bytemuck::cast_slice_mut(self.floats(len))
+    }
 }
 
 /// With ordinary pages, the first write to a large buffer takes several times as long as later ones. That is most of the

@@ -179,12 +179,12 @@ pub(crate) use with_bits;
 
 /// Views aligned bytes as elements. An empty slice need not be aligned.
 #[inline]
-pub(crate) fn elements<T: Pod>(bytes: &[u8]) -> &[T] {
+pub fn elements<T: Pod>(bytes: &[u8]) -> &[T] {
     if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) }
 }
 
 /// Like [`elements`], for writing.
 #[inline]
-pub(crate) fn elements_mut<T: Pod>(bytes: &mut [u8]) -> &mut [T] {
+pub fn elements_mut<T: Pod>(bytes: &mut [u8]) -> &mut [T] {
     if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) }
 }

@@ -8,7 +8,23 @@ use crate::simd::SimdExt;
 
 /// Proof that this CPU has an instruction set.
 #[derive(Clone, Copy, Debug)]
-pub struct Isa(pub(crate) Token);
+pub struct Isa {
+    pub(crate) token: Token,
+    extension: Extension,
+    /// Whether shifts and conversions compete with multiply-adds for the same execution ports, as on Intel's CPUs.
+    pub(crate) shares_ports: bool,
+}
+
+/// The instructions that only narrow matmuls use. Each extension includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "other CPUs have only some of them"))]
+enum Extension {
+    None,
+    /// Sums of four products of bytes.
+    DotProduct,
+    /// Sums of two products of `bf16`.
+    Bf16,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Token {
@@ -22,35 +38,82 @@ pub(crate) enum Token {
 }
 
 /// The names of all instruction sets, best first.
-const NAMES: [&str; 4] = ["avx512", "avx2", "neon", "portable"];
+const NAMES: [&str; 8] = ["avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2", "neondot", "neon", "portable"];
 
 impl Isa {
     /// The instruction sets of this CPU, best first. The last is always `portable`.
     pub fn available() -> impl Iterator<Item = Isa> {
-        let tokens = [
-            #[cfg(target_arch = "x86_64")]
-            pulp::x86::V4::try_new().map(Token::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            pulp::x86::V3::try_new().map(Token::Avx2),
-            #[cfg(target_arch = "aarch64")]
-            pulp::aarch64::Neon::try_new().map(Token::Neon),
-            Some(Token::Portable),
-        ];
-        tokens.into_iter().flatten().map(Isa)
+        let is_intel = is_intel();
+        let mut all = Vec::new();
+        let mut add = |token: Option<Token>, extension, is_present: bool| {
+            all.extend(token.filter(|_| is_present).map(|token| Isa { token, extension, shares_ports: is_intel }));
+        };
+        #[cfg(target_arch = "x86_64")]
+        {
+            let avx512 = pulp::x86::V4::try_new().map(Token::Avx512);
+            let avx2 = pulp::x86::V3::try_new().filter(|_| is_x86_feature_detected!("f16c")).map(Token::Avx2);
+            let has_vnni = is_x86_feature_detected!("avx512vnni");
+            let has_bf16 = has_vnni && is_x86_feature_detected!("avx512bf16");
+            // Intel's `vdpbf16ps` is no faster than f32, and on Sapphire Rapids it is half as fast.
+            add(avx512, Extension::Bf16, has_bf16 && !is_intel);
+            add(avx512, Extension::DotProduct, has_vnni);
+            add(avx512, Extension::Bf16, has_bf16 && is_intel);
+            add(avx512, Extension::None, true);
+            add(avx2, Extension::DotProduct, is_x86_feature_detected!("avxvnni"));
+            add(avx2, Extension::None, true);
+        }
+        #[cfg(target_arch = "aarch64")]
+        {
+            let neon = pulp::aarch64::Neon::try_new().map(Token::Neon);
+            add(neon, Extension::DotProduct, std::arch::is_aarch64_feature_detected!("dotprod"));
+            add(neon, Extension::None, true);
+        }
+        add(Some(Token::Portable), Extension::None, true);
+        all.into_iter()
     }
 
-    /// The best instruction set of this CPU that is no better than the one named `limit`.
+    /// The instruction set named `limit`, or else the best one of this CPU that is no better.
     pub fn at_most(limit: Option<&str>) -> Result<Isa, UnknownIsa> {
-        let limit = limit.map(str::trim).filter(|name| !name.is_empty()).unwrap_or(NAMES[0]);
-        let first = NAMES.iter().position(|name| name.eq_ignore_ascii_case(limit));
-        let allowed = &NAMES[first.ok_or_else(|| UnknownIsa(limit.to_owned()))?..];
-        let best = Isa::available().find(|isa| allowed.contains(&isa.name()));
-        Ok(best.unwrap_or(Isa(Token::Portable)))
+        let limit = limit.map(str::trim).filter(|name| !name.is_empty());
+        let position = |limit: &str| {
+            NAMES.iter().position(|name| name.eq_ignore_ascii_case(limit)).ok_or_else(|| UnknownIsa(limit.to_owned()))
+        };
+        let allowed = &NAMES[limit.map_or(Ok(0), position)?..];
+        let named = Isa::available().find(|isa| limit.is_some() && isa.name() == allowed[0]);
+        Ok(named.or_else(|| Isa::available().find(|isa| allowed.contains(&isa.name()))).expect("`portable` is allowed"))
     }
 
-    /// `avx512`, `avx2`, `neon` or `portable`.
+    /// Its name with any extension, such as `avx512vnni`.
     pub fn name(self) -> &'static str {
-        match self.0 {
+        match (self.family(), self.extension) {
+            (family, Extension::None) => family,
+            (_, Extension::Bf16) => "avx512bf16",
+            ("avx512", _) => "avx512vnni",
+            ("avx2", _) => "avxvnni",
+            _ => "neondot",
+        }
+    }
+
+    /// Whether matmuls can multiply `bf16` as such.
+    #[inline]
+    pub fn has_bf16(self) -> bool {
+        self.extension == Extension::Bf16
+    }
+
+    #[inline]
+    pub(crate) fn has_dot_product(self) -> bool {
+        self.extension >= Extension::DotProduct
+    }
+
+    /// Whether its fastest products of bytes are added in pairs that saturate at 16 bits.
+    #[inline]
+    pub fn saturates_pairs(self) -> bool {
+        cfg!(target_arch = "x86_64") && self.lanes() >= 8 && !self.has_dot_product()
+    }
+
+    /// `avx512`, `avx2`, `neon` or `portable`. All but narrow matmuls are the same within a family.
+    pub fn family(self) -> &'static str {
+        match self.token {
             #[cfg(target_arch = "x86_64")]
             Token::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
@@ -81,7 +144,7 @@ impl Isa {
     /// kernels that it passes to [`SimdExt::run`] therefore stay separate functions.
     #[inline]
     pub(crate) fn with_token<K: WithSimd>(self, kernel: K) -> K::Output {
-        match self.0 {
+        match self.token {
             #[cfg(target_arch = "x86_64")]
             Token::Avx512(simd) => kernel.with_simd(simd),
             #[cfg(target_arch = "x86_64")]
@@ -107,6 +170,19 @@ impl Isa {
         }
         self.with_token(Vectorized(kernel))
     }
+}
+
+#[cfg(target_arch = "x86_64")]
+fn is_intel() -> bool {
+    // SAFETY: every x86-64 CPU has the instruction.
+    #[allow(unused_unsafe, reason = "the function is safe in newer versions of Rust")]
+    let vendor = unsafe { std::arch::x86_64::__cpuid(0) };
+    vendor.ebx.to_le_bytes() == *b"Genu"
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn is_intel() -> bool {
+    false
 }
 
 /// A name that [`Isa::at_most`] does not know.

@@ -3,7 +3,9 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::ElementKind;
+use bytemuck::Pod;
+
+use crate::{ElementKind, elements};
 
 /// A list of row indices with a precomputed upper bound, so that a view can bounds-check all of
 /// them with one comparison.
@@ -146,6 +148,29 @@ impl<'a> View<'a> {
     pub(crate) fn row(self, row: usize) -> *mut u8 {
         assert!(row < self.rows, "row out of range");
         self.base.wrapping_add(self.row_indices.map_or(row, |row_indices| row_indices[row]) * self.stride)
+    }
+
+    /// Lends `read` the bytes of a row as elements of any type. It must not write through a view.
+    #[inline]
+    pub(crate) fn read_row<T: Pod>(self, row: usize, read: impl FnOnce(&[T])) {
+        // SAFETY: the row is initialised, no other thread writes it, and this one does not until `read` returns.
+        read(elements(unsafe { std::slice::from_raw_parts(self.row(row), self.cols * self.kind.size()) }));
+    }
+
+    /// Copies a matrix of the same shape and kind to this one.
+    pub(crate) fn copy_from(self, source: View<'_>) {
+        assert!(self.writable && (self.shape(), self.kind) == (source.shape(), source.kind), "the matrices differ");
+        for row in 0..self.rows {
+            // SAFETY: both rows have this many bytes, and this one is writable.
+            unsafe { self.row(row).copy_from(source.row(row), self.cols * self.kind.size()) };
+        }
+    }
+
+    /// The same bits as elements of another kind of the same size.
+    #[inline]
+    pub(crate) fn reinterpreted(self, kind: ElementKind) -> Self {
+        assert_eq!(kind.size(), self.kind.size(), "the kinds have different sizes");
+        Self { kind, ..self }
     }
 
     /// The row stride in floats. The view must hold floats and must not have indexed rows.

@@ -1,4 +1,4 @@
-//! The loops that convert between `f32` and `f16`. On x86-64 they use the F16C instructions if the CPU has them.
+//! The loops that convert between `f32` and `f16`. With AVX2 or better, they use the F16C instructions.
 
 use super::{Loop, Tile, halves, lanewise};
 use crate::Isa;
@@ -8,7 +8,7 @@ macro_rules! conversion {
     ($name:ident, $in:ty => $out:ty, $one:path, |$eight:ident| $converted:expr) => {
         pub(super) unsafe fn $name(isa: Isa, tile: &Tile<'_>) {
             #[cfg(target_arch = "x86_64")]
-            if isa.lanes() >= 8 && is_x86_feature_detected!("f16c") {
+            if isa.lanes() >= 8 {
                 #[target_feature(enable = "f16c")]
                 unsafe fn with_f16c(&Tile { target, sources: [source, ..], rows, cols }: &Tile<'_>) {
                     use std::arch::x86_64::*;
@@ -27,7 +27,7 @@ macro_rules! conversion {
                         }
                     }
                 }
-                // SAFETY: the CPU has the feature, and the caller guarantees the tile.
+                // SAFETY: an `Isa` with vectors of this width has the feature, and the caller guarantees the tile.
                 return unsafe { with_f16c(tile) };
             }
             let in_software: Loop = lanewise!(vector, $in => $out, |x| $one(x));

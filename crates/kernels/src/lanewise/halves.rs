@@ -14,7 +14,7 @@ const F16_MAX: f32 = 65504.0;
 const DENORMAL_BASE: f32 = 0.5;
 
 #[inline(always)]
-pub(super) fn from_f16(bits: u16) -> f32 {
+pub(crate) fn from_f16(bits: u16) -> f32 {
     let size = u32::from(bits) & 0x7fff;
     let normal = (size << DROPPED_BITS).wrapping_add(choose(size >= 0x7c00, 2 * REBIAS, REBIAS));
     let denormal = f32::from_bits(DENORMAL_BASE.to_bits() | size) - DENORMAL_BASE;
@@ -23,7 +23,7 @@ pub(super) fn from_f16(bits: u16) -> f32 {
 
 /// The nearest value that an `f16` can hold.
 #[inline(always)]
-pub(super) fn round_to_f16(x: f32) -> f32 {
+pub(crate) fn round_to_f16(x: f32) -> f32 {
     let size = x.abs();
     let in_range = choose(size > F16_MIN_NORMAL, size, F16_MIN_NORMAL);
     let in_range = choose(in_range < F16_MAX, in_range, F16_MAX);
@@ -34,7 +34,7 @@ pub(super) fn round_to_f16(x: f32) -> f32 {
 }
 
 #[inline(always)]
-pub(super) fn to_f16(x: f32) -> u16 {
+pub(crate) fn to_f16(x: f32) -> u16 {
     let size = x.abs();
     let bits = size.to_bits();
     let just_under_half = (1 << (DROPPED_BITS - 1)) - 1;
@@ -45,19 +45,19 @@ pub(super) fn to_f16(x: f32) -> u16 {
 }
 
 #[inline(always)]
-pub(super) fn from_bf16(bits: u16) -> f32 {
+pub(crate) fn from_bf16(bits: u16) -> f32 {
     f32::from_bits(u32::from(bits) << 16)
 }
 
 /// The nearest value that a `bf16` can hold.
 #[inline(always)]
-pub(super) fn round_to_bf16(x: f32) -> f32 {
+pub(crate) fn round_to_bf16(x: f32) -> f32 {
     let bits = x.to_bits();
     let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
     f32::from_bits(choose(x.is_nan(), bits | 0x40_0000, rounded) & 0xffff_0000)
 }
 
 #[inline(always)]
-pub(super) fn to_bf16(x: f32) -> u16 {
+pub(crate) fn to_bf16(x: f32) -> u16 {
     (round_to_bf16(x).to_bits() >> 16) as u16
 }

@@ -7,7 +7,7 @@
 
 mod convert;
 mod f16c;
-mod halves;
+pub(crate) mod halves;
 mod maps;
 mod real;
 mod reduce;

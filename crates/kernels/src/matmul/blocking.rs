@@ -5,7 +5,9 @@ use std::ops::Range;
 use super::left::LeftOperand;
 use super::macrokernel::{MAX_GROUP_ROWS, Panels, multiply_group};
 use super::microkernel::{TILE_ROWS, panel_width_of};
+use super::narrow::{self, Right};
 use super::{COLUMN_MULTIPLE, Operand, RightOperand, Scratch, Sink, packed_width};
+use crate::quantize::BLOCK;
 use crate::window::Im2col;
 use crate::{Isa, View};
 
@@ -82,9 +84,17 @@ pub(super) fn multiply_one_block(
 }
 
 /// Computes a matmul whose shapes agree and whose result is not empty.
-pub(super) fn multiply(isa: Isa, a: LeftOperand<'_>, b: RightOperand<'_>, sink: Sink<'_, '_>, scratch: &mut Scratch) {
+pub(super) fn multiply(
+    isa: Isa,
+    a: LeftOperand<'_>,
+    b: RightOperand<'_>,
+    mut sink: Sink<'_, '_>,
+    scratch: &mut Scratch,
+) {
     let [rows, _] = a.shape();
     match b {
+        RightOperand::Narrow(b) if narrow::multiply(isa, a, Right::Packed(b), &mut sink, scratch) => {}
+        RightOperand::AllowingBf16(b) if narrow::multiply(isa, a, Right::Floats(b), &mut sink, scratch) => {}
         RightOperand::PackedCold(packed, [_, cols]) if !a.is_transposed() && rows <= MAX_GROUP_ROWS => {
             multiply_streaming(isa, a, packed, cols, sink, scratch);
         }
@@ -136,16 +146,19 @@ fn multiply_streaming(
 /// The general case. From the outside in, it loops over blocks of columns, blocks of rows, blocks of
 /// the depth, and groups of rows.
 fn multiply_blocked(isa: Isa, a: LeftOperand<'_>, b: RightOperand<'_>, mut sink: Sink<'_, '_>, scratch: &mut Scratch) {
-    let Scratch { left, right, sums, row_pointers, prefetch_queue } = scratch;
+    let Scratch { left, right, sums, row_pointers, prefetch_queue, .. } = scratch;
     let [rows, depth] = a.shape();
     let [_, cols] = b.shape();
     let limits = if a.is_transposed() { TRANSPOSED } else { ROW_MAJOR };
-    let block_depth = split_evenly(depth, limits.depth, 1).next().map_or(0, |first| first.len());
+    let depth_multiple = if let RightOperand::Narrow(_) = b { BLOCK } else { 1 };
+    let block_depth = split_evenly(depth, limits.depth, depth_multiple).next().map_or(0, |first| first.len());
     let max_cols = if block_depth * packed_width(cols) <= limits.right_floats {
         MAX_COLS
     } else {
         MAX_COLS.min(limits.right_floats / block_depth / COLUMN_MULTIPLE * COLUMN_MULTIPLE)
     };
+    // Weights that are widened for only a few rows should not leave the nearest caches before they are read.
+    let max_cols = if depth_multiple > 1 && rows <= MAX_GROUP_ROWS { COLUMN_MULTIPLE } else { max_cols };
     // The rows only need blocking when their partial sums must fit in scratch.
     let keeps_partial_sums = matches!(sink, Sink::Epilogue(_)) && depth > limits.depth;
     let max_rows =
@@ -155,7 +168,7 @@ fn multiply_blocked(isa: Isa, a: LeftOperand<'_>, b: RightOperand<'_>, mut sink:
         let b = b.cols(block_cols.clone());
         let sums_stride = packed_width(block_cols.len());
         for block_rows in split_evenly(rows, max_rows, TILE_ROWS) {
-            for depths in split_evenly(depth, limits.depth, 1) {
+            for depths in split_evenly(depth, limits.depth, depth_multiple) {
                 let panels = Panels::new(isa, b, depths.clone(), rows, right);
                 let accumulate = depths.start > 0 || matches!(sink, Sink::Accumulate(_));
                 let completes_sums = depths.end == depth;

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use super::pack::CopyRows;
 use super::{Operand, PrefetchQueue};
+use crate::simd::MAX_LANES;
 use crate::window::Im2col;
-use crate::{AlignedBytes, Isa, View};
+use crate::{AlignedBytes, ElementKind, Isa, View, transpose};
 
 /// A range of the rows of an im2col matrix, or of its transpose.
 #[derive(Clone, Copy, Debug)]
@@ -60,6 +61,35 @@ impl<'a> LeftOperand<'a> {
                 Operand::new(im2col.materialize(isa, positions, cols, scratch), transposed)
             }
         }
+    }
+
+    pub(super) fn kind(&self) -> ElementKind {
+        match self {
+            Self::Matrix(matrix) => matrix.view.kind,
+            Self::Im2col(_) => ElementKind::F32,
+        }
+    }
+
+    /// Returns a block with contiguous rows, either in place or copied to `copy`.
+    pub(super) fn row_major_block(
+        self,
+        isa: Isa,
+        rows: Range<usize>,
+        depths: Range<usize>,
+        copy: &'a mut AlignedBytes,
+        scratch: &mut AlignedBytes,
+    ) -> View<'a> {
+        let shape = [rows.len(), depths.len()];
+        let columns = match self {
+            _ if !self.is_transposed() => return self.block(isa, rows, depths, copy).view,
+            Self::Matrix(matrix) => matrix.view.rows(depths).cols(rows),
+            Self::Im2col(im2col) => LeftOperand::Im2col(im2col).block(isa, rows, depths, scratch).view,
+        };
+        // Rows of a power of two would all fall in the same sets of the cache.
+        let stride = (shape[1].div_ceil(MAX_LANES) | 1) * MAX_LANES;
+        let block = View::strided_mut(copy.floats(shape[0] * stride), shape, stride);
+        transpose(isa, columns, block);
+        block
     }
 
     /// Queues the memory of a block that will be read in place.

@@ -6,7 +6,7 @@ use std::ops::Range;
 use pulp::{Simd, WithSimd};
 
 use super::microkernel::{Strip, TILE_ROWS, panel_width};
-use super::{Operand, PrefetchQueue, RightOperand, pack, packed_width};
+use super::{Operand, PrefetchQueue, RightOperand, narrow, pack, packed_width};
 use crate::{AlignedBytes, Isa, View};
 
 /// The maximum number of rows in a group.
@@ -50,7 +50,13 @@ impl<'a> Panels<'a> {
             {
                 Panels::InPlace(b.view.rows(rows))
             }
-            RightOperand::Unpacked(b) => {
+            RightOperand::Narrow(b) => {
+                let depth = rows.len();
+                let data = scratch.floats(depth * packed_width(cols));
+                narrow::widen(isa, b, rows, data);
+                Panels::Packed { data, depth, rows: 0..depth, prefetch_next: false }
+            }
+            RightOperand::Unpacked(b) | RightOperand::AllowingBf16(b) => {
                 let depth = rows.len();
                 let data = scratch.floats(depth * packed_width(cols));
                 pack(isa, b.rows(rows), data);

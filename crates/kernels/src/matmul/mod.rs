@@ -1,4 +1,4 @@
-//! Matrix multiplication in f32 (GEMM).
+//! Matrix multiplication in f32 (GEMM). [`narrow`] has the kernels for weights of fewer bits.
 //!
 //! The structure follows BLIS. `blocking` splits a matmul into blocks that fit the caches, `pack`
 //! copies the right operand into *panels* of a few columns, `macrokernel` loops over the panels of
@@ -12,6 +12,7 @@ mod blocking;
 mod left;
 mod macrokernel;
 mod microkernel;
+pub mod narrow;
 mod pack;
 mod prefetch;
 pub mod typed;
@@ -77,13 +78,18 @@ pub enum RightOperand<'a> {
     Packed(&'a [f32], [usize; 2]),
     /// The same as `Packed`, with a hint that the data is probably not in cache.
     PackedCold(&'a [f32], [usize; 2]),
+    /// Prepacked weights of fewer than 32 bits.
+    Narrow(narrow::Matrix<'a>),
+    /// The same as `Unpacked`, but both operands are rounded to `bf16` if the CPU has instructions for that.
+    AllowingBf16(Operand<'a>),
 }
 
 impl RightOperand<'_> {
     #[inline]
     fn shape(self) -> [usize; 2] {
         match self {
-            Self::Unpacked(operand) => operand.shape(),
+            Self::Unpacked(operand) | Self::AllowingBf16(operand) => operand.shape(),
+            Self::Narrow(matrix) => matrix.shape,
             Self::Packed(_, shape) | Self::PackedCold(_, shape) => shape,
         }
     }
@@ -94,6 +100,8 @@ impl RightOperand<'_> {
     pub fn cols(self, range: Range<usize>) -> Self {
         match self {
             Self::Unpacked(operand) => Self::Unpacked(operand.cols(range)),
+            Self::AllowingBf16(operand) => Self::AllowingBf16(operand.cols(range)),
+            Self::Narrow(matrix) => Self::Narrow(matrix.cols(range)),
             Self::Packed(data, [depth, _]) => Self::Packed(&data[range.start * depth..], [depth, range.len()]),
             Self::PackedCold(data, [depth, _]) => Self::PackedCold(&data[range.start * depth..], [depth, range.len()]),
         }
@@ -104,10 +112,30 @@ impl RightOperand<'_> {
 pub enum Sink<'a, 'f> {
     /// The result replaces the contents of a matrix.
     Overwrite(View<'a>),
-    /// The result is added to a matrix. Each chain of multiply-adds starts from the existing element.
+    /// The result is added to a matrix. Each chain of multiply-adds starts from the existing element. Narrow matmuls
+    /// cannot do this.
     Accumulate(View<'a>),
     /// The result is passed to an epilogue, one block at a time while that block is in cache.
     Epilogue(&'f mut dyn Epilogue),
+}
+
+impl Sink<'_, '_> {
+    /// Queues the memory that these rows and columns of the result will need.
+    fn prefetch(&self, rows: Range<usize>, cols: Range<usize>, queue: &mut PrefetchQueue) {
+        match self {
+            Self::Overwrite(c) | Self::Accumulate(c) => queue.push(c.rows(rows).cols(cols)),
+            Self::Epilogue(epilogue) => epilogue.prefetch(rows, cols, queue),
+        }
+    }
+
+    /// Takes these rows and columns of the result from scratch memory.
+    fn consume(&mut self, rows: Range<usize>, cols: Range<usize>, sums: View<'_>) {
+        match self {
+            Self::Overwrite(c) => c.rows(rows).cols(cols).copy_from(sums),
+            Self::Accumulate(_) => panic!("a narrow matmul cannot accumulate"),
+            Self::Epilogue(epilogue) => epilogue.apply(rows, cols, sums),
+        }
+    }
 }
 
 /// A computation that is fused onto the end of a matmul, and consumes its result block by block.
@@ -128,19 +156,24 @@ pub struct Scratch {
     right: AlignedBytes,
     /// The results that an epilogue has yet to consume.
     sums: AlignedBytes,
+    /// A group of left rows as a narrow matmul reads them, and one row on its way there. These grow as needed.
+    narrow_left: AlignedBytes,
+    row: AlignedBytes,
     row_pointers: macrokernel::RowPointers,
     /// The memory that the next matmuls prefetch while they compute.
     pub prefetch_queue: PrefetchQueue,
 }
 
 impl Default for Scratch {
-    /// Reserves all that [`matmul`] can need. The pages cost physical memory only once they are used.
+    /// Reserves all that a matmul in f32 can need. The pages cost physical memory only once they are used.
     fn default() -> Self {
         let buffer = |floats: usize| AlignedBytes::zeroed(floats * size_of::<f32>());
         Self {
             left: buffer(blocking::LEFT_SCRATCH_FLOATS),
             right: buffer(blocking::RIGHT_SCRATCH_FLOATS),
             sums: buffer(blocking::SUMS_SCRATCH_FLOATS),
+            narrow_left: AlignedBytes::default(),
+            row: AlignedBytes::default(),
             row_pointers: Default::default(),
             prefetch_queue: PrefetchQueue::default(),
         }
@@ -152,7 +185,7 @@ impl Default for Scratch {
 /// # Panics
 /// If the shapes disagree, or the sink is not writable.
 pub fn matmul(isa: Isa, a: Operand<'_>, b: RightOperand<'_>, sink: Sink<'_, '_>, scratch: &mut Scratch) {
-    let [rows, cols] = check_shapes(a.shape(), b, &sink);
+    let [rows, cols] = check_shapes(a.shape(), b, &sink, ElementKind::F32);
     if rows == 0 || cols == 0 {
         return;
     }
@@ -169,22 +202,35 @@ pub fn matmul(isa: Isa, a: Operand<'_>, b: RightOperand<'_>, sink: Sink<'_, '_>,
 /// # Panics
 /// If the shapes disagree, or the sink is not writable.
 pub fn matmul_im2col(isa: Isa, a: Im2colRows<'_>, b: RightOperand<'_>, sink: Sink<'_, '_>, scratch: &mut Scratch) {
-    let [rows, cols] = check_shapes(a.shape, b, &sink);
+    let [rows, cols] = check_shapes(a.shape, b, &sink, ElementKind::F32);
     if rows > 0 && cols > 0 {
         blocking::multiply(isa, LeftOperand::Im2col(a), b, sink, scratch);
     }
 }
 
+/// Computes `a · b` exactly, for unsigned bytes and weights that are [signed ones](narrow::Format::Bytes). The result is
+/// of `i32`, which wraps around.
+///
+/// # Panics
+/// If the shapes or the kinds disagree, or the sink is not writable.
+pub fn matmul_bytes(isa: Isa, a: View<'_>, b: narrow::Matrix<'_>, mut sink: Sink<'_, '_>, scratch: &mut Scratch) {
+    let [rows, cols] = check_shapes(a.shape(), RightOperand::Narrow(b), &sink, ElementKind::I32);
+    if rows > 0 && cols > 0 {
+        let a = LeftOperand::Matrix(Operand { view: a, transposed: false });
+        assert!(narrow::multiply(isa, a, narrow::Right::Packed(b), &mut sink, scratch), "the weights are not bytes");
+    }
+}
+
 /// Checks that the operands and the sink fit together, and returns the shape of the result.
 #[inline]
-fn check_shapes(a_shape: [usize; 2], b: RightOperand<'_>, sink: &Sink<'_, '_>) -> [usize; 2] {
+fn check_shapes(a_shape: [usize; 2], b: RightOperand<'_>, sink: &Sink<'_, '_>, kind: ElementKind) -> [usize; 2] {
     let [rows, depth] = a_shape;
     let [b_depth, cols] = b.shape();
     assert_eq!(depth, b_depth, "the operands have different depths");
     if let Sink::Overwrite(c) | Sink::Accumulate(c) = sink {
         assert!(
-            c.writable && c.kind == ElementKind::F32 && c.shape() == [rows, cols],
-            "the result must be a writable matrix of floats with the right shape"
+            c.writable && c.kind == kind && c.shape() == [rows, cols],
+            "the result must be a writable matrix with the right kind and shape"
         );
     }
     [rows, cols]

@@ -91,7 +91,11 @@ impl Col2im<'_> {
             Sums { kind: ElementKind::F32, width: geometry.channels, first, bytes: bytemuck::cast_slice_mut(out) };
         let cols = geometry.taps() * geometry.channels;
         // An unpacked operand is packed again for each block.
-        let min_rows = if matches!(weights, RightOperand::Unpacked(_)) { 4 * MIN_BLOCK_ROWS } else { MIN_BLOCK_ROWS };
+        let min_rows = if matches!(weights, RightOperand::Unpacked(_) | RightOperand::AllowingBf16(_)) {
+            4 * MIN_BLOCK_ROWS
+        } else {
+            MIN_BLOCK_ROWS
+        };
         let block_rows = (BLOCK_FLOATS / cols / ROW_MULTIPLE * ROW_MULTIPLE).max(min_rows);
         let positions = geometry.positions_reaching(slices);
         for top in positions.clone().step_by(block_rows) {

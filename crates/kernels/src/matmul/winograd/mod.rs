@@ -127,7 +127,7 @@ impl<'a> Patches<'a> {
         if patches.is_empty() || cols == 0 {
             return;
         }
-        let Scratch { left, right, sums, row_pointers, prefetch_queue } = scratch;
+        let Scratch { left, right, sums, row_pointers, prefetch_queue, .. } = scratch;
         let channels = self.grid.channels;
         let depth = TERMS * channels;
         let panel_width = panel_width_of(isa);
