@@ -4,6 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rillgraph::formats::{Model, load_weights, onnx, save_tensors};
+use rillgraph::precision::{Narrowing, Precision};
 use rillgraph::{Executor, Init, Predictor, Program, Result, Tensor};
 
 static LIVE: AtomicUsize = AtomicUsize::new(0);
@@ -74,6 +75,18 @@ fn a_loaded_weight_is_held_once() -> Result<()> {
         }
         let ratio = (PEAK.load(Relaxed) - before) as f64 / (LAYERS * WIDTH * WIDTH * size_of::<f32>()) as f64;
         assert!(ratio < 1.2, "{format} takes {ratio} times its weights");
+    }
+
+    for (precision, most) in [(Precision::Bf16, 0.65), (Precision::Int8, 0.35), (Precision::Int4, 0.24)] {
+        let mut narrow = model.clone();
+        Narrowing::new(precision).apply(&mut narrow.program, &mut narrow.scope)?;
+        narrow.save(&rill)?;
+        let before = LIVE.load(Relaxed);
+        PEAK.store(before, Relaxed);
+        let Model { program, scope, .. } = Model::load(&rill)?;
+        Predictor::new(&program, &scope, ["y"])?.with_threads(1).run([("x", &x)])?;
+        let ratio = (PEAK.load(Relaxed) - before) as f64 / (LAYERS * WIDTH * WIDTH * size_of::<f32>()) as f64;
+        assert!(ratio < most, "{precision} takes {ratio} times the weights in f32");
     }
     Ok(())
 }

@@ -204,6 +204,12 @@ impl Executor {
 
     /// The instruction set of its kernels, or an error if `RILLGRAPH_ISA` names none.
     pub fn instruction_set(&self) -> Result<&'static str> {
+        self.session.settings.isa.clone().map(Isa::family)
+    }
+
+    /// Like [`instruction_set`](Self::instruction_set), with any extension that [narrow](crate::precision) matmuls use:
+    /// `avx512bf16`, `avx512vnni`, `avxvnni` or `neondot`.
+    pub fn narrow_instruction_set(&self) -> Result<&'static str> {
         self.session.settings.isa.clone().map(Isa::name)
     }
 }

@@ -122,6 +122,16 @@ impl Program {
         Ok(())
     }
 
+    /// The names of the parameters and other state that match a [pattern](crate::Backward::freeze). It is an error if there
+    /// are none.
+    pub fn matching(&self, pattern: &str) -> Result<Vec<&str>> {
+        let interface = &self.graph.interface;
+        let is_state = |name: &str| interface.declarations[name].kind != Kind::Input;
+        interface.require_match_among(pattern, &is_state)?;
+        let names = interface.declarations.keys().map(String::as_str);
+        Ok(names.filter(|name| is_state(name) && interface.matches(pattern, name)).collect_dyn())
+    }
+
     /// The second name of an imported weight whose own is generated, such as `encoder.layer.0.output.dense.weight` for
     /// `onnx::MatMul_787`. It comes from the node that reads the weight.
     ///

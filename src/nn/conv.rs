@@ -98,7 +98,7 @@ impl Conv {
             ensure!(w.ty() == weight, Type, "the weight must be {weight}");
             let spatial = ty.shape()[2..].to_vec();
             let Some(extra) = &self.output_padding else {
-                return Ok(x.apply_with(ops::Conv { gives: Factor::Output, window_axes, groups, spatial }, w));
+                return Ok(x.apply_with(ops::Conv::new(Factor::Output, window_axes, groups, spatial), w));
             };
             let fits = extra.len() == window_axes.len()
                 && extra.iter().zip(&window_axes).all(|(&extra, window_axis)| extra < window_axis.stride);
@@ -109,7 +109,7 @@ impl Conv {
                 padded - window_axis.padding[0] - window_axis.padding[1]
             };
             let spatial = spatial.into_iter().zip(&window_axes).enumerate().map(size).collect_dyn();
-            Ok(w.apply_with(ops::Conv { gives: Factor::Input, window_axes, groups, spatial }, x))
+            Ok(w.apply_with(ops::Conv::new(Factor::Input, window_axes, groups, spatial), x))
         })
     }
 

@@ -46,7 +46,8 @@ fn ungrouped(matrix: Var<'_>) -> Var<'_> {
 
 fn winograd<'g>(im2col: &Im2col, matmul: MatMul, x: Var<'g>, b: Var<'g>) -> Option<Var<'g>> {
     let [_, height, width, channels] = &x.ty().shape().to_vec()[..] else { return None };
-    (b.ty().rank() == 2).then_some(())?;
+    // Narrow arithmetic saves as much as Winograd's method does, and would lose too much accuracy with it.
+    (b.ty().rank() == 2 && !matmul.is_prepacked() && !matmul.allows_bf16).then_some(())?;
     let b = if matmul.right == RightLayout::Transposed { b.t() } else { b };
     let channels = channels.fixed()?;
     let cols = b.dim(1).fixed()?;

@@ -28,7 +28,10 @@ pub(super) fn widen_halves(block: &Block) -> Result<Block> {
         let is_widened = |dtype: &DType| is_half(*dtype) && site.op.describe().halves == Halves::Widened;
         let half = site.operands.first().map(|x| x.dtype()).filter(is_widened)?;
         let widened = site.operands.iter().map(|&x| if x.dtype() == half { widen(x) } else { x });
-        let results = site.g.emit(site.op.clone(), &widened.collect_dyn::<Vars<'_>>());
+        let results = site.g.emit(
+            site.op.allowing_bf16(half == DType::BF16 || site.op.allows_bf16()),
+            &widened.collect_dyn::<Vars<'_>>(),
+        );
         Some(results.into_iter().map(|result| result.cast(half)).collect_dyn())
     })
 }

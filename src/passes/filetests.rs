@@ -6,7 +6,8 @@
 use std::path::Path;
 
 use super::{
-    Constancy, attention, convolve, decompose, drop_annotations, fuse, loops, lower, precompute, prune, simplify,
+    Constancy, attention, convolve, decompose, drop_annotations, fuse, integer, loops, lower, narrow, precompute,
+    prune, simplify,
 };
 use crate::error::Result;
 use crate::exec::evaluate;
@@ -25,8 +26,11 @@ fn run_pass(name: &str, block: &Block, constancy: &[Constancy]) -> Result<Block>
         }
         "find attention" => attention::find_attention(block),
         "compact attention" => attention::compact_attention(block),
+        "find integer matmuls" => integer::find_integer_matmuls(block),
         "widen" => decompose::widen_halves(block),
         "lower" => lower::lower(block),
+        "narrow kernels" => narrow::choose_narrow_kernels(block),
+        "share tables" => narrow::share_tables(block),
         "decompose" => decompose::decompose(block),
         "simplify" => simplify::simplify(block, &evaluate),
         "split matmuls" => loops::split_matmuls(block),

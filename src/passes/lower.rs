@@ -181,6 +181,11 @@ impl Layout {
     }
 }
 
+/// The plain matmul with the precision of a convolution.
+fn matmul_of(conv: &Conv) -> MatMul {
+    MatMul { allows_bf16: conv.allows_bf16, ..MatMul::PLAIN }
+}
+
 /// `output = im2col(input)·weight`, solved for the factor that `conv` gives.
 fn convolve<'g>(conv: &Conv, operands: &[Var<'g>]) -> Var<'g> {
     let types = [operands[0].ty(), operands[1].ty()];
@@ -216,11 +221,12 @@ fn convolve<'g>(conv: &Conv, operands: &[Var<'g>]) -> Var<'g> {
     };
     let a = operands[0];
     let b = operands[1];
+    let matmul = matmul_of(conv);
     match conv.gives {
-        Factor::Output => output.undo(im2col_matrix(a).apply_with(MatMul::PLAIN, weight.apply(b))),
-        Factor::Weight => weight.undo(im2col_matrix(a).apply_with(MatMul::new(true, false), output.apply(b))),
+        Factor::Output => output.undo(im2col_matrix(a).apply_with(matmul, weight.apply(b))),
+        Factor::Weight => weight.undo(im2col_matrix(a).apply_with(matmul.transposing(true, false), output.apply(b))),
         Factor::Input => {
-            let matrix = output.apply(b).apply_with(MatMul::new(false, true), weight.apply(a));
+            let matrix = output.apply(b).apply_with(matmul.transposing(false, true), weight.apply(a));
             let refold = Col2im { im2col: im2col.clone(), shape: input.joined.clone() };
             let matrix = matrix.reshaped(&[Dim::product(rows), depth.clone()]);
             input.undo(if moves { matrix.apply(refold) } else { matrix })
@@ -271,6 +277,6 @@ fn as_forward<'g>(conv: &Conv, operands: &[Var<'g>], weight: &[Dim]) -> Option<V
     let backward = w.guard().constant(&Tensor::new([taps], Vec::from_iter((0..taps as i64).rev())).ok()?);
     let by_tap = w.reshaped(&[weight[0].clone(), weight[1].clone(), taps.into()]).transpose([2, 0, 1]);
     let matrix = by_tap.gather(backward).reshaped(&[weight[0].clone() * taps, weight[1].clone()]);
-    let matmul = channels_last(y).apply(Im2col { window_axes }).apply_with(MatMul::PLAIN, matrix);
+    let matmul = channels_last(y).apply(Im2col { window_axes }).apply_with(matmul_of(conv), matrix);
     Some(channels_first(matmul.reshaped(&[&[y.dim(0)], &conv.spatial[..], &weight[1..2]].concat())))
 }

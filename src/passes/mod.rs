@@ -17,9 +17,11 @@ mod densify;
 mod filetests;
 mod fold;
 mod fuse;
+mod integer;
 mod loops;
 mod lower;
 mod nan;
+mod narrow;
 mod phases;
 mod precompute;
 mod prune;
@@ -43,6 +45,7 @@ pub(crate) use self::precompute::{Constancy, split_precomputed};
 pub(crate) use self::prune::prune;
 pub(crate) use self::shard::{GlobalSize, Sharding, shard};
 pub(crate) use self::specialize::specialize;
+pub(crate) use self::trim::drop_weights;
 #[cfg(feature = "formats")]
 pub(crate) use self::trim::trimmed;
 pub use self::user::Site;
@@ -54,6 +57,8 @@ pub(crate) struct Pipeline<'a> {
     pub(crate) evaluator: Evaluator<'a>,
     /// For each parameter of the block, how long it keeps its value.
     pub(crate) constancy: &'a [Constancy],
+    /// Whether the CPU multiplies `bf16` faster than f32.
+    pub(crate) has_fast_bf16: bool,
     pub(crate) observer: &'a mut dyn FnMut(&'static str, &Block),
 }
 
@@ -67,7 +72,15 @@ impl Pipeline<'_> {
         Ok(())
     }
 
-    /// Joins ops into larger ones that have kernels. This comes first, before softmax is decomposed.
+    /// Finds the matmuls of quantised values. This comes first, while they are still as an importer has written them.
+    fn find_integers(&mut self, mut block: Block) -> Result<Block> {
+        if integer::has_byte_casts(&block) {
+            self.run("find integer matmuls", &mut block, integer::find_integer_matmuls)?;
+        }
+        Ok(block)
+    }
+
+    /// Joins ops into larger ones that have kernels. This comes before softmax is decomposed.
     fn recognize(&mut self, mut block: Block) -> Result<Block> {
         let evaluator = self.evaluator;
         let simplify = |block: &Block| simplify::simplify_legal(block, evaluator);
@@ -92,13 +105,20 @@ impl Pipeline<'_> {
     /// Leaves only ops that have kernels, or that a region can compute.
     fn lower(&mut self, mut block: Block) -> Result<Block> {
         self.run("widen", &mut block, decompose::widen_halves)?;
+        if !self.has_fast_bf16 && block.any_op(&Op::allows_bf16) {
+            self.run("ignore bf16", &mut block, narrow::ignore_bf16)?;
+        }
         self.run("lower", &mut block, lower::lower)?;
+        if narrow::has_narrow_weights(&block) {
+            self.run("narrow kernels", &mut block, narrow::choose_narrow_kernels)?;
+        }
         self.run("decompose", &mut block, decompose::decompose)?;
         Ok(block)
     }
 
     /// Runs all passes, which leave only ops that have kernels and make the block fast.
     pub(crate) fn optimize(&mut self, block: Block) -> Result<Block> {
+        let block = self.find_integers(block)?;
         let block = self.recognize(block)?;
         let mut block = self.lower(block)?;
         let Self { evaluator, constancy, .. } = *self;
@@ -120,6 +140,9 @@ impl Pipeline<'_> {
             self.run("convolve", &mut block, convolve::convolve)?;
         }
         self.run("pack", &mut block, |block| precompute::prepack_weights(block, constancy))?;
+        if block.any_op(&|op| matches!(op, Op::PackNarrow(_))) {
+            self.run("share tables", &mut block, narrow::share_tables)?;
+        }
         self.run("fuse", &mut block, |block| Ok(fuse::fuse(block)))?;
         Ok(block)
     }

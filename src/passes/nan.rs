@@ -18,6 +18,7 @@ fn can_make_nan(op: &Op) -> bool {
             | Op::Concat(_)
             | Op::Select(_)
             | Op::Gather(_)
+            | Op::Dequantize(_)
             | Op::StopGradient(_)
             | Op::Barrier(_)
     )

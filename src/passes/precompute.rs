@@ -1,6 +1,7 @@
 //! Work that need not be repeated: prepacking weights, and precomputing all that depends only on values that stay
 //! the same. Those are constants, the state that a run leaves alone, and the invariants of a loop.
 
+use super::narrow::pack_halves;
 use super::prune;
 use super::rewrite::{one, rewrite_with};
 use crate::error::Result;
@@ -53,8 +54,10 @@ pub(super) fn prepack_weights(block: &Block, constancy: &[Constancy]) -> Result<
         let b = site.operands[1];
         let shape = b.ty().fixed_shape().filter(|shape| shape.len() == 2)?;
         (reused[site.node.operands[1]] && has_fast_kernels(b.dtype())).then(|| {
-            let packed = b.apply(Pack { transposed: matmul.right == RightLayout::Transposed });
-            let right = RightLayout::Packed(shape[matmul.right_axes()[1]]);
+            let (right, packed) = pack_halves(matmul, b).unwrap_or_else(|| {
+                let packed = b.apply(Pack { transposed: matmul.right == RightLayout::Transposed });
+                (RightLayout::Packed(shape[matmul.right_axes()[1]]), packed)
+            });
             one(match (site.op, MatMul { right, ..matmul }) {
                 (Op::Convolve(op), matmul) => a.apply_with(Convolve { matmul, ..op.clone() }, packed),
                 (Op::ConvolveTransposed(op), matmul) => {

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
+
 use super::prune::prune_to;
 use crate::erased::IteratorExt;
 use crate::error::Result;
@@ -40,6 +42,31 @@ impl Program {
         let roots = interface.labels.values().copied().chain(state).filter(|&value| !is_training[value]).collect_dyn();
         Ok(Program { graph: Arc::new(trimmed(graph, roots)?) })
     }
+}
+
+/// Drops those of the named declarations and constants that no longer take part in computing anything from the inputs.
+/// The names of values that were computed from them alone go with them, unless they are among `outputs`.
+pub(crate) fn drop_weights(graph: Graph, names: &[&str], outputs: &[&str]) -> Result<Graph> {
+    let Graph { block, interface } = &graph;
+    let weights: FxHashSet<_> = names.iter().filter_map(|&name| interface.value(name.into()).ok()).collect_dyn();
+    let inputs = interface.declarations.values().filter(|it| it.kind == Kind::Input).map(|it| it.value);
+    let (is_data, is_of_weight) = (block.descendants(inputs), block.descendants(weights.iter().copied()));
+    let named = interface.labels.values().chain(interface.handles.values()).copied();
+    let named = named.filter(|&value| is_data[value] || !is_of_weight[value]);
+    let others = interface.declarations.values().map(|it| it.value).filter(|value| !weights.contains(value));
+    let updates = interface.declarations.values().filter_map(|declared| declared.update);
+    let outputs = outputs.iter().filter_map(|&name| interface.labels.get(name).copied());
+    let roots = named.chain(others).chain(updates).chain(outputs).collect_dyn();
+
+    // Readers know their inputs by position, which changes.
+    let mut readers = interface.readers.clone();
+    let old_names: Vec<_> = interface.declarations.keys().cloned().collect_dyn();
+    let mut graph = trimmed(graph, roots)?;
+    for input in readers.iter_mut().flat_map(|reader| &mut reader.inputs) {
+        *input = graph.interface.declarations.get_index_of(&old_names[*input]).expect("all inputs are kept");
+    }
+    graph.interface.readers = readers;
+    Ok(graph)
 }
 
 /// Keeps only `roots` and the values that they need. Names and state updates that refer to any other value are dropped.

@@ -37,14 +37,15 @@ impl<'a, 'g> Site<'a, 'g> {
 
     /// Applies the node's op, with its attributes, to these operands.
     pub fn apply(&self, operands: impl AsRef<[Var<'g>]>) -> Vec<Var<'g>> {
-        self.emit(operands.as_ref())
+        self.emit(&self.node.node.op, operands.as_ref())
     }
 
-    fn emit(&self, operands: &[Var<'g>]) -> Vec<Var<'g>> {
+    /// Applies an op in the place of the node's own.
+    pub(crate) fn emit(&self, op: &Op, operands: &[Var<'g>]) -> Vec<Var<'g>> {
         let node = self.node.node;
         // The node of a gradient may sum over the sequences of its loop, as the one that it replaces did.
         let is_like_original = operands.iter().map(|it| it.ty()).eq(self.operands.iter().map(|it| it.ty()));
-        let emit = || self.g.at(&node.origin, || self.g.emit(node.op.clone(), operands).to_vec());
+        let emit = || self.g.at(&node.origin, || self.g.emit(op.clone(), operands).to_vec());
         self.g.with_rowwise_check(!is_like_original, emit)
     }
 

@@ -4,6 +4,7 @@ mod borrowed;
 mod data;
 mod dtype;
 mod ndarray;
+mod packing;
 mod padded;
 mod parts;
 mod permutation;
@@ -15,15 +16,16 @@ use std::fmt;
 use std::sync::Arc;
 
 use rillgraph_kernels::AlignedBytes;
+pub(crate) use rillgraph_kernels::{elements, elements_mut};
 use smallvec::SmallVec;
 
 pub use self::borrowed::{TensorMut, TensorRef};
 use self::data::Data;
-pub(crate) use self::data::Packing;
 pub use self::dtype::{DType, Element};
+pub(crate) use self::packing::{PackedForm, Packing};
 pub use self::padded::Padded;
 pub(crate) use self::permutation::Permutation;
-pub(crate) use self::scalar::{Flag, Scalar, Stored, convert, elements, elements_mut, with_stored};
+pub(crate) use self::scalar::{Flag, Scalar, Stored, convert, with_stored};
 pub use self::source::Position;
 pub(crate) use self::source::{Record, Source};
 use crate::erased::IteratorExt;
@@ -96,11 +98,24 @@ impl Tensor {
         Ok(tensor)
     }
 
-    /// Takes over bytes that were read from a file. If a matmul prepacks them, that [replaces](data) them.
-    #[cfg_attr(not(feature = "formats"), expect(dead_code, reason = "only loaders call it"))]
+    /// Takes over bytes that were read from a file, or are otherwise new. If a matmul prepacks them, that
+    /// [replaces](data) them.
     pub(crate) fn loaded(dtype: DType, shape: &[usize], bytes: Arc<AlignedBytes>) -> Result<Self> {
         require_elements(dtype, shape, &bytes)?;
         Ok(Self { dtype, shape: shape.into(), levels: Vec::new(), data: Arc::new(Data::resting(bytes)) })
+    }
+
+    /// A matrix of encoded weights with this many rows, which is held once as a [loaded](Self::loaded) one is.
+    pub(crate) fn from_words(rows: usize, words: &[u32]) -> Result<Self> {
+        Self::new([rows, words.len() / rows.max(1)], words)?.into_loaded()
+    }
+
+    /// The same tensor, in a state in which prepacking replaces its bytes, unless another tensor shares those.
+    pub(crate) fn into_loaded(mut self) -> Result<Self> {
+        match Arc::get_mut(&mut self.data) {
+            Some(Data::Plain(bytes)) => Self::loaded(self.dtype, &self.shape, Arc::new(std::mem::take(bytes))),
+            _ => Ok(self),
+        }
     }
 
     /// A tensor of rank 0.

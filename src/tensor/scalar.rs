@@ -8,6 +8,7 @@ use half::{bf16, f16};
 use num_complex::{Complex32, Complex64};
 
 use super::DType;
+use super::{elements, elements_mut};
 
 /// A number wide enough for any element. Truth values are the integers 0 and 1.
 ///
@@ -178,16 +179,4 @@ pub(crate) fn convert(from: DType, source: &[u8], to: DType, target: &mut [u8]) 
         }
     }
     with_stored!(from, A => with_stored!(to, B => typed::<A, B>(source, target)));
-}
-
-/// Views aligned bytes as elements. An empty slice need not be aligned.
-#[inline]
-pub(crate) fn elements<T: Pod>(bytes: &[u8]) -> &[T] {
-    if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) }
-}
-
-/// Like [`elements`], for writing.
-#[inline]
-pub(crate) fn elements_mut<T: Pod>(bytes: &mut [u8]) -> &mut [T] {
-    if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) }
 }

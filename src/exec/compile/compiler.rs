@@ -1,16 +1,13 @@
 //! The compiler's driver: from a request to the plans that serve it.
 
-use std::sync::Mutex;
-
 use rustc_hash::FxHashSet;
 
 use super::early_checks::check_indices_early;
-use super::host_program::{
-    CompiledProgram, HostLoop, HostProgram, Phase, PhaseKind, PrecomputePlan, PrepackedWeight, Segment,
-};
+use super::host_program::{CompiledProgram, HostLoop, HostProgram, Phase, PhaseKind, PrecomputePlan, Segment};
 use super::lower::lower;
 use super::plan::{Plan, ResultTarget};
-use super::schedule::{schedule, schedule_in_order};
+use super::precompute::plan_precomputation;
+use super::schedule::schedule;
 use super::slots::assign_slots;
 use super::verify::verify;
 use crate::erased::IteratorExt;
@@ -18,11 +15,10 @@ use crate::error::Result;
 use crate::exec::reference::evaluate;
 use crate::exec::request::{Declared, PrunedProgram, Request, SizeCheck};
 use crate::exec::settings::Settings;
-use crate::ir::ops::{Collective, Control, Role, Transpose, While, Yield};
+use crate::ir::ops::{Collective, Control, Role, While, Yield};
 use crate::ir::{Block, Dim, Graph, Node, Op, PerValue, Type, Value, print};
 use crate::origin::Origin;
 use crate::passes::{self, Constancy, Pipeline, check_for_nan, specialize, split_at_host_ops, split_precomputed};
-use crate::tensor::Permutation;
 
 /// Watches the compiler at work, to explain it to the user.
 pub(crate) trait Observer {
@@ -88,6 +84,7 @@ impl<'a> Compilation<'a> {
 
         let mut compiler = Compiler {
             optimizes: settings.optimizes && !settings.checks_nan,
+            has_fast_bf16: settings.isa.as_ref().is_ok_and(|isa| isa.has_bf16()),
             verifies: cfg!(any(debug_assertions, test)) || settings.is_stressed,
             observer,
             segment_count: 0,
@@ -112,6 +109,7 @@ impl ParamInfo<'_> {
 
 struct Compiler<'a, 'o> {
     optimizes: bool,
+    has_fast_bf16: bool,
     /// Whether each plan goes through the plan verifier.
     verifies: bool,
     observer: Option<&'a mut (dyn Observer + 'o)>,
@@ -254,7 +252,8 @@ impl Compiler<'_, '_> {
             }
         };
         observe("prune", &block);
-        let mut pipeline = Pipeline { evaluator: &evaluate, constancy, observer: observe };
+        let mut pipeline =
+            Pipeline { evaluator: &evaluate, constancy, has_fast_bf16: self.has_fast_bf16, observer: observe };
         let block = if self.optimizes { pipeline.optimize(block)? } else { pipeline.legalize(block)? };
         if let Some(observer) = &mut self.observer {
             observer.end_segment();
@@ -262,26 +261,10 @@ impl Compiler<'_, '_> {
         Ok(block)
     }
 
-    /// Compiles the precomputed values, and puts them in the order of its results among the parameters of `rest`.
     fn precompute_plan(&self, block: Block, rest: &mut Block, constancy: Constancy) -> PrecomputePlan {
-        let producers = block.producers();
-        let as_weight = |&result: &Value| Some((result, prepacked_weight(&block, &producers, result)?));
-        let (packed, weights): (Vec<_>, Vec<_>) = block.results.iter().filter_map(as_weight).unzip();
-        let computed: Vec<_> = block.results.iter().copied().filter(|result| !packed.contains(result)).collect_dyn();
-        rest.params.splice(block.params.len().., computed.iter().chain(&packed).copied());
-
-        let targets = vec![ResultTarget::New; computed.len()];
-        // In stages, the intermediate forms of all weights would be alive at once.
-        let mut plan = lower(&one_result_at_a_time(passes::prune(&Block { results: computed, ..block })), &targets);
-        schedule_in_order(&mut plan);
-        let plan = self.finished(plan);
-        let sources = plan.used_params().chain(weights.iter().map(|weight| weight.param)).collect_dyn();
-        PrecomputePlan {
-            plan,
-            weights,
-            sources,
-            shared_results: (constancy == Constancy::AcrossRuns).then(Mutex::default),
-        }
+        let mut precompute = plan_precomputation(block, rest, constancy);
+        precompute.plan = self.finished(precompute.plan);
+        precompute
     }
 
     /// Makes the plan of a block in which every op has a kernel.
@@ -308,48 +291,6 @@ impl Compiler<'_, '_> {
             observer.remark(remark);
         }
     }
-}
-
-/// Orders the nodes of a block by the first of its results that needs them.
-fn one_result_at_a_time(mut block: Block) -> Block {
-    let mut first_need = block.table(usize::MAX);
-    for (index, &result) in block.results.iter().enumerate().rev() {
-        first_need[result] = index;
-    }
-    let need_of = |first_need: &PerValue<usize>, node: &Node| {
-        node.results.iter().map(|&result| first_need[result]).min().unwrap_or(0)
-    };
-    for node in block.nodes.iter().rev() {
-        let own = need_of(&first_need, node);
-        node.operands.iter().for_each(|&operand| first_need[operand] = first_need[operand].min(own));
-    }
-    // The sort is stable, so each node still comes after those that it reads.
-    block.nodes.sort_by_key(|node| need_of(&first_need, node));
-    block
-}
-
-/// Describes a value that packs a parameter after any reshapes and at most one transpose.
-fn prepacked_weight(block: &Block, producers: &PerValue<Option<&Node>>, packed: Value) -> Option<PrepackedWeight> {
-    let Node { op: Op::Pack(pack), operands, .. } = producers[packed]? else { return None };
-    let mut permutation = None;
-    let mut stored = operands[0];
-    while let Some(node) = producers[stored] {
-        stored = *node.operands.first()?;
-        match &node.op {
-            Op::Reshape(_) => {}
-            Op::Transpose(Transpose { order }) if permutation.is_none() && order.len() > 1 => {
-                permutation = Some(Permutation { shape: block.types[stored].fixed_shape()?, order: order.clone() });
-            }
-            _ => return None,
-        }
-    }
-    Some(PrepackedWeight {
-        param: block.params.iter().position(|&param| param == stored)?,
-        permutation,
-        shape: block.types[operands[0]].fixed_shape()?.try_into().ok()?,
-        is_transposed: pack.transposed,
-        bytes: block.types[packed].count().fixed()? * size_of::<f32>(),
-    })
 }
 
 /// Whether scatters make `new` of `old`. A loop then overwrites that carry, as a run does its state.

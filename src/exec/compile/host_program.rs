@@ -8,7 +8,7 @@ use crate::exec::scope::VersionedTensor;
 use crate::ir::ops::{Merge, Role, Rounds, Sizing, Yield};
 use crate::ir::{Type, Value};
 use crate::origin::Origin;
-use crate::tensor::Permutation;
+use crate::tensor::{Packing, Tensor};
 
 /// All that compiling a request gives.
 pub(crate) struct CompiledProgram {
@@ -88,7 +88,8 @@ impl Segment {
 /// the segment take its results as further parameters.
 pub(crate) struct PrecomputePlan {
     pub(crate) plan: Plan,
-    /// Further results, after those of the plan. These need no kernel call, and may take the place of their source.
+    /// The first results, which the plan takes as its last parameters. They need no kernel call, and may take the place
+    /// of their source.
     pub(crate) weights: Vec<PrepackedWeight>,
     /// The indices of the parameters that it reads. It runs again when one of those has changed.
     pub(crate) sources: Vec<usize>,
@@ -97,15 +98,16 @@ pub(crate) struct PrecomputePlan {
     pub(crate) shared_results: Option<Mutex<Option<Arc<Precomputed>>>>,
 }
 
-/// A parameter whose prepacked form has just its elements, in another order.
+/// A weight whose prepacked form has just its elements, in another order.
 pub(crate) struct PrepackedWeight {
-    pub(crate) param: usize,
-    pub(crate) permutation: Option<Permutation>,
-    /// The shape of the matrix that is packed.
-    pub(crate) shape: [usize; 2],
-    pub(crate) is_transposed: bool,
-    /// The size of the result.
-    pub(crate) bytes: usize,
+    pub(crate) source: WeightSource,
+    pub(crate) packing: Packing,
+}
+
+pub(crate) enum WeightSource {
+    /// The parameter with this index.
+    Param(usize),
+    Constant(Tensor),
 }
 
 /// The results of a [`PrecomputePlan`].

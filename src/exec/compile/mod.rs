@@ -17,6 +17,7 @@ mod early_checks;
 mod host_program;
 mod lower;
 mod plan;
+mod precompute;
 mod scatter;
 mod schedule;
 mod sizes;
@@ -29,7 +30,7 @@ pub(crate) use self::arguments::{
 };
 pub(crate) use self::compiler::{Compilation, Observer, compile};
 pub(crate) use self::host_program::{
-    CompiledProgram, HostLoop, HostProgram, Phase, PhaseKind, Precomputed, PrepackedWeight, Segment,
+    CompiledProgram, HostLoop, HostProgram, Phase, PhaseKind, Precomputed, Segment, WeightSource,
 };
 pub(crate) use self::plan::{
     Access, BufferId, Kernel, KernelCall, Label, Plan, Port, PrefetchedStack, ResultTarget, ScanArgs, ScanParam,

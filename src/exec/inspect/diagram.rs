@@ -58,7 +58,12 @@ fn optimize(block: Block, param_constancy: &[Constancy]) -> Result<Block> {
         match phase {
             Phase::Segment(segment) => {
                 let constancy: Vec<_> = segment.params.iter().map(|&param| constancy[param]).collect_dyn();
-                let mut pipeline = Pipeline { evaluator: &evaluate, constancy: &constancy, observer: &mut |_, _| () };
+                let mut pipeline = Pipeline {
+                    evaluator: &evaluate,
+                    constancy: &constancy,
+                    has_fast_bf16: true,
+                    observer: &mut |_, _| (),
+                };
                 let optimized = pipeline.optimize(segment.clone())?;
                 let mut inner_copies = Copies::new(&optimized);
                 inner_copies.record(&optimized.params, &copies.of(&segment.params));

@@ -77,7 +77,8 @@ fn peak_memory(program: &HostProgram, bindings: &Bindings<'_>) -> Result<usize> 
     let mut arena_bytes = 0;
     for segment in early_segments.chain([&program.final_segment]).filter(|segment| !segment.has_computed_sizes) {
         segment.checks.iter().try_for_each(|check| check.run(bindings))?;
-        let weights = segment.precompute_plans.iter().flat_map(|plan| &plan.weights).map(|weight| weight.bytes);
+        let weights =
+            segment.precompute_plans.iter().flat_map(|plan| &plan.weights).map(|weight| weight.packing.bytes());
         result_bytes = segment
             .plans()
             .map(|plan| new_result_bytes(plan, bindings))

@@ -82,6 +82,9 @@ pub(crate) fn evaluate(op: &Op, operands: &[Tensor]) -> Option<Tensor> {
     if matches!(
         op,
         Op::Custom(_)
+            | Op::Dequantize(_)
+            | Op::PackNarrow(_)
+            | Op::DecodeRows(_)
             | Op::Im2col(_)
             | Op::Col2im(_)
             | Op::Convolve(_)

@@ -3,12 +3,15 @@
 use std::ops::Range;
 
 use ndarray::{ArrayView1, ArrayViewD, Axis, Dimension};
+use rillgraph_kernels::Isa;
 
 use super::array::{Array, add, filled, from_elements, map, to_array, zeros, zip_map};
 use super::env::Env;
 use super::{ctc, custom, take, window};
 use crate::error::Result;
-use crate::ir::ops::{ArgMax, ArgSort, Binary, MatMul, Orthonormalize, Pooling, RightLayout, checked_index};
+use crate::ir::ops::{
+    ArgMax, ArgSort, Binary, Dequantize, MatMul, Orthonormalize, Pooling, RightLayout, Transpose, checked_index,
+};
 use crate::ir::{Dim, Op, Type};
 use crate::tensor::Scalar;
 
@@ -157,6 +160,7 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
             from_elements(&shape, matrix.into_iter().map(Scalar::Real))
         }
         Op::MatMul(layout) => matmul(*layout, x[0], x[1], &shape, ty),
+        Op::Dequantize(op) => dequantize(op, x[0]),
         Op::Conv(conv) => window::conv(conv, x, &shape, ty),
         Op::WindowPool(pool) => window::pool(pool, x, &shape),
         Op::Unpool(unpool) => window::unpool(&unpool.0, x[0], x[1], ty),
@@ -198,6 +202,8 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
         | Op::AttentionGrad(_)
         | Op::Fused(_)
         | Op::Pack(_)
+        | Op::PackNarrow(_)
+        | Op::DecodeRows(_)
         | Op::Im2col(_)
         | Op::Col2im(_)
         | Op::Convolve(_)
@@ -246,6 +252,18 @@ fn choose(pooling: Pooling, lane: ArrayView1<'_, Scalar>) -> Option<usize> {
         Pooling::Last => lane.len().checked_sub(1),
         Pooling::First | Pooling::Sum => (!lane.is_empty()).then_some(0),
     }
+}
+
+fn dequantize(op: &Dequantize, words: &Array) -> Array {
+    let portable = Isa::available().last().expect("every CPU has one");
+    let decode = |row: ArrayView1<'_, Scalar>| {
+        let words = Vec::from_iter(row.iter().map(|word| word.integer() as u32));
+        let mut floats = vec![0.0; op.layout().shape[0]];
+        op.encoding.decode(portable, &words, 1, &mut floats);
+        floats.into_iter().map(|x| Scalar::Real(x.into()))
+    };
+    let stored = from_elements(&op.stored_shape(), words.lanes(Axis(1)).into_iter().flat_map(decode));
+    stored.permuted_axes(&Transpose { order: op.order.clone() }.inverse().order[..])
 }
 
 fn matmul(layout: MatMul, a: &Array, b: &Array, shape: &[usize], ty: &Type) -> Array {

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use crate::cancel::{CancelToken, check_cancelled};
 use crate::error::Result;
-use crate::exec::compile::{Precomputed, PrepackedWeight, Segment};
+use crate::exec::compile::{Precomputed, Segment, WeightSource};
 use crate::exec::cpu::{Argument, CpuBackend, MemoryBudget, PlanRun, PlanState};
 use crate::exec::request::Bindings;
 use crate::exec::scope::VersionedTensor;
-use crate::tensor::{Packing, Tensor};
+use crate::tensor::Tensor;
 use crate::unique::unique;
 
 /// What the segments of one compiled program keep from run to run, by their indices.
@@ -109,25 +109,27 @@ impl<'a, 'b> RunContext<'a, 'b> {
             let current = match shared.as_deref().and_then(Option::as_ref).filter(|known| is_current(known)) {
                 Some(known) => Arc::clone(known),
                 None => {
-                    let budget = self.budget.after(precompute.weights.iter().map(|weight| weight.bytes).sum())?;
-                    let run = PlanRun {
-                        plan: &precompute.plan,
-                        state,
-                        bindings: &self.bindings,
-                        budget,
-                        cancel: self.cancel,
-                    };
-                    let arguments =
-                        precompute.sources.iter().map(|&number| Argument::read(number, &source(number).tensor));
-                    let mut results = Vec::new();
-                    self.backend.run(run, arguments, &mut results)?;
-                    for &PrepackedWeight { param, ref permutation, shape, is_transposed, .. } in &precompute.weights {
+                    let budget = self.budget.after(precompute.weights.iter().map(|it| it.packing.bytes()).sum())?;
+                    let mut weights = Vec::new();
+                    for weight in &precompute.weights {
                         check_cancelled(self.cancel)?;
-                        let packing =
-                            Packing { isa: self.backend.isa(), permutation: permutation.clone(), shape, is_transposed };
-                        results.push(source(param).tensor.prepacked(packing)?);
+                        let stored = match &weight.source {
+                            WeightSource::Param(number) => &source(*number).tensor,
+                            WeightSource::Constant(tensor) => tensor,
+                        };
+                        weights.push(stored.prepacked(self.backend.isa(), &weight.packing)?);
                     }
-                    let results = results.into_iter().map(VersionedTensor::new).collect();
+                    let plan = &precompute.plan;
+                    let run = PlanRun { plan, state, bindings: &self.bindings, budget, cancel: self.cancel };
+                    let sources = precompute.sources.iter().map(|&number| (number, &source(number).tensor));
+                    let arguments = sources.chain((plan.param_count - weights.len()..).zip(&weights));
+                    let mut computed = Vec::new();
+                    self.backend.run(
+                        run,
+                        arguments.map(|(number, tensor)| Argument::read(number, tensor)),
+                        &mut computed,
+                    )?;
+                    let results = weights.into_iter().chain(computed).map(VersionedTensor::new).collect();
                     Arc::new(Precomputed { versions: versions.collect(), results })
                 }
             };

@@ -67,7 +67,7 @@ pub(in crate::formats) fn conv<'g>(
 ) -> Result<Var<'g>> {
     let spatial = spatial(x, &window_axes)?;
     let x = x.conform_axis(1, &(w.dim(1) * groups), "conv");
-    Ok(x.apply_with(Conv { gives: Factor::Output, window_axes, groups, spatial }, w))
+    Ok(x.apply_with(Conv::new(Factor::Output, window_axes, groups, spatial), w))
 }
 
 /// The size of an axis after a transposed convolution without padding.
@@ -90,8 +90,7 @@ pub(in crate::formats) fn conv_transpose<'g>(
         .collect_dyn();
     let window_axes =
         window_axes.iter().map(|&window_axis| WindowAxis { padding: [0; 2], ..window_axis }).collect_dyn();
-    let y =
-        w.apply_with(Conv { gives: Factor::Input, window_axes, groups, spatial }, x.conform_axis(1, &w.dim(0), "conv"));
+    let y = w.apply_with(Conv::new(Factor::Input, window_axes, groups, spatial), x.conform_axis(1, &w.dim(0), "conv"));
     let zero = Border::Constant(x.new_zeros([0usize; 0]));
     cuts.into_iter().zip(2..).try_fold(y, |y, (cuts, axis)| pad(y, axis, cuts.map(|cut| Dim::from(0) - cut), zero))
 }

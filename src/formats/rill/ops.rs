@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use rillgraph_kernels::quantize::Encoding;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
@@ -56,10 +57,10 @@ words! {
 /// Declares structs from fields of the form `key: SchemaType = ir_field`. An IR field after a semicolon is not saved,
 /// since only passes set it.
 macro_rules! records {
-    ($($type:ident { $($key:ident: $schema:ty = $field:tt),* $(; $unsaved:ident)? })+) => {$(
+    ($($type:ident { $($(#[$serde:meta])? $key:ident: $schema:ty = $field:tt),* $(; $unsaved:ident)? })+) => {$(
         #[derive(Serialize, Deserialize)]
         pub(super) struct $type {
-            $($key: $schema,)*
+            $($(#[$serde])? $key: $schema,)*
         }
 
         impl Saved for ir::$type {
@@ -144,7 +145,8 @@ macro_rules! ops {
 }
 
 ops! {
-    internal: Fused, Pack, Im2col, Col2im, Convolve, ConvolveTransposed, Depthwise, GatherAlong, NanCheck, Collective;
+    internal: Fused, Pack, PackNarrow, DecodeRows, Im2col, Col2im, Convolve, ConvolveTransposed, Depthwise,
+        GatherAlong, NanCheck, Collective;
 
     "constant" Constant { tensor: TensorName = 0 }
     "omitted" Omitted { r#type: Type = ty, checksum: u32 = checksum }
@@ -183,11 +185,16 @@ ops! {
     "softmax" Softmax { axis: usize = axis, log: bool = log }
     "normalize" Normalize { axis: usize = axis, epsilon: Scalar = epsilon }
     "orthonormalize" Orthonormalize {}
-    "matmul" MatMul { transpose_left: bool = transpose_left, transpose_right: bool = right }
+    "matmul" MatMul {
+        transpose_left: bool = transpose_left, transpose_right: bool = right,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")] bf16: bool = allows_bf16
+    }
+    "dequantize" Dequantize { encoding: String = encoding, shape: Vec<usize> = shape, order: Vec<usize> = order }
     "attention" Attention { scale: Scalar = scale, causal: bool = is_causal; form }
     "attention_gradient" AttentionGrad { of: Attention = 0 }
     "conv" Conv {
-        gives: Factor = gives, slides: Vec<WindowAxis> = window_axes, groups: usize = groups, spatial: Vec<Dim> = spatial
+        gives: Factor = gives, slides: Vec<WindowAxis> = window_axes, groups: usize = groups, spatial: Vec<Dim> = spatial,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")] bf16: bool = allows_bf16
     }
     "window_pool" WindowPool {
         reduction: Reduction = reduction, slides: Vec<WindowAxis> = window_axes, axis: usize = axis
@@ -215,6 +222,19 @@ impl Saved for ir::RightLayout {
 
     fn load(&is_transposed: &bool, _: &Reader<'_>) -> Result<Self> {
         Ok(if is_transposed { Self::Transposed } else { Self::Plain })
+    }
+}
+
+impl Saved for Encoding {
+    type Schema = String;
+
+    fn save(&self, _: &mut Writer<'_>) -> String {
+        ir::encoding_name(*self).to_owned()
+    }
+
+    fn load(saved: &String, _: &Reader<'_>) -> Result<Self> {
+        let known = ir::ENCODINGS.iter().find(|(name, _)| name == saved);
+        Ok(known.ok_or_else(|| error!(Format, "expected a known encoding, not {saved:?}"))?.1)
     }
 }
 

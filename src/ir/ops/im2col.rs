@@ -177,7 +177,7 @@ impl OpDef for Depthwise {
 
     fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let [a, b] = exactly(operands)?;
-        let Conv { gives, window_axes, groups, spatial } = &self.0;
+        let Conv { gives, window_axes, groups, spatial, .. } = &self.0;
         let batch = if *gives == Factor::Input { b } else { a }.dim(0)?;
         let input = [std::slice::from_ref(batch), spatial, &[(*groups).into()]].concat();
         let weight =

@@ -17,6 +17,7 @@ mod loops;
 mod matmul;
 mod movement;
 mod nan;
+mod narrow;
 mod normalize;
 mod order;
 mod random;
@@ -49,6 +50,7 @@ pub(crate) use self::loops::{Loop, LoopKind, Role, Yield};
 pub(crate) use self::matmul::{MatMul, Pack, RightLayout};
 pub(crate) use self::movement::{Broadcast, Concat, Conform, Reshape, Slice, SumTo, Transpose};
 pub(crate) use self::nan::NanCheck;
+pub(crate) use self::narrow::{DecodeRows, Dequantize, ENCODINGS, PackNarrow, encoding_name};
 pub(crate) use self::normalize::{Normalize, Orthonormalize, Softmax};
 pub(crate) use self::order::{ArgSort, TopK};
 pub(crate) use self::random::{Distribution, Random};
@@ -225,7 +227,7 @@ macro_rules! all_ops {
             Reshape, Conform, Broadcast, SumTo, Transpose, Slice, Concat,
             Gather, GatherAlong, ScatterAdd, Scatter, OneHot, Take, Spread, ArgSort, TopK,
             Reduce, ArgMax, Cumulative, Softmax, Normalize, Orthonormalize,
-            MatMul, Pack, Attention, AttentionGrad,
+            MatMul, Pack, Dequantize, PackNarrow, DecodeRows, Attention, AttentionGrad,
             Conv, WindowPool, Unpool, Im2col, Col2im, Convolve, ConvolveTransposed, Depthwise,
             SegmentReduce, SegmentMask, SegmentExpand, Ctc,
             Custom, Collective;
@@ -294,6 +296,9 @@ macro_rules! without_sizes {
             | Op::Orthonormalize(_)
             | Op::MatMul(_)
             | Op::Pack(_)
+            | Op::Dequantize(_)
+            | Op::PackNarrow(_)
+            | Op::DecodeRows(_)
             | Op::Attention(_)
             | Op::AttentionGrad(_)
             | Op::WindowPool(_)
@@ -375,6 +380,20 @@ impl Op {
 
     pub(crate) fn is_matmul(&self) -> bool {
         matches!(self, Op::MatMul(_) | Op::Convolve(_))
+    }
+
+    /// Whether it is a matmul or convolution that may round its operands to `bf16`.
+    pub(crate) fn allows_bf16(&self) -> bool {
+        matches!(self, Op::MatMul(MatMul { allows_bf16: true, .. }) | Op::Conv(Conv { allows_bf16: true, .. }))
+    }
+
+    /// This op, allowed to round its operands to `bf16` or not, if it is a matmul or convolution.
+    pub(crate) fn allowing_bf16(&self, allows_bf16: bool) -> Op {
+        match self {
+            Op::MatMul(matmul) => MatMul { allows_bf16, ..*matmul }.into(),
+            Op::Conv(conv) => Conv { allows_bf16, ..conv.clone() }.into(),
+            other => other.clone(),
+        }
     }
 
     /// How the operands and results of a loop cross the edge of its body.

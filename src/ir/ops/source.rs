@@ -16,8 +16,7 @@ pub(crate) struct Constant(pub(crate) Tensor);
 
 impl Hash for Constant {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        let bytes = self.0.as_bytes();
-        (self.0.shape(), &bytes[..bytes.len().min(256)]).hash(state);
+        (self.0.shape(), self.0.head_hash()).hash(state);
     }
 }
 

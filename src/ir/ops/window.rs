@@ -1,6 +1,7 @@
 //! Ops that slide a window over the spatial axes of a batch: convolution and pooling.
 
 use super::description::{AxisFlow, Description, Failure, Halves, Mixed, Splitting};
+use super::matmul::ALLOWS_BF16;
 use super::{Grad, OpDef, Reduction, Relation, Requirement, Types, Vjp, exactly, require_same_dtype};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
@@ -124,9 +125,15 @@ pub(crate) struct Conv {
     pub(crate) groups: usize,
     /// The spatial sizes of the input.
     pub(crate) spatial: Vec<Dim>,
+    /// As for a [matmul](super::MatMul::allows_bf16).
+    pub(crate) allows_bf16: bool,
 }
 
 impl Conv {
+    pub(crate) fn new(gives: Factor, window_axes: Vec<WindowAxis>, groups: usize, spatial: Vec<Dim>) -> Self {
+        Self { gives, window_axes, groups, spatial, allows_bf16: false }
+    }
+
     /// The input, weight and output, from the operands and the result.
     pub(crate) fn factors<T: Copy>(&self, operands: &[T], result: T) -> [T; 3] {
         let mut operands = operands.iter().copied();
@@ -159,7 +166,8 @@ impl OpDef for Conv {
 
     fn attributes(&self) -> String {
         let groups = if self.groups == 1 { String::new() } else { format!(" groups={}", self.groups) };
-        describe(&self.window_axes) + &groups
+        let precision = if self.allows_bf16 { format!(" {ALLOWS_BF16}") } else { String::new() };
+        describe(&self.window_axes) + &groups + &precision
     }
 
     fn describe(&self) -> Description {

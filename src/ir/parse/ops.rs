@@ -7,10 +7,10 @@ use crate::erased::IteratorExt;
 use crate::error::{Result, error};
 use crate::ir::ops::{
     ArgMax, ArgSort, Attention, AttentionGrad, Barrier, Broadcast, Cast, Concat, Conform, Constant, Conv, Ctc,
-    Cumulative, Custom, Distribution, Factor, Fill, Gather, Iota, Lengths, MatMul, Measure, Normalize, Omitted, OneHot,
-    Orthonormalize, Pooling, Random, Recompute, Reduce, Reduction, Reshape, Scatter, ScatterAdd, SegmentExpand,
-    SegmentMask, SegmentReduce, Select, Size, Sizing, Slice, Softmax, Spread, StopGradient, SumTo, Take, TopK,
-    Training, Transpose, Unpool, WindowAxis, WindowPool,
+    Cumulative, Custom, Dequantize, Distribution, ENCODINGS, Factor, Fill, Gather, Iota, Lengths, MatMul, Measure,
+    Normalize, Omitted, OneHot, Orthonormalize, Pooling, Random, Recompute, Reduce, Reduction, Reshape, Scatter,
+    ScatterAdd, SegmentExpand, SegmentMask, SegmentReduce, Select, Size, Sizing, Slice, Softmax, Spread, StopGradient,
+    SumTo, Take, TopK, Training, Transpose, Unpool, WindowAxis, WindowPool,
 };
 use crate::ir::{Dim, Op, Type, registered};
 use crate::tensor::Scalar;
@@ -117,12 +117,13 @@ impl Signature<'_, '_> {
             }
             "orthonormalize" => Orthonormalize.into(),
 
-            "matmul" if cursor.eat_key("transpose") => {
-                let sides = [("left", (true, false)), ("right", (false, true)), ("both", (true, true))];
-                let (left, right) = cursor.one_of(&sides)?;
-                MatMul::new(left, right).into()
+            "matmul" => cursor.matmul()?.into(),
+            "dequantize" => Dequantize {
+                encoding: cursor.key("encoding")?.one_of(&ENCODINGS)?,
+                order: cursor.key("order")?.counts()?,
+                shape: ty.fixed_shape().ok_or_else(|| self.start.locate(error!(Type, "{ty} has no fixed shape")))?,
             }
-            "matmul" => MatMul::PLAIN.into(),
+            .into(),
             "attention" => cursor.attention()?.into(),
             "attention_gradient" => AttentionGrad(cursor.attention()?).into(),
             "conv" => cursor.conv(Factor::Output, operand_shape)?.into(),
@@ -191,7 +192,18 @@ impl Cursor<'_> {
     fn conv(&mut self, gives: Factor, input: &[Dim]) -> Result<Conv> {
         let window_axes = self.window()?;
         let groups = if self.eat_key("groups") { self.count()? } else { 1 };
-        Ok(Conv { gives, window_axes, groups, spatial: input.iter().skip(2).cloned().collect_dyn() })
+        let spatial = input.iter().skip(2).cloned().collect_dyn();
+        Ok(Conv { gives, window_axes, groups, spatial, allows_bf16: self.allows_bf16()? })
+    }
+
+    fn matmul(&mut self) -> Result<MatMul> {
+        let sides = [("left", (true, false)), ("right", (false, true)), ("both", (true, true))];
+        let (left, right) = if self.eat_key("transpose") { self.one_of(&sides)? } else { (false, false) };
+        Ok(MatMul { allows_bf16: self.allows_bf16()?, ..MatMul::new(left, right) })
+    }
+
+    fn allows_bf16(&mut self) -> Result<bool> {
+        if self.eat_key("precision") { self.one_of(&[("bf16", true)]) } else { Ok(false) }
     }
 
     fn pool(&mut self, reduction: Reduction) -> Result<WindowPool> {

@@ -77,7 +77,11 @@ impl Matcher<'_> {
 
     /// Matches the last matmul of the pattern, and all before it.
     fn attention(&self, node: &Node) -> Option<DecomposedAttention> {
-        let (Op::MatMul(MatMul::PLAIN), &[mut weights, v]) = (&node.op, &node.operands[..]) else { return None };
+        let (Op::MatMul(MatMul { transpose_left: false, right: RightLayout::Plain, .. }), &[mut weights, v]) =
+            (&node.op, &node.operands[..])
+        else {
+            return None;
+        };
         let shape = self.block.types[weights].shape();
         (matches!(shape.len(), 3 | 4) && !shape[0].is_ragged()).then_some(())?;
         let mut inner = vec![(weights, 1)];
@@ -114,7 +118,7 @@ impl Matcher<'_> {
         };
         let scaled = |source, op, number| after(source, Some(Step::Scale(op, self.number(number)?)));
         let mut found = match self.producer(scores)? {
-            (&Op::MatMul(MatMul { transpose_left: false, right }), &[q, k]) => Some(DecomposedAttention {
+            (&Op::MatMul(MatMul { transpose_left: false, right, .. }), &[q, k]) => Some(DecomposedAttention {
                 factors: [q, k, k],
                 are_keys_columns: right != RightLayout::Transposed,
                 steps: Vec::new(),

@@ -76,9 +76,10 @@ impl Group<'_> {
         let fits = |&value: &Value| {
             let index = self.grouping.producers[value]?;
             let ty = &block.types[value];
-            let fits = block.nodes[index].op.is_matmul()
+            let op = &block.nodes[index].op;
+            let fits = op.is_matmul()
                 && self.readers[value] == Readers::Group(self.number)
-                && has_fast_kernels(ty.dtype())
+                && (has_fast_kernels(ty.dtype()) || matches!(op, Op::MatMul(matmul) if matmul.is_of_bytes()))
                 && ty.rank() == 2
                 && ty.shape()[0] == *self.rows
                 && region.results.iter().all(|&result| block.types[result].count() == ty.count());

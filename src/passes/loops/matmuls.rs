@@ -6,7 +6,7 @@ use crate::ir::ops::{Concat, MatMul, Role, Scan, Slice};
 use crate::ir::{Block, Dim, Node, Op, PerValue, Value, Var};
 use crate::passes::rewrite::{one, rewrite_with};
 
-/// The matmuls of a loop body whose right operand is invariant, and whose left operand is an untransposed matrix.
+/// The matmuls of a loop body whose right operand is a plain invariant, and whose left operand is an untransposed matrix.
 fn invariant_matmuls(scan: Option<&Scan>) -> Vec<(&Node, MatMul)> {
     let Some(scan) = scan else { return Vec::new() };
     let mut invariant = scan.body.table(false);
@@ -14,7 +14,7 @@ fn invariant_matmuls(scan: Option<&Scan>) -> Vec<(&Node, MatMul)> {
         invariant[param] = role == Role::Invariant;
     }
     let matmuls = scan.body.nodes.iter().filter_map(|node| match node.op {
-        Op::MatMul(matmul) if !matmul.transpose_left && invariant[node.operands[1]] => {
+        Op::MatMul(matmul) if !matmul.transpose_left && !matmul.is_prepacked() && invariant[node.operands[1]] => {
             (scan.body.types[node.results[0]].rank() == 2).then_some((node, matmul))
         }
         _ => None,

@@ -248,9 +248,12 @@ impl<'g> Simplifier<'_, 'g> {
         let untransposed =
             |x| transposed(x).filter(|(transpose, _)| transpose.is_of_matrices()).map(|(_, source)| source);
         let (left, right) = (untransposed(a), untransposed(b));
-        left.or(right)?;
-        let was_transposed = matmul.right == RightLayout::Transposed;
-        let matmul = MatMul::new(matmul.transpose_left ^ left.is_some(), was_transposed ^ right.is_some());
+        left.or(right).filter(|_| !matmul.is_of_bytes())?;
+        let transpose_left = matmul.transpose_left ^ left.is_some();
+        let matmul = match right {
+            Some(_) => matmul.transposing(transpose_left, matmul.right == RightLayout::Plain),
+            None => MatMul { transpose_left, ..matmul },
+        };
         Some(self.build(matmul, &[left.unwrap_or(a), right.unwrap_or(b)]))
     }
 }

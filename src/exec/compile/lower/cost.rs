@@ -60,7 +60,8 @@ pub(super) fn estimate_cost(block: &Block, node: &Node) -> Dim {
             let elements = total(&mut forms.filter(|form| !form.is_view).map(|form| form.width)) * &fused.rows;
             flops(block, node) + elements * VECTOR_ELEMENT + (bytes(&node.operands) + bytes(&node.results)) * BYTE
         }
-        Op::MatMul(_) if !has_fast_kernels(result.dtype()) => flops(block, node) * 3,
+        Op::MatMul(matmul) if !has_fast_kernels(result.dtype()) && !matmul.is_of_bytes() => flops(block, node) * 3,
+        Op::DecodeRows(_) => result.count() * (4 * VECTOR_ELEMENT),
         Op::Reshape(_) | Op::Conform(_) => 0.into(),
         Op::Transpose(_) => bytes(&node.results) * (4 * BYTE),
         Op::Slice(_) => bytes(&node.results) * (2 * BYTE),

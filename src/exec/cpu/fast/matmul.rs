@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use rillgraph_kernels::matmul::narrow;
 use rillgraph_kernels::matmul::typed::{Matrix, Typed};
 use rillgraph_kernels::matmul::winograd::{Patches, TERMS};
 use rillgraph_kernels::matmul::{
@@ -50,7 +51,7 @@ pub(crate) fn flops(frame: &Frame, args: &MatmulArgs) -> usize {
 }
 
 pub(crate) fn run(invocation: &Invocation<'_>, args: &MatmulArgs, thread: &mut ThreadState) {
-    if !has_fast_kernels(args.dtype) {
+    if !has_fast_kernels(args.dtype) && !args.layout.is_of_bytes() {
         return run_typed(invocation, args, thread);
     }
     if let Some(Im2colArgs { window, is_winograd: true }) = args.im2col.as_deref() {
@@ -97,15 +98,15 @@ struct Matrices<'a> {
 
 impl<'a> Matrices<'a> {
     #[inline(always)]
-    fn view(self, access: Access, shape: [SizeId; 2]) -> View<'a> {
+    fn view(self, access: Access, kind: ElementKind, shape: [SizeId; 2]) -> View<'a> {
         let [rows, cols] = [self.invocation.frame[shape[0]], self.invocation.frame[shape[1]]];
-        self.invocation.matrix(access, ElementKind::F32, self.index * rows * cols, [rows, cols])
+        self.invocation.matrix(access, kind, self.index * rows * cols, [rows, cols])
     }
 
     #[inline(always)]
     fn operand(self, input: usize, [rows, cols]: [SizeId; 2], transposed: bool) -> Operand<'a> {
         let shape = if transposed { [cols, rows] } else { [rows, cols] };
-        Operand::new(self.view(self.invocation.call.inputs[input], shape), transposed)
+        Operand::new(self.view(self.invocation.call.inputs[input], ElementKind::F32, shape), transposed)
     }
 
     #[inline(always)]
@@ -126,8 +127,17 @@ impl<'a> Matrices<'a> {
                 RightOperand::Packed(elements(invocation.input(1)), shape)
             }
             RightLayout::Packed(_) => RightOperand::PackedCold(elements(invocation.input(1)), shape),
+            RightLayout::Narrow(format, shape) => {
+                let weights = narrow::Matrix::new(format, shape, elements(invocation.input(1)));
+                RightOperand::Narrow(weights.allowing_bf16(args.layout.allows_bf16))
+            }
             layout => {
-                RightOperand::Unpacked(self.operand(1, [args.depth, args.cols], layout == RightLayout::Transposed))
+                let matrix = self.operand(1, [args.depth, args.cols], layout == RightLayout::Transposed);
+                if args.layout.allows_bf16 {
+                    RightOperand::AllowingBf16(matrix)
+                } else {
+                    RightOperand::Unpacked(matrix)
+                }
             }
         }
     }
@@ -149,13 +159,19 @@ impl<'a> Matrices<'a> {
         });
         let sink = match &mut epilogue {
             Some(epilogue) => Sink::Epilogue(epilogue),
-            None => Sink::Overwrite(
-                self.view(call.outputs[0], [args.rows, args.cols]).rows(block.rows.clone()).cols(block.cols),
-            ),
+            None => {
+                let kind = if args.layout.is_of_bytes() { ElementKind::I32 } else { ElementKind::F32 };
+                let product = self.view(call.outputs[0], kind, [args.rows, args.cols]);
+                Sink::Overwrite(product.rows(block.rows.clone()).cols(block.cols))
+            }
         };
-        match args.im2col.as_deref() {
-            None => matmul::matmul(*isa, self.left().rows(block.rows), right, sink, matmul_scratch),
-            Some(Im2colArgs { window, .. }) => {
+        match (args.im2col.as_deref(), right) {
+            (_, RightOperand::Narrow(weights)) if args.layout.is_of_bytes() => {
+                let left = self.view(call.inputs[0], ElementKind::U8, [args.rows, args.depth]);
+                matmul::matmul_bytes(*isa, left.rows(block.rows), weights, sink, matmul_scratch);
+            }
+            (None, _) => matmul::matmul(*isa, self.left().rows(block.rows), right, sink, matmul_scratch),
+            (Some(Im2colArgs { window, .. }), _) => {
                 let images: &[f32] = elements(invocation.input(0));
                 let x = &images[index * (images.len() / frame[args.batch])..];
                 let left = Im2colRows {

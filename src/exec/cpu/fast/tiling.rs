@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use rillgraph_kernels::matmul::narrow::Format;
 use rillgraph_kernels::matmul::{COLUMN_MULTIPLE, ROW_MULTIPLE, packed_width};
 
 use crate::exec::compile::MatmulArgs;
@@ -17,6 +18,8 @@ use crate::ir::ops::{RightLayout, has_fast_kernels};
 const READ_LEFT: usize = 6;
 /// A left operand that is transposed, or is an im2col matrix, is copied block by block.
 const COPY_LEFT: usize = 16;
+/// One that meets quantised weights is rotated and rounded.
+const QUANTIZE_LEFT: usize = 32;
 const READ_RIGHT: usize = 6;
 const PACK_RIGHT: usize = 16;
 
@@ -35,7 +38,8 @@ pub(super) struct OutputBlock {
 pub(super) struct Tiling {
     pub(super) rows: usize,
     pub(super) cols: usize,
-    pub(super) copies_left: bool,
+    /// What each band spends on an element of the left operand.
+    pub(super) left_cost: usize,
     pub(super) is_packed: bool,
 }
 
@@ -45,8 +49,12 @@ impl Tiling {
         Self {
             rows: frame[args.rows],
             cols: frame[args.cols],
-            copies_left: args.layout.transpose_left || args.im2col.is_some(),
-            is_packed: matches!(args.layout.right, RightLayout::Packed(_)),
+            left_cost: match args.layout.right {
+                RightLayout::Narrow(Format::Encoded(_), _) => QUANTIZE_LEFT,
+                _ if args.layout.transpose_left || args.layout.allows_bf16 || args.im2col.is_some() => COPY_LEFT,
+                _ => READ_LEFT,
+            },
+            is_packed: args.layout.is_prepacked(),
         }
     }
 
@@ -56,14 +64,13 @@ impl Tiling {
 
     /// The cost of the largest part for each unit of depth, and the number of bands, for the best way to divide.
     fn best(self, parts: usize) -> (usize, usize) {
-        let left = if self.copies_left { COPY_LEFT } else { READ_LEFT };
         let right = if self.is_packed { READ_RIGHT } else { PACK_RIGHT };
         let largest =
             |len: usize, shares: usize, multiple: usize| len.min(len.div_ceil(shares).next_multiple_of(multiple));
         let cost = |bands: usize| {
             let (rows, cols) =
                 (largest(self.rows, parts / bands, ROW_MULTIPLE), largest(self.cols, bands, self.col_multiple()));
-            rows * cols + rows * left + cols * right
+            rows * cols + rows * self.left_cost + cols * right
         };
         (1..=parts).map(|bands| (cost(bands), bands)).min().unwrap_or((0, 1))
     }
@@ -95,7 +102,8 @@ impl Tiling {
 pub(crate) fn shared_packing_bytes(frame: &Frame, args: &MatmulArgs, parts: usize, stage_cost: usize) -> Option<usize> {
     let tiling = Tiling::of(frame, args);
     let is_winograd = args.im2col.as_ref().is_some_and(|im2col| im2col.is_winograd);
-    if parts <= 2 || tiling.is_packed || is_winograd || frame[args.batch] != 1 || !has_fast_kernels(args.dtype) {
+    let is_plain_f32 = has_fast_kernels(args.dtype) && !args.layout.allows_bf16;
+    if parts <= 2 || tiling.is_packed || is_winograd || frame[args.batch] != 1 || !is_plain_f32 {
         return None;
     }
     let depth = frame[args.depth];

@@ -54,7 +54,7 @@ macro_rules! no_generic_kernel {
 }
 
 // Passes rewrite these into other ops.
-no_generic_kernel!(Softmax, Normalize, Training, Recompute, CustomGradient);
+no_generic_kernel!(Softmax, Normalize, Dequantize, Training, Recompute, CustomGradient);
 // These are host ops, which are never in a plan.
 no_generic_kernel!(While, Sizing, Collective);
 // Lowering gives these a buffer, and no call.

@@ -14,7 +14,7 @@ use crate::ir::ops::{Gather, GatherAlong, OneHot, ScatterAdd, checked_index};
 use crate::tensor::{DType, convert, elements};
 
 /// Calls `visit` with consecutive blocks of a range of indices as `i64`, each with its offset in the range.
-fn for_each_block(indices: &Input<'_>, range: Range<usize>, mut visit: impl FnMut(usize, &[i64])) {
+pub(super) fn for_each_block(indices: &Input<'_>, range: Range<usize>, mut visit: impl FnMut(usize, &[i64])) {
     const BLOCK: usize = 512;
 
     if indices.dtype == DType::I64 {
@@ -30,7 +30,7 @@ fn for_each_block(indices: &Input<'_>, range: Range<usize>, mut visit: impl FnMu
 }
 
 /// Fails at the first index that is not below `limit`.
-fn check_indices(indices: &Input<'_>, limit: usize) -> Result<()> {
+pub(super) fn check_indices(indices: &Input<'_>, limit: usize) -> Result<()> {
     let mut greatest = 0;
     for_each_block(indices, 0..indices.len(), |_, block| {
         greatest = block.iter().fold(greatest, |greatest, &index| greatest.max(index as u64));

@@ -9,6 +9,7 @@ mod index;
 mod kernel;
 mod movement;
 mod nan;
+mod narrow;
 mod order;
 mod reduce;
 mod segment;

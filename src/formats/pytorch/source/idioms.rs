@@ -79,7 +79,8 @@ impl<'a> Body<'_, 'a> {
         let biased = self.pair(node, Binary::Add).filter(|&[y, bias]| self.is_row_of(bias, y));
         let top = biased.map_or(Some(node), |[y, _]| self.inner(y))?;
         let matmul = if matches!(top.op, Op::Reshape(_)) { self.inner(top.operands[0])? } else { top };
-        let (Op::MatMul(MatMul { transpose_left: false, right }), &[rows, weight]) = (&matmul.op, &matmul.operands[..])
+        let (Op::MatMul(MatMul { transpose_left: false, right, .. }), &[rows, weight]) =
+            (&matmul.op, &matmul.operands[..])
         else {
             return None;
         };
