@@ -24,6 +24,7 @@ use crate::exec::Scope;
 use crate::formats::Model;
 use crate::ir::{Init, Kind, Program, StateRole, Type};
 use crate::origin::Origin;
+use crate::passes::drop_weights;
 use crate::tensor::Tensor;
 
 /// Loads a model with the defaults of [`Import`].
@@ -195,7 +196,13 @@ impl Import {
         };
         let graph = std::sync::Arc::make_mut(&mut program.graph);
         graph.interface.outputs = source.graph.outputs.iter().map(|output| output.name.clone()).collect_dyn();
+        let replaced = inventory.replaced();
         let revision = inventory.classify(graph);
+        if !replaced.is_empty() {
+            let outputs = Vec::from_iter(source.graph.outputs.iter().map(|output| output.name.as_str()));
+            *graph =
+                drop_weights(std::mem::take(graph), &Vec::from_iter(replaced.iter().map(String::as_str)), &outputs)?;
+        }
         Ok((program, revision))
     }
 

@@ -25,11 +25,10 @@ impl<'g> Surrogates<'g> {
     pub(super) fn quantize(&self, steps: Var<'g>, zero: Option<Var<'g>>, dtype: DType) -> Var<'g> {
         let rounded = zero.map_or(steps.round(), |zero| steps.round() + zero.cast(steps.dtype()));
         let [low, high] = integer_range(dtype).map(|end| end as f64);
-        let saturated = rounded.equal(rounded).select(rounded.clamp(low, high), 0.0);
-        // This is finite, so subtracting it from itself adds exactly zero to the surrogate, and only a gradient.
-        let passed = saturated.equal(rounded).select(steps, 0.0);
-        let surrogate = saturated.stop_gradient() + (passed - passed.stop_gradient());
-        self.record(rounded.cast(dtype), surrogate)
+        let integers = rounded.cast(dtype);
+        let is_in_range = rounded.clamp(low, high).equal(rounded);
+        let pass_through = |grad| is_in_range.select(grad, 0.0);
+        self.record(integers, steps.guard().custom_gradient(steps, integers.cast(steps.dtype()), pass_through))
     }
 
     /// Records floats that have the values of `integers`, and returns `integers`.

@@ -64,7 +64,11 @@ impl<'a> Survey<'a> {
                 self.graph(graph, opset);
             }
             let op = &node.op;
-            match (function_of(self.model, node), ops::find(op).filter(|_| is_standard(&node.domain)), opset) {
+            let is_in_domain =
+                if ops::is_of_runtime(op) { node.domain == ops::RUNTIME_DOMAIN } else { is_standard(&node.domain) };
+            // ONNX Runtime's ops have only one version.
+            let opset = if ops::is_of_runtime(op) { Some(NEWEST) } else { opset };
+            match (function_of(self.model, node), ops::find(op).filter(|_| is_in_domain), opset) {
                 (Some(function), ..) => {
                     let is_known = |name: &String| {
                         function.attributes.contains(name) || function.defaults.iter().any(|it| it.name == *name)

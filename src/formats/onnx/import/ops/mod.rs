@@ -17,6 +17,7 @@ macro_rules! table {
     };
 }
 
+mod blockwise;
 mod control;
 mod elementwise;
 mod index;
@@ -45,6 +46,7 @@ pub(super) struct Row {
 
 fn rows() -> impl Iterator<Item = &'static Row> {
     [
+        blockwise::ROWS,
         control::ROWS,
         elementwise::ROWS,
         index::ROWS,
@@ -64,6 +66,14 @@ fn rows() -> impl Iterator<Item = &'static Row> {
 
 pub(super) fn find(op: &str) -> Option<&'static Row> {
     rows().find(|row| row.name == op)
+}
+
+/// The domain of ONNX Runtime's own ops.
+pub(super) const RUNTIME_DOMAIN: &str = "com.microsoft";
+
+/// Whether an op is in [`RUNTIME_DOMAIN`], and not in the standard one.
+pub(super) fn is_of_runtime(op: &str) -> bool {
+    blockwise::ROWS.iter().any(|row| row.name == op)
 }
 
 /// Whether each element of an op's result depends only on the corresponding ones of its inputs.

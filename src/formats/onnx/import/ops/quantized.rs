@@ -1,4 +1,4 @@
-//! Quantised ops, computed in floats and wide integers. They are right, and no faster than those.
+//! Quantised ops, written in floats that hold their integers exactly. The compiler finds the integer matmuls in them.
 //!
 //! Gradients pass through them by the [straight-through estimator](super::super::straight_through).
 

@@ -78,6 +78,8 @@ struct Entry {
     storage: Storage,
     /// What the ops that take it say that it is.
     stated: Vec<Purpose>,
+    /// Whether an op reads a copy of it in another form, so that the program may have no use for it.
+    is_replaced: bool,
 }
 
 /// The tensors that one build of a model has met.
@@ -124,7 +126,25 @@ impl<'a, 'g> StoredTensors<'a, 'g> {
     pub(super) fn add(&self, var: Var<'_>, name: &str, tensor: &Tensor, storage: Storage) {
         let mut entries = self.entries.borrow_mut();
         self.index_of.borrow_mut().insert(var.id, entries.len());
-        entries.push(Entry { name: name.to_owned(), tensor: tensor.clone(), storage, stated: Vec::new() });
+        entries.push(Entry {
+            name: name.to_owned(),
+            tensor: tensor.clone(),
+            storage,
+            stated: Vec::new(),
+            is_replaced: false,
+        });
+    }
+
+    /// The tensor that `var` was recorded to hold.
+    pub(super) fn tensor_of(&self, var: Var<'_>) -> Option<Tensor> {
+        Some(self.entries.borrow()[*self.index_of.borrow().get(&var.id)?].tensor.clone())
+    }
+
+    /// Records that an op reads a copy of the stored tensor `var` in another form.
+    pub(super) fn note_replaced(&self, var: Var<'_>) {
+        if let Some(&index) = self.index_of.borrow().get(&var.id) {
+            self.entries.borrow_mut()[index].is_replaced = true;
+        }
     }
 
     /// Whether `var` was recorded as an initializer of this name, and so has that name already.
@@ -163,6 +183,11 @@ impl<'a, 'g> StoredTensors<'a, 'g> {
 }
 
 impl Inventory {
+    /// The names of the tensors that ops read in another form.
+    pub(super) fn replaced(&self) -> Vec<String> {
+        self.entries.iter().filter(|entry| entry.is_replaced).map(|entry| entry.name.clone()).collect_dyn()
+    }
+
     /// Freezes the parameters of `graph` that are no weights, and notes why. Returns what to revise.
     ///
     /// The constants to promote are the weights among the initializers of subgraphs, and those among `Constant` nodes

@@ -23,6 +23,7 @@ pub(super) fn purposes<'g>(
         "GRU" | "LSTM" | "RNN" => &[(1, StatedWeight), (2, StatedWeight), (3, StatedWeight), (7, StatedWeight)],
         "QuantizeLinear" => &[(1, QuantisationScale)],
         "DequantizeLinear" => &[(0, IntegerWeight), (1, QuantisationScale)],
+        "MatMulNBits" => &[(1, IntegerWeight), (2, QuantisationScale), (3, QuantisationScale)],
         "ConvInteger" | "MatMulInteger" => &[(1, IntegerWeight)],
         "QLinearConv" | "QLinearMatMul" => {
             &[(1, QuantisationScale), (3, IntegerWeight), (4, QuantisationScale), (6, QuantisationScale)]
