@@ -24,6 +24,7 @@ pub mod nn;
 pub mod optim;
 mod origin;
 mod passes;
+pub mod precision;
 mod tensor;
 mod unique;
 

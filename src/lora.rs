@@ -39,6 +39,8 @@ impl Lora {
     /// name](Program::readable_name) if it has one. Matmuls and lookups go through the two thin matrices, so nothing as
     /// large as the weight is computed. Any other op, such as a convolution, reads the corrected weight.
     ///
+    /// A weight may also be [narrow](crate::precision). Its adapter is then in f32, and fits the f32 model too.
+    ///
     /// On an error the program is left as it was.
     #[track_caller]
     pub fn apply<'p>(&self, program: &mut Program, patterns: impl IntoIterator<Item = &'p str>) -> Result<Adapters> {
@@ -60,13 +62,16 @@ impl Lora {
         let adapters = Adapters { base: program.for_evaluation(), by_weight };
 
         let mut adapted = program.clone();
-        adapted.set_trainable("*", false)?;
+        if program.parameters().next().is_some() {
+            adapted.set_trainable("*", false)?;
+        }
         let caller = Origin::caller();
         let declare_all = |g: &Guard| adapters.by_weight.values().for_each(|adapter| adapter.declare(g));
         let declared = adapted.guard(|g| g.at(&caller, || declare_all(g)));
         declared.map_err(|error| error.context("cannot add an adapter"))?;
-        adapted.replace_values(|name, weight| Some(adapters.by_weight.get(name)?.corrected(weight)))?;
-        adapted.rewrite(|site| adapters.through_factors(site))?;
+        let adapter_of = |name: &str| adapters.by_weight.get(name).filter(|adapter| !adapter.is_narrow);
+        adapted.replace_values(|name, weight| Some(adapter_of(name)?.corrected(weight)))?;
+        adapted.rewrite(|site| adapters.through_factors(site).or_else(|| adapters.beside_narrow_weights(site)))?;
         *program = adapted;
         Ok(adapters)
     }
@@ -75,11 +80,19 @@ impl Lora {
     fn candidates(&self, program: &Program) -> IndexMap<String, Adapter> {
         let mut uses = IndexMap::new();
         let mut kernels = Vec::new();
+        let mut narrow = IndexMap::new();
+        let parameters: IndexMap<_, _> = program.parameters().collect_dyn();
+        let is_state =
+            |name: &&str| !parameters.contains_key(name) && program.inputs().all(|(input, _)| input != *name);
         for node in program.nodes() {
-            if let Some((name, how)) = matrix_use(&node).and_then(|(matrix, how)| Some((matrix.name()?, how))) {
+            if let Some(name) = narrow_weight(&node).filter(is_state) {
+                narrow.insert(name, node.results()[0].ty());
+            } else if let Some((name, how)) =
+                matrix_use(&node).and_then(|(matrix, how)| Some((stored_name(&matrix)?, how)))
+            {
                 uses.entry(name).or_insert(how);
             } else if node.op().starts_with("conv") {
-                kernels.extend(node.operands().iter().filter_map(Value::name));
+                kernels.extend(node.operands().iter().filter_map(stored_name));
             }
         }
         let adapter = |(name, ty): (&str, &Type)| {
@@ -94,6 +107,7 @@ impl Lora {
                 a: format!("{stem}.lora_a"),
                 b: format!("{stem}.lora_b"),
                 dtype: ty.dtype(),
+                is_narrow: narrow.contains_key(name),
                 rows,
                 columns,
                 first_use: uses.get(name).copied().unwrap_or(Use::Matmul { is_transposed: shape.len() > 2 }),
@@ -101,8 +115,21 @@ impl Lora {
             };
             (rows > 1 && columns > 1).then(|| (name.to_owned(), adapter))
         };
-        program.parameters().filter_map(adapter).collect_dyn()
+        parameters.iter().chain(&narrow).filter_map(|(&name, &ty)| adapter((name, ty))).collect_dyn()
     }
+}
+
+/// The name of the stored value that a node makes floats of, if that may be a narrow weight.
+fn narrow_weight<'p>(node: &Node<'p>) -> Option<&'p str> {
+    let stored = node.operands().into_iter().next().filter(|stored| stored.producer().is_none())?;
+    let is_widened =
+        node.op() == "cast" && stored.ty().dtype() == DType::BF16 && node.results()[0].ty().dtype() == DType::F32;
+    (is_widened || node.op() == "dequantize").then(|| stored.name())?
+}
+
+/// The name under which a weight is stored.
+fn stored_name<'p>(weight: &Value<'p>) -> Option<&'p str> {
+    weight.producer().map_or_else(|| weight.name(), |node| narrow_weight(&node))
 }
 
 /// The names of the weights that the patterns match.
@@ -111,11 +138,8 @@ fn matching(program: &Program, patterns: &[&str], weights: &IndexMap<String, Ada
     ensure!(!weights.is_empty(), Name, "the program has no parameter that is a matrix");
     let mut matched = IndexSet::new();
     for pattern in patterns {
-        // The parameters that a pattern matches are those that it can make trainable.
-        let mut probe = program.clone();
-        probe.set_trainable("*", false)?;
-        probe.set_trainable(pattern, true)?;
-        let own: Vec<_> = probe.trainable().filter(|name| weights.contains_key(*name)).map(str::to_owned).collect_dyn();
+        let matching = program.matching(pattern)?.into_iter();
+        let own: Vec<_> = matching.filter(|name| weights.contains_key(*name)).map(str::to_owned).collect_dyn();
         ensure!(!own.is_empty(), Name, "`{pattern}` matches no parameter that is a matrix");
         matched.extend(own);
     }
@@ -134,7 +158,8 @@ enum Use {
 /// The matrix that a node reads in one of the ways of [`Use`].
 fn matrix_use<'p>(node: &Node<'p>) -> Option<(Value<'p>, Use)> {
     let matrix = |value: Value<'p>| (value.ty().rank() == 2).then_some(value);
-    let mut is_transposed = match (node.op().as_str(), node.attributes().as_str()) {
+    let mut is_transposed = match (node.op().as_str(), node.attributes().trim_end_matches("precision=bf16").trim_end())
+    {
         ("gather", _) => return Some((matrix(node.operands().swap_remove(0))?, Use::Lookup)),
         ("matmul", "") => false,
         ("matmul", "transpose=right") => true,
@@ -157,6 +182,8 @@ struct Adapter {
     a: String,
     b: String,
     dtype: DType,
+    /// Whether the weight is stored in fewer bits than it is read in.
+    is_narrow: bool,
     rows: usize,
     columns: usize,
     first_use: Use,
@@ -195,6 +222,16 @@ impl Adapter {
     fn widened<'g>(&self, thin: Var<'g>, factor: Var<'g>) -> Var<'g> {
         let scale = self.settings.alpha / self.settings.rank as f64;
         if scale == 1.0 { thin } else { thin * scale }.matmul(factor)
+    }
+
+    /// What the adapter adds to a matmul of `x` with the weight, or to a lookup of the ids `x`.
+    fn correction_of<'g>(&self, x: Var<'g>, how: Use) -> Var<'g> {
+        let [left, right] = self.factors(x.guard());
+        match how {
+            Use::Lookup => self.widened(left.gather(x), right),
+            Use::Matmul { is_transposed: false } => self.widened(x.matmul(left), right),
+            Use::Matmul { is_transposed: true } => self.widened(x.matmul(right.t()), left.t()),
+        }
     }
 
     fn corrected<'g>(&self, weight: Var<'g>) -> Var<'g> {
@@ -237,10 +274,18 @@ impl Adapters {
 
     /// The state for the program as it was before [`Lora::apply`]: `scope` with each adapter added to its weight, and
     /// without the adapters and their optimizer's state. A weight that `scope` lacks has its initial value.
+    ///
+    /// Narrow weights cannot take a correction. Apply the same [`Lora`] to the f32 model, and merge the adapters there.
     #[track_caller]
     pub fn merge(&self, scope: &Scope) -> Result<Scope> {
         let (adapters, present) = (self.extract(scope)?, self.present_in(scope)?);
         let mut program = self.base.clone();
+        for (weight, adapter) in &present {
+            if adapter.is_narrow || scope.get(weight).is_ok_and(|stored| stored.dtype() != adapter.dtype) {
+                let error = error!(Type, "cannot merge an adapter into the narrow weight `{weight}`");
+                return Err(error.hint("merge the adapters into the f32 model, and narrow that again"));
+            }
+        }
         let caller = Origin::caller();
         let correct_all = |g: &Guard| {
             present.iter().for_each(|(_, adapter)| adapter.declare(g));
@@ -262,16 +307,40 @@ impl Adapters {
         let (matrix, how) = matrix_use(site.node())?;
         // The correction's addition is the only node that still reads the weight itself.
         let name = matrix.producer().filter(|node| node.op() == "add")?.operands()[0].name()?;
-        let adapter = self.by_weight.get(name)?;
+        let adapter = self.by_weight.get(name).filter(|adapter| !adapter.is_narrow)?;
         let weight = site.guard().var(name);
-        let [left, right] = adapter.factors(site.guard());
         let x = site.operands()[usize::from(how == Use::Lookup)];
-        Some(vec![match how {
-            Use::Lookup => weight.gather(x) + adapter.widened(left.gather(x), right),
-            Use::Matmul { is_transposed: false } => x.matmul(weight) + adapter.widened(x.matmul(left), right),
-            Use::Matmul { is_transposed: true } => {
-                x.matmul(weight.t()) + adapter.widened(x.matmul(right.t()), left.t())
+        // The node itself reads the weight, so that it keeps its precision.
+        let operands = match how {
+            Use::Lookup => [weight, x],
+            Use::Matmul { is_transposed } if is_transposed == site.node().attributes().starts_with("transpose") => {
+                [x, weight]
             }
-        }])
+            Use::Matmul { .. } => [x, weight.t()],
+        };
+        Some(vec![site.apply(operands)[0] + adapter.correction_of(x, how)])
+    }
+
+    /// Adapts a node that reads narrow weights. A matmul or a lookup keeps them, and its correction is added to its result.
+    fn beside_narrow_weights<'g>(&self, site: &Site<'_, 'g>) -> Option<Vec<Var<'g>>> {
+        let adapter_of =
+            |value: &Value<'_>| self.by_weight.get(narrow_weight(&value.producer()?)?).filter(|it| it.is_narrow);
+        let originals = site.node().operands();
+        originals.iter().find_map(adapter_of)?;
+        let thin_use = matrix_use(site.node()).map(|(matrix, how)| (usize::from(how != Use::Lookup), matrix, how));
+        let thin_use = thin_use.filter(|(place, matrix, _)| originals[*place] == *matrix);
+        let mut operands = site.operands().to_vec();
+        let mut thin = None;
+        for (place, adapter) in originals.iter().enumerate().filter_map(|(place, it)| Some((place, adapter_of(it)?))) {
+            match thin_use {
+                Some((thin_place, _, how)) if place == thin_place => thin = Some((adapter, 1 - place, how)),
+                _ => operands[place] = adapter.corrected(operands[place]),
+            }
+        }
+        let mut results = site.apply(&operands);
+        if let Some((adapter, other, how)) = thin {
+            results[0] = results[0] + adapter.correction_of(operands[other], how);
+        }
+        Some(results)
     }
 }

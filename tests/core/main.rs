@@ -38,6 +38,7 @@ mod parallel;
 mod parsing;
 mod passes;
 mod pitfalls;
+mod precision;
 mod pt2;
 mod pytorch;
 mod random;

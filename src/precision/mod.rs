@@ -1,0 +1,145 @@
+//! Computing in `bf16`, `int8` or `int4`.
+//!
+#![doc = include_str!("../../docs/precision.md")]
+
+mod convert;
+mod errors;
+mod rewrite;
+mod survey;
+
+use std::fmt;
+use std::str::FromStr;
+
+use indexmap::IndexMap;
+
+pub use self::errors::{ErrorReport, OutputError};
+use self::survey::Survey;
+use crate::error::{Error, Result, error};
+use crate::exec::Scope;
+use crate::ir::Program;
+
+/// The arithmetic of matmuls and convolutions, and the storage of their weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Precision {
+    /// The program as it is.
+    #[default]
+    F32,
+    /// Weights of two bytes. A CPU with fast instructions for them rounds the activations too.
+    Bf16,
+    /// Weights and activations of one byte, with a scale for each row.
+    Int8,
+    /// Weights of 4.5 bits, and activations of one byte.
+    Int4,
+}
+
+impl Precision {
+    const NAMES: [(&str, Self); 4] =
+        [("f32", Self::F32), ("bf16", Self::Bf16), ("int8", Self::Int8), ("int4", Self::Int4)];
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(Self::NAMES.iter().find(|(_, known)| known == self).expect("each has a name").0)
+    }
+}
+
+impl FromStr for Precision {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let known = Self::NAMES.iter().find(|(known, _)| *known == name).map(|&(_, precision)| precision);
+        known.ok_or_else(|| error!(Config, "`{name}` is no precision").hint("use f32, bf16, int8 or int4"))
+    }
+}
+
+/// Rewrites a program and its weights for a [`Precision`]. It needs no data.
+#[derive(Clone, Debug)]
+pub struct Narrowing {
+    precision: Precision,
+    kept_patterns: Vec<String>,
+    is_for_training: bool,
+}
+
+impl Narrowing {
+    /// Narrows all suitable weights, except those that the program updates.
+    pub fn new(precision: Precision) -> Self {
+        Self { precision, kept_patterns: Vec::new(), is_for_training: false }
+    }
+
+    /// Leaves the weights that match a [pattern](crate::Backward::freeze) as they are, with the ops that read them.
+    pub fn keep_f32(mut self, pattern: &str) -> Self {
+        self.kept_patterns.push(pattern.to_owned());
+        self
+    }
+
+    /// Prepares a program that is going to be trained. In `bf16`, all weights then stay f32 and only the arithmetic is
+    /// narrow. In `int8` and `int4`, only the weights that are not [trainable](Program::trainable) are narrowed.
+    pub fn for_training(self) -> Self {
+        Self { is_for_training: true, ..self }
+    }
+
+    /// Rewrites `program`, and replaces its weights in `scope` with their narrow forms. A weight that `scope` lacks has its
+    /// initial value. On an error, both are left as they were.
+    ///
+    /// Cloning a program or a scope copies no data, so keep clones if you need the f32 model too.
+    #[track_caller]
+    pub fn apply(&self, program: &mut Program, scope: &mut Scope) -> Result<Narrowed> {
+        self.apply_to(&|_| true, program, scope)
+    }
+
+    /// Like [`apply`](Self::apply), for only the weights whose names are `chosen`.
+    #[track_caller]
+    fn apply_to(&self, chosen: &dyn Fn(&str) -> bool, program: &mut Program, scope: &mut Scope) -> Result<Narrowed> {
+        let mut narrowed = Narrowed { precision: self.precision, weights: IndexMap::new() };
+        for pattern in &self.kept_patterns {
+            program.matching(pattern)?;
+        }
+        if self.precision == Precision::F32 {
+            return Ok(narrowed);
+        }
+        let original = program.clone();
+        let mut survey = Survey::new(&original, self, chosen);
+        for weight in survey.weights.values_mut() {
+            convert::convert(weight, &original, scope)?;
+        }
+        (*program, *scope) = rewrite::rewrite(&original, scope, &survey)?;
+        for weight in survey.weights.values() {
+            // A weight that several ops read in different ways counts as narrowed if it is for any of them.
+            let entry = narrowed.weights.entry(weight.name.to_owned()).or_insert(weight.reason_kept);
+            *entry = entry.and(weight.reason_kept);
+        }
+        Ok(narrowed)
+    }
+}
+
+/// What a [`Narrowing`] has done with the weights of matmuls, convolutions and lookups. Its `Display` form lists those
+/// that it has left.
+#[derive(Clone, Debug)]
+pub struct Narrowed {
+    precision: Precision,
+    /// For each weight, any reason why it is as it was.
+    weights: IndexMap<String, Option<&'static str>>,
+}
+
+impl Narrowed {
+    /// The names of the weights that are now stored or multiplied in the new precision.
+    pub fn narrowed(&self) -> impl Iterator<Item = &str> {
+        self.weights.iter().filter(|(_, reason)| reason.is_none()).map(|(name, _)| name.as_str())
+    }
+
+    /// The names of the other weights, each with the reason.
+    pub fn kept(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.weights.iter().filter_map(|(name, reason)| Some((name.as_str(), (*reason)?)))
+    }
+}
+
+impl fmt::Display for Narrowed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {} of {} weights", self.precision, self.narrowed().count(), self.weights.len())?;
+        let mut by_reason = IndexMap::<_, Vec<_>>::new();
+        self.kept()
+            .for_each(|(name, reason)| by_reason.entry(reason).or_default().push(name.escape_debug().to_string()));
+        by_reason.iter().try_for_each(|(reason, names)| write!(f, "\n  unchanged ({reason}): {}", names.join(", ")))
+    }
+}
