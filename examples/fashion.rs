@@ -1,6 +1,6 @@
 //! Tells ten kinds of clothing apart with a small CNN.
 //!
-//! `cargo run --release --example fashion DIR`
+//! `cargo run --release --example fashion DIR [--precision NAME]`
 //!
 //! `DIR` has the four IDX files of Fashion-MNIST, gzipped or not. Debian's `dataset-fashion-mnist` puts
 //! them in `/usr/share/datasets/fashion-mnist`.
@@ -12,6 +12,7 @@ use std::path::Path;
 use rillgraph::data::{Feeder, Reader, open_files};
 use rillgraph::nn::{BatchNorm, Conv, Window, accuracy, fc, max_pool, softmax_cross_entropy};
 use rillgraph::optim::{AdamW, Optimizer, Schedule};
+use rillgraph::precision::Narrowing;
 use rillgraph::{DType, ErrorKind, Executor, NO_FEEDS, Predictor, Program};
 
 use self::common::Result;
@@ -21,13 +22,13 @@ const BATCH: usize = 64;
 const CLASSES: usize = 10;
 
 fn main() -> std::process::ExitCode {
-    common::report(match &std::env::args_os().skip(1).collect::<Vec<_>>()[..] {
-        [folder] => run(folder.as_ref()),
-        _ => Err("usage: fashion DIR".into()),
-    })
+    common::report(common::paths_and_precision().and_then(|(paths, narrowing)| match &paths[..] {
+        [folder] => run(folder, &narrowing),
+        _ => Err("usage: fashion DIR [--precision NAME]".into()),
+    }))
 }
 
-fn run(folder: &Path) -> Result<()> {
+fn run(folder: &Path, narrowing: &Narrowing) -> Result<()> {
     let ((train, count), (test, test_count)) = (open(folder, "train")?, open(folder, "t10k")?);
     let train = train.shuffle(count, 0).batch(BATCH).double_buffer();
 
@@ -46,6 +47,8 @@ fn run(folder: &Path) -> Result<()> {
     AdamW::new(Schedule::cosine(3e-3, 0.0, steps as u64).warmup(50)).minimize(&mut program, "loss")?;
 
     let mut executor = Executor::new();
+    // The optimizer updates all weights, so they stay in f32 for now. Only `bf16` changes the arithmetic of training.
+    narrowing.apply(&mut program, executor.scope_mut())?;
     let progress = common::progress(steps)?;
     while train.tell().pass < EPOCHS as u64 {
         match executor.run(&program, NO_FEEDS, ["loss"]) {
@@ -60,6 +63,8 @@ fn run(folder: &Path) -> Result<()> {
     progress.finish();
     println!("trained for {EPOCHS} epochs in {:.1?}", progress.elapsed());
 
+    let mut program = program.pruned(["accuracy"])?;
+    narrowing.apply(&mut program, executor.scope_mut())?;
     let predictor = Predictor::new(&program, executor.scope(), ["accuracy"])?;
     let mut right = 0.0;
     for batch in test.batch(BATCH) {

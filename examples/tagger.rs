@@ -1,6 +1,6 @@
 //! Tags parts of speech with a bidirectional LSTM: from a treebank to a file that many threads serve.
 //!
-//! `cargo run --release --example tagger TRAIN.conllu[.gz] TEST.conllu[.gz] [MODEL.rill]`
+//! `cargo run --release --example tagger TRAIN.conllu[.gz] TEST.conllu[.gz] [MODEL.rill] [--precision NAME]`
 //!
 //! Without the last path, the model goes to a temporary folder.
 
@@ -13,11 +13,12 @@ use std::path::{Path, PathBuf};
 use rillgraph::formats::Model;
 use rillgraph::nn::{Embedding, Recurrent, fc, softmax_cross_entropy};
 use rillgraph::optim::{Adam, Optimizer};
+use rillgraph::precision::Narrowing;
 use rillgraph::{Executor, Init, Predictor, Program, Tensor};
 
 use self::common::Result;
 
-const USAGE: &str = "usage: tagger TRAIN.conllu[.gz] TEST.conllu[.gz] [MODEL.rill]";
+const USAGE: &str = "usage: tagger TRAIN.conllu[.gz] TEST.conllu[.gz] [MODEL.rill] [--precision NAME]";
 const EPOCHS: usize = 6;
 const BATCH: usize = 32;
 const THREADS: usize = 8;
@@ -28,10 +29,10 @@ const UNKNOWN: i64 = 0;
 type Sentence = Vec<(String, String)>;
 
 fn main() -> std::process::ExitCode {
-    common::report(run(&std::env::args_os().skip(1).map(PathBuf::from).collect::<Vec<_>>()))
+    common::report(common::paths_and_precision().and_then(|(paths, narrowing)| run(&paths, &narrowing)))
 }
 
-fn run(paths: &[PathBuf]) -> Result<()> {
+fn run(paths: &[PathBuf], narrowing: &Narrowing) -> Result<()> {
     let Some(([train_path, test_path], rest @ ([] | [_]))) = paths.split_first_chunk() else {
         return Err(USAGE.into());
     };
@@ -42,7 +43,7 @@ fn run(paths: &[PathBuf]) -> Result<()> {
     if path.extension().is_none_or(|extension| extension != "rill") {
         return Err(format!("will not write the model to {}, which is no .rill file", path.display()).into());
     }
-    train(sentences)?.save(&path)?;
+    train(sentences, narrowing)?.save(&path)?;
 
     let tagger = Tagger::load(&path)?;
     let right = std::thread::scope(|scope| {
@@ -56,7 +57,7 @@ fn run(paths: &[PathBuf]) -> Result<()> {
     Ok(())
 }
 
-fn train(mut sentences: Vec<Sentence>) -> Result<Model> {
+fn train(mut sentences: Vec<Sentence>, narrowing: &Narrowing) -> Result<Model> {
     let mut counts = BTreeMap::from([(String::new(), 0)]);
     let mut tags = Vec::new();
     for (word, tag) in sentences.iter().flatten() {
@@ -77,6 +78,8 @@ fn train(mut sentences: Vec<Sentence>) -> Result<Model> {
     Adam::new(2e-3).minimize(&mut program, "loss")?;
 
     let mut executor = Executor::new();
+    // The optimizer updates all weights, so they stay in f32 for now. Only `bf16` changes the arithmetic of training.
+    narrowing.apply(&mut program, executor.scope_mut())?;
     let mut random = fastrand::Rng::with_seed(0);
     let progress = common::progress(EPOCHS * sentences.len().div_ceil(BATCH))?;
     for _ in 0..EPOCHS {
@@ -93,7 +96,8 @@ fn train(mut sentences: Vec<Sentence>) -> Result<Model> {
     }
     progress.finish();
     println!("trained for {EPOCHS} epochs in {:.1?}", progress.elapsed());
-    let model = Model::new(&program.pruned(["best"])?, executor.scope()).strict()?;
+    let mut model = Model::new(&program.pruned(["best"])?, executor.scope()).strict()?;
+    narrowing.apply(&mut model.program, &mut model.scope)?;
     Ok(model
         .with_metadata("words", serde_json::to_string(&words)?)
         .with_metadata("tags", serde_json::to_string(&tags)?))

@@ -1,6 +1,6 @@
 //! rillgraph's contestant in the race. `benches/race/README.md` has the contract.
 //!
-//! `race WORKLOAD CASE --threads N --seconds S [--explain] [--profile TRACE.json] [--replay]`
+//! `race WORKLOAD CASE --threads N --seconds S [--precision NAME] [--explain] [--profile TRACE.json] [--replay]`
 //!
 //! `--explain` prints the IR after each pass, and `--profile` a profile of one more pass over the batches. `--replay`
 //! prints estimates for many cores in place of the report.
@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 use rillgraph::distributed::World;
 use rillgraph::formats::onnx;
 use rillgraph::optim::{Adam, Optimizer, Sgd};
+use rillgraph::precision::{Narrowing, Precision};
 use rillgraph::{Executor, Program, Tensor};
 
 use self::case::{Case, Tensors};
@@ -23,13 +24,14 @@ use self::models::{Model, Sizes};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-const USAGE: &str = "usage: race WORKLOAD CASE --threads N --seconds S [--explain] [--profile TRACE.json] [--replay]";
+const USAGE: &str = "usage: race WORKLOAD CASE --threads N --seconds S [--precision NAME] [--explain] [--profile TRACE.json] [--replay]";
 const UNSUPPORTED: u8 = 3;
 const CHECKS: usize = 5;
 
 struct Options {
     threads: usize,
     duration: Duration,
+    precision: Precision,
     explain: bool,
     replay: bool,
     trace: Option<String>,
@@ -37,13 +39,20 @@ struct Options {
 
 impl Options {
     fn parse(mut args: impl Iterator<Item = String>) -> Result<Self> {
-        let mut options =
-            Options { threads: 1, duration: Duration::from_secs(2), explain: false, replay: false, trace: None };
+        let mut options = Options {
+            threads: 1,
+            duration: Duration::from_secs(2),
+            precision: Precision::F32,
+            explain: false,
+            replay: false,
+            trace: None,
+        };
         while let Some(flag) = args.next() {
             let mut value = || args.next().ok_or(USAGE);
             match flag.as_str() {
                 "--threads" => options.threads = value()?.parse()?,
                 "--seconds" => options.duration = Duration::try_from_secs_f64(value()?.parse()?)?,
+                "--precision" => options.precision = value()?.parse()?,
                 "--explain" => options.explain = true,
                 "--replay" => options.replay = true,
                 "--profile" => options.trace = Some(value()?),
@@ -66,10 +75,11 @@ fn main() -> Result<ExitCode> {
 
     let started = Instant::now();
     let mut executor = Executor::new().with_threads(options.threads);
-    let program = match model {
+    let mut program = match model {
         Some(model) => build(model, &mut case, &mut executor)?,
         None => import(&case, &mut executor)?,
     };
+    Narrowing::new(options.precision).apply(&mut program, executor.scope_mut())?;
     let world = World::join()?;
     if world.size() > 1 {
         return ranks::time(&world, &program, executor.scope(), &case, &options).map(|()| ExitCode::SUCCESS);

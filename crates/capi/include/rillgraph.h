@@ -210,6 +210,18 @@ void rg_network_free(struct RgNetwork *network);
 // cores. The results are the same.
 RgStatus rg_network_set_threads(struct RgNetwork *network, size_t threads);
 
+// Has its matmuls, convolutions and lookups use "bf16", "int8" or "int4", but for the weights that match one of the
+// `keep_count` patterns of `keep_f32`. "f32" changes nothing, and no precision can be taken back. A network with a loss
+// keeps all weights in f32 for "bf16", and otherwise those that are trainable. Quantised weights are no longer among
+// those of rg_network_weights.
+//
+// Unless `summary` is null, it gets a new string that lists the weights that are left as they were.
+RgStatus rg_network_set_precision(struct RgNetwork *network,
+                                  const char *precision,
+                                  const char *const *keep_f32,
+                                  size_t keep_count,
+                                  char **summary);
+
 // Takes a step on `batch` items, and gives the loss before it unless `loss` is null.
 //
 // The two buffers are the dense inputs of the loss, in their order, and their lengths count floats. Where an
@@ -251,7 +263,7 @@ RgStatus rg_network_save(const struct RgNetwork *network, const char *path);
 // Prints the program, with its loss and optimizer, to a new string.
 RgStatus rg_network_print(const struct RgNetwork *network, char **out);
 
-// Frees a string of rg_network_print, whose length must be as it was.
+// Frees a string of rg_network_print or rg_network_set_precision, whose length must be as it was.
 void rg_string_free(char *string);
 
 // Why the latest call that has failed on this thread did, or "" if none has. The text is the library's, and

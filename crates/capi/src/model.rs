@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use rillgraph::formats::Model;
 use rillgraph::nn::Fc;
 use rillgraph::optim::Optimizer;
+use rillgraph::precision::{Narrowed, Narrowing};
 use rillgraph::{DType, Executor, Key, NO_FEEDS, NO_FETCHES, Program, Scope, Tensor, append_backward};
 use rillgraph_recipe::{Loss, Metric, Objective, first_state, optimizer, with_program};
 
@@ -72,6 +73,24 @@ impl Network {
         executor.run(&Program::new(), NO_FEEDS, NO_FETCHES)?;
         self.executor = executor.with_scope(self.executor.scope().clone());
         Ok(())
+    }
+
+    /// Narrows all its programs and its state. A network with a loss keeps the weights that it can train in f32.
+    pub(crate) fn narrow(&mut self, narrowing: Narrowing) -> Result<Narrowed> {
+        let narrowing = if self.objective.is_some() { narrowing.for_training() } else { narrowing };
+        let apply = |program: &Program| {
+            let (mut program, mut scope) = (program.clone(), self.executor.scope().clone());
+            narrowing.apply(&mut program, &mut scope).map(|narrowed| (program, scope, narrowed))
+        };
+        let (program, scope, narrowed) = apply(self.program())?;
+        let forward = if self.objective.is_some() { apply(&self.model.program)?.0 } else { program.clone() };
+
+        self.model.program = forward;
+        self.evaluation = program.for_evaluation();
+        self.training = self.training.is_some().then_some(program);
+        self.weights.retain(|name| scope.get(name).is_ok_and(|weight| weight.dtype().is_float()));
+        *self.executor.scope_mut() = scope;
+        Ok(narrowed)
     }
 
     pub(crate) fn run(&mut self, trains: bool, feeds: &[(&str, Tensor)], fetches: Vec<Key<'_>>) -> Result<Vec<Tensor>> {

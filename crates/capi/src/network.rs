@@ -5,6 +5,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, Result, bail, ensure};
 use rillgraph::formats::Model;
+use rillgraph::precision::Narrowing;
 use rillgraph_recipe::{Loss, from_bytes, load, writer};
 
 use crate::batch::Batch;
@@ -125,6 +126,37 @@ pub unsafe extern "C" fn rg_network_set_threads(network: *mut RgNetwork, threads
     guarded(|| unsafe { locked(network) }?.set_threads(threads))
 }
 
+/// Has its matmuls, convolutions and lookups use "bf16", "int8" or "int4", but for the weights that match one of the
+/// `keep_count` patterns of `keep_f32`. "f32" changes nothing, and no precision can be taken back. A network with a loss
+/// keeps all weights in f32 for "bf16", and otherwise those that are trainable. Quantised weights are no longer among
+/// those of rg_network_weights.
+///
+/// Unless `summary` is null, it gets a new string that lists the weights that are left as they were.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn rg_network_set_precision(
+    network: *mut RgNetwork,
+    precision: *const c_char,
+    keep_f32: *const *const c_char,
+    keep_count: usize,
+    summary: *mut *mut c_char,
+) -> RgStatus {
+    // SAFETY: the header's contract.
+    guarded(|| unsafe {
+        let narrow = || {
+            let mut narrowing = Narrowing::new(text("precision", precision)?.parse()?);
+            for &pattern in items("keep_f32", keep_f32, keep_count)? {
+                narrowing = narrowing.keep_f32(text("a pattern", pattern)?);
+            }
+            locked(network)?.narrow(narrowing)
+        };
+        if summary.is_null() {
+            narrow().map(drop)
+        } else {
+            give(summary, || Ok(c_string(&narrow()?.to_string()).into_raw()))
+        }
+    })
+}
+
 /// Takes a step on `batch` items, and gives the loss before it unless `loss` is null.
 ///
 /// The two buffers are the dense inputs of the loss, in their order, and their lengths count floats. Where an
@@ -220,7 +252,7 @@ pub unsafe extern "C" fn rg_network_print(network: *const RgNetwork, out: *mut *
     guarded(|| unsafe { give(out, || Ok(c_string(&locked(network)?.program().to_string()).into_raw())) })
 }
 
-/// Frees a string of rg_network_print, whose length must be as it was.
+/// Frees a string of rg_network_print or rg_network_set_precision, whose length must be as it was.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rg_string_free(string: *mut c_char) {
     if !string.is_null() {

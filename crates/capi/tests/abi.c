@@ -197,6 +197,31 @@ static void averages(void) {
     rg_weights_free(list), rg_network_free(one), rg_network_free(two);
 }
 
+static void precisions(void) {
+    RgNetwork *trained = mnist(1, NULL), *served;
+    float exact = loss_of(trained), loss;
+    REFUSED("no precision", rg_network_set_precision(trained, "int7", NULL, 0, NULL));
+    REFUSED("did you mean", rg_network_set_precision(trained, "bf16", (const char *[]){"hiden"}, 1, NULL));
+    assert(loss_of(trained) == exact);
+    OK(rg_network_save(trained, "wide.rill"));
+    OK(rg_network_set_precision(trained, "bf16", NULL, 0, NULL));
+    OK(rg_network_train(trained, 2, images, 2 * PIXELS, labels, 2, &loss));
+    assert(loss > 0.99 * exact && loss < 1.01 * exact && loss_of(trained) < loss);
+
+    char *summary;
+    OK(rg_network_load("wide.rill", NULL, &served));
+    OK(rg_network_set_threads(served, 1));
+    OK(rg_network_set_precision(served, "int8", (const char *[]){"output"}, 1, &summary));
+    assert(strstr(summary, "1 of 2") && strstr(summary, "output.w"));
+    OK(rg_network_save(served, "narrow.rill"));
+    rg_string_free(summary), rg_network_free(served);
+    OK(rg_network_load("narrow.rill", &(RgTraining){"cross-entropy", NULL, "adam", 0.001}, &served));
+    OK(rg_network_set_threads(served, 1));
+    loss = loss_of(served);
+    assert(loss != exact && loss > 0.99 * exact && loss < 1.01 * exact);
+    rg_network_free(trained), rg_network_free(served);
+}
+
 static void partitions(void) {
     write_file("images.idx", "\0\0\10\3" "\0\0\0\5" "\0\0\0\1" "\0\0\0\2" "\0\377\1\377\2\377\3\377\4\377", 26);
     write_file("labels.idx", "\0\0\10\1" "\0\0\0\5" "\0\1\2\3\4", 13);
@@ -238,6 +263,7 @@ int main(int argc, char **argv) {
     saved_networks_load();
     ragged_feeds(argv[1]);
     averages();
+    precisions();
     partitions();
     puts(rg_version());
 }

@@ -4,6 +4,7 @@
 
 mod console;
 mod model;
+mod precision;
 mod run;
 mod show;
 mod train;
@@ -35,6 +36,8 @@ enum Command {
         #[arg(long, value_name = "NAME")]
         keep: Vec<String>,
         #[command(flatten)]
+        precision: precision::Options,
+        #[command(flatten)]
         import: model::Import,
     },
     /// Train a model on data files
@@ -45,7 +48,9 @@ fn main() -> ExitCode {
     match Command::parse() {
         Command::Run(arguments) => report(run::run(&arguments)),
         Command::Show(arguments) => report(show::show(&arguments)),
-        Command::Convert { from, to, keep, import } => report(model::convert(&from, &to, &keep, &import)),
+        Command::Convert { from, to, keep, precision, import } => {
+            report(model::convert(&from, &to, &keep, &precision, &import))
+        }
         Command::Train(arguments) => train::train(&arguments),
     }
 }

@@ -8,6 +8,7 @@ use rillgraph::{Backward, Program, Scope, append_backward};
 use rillgraph_recipe::{extension, load, with_program, writer};
 
 use crate::console::warn;
+use crate::precision::Options;
 
 #[derive(clap::Args)]
 pub(crate) struct Import {
@@ -57,8 +58,11 @@ pub(crate) fn dropped_updates(program: &Program, outputs: &[&str]) -> Result<Vec
     Ok(program.dropped_updates(outputs.iter().copied())?.into_iter().map(warning).collect())
 }
 
-pub(crate) fn convert(from: &Path, to: &Path, outputs: &[String], import: &Import) -> Result<()> {
+pub(crate) fn convert(from: &Path, to: &Path, outputs: &[String], precision: &Options, import: &Import) -> Result<()> {
     let write = writer(to)?;
+    if precision.is_quantized() && extension(to) != "rill" {
+        bail!("{}: only a .rill file can hold weights in {}", to.display(), precision.precision);
+    }
     let mut model = import.load(from, &Scope::new())?;
     if !outputs.is_empty() || extension(to) == "onnx" {
         let kept =
@@ -69,6 +73,11 @@ pub(crate) fn convert(from: &Path, to: &Path, outputs: &[String], import: &Impor
         model = with_program(&model, &model.program.pruned(outputs)?, &model.scope);
     }
     warn_if_untrained(&model);
+    // The optimizer of a checkpoint would keep all its weights in f32.
+    if precision.is_narrow() {
+        model = with_program(&model, &model.program.without_optimizer()?, &model.scope);
+    }
+    precision.apply(&mut model.program, &mut model.scope)?;
     Ok(write(to, &model)?)
 }
 

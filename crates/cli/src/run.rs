@@ -36,6 +36,11 @@ pub(crate) struct Arguments {
     #[arg(long)]
     profile: bool,
     #[command(flatten)]
+    precision: crate::precision::Options,
+    /// Print the error of each result against f32, and the weights that add most of it, on standard error
+    #[arg(long)]
+    precision_report: bool,
+    #[command(flatten)]
     import: Import,
 }
 
@@ -43,14 +48,19 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     if let Some(path) = arguments.out.as_ref().filter(|path| !["npz", "safetensors"].contains(&&*extension(path))) {
         bail!("{}: results are written as .npz or .safetensors", path.display());
     }
+    let narrowing = arguments.precision.narrowing()?;
+    if arguments.precision_report && !arguments.precision.is_narrow() {
+        bail!("--precision-report needs a --precision other than f32");
+    }
     let given = tensors(&arguments.feed)?;
     let model = arguments.import.load(&arguments.model, &given)?;
     warn_if_untrained(&model);
-    let fetches = if arguments.fetch.is_empty() {
-        model.program.outputs()
+    let names = if arguments.fetch.is_empty() {
+        model.program.outputs().into_iter().map(Into::into).collect()
     } else {
-        arguments.fetch.iter().map(String::as_str).collect()
+        arguments.fetch.clone()
     };
+    let fetches = Vec::from_iter(names.iter().map(String::as_str));
     if fetches.is_empty() {
         bail!("the model has no named outputs");
     }
@@ -63,8 +73,14 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
         differentiate(&mut program, loss, &wanted)?;
     }
     let feeds = feeds(&program, &model.scope, &given)?;
+    // The rest of the model would keep the f32 weights alive.
+    let mut scope = { model }.scope;
+    let report =
+        arguments.precision_report.then(|| narrowing.measure(&program, &scope, &feeds, &fetches)).transpose()?;
+    arguments.precision.apply(&mut program, &mut scope)?;
+    report.into_iter().for_each(console::note);
 
-    let mut executor = Executor::new().with_scope(model.scope.clone()).with_optimization(!arguments.no_optimize);
+    let mut executor = Executor::new().with_scope(scope).with_optimization(!arguments.no_optimize);
     if let Some(threads) = arguments.threads {
         executor = executor.with_threads(threads.into());
     }

@@ -54,6 +54,8 @@ pub(crate) struct Arguments {
     pub(super) clip: Option<f64>,
     #[command(flatten)]
     pub(super) weights: Selection,
+    #[command(flatten)]
+    pub(super) precision: crate::precision::Options,
     /// How often to go through the data, resumed epochs included
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..))]
     pub(super) epochs: u64,
@@ -101,6 +103,8 @@ impl Arguments {
             "shuffle": shuffle,
             "seed": seed,
             "optimizer": optimizer,
+            "precision": self.precision.precision.to_string(),
+            "keep-f32": self.precision.keep_f32,
         })
     }
 }

@@ -60,8 +60,8 @@ fn train_on_this_rank(arguments: &Arguments, world: &World) -> Result<()> {
 
     let mut model = arguments.import.load(&arguments.model, &Scope::new())?;
     model.metadata.retain(|key, _| !checkpoint::KEYS.contains(&key.as_str()));
-    let model = with_program(&model, &model.program.without_optimizer()?, &model.scope);
-    let setup = Setup::new(arguments, &model.program)?;
+    model = with_program(&model, &model.program.without_optimizer()?, &model.scope);
+    let setup = Setup::new(arguments, &mut model)?;
     out.map(|path| outputs::check_export(path, &model)).transpose()?;
     if is_first {
         console::note(&setup.summary);

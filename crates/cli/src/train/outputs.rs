@@ -74,8 +74,10 @@ pub(super) fn check_paths(arguments: &Arguments) -> Result<()> {
         }
         let target = destination(path).with_context(|| cannot_write(path))?;
         for (other, _) in others.iter().filter(|(_, other)| is_same_file(&target, other)) {
-            // Training in place replaces a model with a later state of itself.
-            let is_in_place = *other == Role::Model && (role == Role::Out || (role == Role::Checkpoint && *resume));
+            // Training in place replaces a model with a later state of itself, unless its f32 weights would be lost.
+            let replaces_model =
+                role == Role::Out && !arguments.precision.is_quantized() || role == Role::Checkpoint && *resume;
+            let is_in_place = *other == Role::Model && replaces_model;
             ensure!(is_in_place, "{}: {} would overwrite {}", path.display(), role.title(), other.title());
         }
         if !is_metrics {

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use rillgraph::Program;
 use rillgraph::data::Feeder;
+use rillgraph::formats::Model;
 use rillgraph::optim::Optimizer;
 use rillgraph_recipe::{Loss, Objective};
 
@@ -24,16 +25,25 @@ pub(super) struct Setup {
 }
 
 impl Setup {
-    pub(super) fn new(arguments: &Arguments, model: &Program) -> Result<Self> {
+    /// If the precision quantises frozen weights, `whole` becomes the model with those.
+    pub(super) fn new(arguments: &Arguments, whole: &mut Model) -> Result<Self> {
         let Arguments { loss, prediction, class_axis, target, .. } = arguments;
         let target = target.as_deref().unwrap_or(DEFAULT_TARGET);
+        let model = &whole.program.clone();
         let mut training = model.clone();
         arguments.weights.apply(&mut training)?;
+        let narrowed = arguments.precision.narrowing()?.for_training().apply(&mut training, &mut whole.scope)?;
+        if arguments.precision.is_quantized() && narrowed.narrowed().next().is_some() {
+            whole.program = training.clone();
+        }
         let loss = Loss { name: loss, output: prediction.as_deref(), class_axis: *class_axis, target };
         let objective = loss.attach(&mut training)?;
         let feeder = feeder(arguments, &objective)?;
         let warnings = super::warnings::of_model(arguments, model, &training, &objective)?;
-        let summary = super::weights::minimize(optimizer(arguments)?, model, &mut training, objective.loss())?;
+        let mut summary = super::weights::minimize(optimizer(arguments)?, model, &mut training, objective.loss())?;
+        if arguments.precision.is_narrow() {
+            summary = format!("{summary}\n{narrowed}");
+        }
         Ok(Self { training, labels: labels(&objective, target), objective, summary, warnings, feeder })
     }
 

@@ -1,0 +1,41 @@
+//! The options that choose a precision.
+
+use anyhow::{Result, ensure};
+use rillgraph::precision::{Narrowing, Precision};
+use rillgraph::{Program, Scope};
+
+use crate::console;
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// The arithmetic and the weights of matmuls, convolutions and lookups: f32, bf16, int8 or int4
+    #[arg(long, value_name = "NAME", default_value = "f32")]
+    pub(crate) precision: Precision,
+    /// Leave the weights of this name or scope out of --precision; * is any text
+    #[arg(long, value_name = "PATTERN")]
+    pub(crate) keep_f32: Vec<String>,
+}
+
+impl Options {
+    pub(crate) fn is_narrow(&self) -> bool {
+        self.precision != Precision::F32
+    }
+
+    pub(crate) fn is_quantized(&self) -> bool {
+        matches!(self.precision, Precision::Int8 | Precision::Int4)
+    }
+
+    pub(crate) fn narrowing(&self) -> Result<Narrowing> {
+        ensure!(self.is_narrow() || self.keep_f32.is_empty(), "--keep-f32 needs a --precision other than f32");
+        Ok(self.keep_f32.iter().fold(Narrowing::new(self.precision), |narrowing, pattern| narrowing.keep_f32(pattern)))
+    }
+
+    /// Narrows a model that is not trained, and says which weights are left as they were.
+    pub(crate) fn apply(&self, program: &mut Program, scope: &mut Scope) -> Result<()> {
+        let narrowed = self.narrowing()?.apply(program, scope)?;
+        if self.is_narrow() {
+            console::note(narrowed);
+        }
+        Ok(())
+    }
+}
