@@ -22,8 +22,6 @@ import onnxruntime as ort
 from op_models import CASES, Array, Case
 
 CLIFF = 2.0
-# These have no integer kernels, so they are shown but left out of the summary.
-QUANTISED = ("MatMulInteger 128 rows", "DynamicQuantizeLinear")
 
 
 def ours(command: Path, folder: Path) -> tuple[float, dict[str, Array]]:
@@ -92,8 +90,7 @@ def main() -> int:
         marks = " ".join(["CLIFF"] * (own > CLIFF * peer) + ["DIFFERS"] * (not agrees))
         print(f"{name:32} {own:9.2f} {peer:9.2f} {own / peer:7.2f}  {marks}".rstrip(), flush=True)
         all_agree &= agrees
-        if name not in QUANTISED:
-            ratios[name] = own / peer
+        ratios[name] = own / peer
     if ratios:
         worst = max(ratios, key=lambda name: ratios[name])
         mean = statistics.geometric_mean(ratios.values())

@@ -38,8 +38,7 @@ fn run(program: &Program, feeds: Feeds<'_>, fetch: &str) -> Tensor {
 
 /// The IR after the last pass.
 fn compiled(program: &Program, feeds: Feeds<'_>) -> String {
-    let explanation = Executor::new().explain(program, feeds.iter().copied(), ["y"]).unwrap();
-    explanation.to_string().split("after fuse").skip(1).map(|rest| rest.split("after ").next().unwrap()).collect()
+    Executor::new().explain(program, feeds.iter().copied(), ["y"]).unwrap().final_ir().to_owned()
 }
 
 /// Checks that all weights are narrowed and stay narrow, and that `y` is near f32 and the interpreter on all executors.
@@ -369,8 +368,8 @@ fn products_of_quantised_bytes_run_on_the_integer_kernel() {
         });
         let feeds = [("rows", &rows), ("images", &images)];
         run_all(&program, &feeds, ["y", "scaled", "convolved"]);
-        let explanation = Executor::new().explain(&program, feeds, ["y", "scaled", "convolved"]).unwrap().to_string();
-        let last = explanation.split("after fuse").last().unwrap();
+        let explanation = Executor::new().explain(&program, feeds, ["y", "scaled", "convolved"]).unwrap();
+        let last = explanation.final_ir();
         assert!(!last.contains("f64") && last.contains(" i8"), "{last}");
     }
 }
@@ -391,4 +390,19 @@ fn damaged_narrow_programs_are_refused() {
     executor.run(&narrow.startup(), NO_FEEDS, NO_FETCHES).unwrap();
     let error = onnx::to_bytes(&Model::new(&narrow, executor.scope())).unwrap_err();
     assert!(error.to_string().contains("has no ONNX form"), "{error}");
+}
+
+/// The file has a weight in each encoding, with rows that take a rotation of each length.
+#[test]
+fn saved_encodings_keep_their_meaning() {
+    let model = Model::load(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/saved/narrow-weights.rill")).unwrap();
+    let [y] = threaded(1).with_scope(model.scope.clone()).run(&model.program, [("x", &sawtooth())], ["y"]).unwrap();
+    assert!(relative_error(&y, model.scope.get("expected").unwrap()) < ACTIVATION_ERROR);
+    let [y] =
+        Interpreter::new().with_scope(model.scope.clone()).run(&model.program, [("x", &sawtooth())], ["y"]).unwrap();
+    assert!(relative_error(&y, model.scope.get("expected").unwrap()) < 1e-6);
+}
+
+fn sawtooth() -> Tensor {
+    floats([2, 990], &Vec::from_iter((0..1980).map(|at| (at * 37 % 101) as f32 / 50.0 - 1.0)))
 }
