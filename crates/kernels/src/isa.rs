@@ -17,7 +17,6 @@ pub struct Isa {
 
 /// The instructions that only narrow matmuls use. Each extension includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "other CPUs have only some of them"))]
 enum Extension {
     None,
     /// Sums of four products of bytes.
