@@ -1,6 +1,6 @@
 """Times workloads of the race in a narrow precision against f32, interleaved.
 
-`python benches/precision/workloads.py CASES`, where CASES is a folder that `race.py --cases` wrote.
+`python benches/precision/workloads.py CASES`, where CASES is a folder that `cases.py` wrote.
 """
 
 import argparse

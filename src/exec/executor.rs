@@ -51,7 +51,8 @@ impl Executor {
     /// An executor with no state, that optimises, and uses all cores for runs that are large enough.
     ///
     /// Its kernels use the CPU's best instruction set, unless the environment variable
-    /// `RILLGRAPH_ISA` names a lower one: `avx512`, `avx2`, `neon` or `portable`.
+    /// `RILLGRAPH_ISA` names a lower one: `avx512`, `avx2`, `neon`, `portable`, or one of their
+    /// [extensions](crate::precision#instruction-sets).
     pub fn new() -> Self {
         Self { scope: Scope::new(), session: Session::new(Settings::from_environment()) }
     }
