@@ -7,7 +7,7 @@ quantisers.
 import itertools
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,7 +48,9 @@ def model_of(nodes: list[onnx.NodeProto], feeds: Arrays, stored: Arrays) -> onnx
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
-def single(op: str, x: NDArray, others: list[NDArray | None], **attributes: Any) -> Any:
+def single(
+    op: str, x: NDArray, others: Sequence[NDArray | None], **attributes: Any
+) -> tuple[onnx.ModelProto, Arrays]:
     names = ["" if it is None else f"input{at}" for at, it in enumerate(others)]
     stored = {name: it for name, it in zip(names, others, strict=True) if it is not None}
     node = helper.make_node(op, ["x", *names], ["y"], **attributes)
@@ -146,7 +148,11 @@ def quantiser_cases(folder: Path) -> Iterator[Case]:
             # In the form of operators, the quantiser would write a `QGemm`, which is not standard.
             ops = ["Conv", "MatMul"] + ["Gemm"] * (form == quantization.QuantFormat.QDQ)
             # Without VNNI, ONNX Runtime's sums saturate unless the weights have seven bits.
-            options = {"per_channel": per_channel, "op_types_to_quantize": ops, "reduce_range": True}
+            options = {
+                "per_channel": per_channel,
+                "op_types_to_quantize": ops,
+                "reduce_range": True,
+            }
             quantization.quantize_static(
                 wide, narrow, Calibration(), form, activation_type=kind, **options
             )
@@ -156,7 +162,7 @@ def quantiser_cases(folder: Path) -> Iterator[Case]:
 
 
 def expected_result(case: Case) -> NDArray:
-    """ONNX Runtime saturates sums on some CPUs, and lacks some signs, so integers have a reference."""
+    """Integer ops use ONNX's reference, as ONNX Runtime saturates on some CPUs and lacks signs."""
     if "Integer" in case.name:
         from onnx.reference import ReferenceEvaluator
 

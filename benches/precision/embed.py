@@ -68,7 +68,7 @@ def rillgraph(job: Job, model: str, precision: str) -> Contestant:
     name = f"{Path(model).stem}-{precision}"
     narrow, case = job.folder / f"{name}.rill", job.folder / f"{name}.safetensors"
     command = job.release / "rillgraph"
-    convert = [command, "convert", model, narrow, "--precision", precision]
+    convert = [str(command), "convert", model, str(narrow), "--precision", precision]
     subprocess.run(convert, check=True, capture_output=True)
     numbered = enumerate(job.batches)
     tensors = {f"batch.{at}.{key}": it for at, batch in numbered for key, it in batch.items()}
@@ -98,7 +98,7 @@ def onnxruntime(job: Job, model: str) -> Contestant:
 
 
 def tuned_for_onnxruntime(job: Job, is_quantised: bool) -> str:
-    """The model after its transformer optimiser, and its quantiser with a scale for each channel."""
+    """The model after its transformer optimiser, and its quantiser with scales by channel."""
     import onnx
     from onnxruntime.quantization import QuantType, quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model

@@ -32,7 +32,8 @@ pub use self::parallel::{BuildStrategy, ExecutionStrategy, ParallelExecutor};
 pub(crate) use self::parallel::{Ranks, Transport};
 pub use self::predictor::Predictor;
 pub use self::reference::Interpreter;
+pub(crate) use self::request::require_state;
 pub use self::request::{Fetches, NO_FEEDS, NO_FETCHES};
 pub use self::scope::Scope;
 #[cfg(feature = "formats")]
-pub(crate) use self::{reference::evaluate, request::require_exact_state, request::require_state};
+pub(crate) use self::{reference::evaluate, request::require_exact_state};

@@ -77,7 +77,6 @@ fn value_of(weight: &Weight<'_>, program: &Program, scope: &Scope) -> Result<Ten
 
 /// Builds a value of `program` that depends on no input, with the state that it needs.
 fn copy<'g>(g: &'g Guard, program: &Program, value: &Value<'_>) -> Var<'g> {
-    #[expect(clippy::mutable_key_type, reason = "a value is identified by its position alone")]
     let mut copies: FxHashMap<Value<'_>, Var<'g>> = FxHashMap::default();
     let mut pending = vec![value.clone()];
     while let Some(next) = pending.pop() {

@@ -404,5 +404,5 @@ fn saved_encodings_keep_their_meaning() {
 }
 
 fn sawtooth() -> Tensor {
-    floats([2, 990], &Vec::from_iter((0..1980).map(|at| (at * 37 % 101) as f32 / 50.0 - 1.0)))
+    floats([2, 990], Vec::from_iter((0..1980).map(|at| (at * 37 % 101) as f32 / 50.0 - 1.0)))
 }

@@ -24,18 +24,9 @@ fn classifier() -> Folder {
     folder
 }
 
-/// What a command writes to standard error.
-#[track_caller]
-fn said(folder: &Folder, line: &str, status: i32) -> String {
-    let output = folder.command(line).output().unwrap();
-    let text = String::from_utf8(output.stderr).unwrap();
-    assert_eq!(output.status.code(), Some(status), "{text}");
-    text
-}
-
 #[track_caller]
 fn logits(folder: &Folder, model_and_options: &str) -> Vec<f32> {
-    said(folder, &format!("run {model_and_options} --feed feeds.npz --out out.npz"), 0);
+    folder.said(&format!("run {model_and_options} --feed feeds.npz --out out.npz"), 0);
     load_tensors(folder.path("out.npz")).unwrap().get("logits").unwrap().as_slice().unwrap().to_vec()
 }
 
@@ -46,11 +37,11 @@ fn weight(folder: &Folder, model: &str, name: &str) -> Tensor {
 #[test]
 fn a_converted_model_is_smaller_and_runs_as_the_option_does() {
     let folder = classifier();
-    said(&folder, &format!("{TRAIN} --out wide.rill"), 0);
+    folder.said(&format!("{TRAIN} --out wide.rill"), 0);
     let size = |name| std::fs::metadata(folder.path(name)).unwrap().len() as f64;
     let exact = logits(&folder, "wide.rill");
     for (precision, share, tolerance) in [("bf16", 0.56, 0.02), ("int8", 0.35, 0.05), ("int4", 0.25, 0.5)] {
-        let text = said(&folder, &format!("convert wide.rill narrow.rill --precision {precision}"), 0);
+        let text = folder.said(&format!("convert wide.rill narrow.rill --precision {precision}"), 0);
         assert!(text.contains(&format!("{precision}: 2 of 3 weights\n  unchanged (too small): first.w")), "{text}");
         assert!(size("narrow.rill") < share * size("wide.rill"));
         let narrow = logits(&folder, "narrow.rill");
@@ -62,7 +53,7 @@ fn a_converted_model_is_smaller_and_runs_as_the_option_does() {
 
 #[test]
 fn the_report_names_outputs_and_weights() {
-    let text = said(&classifier(), "run model.rill --feed feeds.npz --precision int8 --precision-report", 0);
+    let text = classifier().said("run model.rill --feed feeds.npz --precision int8 --precision-report", 0);
     let ends = ["  output", "  logits", "  body.w", "  head.w"];
     assert!(ends.iter().all(|end| text.lines().any(|line| line.ends_with(end))), "{text}");
 }
@@ -70,22 +61,22 @@ fn the_report_names_outputs_and_weights() {
 #[test]
 fn training_quantises_only_frozen_weights() {
     let folder = classifier();
-    said(&folder, "convert model.rill base.rill --precision int8", 0);
+    folder.said("convert model.rill base.rill --precision int8", 0);
     let options = "--precision int8 --freeze body --checkpoint state.rill --resume --out tuned.rill";
-    let text = said(&folder, &format!("{TRAIN} {options}"), 0);
+    let text = folder.said(&format!("{TRAIN} {options}"), 0);
     assert!(text.contains("int8: 1 of 3 weights\n  unchanged (trained): first.w, head.w"), "{text}");
     assert_eq!(weight(&folder, "tuned.rill", "body.w"), weight(&folder, "base.rill", "body.w"));
     assert_eq!(weight(&folder, "tuned.rill", "head.w").dtype(), DType::F32);
     let tuned = logits(&folder, "tuned.rill");
     assert!(tuned[0] > tuned[1] && tuned[4] > tuned[5], "{tuned:?}");
 
-    said(&folder, &format!("{TRAIN} {options}"), 0);
+    folder.said(&format!("{TRAIN} {options}"), 0);
     assert_eq!(logits(&folder, "tuned.rill"), tuned);
-    let text = said(&folder, &format!("{TRAIN} {}", options.replace("int8", "int4")), 1);
+    let text = folder.said(&format!("{TRAIN} {}", options.replace("int8", "int4")), 1);
     assert!(text.contains("was made with --precision"), "{text}");
 
-    said(&folder, &format!("{TRAIN} --precision bf16 --out tuned.onnx"), 0);
-    said(&folder, "convert tuned.onnx tuned.rill", 0);
+    folder.said(&format!("{TRAIN} --precision bf16 --out tuned.onnx"), 0);
+    folder.said("convert tuned.onnx tuned.rill", 0);
     assert_eq!(weight(&folder, "tuned.rill", "body.w").dtype(), DType::F32);
 }
 
@@ -101,7 +92,7 @@ fn mistakes_have_their_status_and_cause() {
         (&format!("{TRAIN} --precision int8 --freeze body --out model.rill"), 1, "would overwrite"),
         (&format!("{TRAIN} --precision int8 --freeze body --out model.onnx"), 1, "no ONNX form"),
     ] {
-        let text = said(&folder, line, status);
+        let text = folder.said(line, status);
         assert!(text.contains(cause), "{line}: {text}");
     }
 }

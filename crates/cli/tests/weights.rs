@@ -15,15 +15,6 @@ fn with_head(head: impl for<'g> FnOnce(&'g Guard, Var<'g>) -> Var<'g>) -> Folder
     folder
 }
 
-/// What a command writes to standard error.
-#[track_caller]
-fn said(folder: &Folder, line: &str, status: i32) -> String {
-    let output = folder.command(line).output().unwrap();
-    let text = String::from_utf8(output.stderr).unwrap();
-    assert_eq!(output.status.code(), Some(status), "{text}");
-    text
-}
-
 const TRAIN: &str = "--data rows.csv --columns x=a,b --loss cross-entropy --out out.rill";
 
 #[test]
@@ -32,7 +23,7 @@ fn the_summary_has_a_reason_for_all_that_is_left_alone() {
         g.parameter("spare", [5], Init::Zeros);
         logits + g.state("offset", [2], Init::Zeros)
     });
-    let text = said(&folder, &format!("train model.rill {TRAIN} --freeze *.b"), 0);
+    let text = folder.said(&format!("train model.rill {TRAIN} --freeze *.b"), 0);
     for line in [
         "training 4 values in 1 tensor\n",
         "leaving alone 2 values in 1 tensor: chosen with --freeze (`fc_0.b`)",
@@ -41,14 +32,14 @@ fn the_summary_has_a_reason_for_all_that_is_left_alone() {
     ] {
         assert!(text.contains(line), "{text}");
     }
-    assert!(said(&folder, &format!("train model.rill {TRAIN} --freeze *"), 1).contains("chosen with --freeze"));
-    assert!(said(&folder, &format!("train model.rill {TRAIN} --freeze fc_0"), 1).contains("no gradient for them"));
+    assert!(folder.said(&format!("train model.rill {TRAIN} --freeze *"), 1).contains("chosen with --freeze"));
+    assert!(folder.said(&format!("train model.rill {TRAIN} --freeze fc_0"), 1).contains("no gradient for them"));
 }
 
 #[test]
 fn the_summary_of_a_large_model_is_short() {
     let folder = with_head(|_, logits| (0..40).fold(logits, |x, _| fc(x, 2)));
-    let text = said(&folder, &format!("train model.rill {TRAIN} --freeze * --unfreeze fc_40"), 0);
+    let text = folder.said(&format!("train model.rill {TRAIN} --freeze * --unfreeze fc_40"), 0);
     assert!(text.contains("training 6 values in 2 tensors") && text.contains("and 77 more"), "{text}");
     assert!(text.len() < 400, "{text}");
 }
@@ -56,9 +47,9 @@ fn the_summary_of_a_large_model_is_short() {
 #[test]
 fn unfreeze_trains_what_the_importer_leaves_alone() {
     let folder = with_head(|g, logits| logits * g.parameter("t", [], Init::Constant(2.0)));
-    said(&folder, "convert model.rill model.onnx", 0);
+    folder.said("convert model.rill model.onnx", 0);
     let trained = |options: &str| {
-        let text = said(&folder, &format!("train model.onnx {TRAIN}{options}"), 0);
+        let text = folder.said(&format!("train model.onnx {TRAIN}{options}"), 0);
         (text, Model::load(folder.path("out.rill")).unwrap().scope.get("t").unwrap().clone())
     };
     let (text, t) = trained("");
@@ -67,12 +58,12 @@ fn unfreeze_trains_what_the_importer_leaves_alone() {
     let (text, t) = trained(" --unfreeze t");
     assert!(text.contains("training 7 values"), "{text}");
     assert_ne!(t, Tensor::scalar(2f32));
-    assert!(said(&folder, &format!("train model.onnx {TRAIN} --unfreeze nothing"), 1).contains("--unfreeze"));
+    assert!(folder.said(&format!("train model.onnx {TRAIN} --unfreeze nothing"), 1).contains("--unfreeze"));
 }
 
 #[test]
 fn probabilities_in_place_of_logits_get_a_warning() {
-    let warning = |folder: &Folder, options: &str| said(folder, &format!("train model.rill {TRAIN}{options}"), 0);
+    let warning = |folder: &Folder, options: &str| folder.said(&format!("train model.rill {TRAIN}{options}"), 0);
     let softmax = with_head(|_, logits| logits.softmax(-1).clamp(1e-7, 1.0));
     assert!(warning(&softmax, "").contains("the result of a softmax; use --prediction logits"));
     assert!(!warning(&softmax, " --prediction logits").contains("warning"));
@@ -83,7 +74,7 @@ fn probabilities_in_place_of_logits_get_a_warning() {
 
 #[test]
 fn dropout_gets_a_warning_only_if_evaluation_keeps_it() {
-    let warns = |folder: Folder| said(&folder, &format!("train model.rill {TRAIN}"), 0).contains("dropout");
+    let warns = |folder: Folder| folder.said(&format!("train model.rill {TRAIN}"), 0).contains("dropout");
     assert!(warns(with_head(|g, logits| g.uniform(logits.ty()).less(0.5).select(0.0, logits))));
     assert!(!warns(with_head(|_, logits| logits.dropout(0.5))));
     assert!(!warns(with_head(|g, logits| logits + g.normal(logits.ty()))));
@@ -97,7 +88,7 @@ fn an_export_that_drops_an_assignment_gets_a_warning() {
         logits + total
     });
     for line in ["convert model.rill model.onnx", "convert model.rill kept.rill --keep y"] {
-        assert!(said(&folder, line, 0).contains("an output reads the state `total`"));
+        assert!(folder.said(line, 0).contains("an output reads the state `total`"));
     }
-    assert!(!said(&folder, "convert model.rill copy.rill", 0).contains("`total`"));
+    assert!(!folder.said("convert model.rill copy.rill", 0).contains("`total`"));
 }

@@ -40,7 +40,6 @@ pub(super) struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     pub(super) fn new(interface: &'a Interface, tensors: &'a mut Scope) -> Self {
-        #[expect(clippy::mutable_key_type, reason = "only the layout of a tensor can change, and not its elements")]
         let mut names = FxHashMap::<_, String>::default();
         for (name, tensor) in tensors.iter() {
             let first = names.entry(ByContents(tensor.clone())).or_insert_with(|| name.to_owned());

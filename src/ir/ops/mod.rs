@@ -50,7 +50,9 @@ pub(crate) use self::loops::{Loop, LoopKind, Role, Yield};
 pub(crate) use self::matmul::{MatMul, Pack, RightLayout};
 pub(crate) use self::movement::{Broadcast, Concat, Conform, Reshape, Slice, SumTo, Transpose};
 pub(crate) use self::nan::NanCheck;
-pub(crate) use self::narrow::{DecodeRows, Dequantize, ENCODINGS, PackNarrow, encoding_name};
+#[cfg(feature = "formats")]
+pub(crate) use self::narrow::encoding_name;
+pub(crate) use self::narrow::{DecodeRows, Dequantize, ENCODINGS, PackNarrow};
 pub(crate) use self::normalize::{Normalize, Orthonormalize, Softmax};
 pub(crate) use self::order::{ArgSort, TopK};
 pub(crate) use self::random::{Distribution, Random};

@@ -30,4 +30,14 @@ impl Folder {
         command.current_dir(self.0.path()).args(line.split(' '));
         command
     }
+
+    /// What a command writes to standard error, after a check of its exit status.
+    #[allow(dead_code, reason = "not every file of tests needs it")]
+    #[track_caller]
+    pub(crate) fn said(&self, line: &str, status: i32) -> String {
+        let output = self.command(line).output().unwrap();
+        let text = String::from_utf8(output.stderr).unwrap();
+        assert_eq!(output.status.code(), Some(status), "{text}");
+        text
+    }
 }
