@@ -105,6 +105,54 @@ def blockwise_cases() -> Iterator[Case]:
         yield Case(name, *model, kernel, 2e-2 if level else 1e-5)
 
 
+def runtime_cases() -> Iterator[Case]:
+    """ONNX Runtime's quantised forms of other ops."""
+    for sign in SIGNS:
+        x, other = extreme(sign, 3, 4, 6, 5), extreme(sign, 6, 1)
+        own, second, result = (
+            [np.array(scale, np.float32), np.array(zero + np.iinfo(sign).min, sign)]
+            for scale, zero in [(0.03171, 100), (0.02237, 140), (0.04193, 120)]
+        )
+        fine = [np.array(1 / 256, np.float32), np.array(np.iinfo(sign).min, sign)]
+        window = {"kernel_shape": [2, 3], "pads": [1, 1, 0, 1], "strides": [2, 1]}
+        nodes: list[tuple[str, list[NDArray], dict[str, Any]]] = [
+            ("Add", [other, *second, *result], {}),
+            ("Mul", [other, *second, *result], {}),
+            ("Sigmoid", fine, {}),
+            ("LeakyRelu", result, {"alpha": 0.2}),
+            ("AveragePool", result, window),
+            ("AveragePool", result, window | {"channels_last": 1, "count_include_pad": 1}),
+            ("GlobalAveragePool", result, {"channels_last": 0}),
+            ("GlobalAveragePool", result, {"channels_last": 1}),
+            ("Softmax", fine, {"axis": 2, "opset": 11}),
+            ("Softmax", fine, {"axis": 2, "opset": 13}),
+        ]
+        for op, others, attributes in nodes:
+            inputs = [*own, *others]
+            model = single(f"QLinear{op}", x, inputs, domain="com.microsoft", **attributes)
+            yield Case(f"QLinear{op} {sign.__name__} {attributes}", *model, "cast")
+
+        # The input of these two is not their first.
+        condition = floats(6, 5) > 0
+        for op, inputs, place, attributes in [
+            ("Concat", [*result, x, *own, x, *second], 3, {"axis": 1}),
+            ("Where", [condition, x, *own, other, *second, *result], 2, {}),
+        ]:
+            model = single(f"QLinear{op}", x, inputs, domain="com.microsoft", **attributes)
+            names = model[0].graph.node[0].input
+            names[place] = "x"
+            del names[0]
+            yield Case(f"QLinear{op} {sign.__name__}", *model, "cast")
+
+        rows, weights = extreme(sign, 5, 70), extreme(np.int8, 9, 70) // 2
+        bias = RANDOM.integers(-5000, 5000, 9).astype(np.int32)
+        inputs = [*own, weights, np.abs(floats(9, scale=1e-3)), np.zeros(9, np.int8), bias]
+        for output in [result, []]:
+            attributes = {"alpha": 0.5, "transB": 1}
+            model = single("QGemm", rows, inputs + output, domain="com.microsoft", **attributes)
+            yield Case(f"QGemm {sign.__name__}", *model, "pack", 0 if output else 1e-6)
+
+
 def network() -> tuple[onnx.ModelProto, Arrays]:
     stored = {
         "w1": floats(16, 3, 3, 3, scale=0.3),
@@ -145,14 +193,8 @@ def quantiser_cases(folder: Path) -> Iterator[Case]:
     kinds = quantization.QuantType
     for kind, per_channel in itertools.product([kinds.QUInt8, kinds.QInt8], [False, True]):
         for form in [quantization.QuantFormat.QDQ, quantization.QuantFormat.QOperator]:
-            # In the form of operators, the quantiser would write a `QGemm`, which is not standard.
-            ops = ["Conv", "MatMul"] + ["Gemm"] * (form == quantization.QuantFormat.QDQ)
             # Without VNNI, ONNX Runtime's sums saturate unless the weights have seven bits.
-            options = {
-                "per_channel": per_channel,
-                "op_types_to_quantize": ops,
-                "reduce_range": True,
-            }
+            options = {"per_channel": per_channel, "reduce_range": True}
             quantization.quantize_static(
                 wide, narrow, Calibration(), form, activation_type=kind, **options
             )
@@ -178,7 +220,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         path, saved = folder / "model.onnx", folder / "model.rill"
-        cases = [*integer_cases(), *blockwise_cases(), *quantiser_cases(folder)]
+        cases = [*integer_cases(), *blockwise_cases(), *runtime_cases(), *quantiser_cases(folder)]
         for case in cases:
             onnx.save(case.model, path)
             command("convert", path, saved)

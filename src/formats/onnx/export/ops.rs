@@ -30,7 +30,12 @@ fn window(window_axes: &[WindowAxis]) -> Vec<Attribute> {
 }
 
 fn refusal(node: &Node) -> Error {
-    error!(Unsupported, "{} has no ONNX form", node.origin.title(node.op.name()))
+    let error = error!(Unsupported, "{} has no ONNX form", node.origin.title(node.op.name()));
+    if let Op::Dequantize(_) = node.op {
+        error.hint("only a .rill file can hold these quantised weights")
+    } else {
+        error
+    }
 }
 
 /// A block of other ops that computes a node, if that cannot be written as itself.

@@ -23,6 +23,7 @@ mod elementwise;
 mod index;
 mod layers;
 mod layout;
+mod qlinear;
 mod quantized;
 mod recurrent;
 mod reduce;
@@ -52,6 +53,7 @@ fn rows() -> impl Iterator<Item = &'static Row> {
         index::ROWS,
         layers::ROWS,
         layout::ROWS,
+        qlinear::ROWS,
         quantized::ROWS,
         recurrent::ROWS,
         reduce::ROWS,
@@ -73,7 +75,7 @@ pub(super) const RUNTIME_DOMAIN: &str = "com.microsoft";
 
 /// Whether an op is in [`RUNTIME_DOMAIN`], and not in the standard one.
 pub(super) fn is_of_runtime(op: &str) -> bool {
-    blockwise::ROWS.iter().any(|row| row.name == op)
+    blockwise::ROWS.iter().chain(qlinear::ROWS).any(|row| row.name == op)
 }
 
 /// Whether each element of an op's result depends only on the corresponding ones of its inputs.

@@ -20,7 +20,7 @@ table! { n;
 }
 
 /// The dtype in which sums of products of bytes are exact.
-const SUMS: DType = DType::F64;
+pub(super) const SUMS: DType = DType::F64;
 
 /// A scale or zero point, made to broadcast to the first input.
 fn placed<'g>(n: &Node<'_, '_, 'g>, given: Var<'g>) -> Result<Var<'g>> {
@@ -65,7 +65,7 @@ fn quantize_to_fit<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> [Var<'g>; 3] {
 }
 
 /// A quantised value less its zero point, as floats of `dtype`.
-fn centred<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>, zero: Option<Var<'g>>, dtype: DType) -> Var<'g> {
+pub(super) fn centred<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>, zero: Option<Var<'g>>, dtype: DType) -> Var<'g> {
     let x = n.importer.surrogates.cast(x, dtype);
     zero.map_or(x, |zero| x - zero.cast(dtype))
 }

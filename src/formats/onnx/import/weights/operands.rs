@@ -28,6 +28,7 @@ pub(super) fn purposes<'g>(
         "QLinearConv" | "QLinearMatMul" => {
             &[(1, QuantisationScale), (3, IntegerWeight), (4, QuantisationScale), (6, QuantisationScale)]
         }
+        "QGemm" => &[(1, QuantisationScale), (3, IntegerWeight), (4, QuantisationScale), (7, QuantisationScale)],
         _ => &[],
     }
 }
