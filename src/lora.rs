@@ -39,7 +39,7 @@ impl Lora {
     /// name](Program::readable_name) if it has one. Matmuls and lookups go through the two thin matrices, so nothing as
     /// large as the weight is computed. Any other op, such as a convolution, reads the corrected weight.
     ///
-    /// A weight may also be [narrow](crate::precision). Its adapter is then in f32, and fits the f32 model too.
+    /// A weight may also be in halves or [quantised](crate::precision#training). Its adapter is then in f32.
     ///
     /// On an error the program is left as it was.
     #[track_caller]
@@ -69,9 +69,9 @@ impl Lora {
         let declare_all = |g: &Guard| adapters.by_weight.values().for_each(|adapter| adapter.declare(g));
         let declared = adapted.guard(|g| g.at(&caller, || declare_all(g)));
         declared.map_err(|error| error.context("cannot add an adapter"))?;
-        let adapter_of = |name: &str| adapters.by_weight.get(name).filter(|adapter| !adapter.is_narrow);
+        let adapter_of = |name: &str| adapters.by_weight.get(name).filter(|adapter| !adapter.is_quantized);
         adapted.replace_values(|name, weight| Some(adapter_of(name)?.corrected(weight)))?;
-        adapted.rewrite(|site| adapters.through_factors(site).or_else(|| adapters.beside_narrow_weights(site)))?;
+        adapted.rewrite(|site| adapters.through_factors(site).or_else(|| adapters.beside_quantized_weights(site)))?;
         *program = adapted;
         Ok(adapters)
     }
@@ -81,12 +81,14 @@ impl Lora {
         let mut uses = IndexMap::new();
         let mut kernels = Vec::new();
         let mut narrow = IndexMap::new();
+        let mut quantized = IndexSet::new();
         let parameters: IndexMap<_, _> = program.parameters().collect_dyn();
         let is_state =
             |name: &&str| !parameters.contains_key(name) && program.inputs().all(|(input, _)| input != *name);
         for node in program.nodes() {
             if let Some(name) = narrow_weight(&node).filter(is_state) {
                 narrow.insert(name, node.results()[0].ty());
+                quantized.extend(quantized_weight(&node));
             } else if let Some((name, how)) =
                 matrix_use(&node).and_then(|(matrix, how)| Some((stored_name(&matrix)?, how)))
             {
@@ -106,8 +108,8 @@ impl Lora {
             let adapter = Adapter {
                 a: format!("{stem}.lora_a"),
                 b: format!("{stem}.lora_b"),
-                dtype: ty.dtype(),
-                is_narrow: narrow.contains_key(name),
+                dtype: if matches!(ty.dtype(), DType::F16 | DType::BF16) { DType::F32 } else { ty.dtype() },
+                is_quantized: quantized.contains(name),
                 rows,
                 columns,
                 first_use: uses.get(name).copied().unwrap_or(Use::Matmul { is_transposed: shape.len() > 2 }),
@@ -127,9 +129,23 @@ fn narrow_weight<'p>(node: &Node<'p>) -> Option<&'p str> {
     (is_widened || node.op() == "dequantize").then(|| stored.name())?
 }
 
+/// The name of the stored value that a node dequantises.
+fn quantized_weight<'p>(node: &Node<'p>) -> Option<&'p str> {
+    narrow_weight(node).filter(|_| node.op() == "dequantize")
+}
+
 /// The name under which a weight is stored.
 fn stored_name<'p>(weight: &Value<'p>) -> Option<&'p str> {
-    weight.producer().map_or_else(|| weight.name(), |node| narrow_weight(&node))
+    let weight = before_casts(weight.clone());
+    weight.producer().map_or_else(|| weight.name(), |node| quantized_weight(&node))
+}
+
+/// The floats that a value is a widened or rounded copy of.
+fn before_casts(mut value: Value<'_>) -> Value<'_> {
+    while let Some(cast) = value.producer().filter(|it| it.op() == "cast" && it.operands()[0].ty().dtype().is_float()) {
+        value = cast.operands().swap_remove(0);
+    }
+    value
 }
 
 /// The names of the weights that the patterns match.
@@ -157,7 +173,9 @@ enum Use {
 
 /// The matrix that a node reads in one of the ways of [`Use`].
 fn matrix_use<'p>(node: &Node<'p>) -> Option<(Value<'p>, Use)> {
-    let matrix = |value: Value<'p>| (value.ty().rank() == 2).then_some(value);
+    let matrix = |value: Value<'p>| {
+        (value.ty().rank() == 2 && node.results()[0].ty().dtype().is_float()).then(|| before_casts(value))
+    };
     let mut is_transposed = match (node.op().as_str(), node.attributes().trim_end_matches("precision=bf16").trim_end())
     {
         ("gather", _) => return Some((matrix(node.operands().swap_remove(0))?, Use::Lookup)),
@@ -165,12 +183,12 @@ fn matrix_use<'p>(node: &Node<'p>) -> Option<(Value<'p>, Use)> {
         ("matmul", "transpose=right") => true,
         _ => return None,
     };
-    let mut right = node.operands().swap_remove(1);
+    let mut right = before_casts(node.operands().swap_remove(1));
     while let Some(transpose) =
         right.producer().filter(|it| it.op() == "transpose" && it.attributes() == "order=[1, 0]")
     {
         is_transposed = !is_transposed;
-        right = transpose.operands().swap_remove(0);
+        right = before_casts(transpose.operands().swap_remove(0));
     }
     Some((matrix(right)?, Use::Matmul { is_transposed }))
 }
@@ -182,8 +200,7 @@ struct Adapter {
     a: String,
     b: String,
     dtype: DType,
-    /// Whether the weight is stored in fewer bits than it is read in.
-    is_narrow: bool,
+    is_quantized: bool,
     rows: usize,
     columns: usize,
     first_use: Use,
@@ -224,19 +241,20 @@ impl Adapter {
         if scale == 1.0 { thin } else { thin * scale }.matmul(factor)
     }
 
-    /// What the adapter adds to a matmul of `x` with the weight, or to a lookup of the ids `x`.
-    fn correction_of<'g>(&self, x: Var<'g>, how: Use) -> Var<'g> {
+    /// Corrects the result of a matmul of `x` with the weight, or of a lookup of the ids `x`.
+    fn corrected_result<'g>(&self, result: Var<'g>, x: Var<'g>, how: Use) -> Var<'g> {
         let [left, right] = self.factors(x.guard());
-        match how {
+        let correction = match how {
             Use::Lookup => self.widened(left.gather(x), right),
-            Use::Matmul { is_transposed: false } => self.widened(x.matmul(left), right),
-            Use::Matmul { is_transposed: true } => self.widened(x.matmul(right.t()), left.t()),
-        }
+            Use::Matmul { is_transposed: false } => self.widened(x.cast(self.dtype).matmul(left), right),
+            Use::Matmul { is_transposed: true } => self.widened(x.cast(self.dtype).matmul(right.t()), left.t()),
+        };
+        result + correction.cast(result.dtype())
     }
 
     fn corrected<'g>(&self, weight: Var<'g>) -> Var<'g> {
         let [left, right] = self.factors(weight.guard());
-        weight + self.widened(left, right).reshape(weight.ty().shape())
+        (weight.cast(self.dtype) + self.widened(left, right).reshape(weight.ty().shape())).cast(weight.dtype())
     }
 }
 
@@ -275,15 +293,16 @@ impl Adapters {
     /// The state for the program as it was before [`Lora::apply`]: `scope` with each adapter added to its weight, and
     /// without the adapters and their optimizer's state. A weight that `scope` lacks has its initial value.
     ///
-    /// Narrow weights cannot take a correction. Apply the same [`Lora`] to the f32 model, and merge the adapters there.
+    /// Quantised weights cannot take a correction. Apply the same [`Lora`] to the original model, and merge the adapters there.
     #[track_caller]
     pub fn merge(&self, scope: &Scope) -> Result<Scope> {
         let (adapters, present) = (self.extract(scope)?, self.present_in(scope)?);
         let mut program = self.base.clone();
         for (weight, adapter) in &present {
-            if adapter.is_narrow || scope.get(weight).is_ok_and(|stored| stored.dtype() != adapter.dtype) {
+            let declared = self.base.type_of(*weight)?.dtype();
+            if adapter.is_quantized || scope.get(weight).is_ok_and(|stored| stored.dtype() != declared) {
                 let error = error!(Type, "cannot merge an adapter into the narrow weight `{weight}`");
-                return Err(error.hint("merge the adapters into the f32 model, and narrow that again"));
+                return Err(error.hint("merge the adapters into the original model, and narrow that again"));
             }
         }
         let caller = Origin::caller();
@@ -306,9 +325,10 @@ impl Adapters {
     fn through_factors<'g>(&self, site: &Site<'_, 'g>) -> Option<Vec<Var<'g>>> {
         let (matrix, how) = matrix_use(site.node())?;
         // The correction's addition is the only node that still reads the weight itself.
-        let name = matrix.producer().filter(|node| node.op() == "add")?.operands()[0].name()?;
-        let adapter = self.by_weight.get(name).filter(|adapter| !adapter.is_narrow)?;
-        let weight = site.guard().var(name);
+        let sum = matrix.producer().filter(|node| node.op() == "add")?;
+        let name = before_casts(sum.operands().swap_remove(0)).name()?;
+        let adapter = self.by_weight.get(name).filter(|adapter| !adapter.is_quantized)?;
+        let weight = site.guard().var(name).cast(site.node().results()[0].ty().dtype());
         let x = site.operands()[usize::from(how == Use::Lookup)];
         // The node itself reads the weight, so that it keeps its precision.
         let operands = match how {
@@ -318,13 +338,12 @@ impl Adapters {
             }
             Use::Matmul { .. } => [x, weight.t()],
         };
-        Some(vec![site.apply(operands)[0] + adapter.correction_of(x, how)])
+        Some(vec![adapter.corrected_result(site.apply(operands)[0], x, how)])
     }
 
-    /// Adapts a node that reads narrow weights. A matmul or a lookup keeps them, and its correction is added to its result.
-    fn beside_narrow_weights<'g>(&self, site: &Site<'_, 'g>) -> Option<Vec<Var<'g>>> {
-        let adapter_of =
-            |value: &Value<'_>| self.by_weight.get(narrow_weight(&value.producer()?)?).filter(|it| it.is_narrow);
+    /// Adapts a node that reads quantised weights. A matmul or a lookup keeps them, and its correction is added to its result.
+    fn beside_quantized_weights<'g>(&self, site: &Site<'_, 'g>) -> Option<Vec<Var<'g>>> {
+        let adapter_of = |value: &Value<'_>| self.by_weight.get(quantized_weight(&value.producer()?)?);
         let originals = site.node().operands();
         originals.iter().find_map(adapter_of)?;
         let thin_use = matrix_use(site.node()).map(|(matrix, how)| (usize::from(how != Use::Lookup), matrix, how));
@@ -339,7 +358,7 @@ impl Adapters {
         }
         let mut results = site.apply(&operands);
         if let Some((adapter, other, how)) = thin {
-            results[0] = results[0] + adapter.correction_of(operands[other], how);
+            results[0] = adapter.corrected_result(results[0], operands[other], how);
         }
         Some(results)
     }
