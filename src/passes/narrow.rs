@@ -102,9 +102,12 @@ fn encoded_matrix(matrix: Var<'_>) -> Option<(Dequantize, Var<'_>, bool)> {
     }
     let (Op::Dequantize(op), words) = value.producer()? else { return None };
     let [depth, rows] = op.layout().shape;
-    let are_rows = order == op.order && shape == [rows, depth];
+    // Axes of size one can be anywhere.
+    let sized = |order: &[usize]| Vec::from_iter(order.iter().copied().filter(|&axis| op.shape[axis] != 1));
+    let are_rows = sized(&order) == sized(&op.order) && shape == [rows, depth];
     order.rotate_right(1);
-    (are_rows || order == op.order && shape == [depth, rows]).then_some((op, words[0], are_rows))
+    let are_columns = sized(&order) == sized(&op.order) && shape == [depth, rows];
+    (are_rows || are_columns).then_some((op, words[0], are_rows))
 }
 
 /// A matmul of widened bytes. The integer kernel has the same result, since no sum is rounded in these dtypes.

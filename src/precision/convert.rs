@@ -29,7 +29,7 @@ pub(super) fn convert(weight: &mut Weight<'_>, program: &Program, scope: &Scope)
     }
     let stored = value_of(weight, program, scope)?;
     let floats = if stored.dtype() == DType::F32 { stored } else { stored.cast(DType::F32)? };
-    if weight.is_looked_up && is_table_of_waves(weight, program, floats.as_slice()?) {
+    if weight.is_looked_up && is_positional_encoding(weight, program, &floats)? {
         weight.reason_kept = Some("not learned");
         return Ok(());
     }
@@ -45,11 +45,13 @@ pub(super) fn convert(weight: &mut Weight<'_>, program: &Program, scope: &Scope)
     Ok(())
 }
 
-/// Whether a frozen table reaches a magnitude of one and no more, as sines, cosines and masks do. A saved model does not
-/// record that its importer has found such a table to be no weight.
-fn is_table_of_waves(weight: &Weight<'_>, program: &Program, floats: &[f32]) -> bool {
-    program.graph.interface.frozen.contains(weight.name)
-        && (0.999..=1.0).contains(&floats.iter().fold(0.0, |greatest, x| x.abs().max(greatest)))
+/// Whether a frozen table looks like the sines and cosines of positions: those of position zero come first, and its greatest
+/// magnitude is about one. A saved model does not record that its importer has found such a table not to be learned.
+fn is_positional_encoding(weight: &Weight<'_>, program: &Program, table: &Tensor) -> Result<bool> {
+    let floats: &[f32] = table.as_slice()?;
+    Ok(program.graph.interface.frozen.contains(weight.name)
+        && floats[..floats.len() / table.shape()[0]].iter().all(|&x| x == 0.0 || x == 1.0)
+        && (0.999..=1.0).contains(&floats.iter().fold(0.0, |greatest, x| x.abs().max(greatest))))
 }
 
 fn encoded(encoding: Encoding, floats: &Tensor, order: &[usize]) -> Result<Option<Tensor>> {

@@ -54,14 +54,12 @@ impl Narrowing {
         let (narrowed, outputs) = errors_with(&|_| true)?;
         let mut weights = Vec::new();
         for name in narrowed.narrowed() {
-            let (_, errors) = errors_with(&|other| other == name)?;
+            let (_, errors) = errors_with(&|other| program.readable_name(other).unwrap_or(other) == name)?;
             weights.push((name.to_owned(), errors.iter().map(|error| error.relative).fold(0.0, f64::max)));
         }
         // The bits of floats that are not negative have their order.
         weights.sort_dyn_by_key(|(_, error)| std::cmp::Reverse(error.to_bits()));
-        let readable =
-            |(name, error): (String, f64)| (program.readable_name(&name).map_or(name.clone(), str::to_owned), error);
-        Ok(ErrorReport { outputs, weights: weights.into_iter().map(readable).collect() })
+        Ok(ErrorReport { outputs, weights })
     }
 }
 

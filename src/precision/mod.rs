@@ -49,7 +49,7 @@ impl FromStr for Precision {
 
     fn from_str(name: &str) -> Result<Self> {
         let known = Self::NAMES.iter().find(|(known, _)| *known == name).map(|&(_, precision)| precision);
-        known.ok_or_else(|| error!(Config, "`{name}` is no precision").hint("use f32, bf16, int8 or int4"))
+        known.ok_or_else(|| error!(Config, "unknown precision `{name}`").hint("use f32, bf16, int8 or int4"))
     }
 }
 
@@ -91,12 +91,11 @@ impl Narrowing {
     /// Like [`apply`](Self::apply), for only the weights whose names are `chosen`.
     #[track_caller]
     fn apply_to(&self, chosen: &dyn Fn(&str) -> bool, program: &mut Program, scope: &mut Scope) -> Result<Narrowed> {
-        let mut narrowed = Narrowed { precision: self.precision, weights: IndexMap::new() };
         for pattern in &self.kept_patterns {
             program.matching(pattern)?;
         }
         if self.precision == Precision::F32 {
-            return Ok(narrowed);
+            return Ok(Narrowed { precision: self.precision, weights: IndexMap::new() });
         }
         let original = program.clone();
         let mut survey = Survey::new(&original, self, chosen);
@@ -104,12 +103,7 @@ impl Narrowing {
             convert::convert(weight, &original, scope)?;
         }
         (*program, *scope) = rewrite::rewrite(&original, scope, &survey)?;
-        for weight in survey.weights.values() {
-            // A weight that several ops read in different ways counts as narrowed if it is for any of them.
-            let entry = narrowed.weights.entry(weight.name.to_owned()).or_insert(weight.reason_kept);
-            *entry = entry.and(weight.reason_kept);
-        }
-        Ok(narrowed)
+        Ok(Narrowed { precision: self.precision, weights: survey.outcomes(&original) })
     }
 }
 
@@ -123,7 +117,7 @@ pub struct Narrowed {
 }
 
 impl Narrowed {
-    /// The names of the weights that are now stored or multiplied in the new precision.
+    /// The [readable names](Program::readable_name) of the weights that are now stored or multiplied in the new precision.
     pub fn narrowed(&self) -> impl Iterator<Item = &str> {
         self.weights.iter().filter(|(_, reason)| reason.is_none()).map(|(name, _)| name.as_str())
     }

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::exec::Scope;
 use crate::ir::ops::{Dequantize, RightLayout};
 use crate::ir::view::Value;
-use crate::ir::{Graph, Init, Kind, Op, Program, StateRole, Type, Var};
+use crate::ir::{Dim, Graph, Init, Kind, Op, Program, StateRole, Type, Var};
 use crate::passes::{Site, drop_weights};
 use crate::tensor::{DType, Tensor};
 
@@ -45,17 +45,20 @@ pub(super) fn rewrite(original: &Program, scope: &Scope, survey: &Survey<'_>) ->
     }
     // A stored weight that is gone leaves its names to its narrow form.
     let mut renamed = IndexMap::new();
-    for Stored { weight, tensor, name } in stored.values().filter(|it| graph.interface.contains(&it.name)) {
+    let kept = Vec::from_iter(stored.values().filter(|it| graph.interface.contains(&it.name)));
+    for Stored { weight, tensor, name } in kept {
         let inherits = weight.value.producer().is_none() && !graph.interface.contains(weight.name);
         renamed.insert(name, if inherits { weight.name } else { name });
         scope.set(renamed[name], Tensor::clone(tensor));
+        if let Some(readable) = interface.readable_names.get(weight.name) {
+            let number = &renamed[name][weight.name.len()..];
+            graph.interface.readable_names.insert(renamed[name].to_owned(), format!("{readable}{number}"));
+        }
     }
     let declarations = std::mem::take(&mut graph.interface.declarations).into_iter();
     graph.interface.declarations = declarations
         .map(|(name, declared)| (renamed.get(&name).map_or(name, |&new| new.to_owned()), declared))
         .collect();
-    let readable = renamed.values().filter_map(|&name| interface.readable_names.get_key_value(name));
-    graph.interface.readable_names.extend(readable.map(|(name, readable)| (name.clone(), readable.clone())));
     Ok((Program { graph: Arc::new(graph) }, scope))
 }
 
@@ -88,9 +91,11 @@ impl<'a> Rewriter<'a> {
         match (reading.and_then(|reading| Some((reading, self.stored.get(&reading.weight)?))), &op) {
             (Some((reading, stored)), Op::MatMul(_) | Op::Conv(_)) => {
                 let other = operands[1 - reading.operand];
-                Some(vec![
-                    multiply(site, &op, reading, stored.floats(site), other.cast(DType::F32)).cast(other.dtype()),
-                ])
+                let product = multiply(site, &op, reading, stored.floats(site), other.cast(DType::F32));
+                Some(vec![product.cast(other.dtype())])
+            }
+            (Some((_, stored)), Op::Gather(_)) => {
+                Some(vec![site.emit(&op, &[stored.floats(site), operands[1]])[0].cast(operands[0].dtype())])
             }
             _ => is_changed.then(|| site.emit(&op, &operands)),
         }
@@ -119,6 +124,19 @@ fn multiply<'g>(site: &Site<'_, 'g>, op: &Op, reading: &Reading<'_>, weight: Var
     let transposes = [matmul.transpose_left, matmul.right == RightLayout::Transposed];
     let transposes_weight = transposes[reading.operand] != reading.is_transposed;
     let transposes_other = transposes[1 - reading.operand];
+    if other.ty().rank() > 2 {
+        // All the matrices of a stack meet the same weight, so their rows can be the rows of one matmul.
+        let is_left = reading.operand == 0;
+        let x = if transposes_other != is_left { other.t() } else { other };
+        let shape = x.ty().shape().to_vec();
+        let (rows, depth) = shape.split_at(shape.len() - 1);
+        let x = x.reshaped(&[Dim::product(rows), depth[0].clone()]);
+        let weight = if transposes_weight != is_left { weight } else { weight.t() };
+        let weight = weight.reshaped(&[weight.dim(-2), weight.dim(-1)]);
+        let product = apply(&matmul.transposing(false, true).into(), [x, weight]);
+        let product = product.reshaped(&[rows, &[weight.dim(0)]].concat());
+        return if is_left { product.t() } else { product };
+    }
     match reading.operand {
         0 if other.ty().mentions_active() => {
             apply(&matmul.transposing(transposes_weight, transposes_other).into(), [weight, other])

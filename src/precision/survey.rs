@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::{Narrowing, Precision};
 use crate::ir::ops::{Conv, Factor, RightLayout};
 use crate::ir::view::{Node, Value};
-use crate::ir::{Interface, Kind, Op, Program};
+use crate::ir::{Dim, Interface, Kind, Op, Program};
 use crate::tensor::{DType, Tensor};
 
 /// A sum of fewer terms gains nothing from `bf16`, and is often one of positions and frequencies, which need every bit.
@@ -60,7 +60,7 @@ struct Provenance<'p> {
 impl<'p> Survey<'p> {
     pub(super) fn new(program: &'p Program, settings: &Narrowing, chosen: &dyn Fn(&str) -> bool) -> Self {
         let interface = &program.graph.interface;
-        let judge = Judge { interface, settings, chosen, trainable: program.trainable().collect() };
+        let policy = StoragePolicy { interface, settings, chosen, trainable: program.trainable().collect() };
         let mut survey =
             Self { precision: settings.precision, weights: IndexMap::new(), readings: FxHashMap::default() };
         let mut fixed = FxHashMap::default();
@@ -71,9 +71,12 @@ impl<'p> Survey<'p> {
                 fixed.extend(node.results().into_iter().map(|result| (result, own.clone())));
                 continue;
             }
-            let is_weight = |operand: usize| provenances[operand].as_ref().is_some_and(|it| !it.sources.is_empty());
+            let is_weight =
+                |value: &Value<'p>| provenance(interface, &fixed, value).is_some_and(|it| !it.sources.is_empty());
             let Some((reading, order)) = reading_of(&node, &is_weight) else { continue };
-            let Some(Provenance { sources, is_quantized }) = provenances[reading.operand].clone() else { continue };
+            let Some(Provenance { sources, is_quantized }) = provenance(interface, &fixed, &reading.weight) else {
+                continue;
+            };
             let weight = survey.weights.entry(reading.weight.clone()).or_insert_with(|| {
                 let mut weight = Weight {
                     value: reading.weight.clone(),
@@ -86,7 +89,7 @@ impl<'p> Survey<'p> {
                     storage: Precision::F32,
                     converted: None,
                 };
-                match if is_quantized { Err("quantised already") } else { judge.storage(&node, &weight, order) } {
+                match if is_quantized { Err("quantised already") } else { policy.storage(&node, &weight, order) } {
                     Ok(storage) => weight.storage = storage,
                     Err(reason) => weight.reason_kept = Some(reason),
                 }
@@ -104,6 +107,30 @@ impl<'p> Survey<'p> {
             }
         }
         survey
+    }
+
+    /// Each stored matrix by its readable name, with any reason why it stays as it is. One that is read in several ways
+    /// counts as narrowed if it is for any of them.
+    pub(super) fn outcomes(&self, program: &Program) -> IndexMap<String, Option<&'static str>> {
+        /// A parameter with fewer rows or columns is taken for a few biases.
+        const MIN_MATRIX_SIDE: usize = 8;
+
+        let is_matrix = |name: &&str| {
+            let shape = program.type_of(*name).ok().and_then(|ty| ty.fixed_shape()).unwrap_or_default();
+            shape.iter().filter(|&&size| size >= MIN_MATRIX_SIDE).count() >= 2
+        };
+        let mut outcomes = IndexMap::new();
+        for weight in self.weights.values() {
+            for name in [weight.name].into_iter().chain(weight.sources.iter().copied().filter(is_matrix)) {
+                let outcome = outcomes.entry(name).or_insert(weight.reason_kept);
+                *outcome = outcome.and(weight.reason_kept);
+            }
+        }
+        for name in program.parameters().map(|(name, _)| name).filter(is_matrix) {
+            outcomes.entry(name).or_insert(Some("used in another way"));
+        }
+        let readable = |name| program.readable_name(name).unwrap_or(name).to_owned();
+        outcomes.into_iter().map(|(name, outcome)| (readable(name), outcome)).collect()
     }
 }
 
@@ -146,15 +173,15 @@ fn provenance_of_results<'p>(node: &Node<'p>, operands: &[Option<Provenance<'p>>
 type Order = Result<Vec<usize>, &'static str>;
 
 /// How a node reads a weight, if it does.
-fn reading_of<'p>(node: &Node<'p>, is_weight: &dyn Fn(usize) -> bool) -> Option<(Reading<'p>, Order)> {
+fn reading_of<'p>(node: &Node<'p>, is_weight: &dyn Fn(&Value<'p>) -> bool) -> Option<(Reading<'p>, Order)> {
     let candidates: &[usize] = match &node.node.op {
         Op::MatMul(_) => &[1, 0],
         Op::Gather(_) | Op::Conv(Conv { gives: Factor::Input, .. }) => &[0],
         Op::Conv(Conv { gives: Factor::Output, .. }) => &[1],
         _ => &[],
     };
-    let operand = candidates.iter().copied().find(|&operand| is_weight(operand))?;
-    let mut weight = node.operands().swap_remove(operand);
+    let mut operands = candidates.iter().map(|&operand| (operand, before_repetition(node, operand)));
+    let (operand, mut weight) = operands.find(|(_, value)| is_weight(value))?;
     let rank = weight.ty().rank();
     (rank >= 2 && weight.ty().dtype().is_float()).then_some(())?;
 
@@ -171,14 +198,19 @@ fn reading_of<'p>(node: &Node<'p>, is_weight: &dyn Fn(usize) -> bool) -> Option<
             _ => break,
         }
     }
-    let by_rows_if = |has_output_rows: bool| Ok(if has_output_rows != is_transposed { vec![0, 1] } else { vec![1, 0] });
+    let by_rows_if = |has_output_rows: bool| {
+        let outputs = if has_output_rows != is_transposed { rank - 2 } else { rank - 1 };
+        Ok([outputs].into_iter().chain((0..rank).filter(|&axis| axis != outputs)).collect())
+    };
+    let is_stack = !weight.ty().shape()[..rank - 2].iter().all(Dim::is_one);
+    let is_in_rows_of_loop = |other: &Value<'_>| other.ty().rank() == 2 && other.ty().mentions_active();
     let order = match &node.node.op {
-        Op::MatMul(_) if rank > 2 => Err("a stack of matrices"),
+        Op::MatMul(_) if is_stack => Err("a stack of matrices"),
         Op::MatMul(matmul) if operand == 1 => by_rows_if(matmul.right == RightLayout::Transposed),
-        Op::MatMul(_) if node.operands()[1].ty().mentions_active() => Err("the left operand of a matmul in a loop"),
+        Op::MatMul(_) if is_in_rows_of_loop(&node.operands()[1]) => Err("the left operand of a matmul in a loop"),
         Op::MatMul(matmul) => by_rows_if(!matmul.transpose_left),
-        Op::Conv(conv) if conv.gives == Factor::Input => Err("of a transposed convolution"),
-        Op::Conv(conv) if conv.groups > 1 => Err("of a grouped convolution"),
+        Op::Conv(conv) if conv.gives == Factor::Input => Err("in a transposed convolution"),
+        Op::Conv(conv) if conv.groups > 1 => Err("in a grouped convolution"),
         // The im2col matrix has the channels of each tap side by side.
         Op::Conv(_) => Ok([0].into_iter().chain(2..rank).chain([1]).collect()),
         _ if rank > 2 => Err("a table of matrices"),
@@ -187,44 +219,63 @@ fn reading_of<'p>(node: &Node<'p>, is_weight: &dyn Fn(usize) -> bool) -> Option<
     Some((Reading { weight, operand, is_transposed }, order))
 }
 
+/// An operand of a node. If a matmul's operand is broadcast to a whole stack of matrices, this is what it repeats.
+fn before_repetition<'p>(node: &Node<'p>, operand: usize) -> Value<'p> {
+    let matrix_shape = |value: &Value<'_>| value.ty().shape().last_chunk::<2>().cloned();
+    let mut value = node.operands().swap_remove(operand);
+    while let Some(broadcast) = value.producer().filter(|it| matches!(it.node.op, Op::Broadcast(_))) {
+        let source = broadcast.operands().swap_remove(0);
+        if !node.node.op.is_matmul() || matrix_shape(&source) != matrix_shape(&value) {
+            break;
+        }
+        value = source;
+    }
+    value
+}
+
 /// Decides what becomes of each weight.
-struct Judge<'a> {
+struct StoragePolicy<'a> {
     interface: &'a Interface,
     settings: &'a Narrowing,
     chosen: &'a dyn Fn(&str) -> bool,
     trainable: FxHashSet<&'a str>,
 }
 
-impl Judge<'_> {
+impl StoragePolicy<'_> {
     /// How a weight that `node` is the first to read is to be stored, or why it stays as it is.
     fn storage(&self, node: &Node<'_>, weight: &Weight<'_>, order: Order) -> Result<Precision, &'static str> {
         let Self { interface, settings, .. } = *self;
         let require = |holds: bool, reason| if holds { Ok(()) } else { Err(reason) };
         let any_source = |test: &dyn Fn(&str) -> bool| weight.sources.iter().any(|name| test(name));
         let is_left_out = |name: &str| settings.kept_patterns.iter().any(|pattern| interface.matches(pattern, name));
-        require((self.chosen)(weight.name) && !any_source(&is_left_out), "left out by a pattern")?;
-        require(weight.value.ty().dtype().widened() == DType::F32, "of f64")?;
+        require(any_source(self.chosen) && !any_source(&is_left_out), "left out by a pattern")?;
+        require(weight.value.ty().dtype().widened() == DType::F32, "in f64")?;
         let is_lookup = matches!(node.node.op, Op::Gather(_));
         // Tables of positions and masks are stored as state, or as parameters that the importer has seen to be no weights.
         let is_parameter = |name: &str| {
             matches!(interface.declarations[name].kind, Kind::Parameter(_))
                 && !interface.untrained_notes.contains_key(name)
         };
-        require(any_source(&is_parameter), "not learned")?;
+        // An earlier narrowing to `bf16` has made its weights state, which is widened where it is read.
+        let is_narrowed = weight.value.producer().is_none()
+            && weight.value.ty().dtype() == DType::BF16
+            && node.results()[0].ty().dtype() == DType::F32;
+        require(any_source(&is_parameter) || is_narrowed, "not learned")?;
 
-        let shape = weight.value.ty().fixed_shape().ok_or("of no fixed shape")?;
+        let shape = weight.value.ty().fixed_shape().ok_or("without a fixed shape")?;
         let count: usize = shape.iter().product();
         let is_trained = any_source(&|name| {
             interface.declarations[name].update.is_some() || settings.is_for_training && self.trainable.contains(name)
         });
         if settings.precision == Precision::Bf16 {
-            // Weights without a narrow kernel would only be held twice.
-            let Ok(order) = order else {
-                return if is_lookup { Err("a table of matrices") } else { Ok(Precision::F32) };
-            };
-            let rows = shape[order[0]];
+            let stays_wide = is_trained || settings.is_for_training;
+            // Rounding the operands needs no prepacked weights, and so works for any matmul or convolution.
+            if stays_wide && order.is_err() && !is_lookup {
+                return Ok(Precision::F32);
+            }
+            let rows = shape[order?[0]];
             require(rows > 1 && count >= rows * MIN_BF16_DEPTH, "too small")?;
-            return Ok(if is_trained || settings.is_for_training { Precision::F32 } else { Precision::Bf16 });
+            return Ok(if stays_wide { Precision::F32 } else { Precision::Bf16 });
         }
         require(!is_trained, "trained")?;
         let rows = shape[order?[0]];

@@ -7,7 +7,7 @@ use rillgraph::optim::{Adam, Optimizer};
 use rillgraph::precision::{Narrowed, Narrowing, Precision};
 use rillgraph::{
     Backward, DType, Executor, GradientCheck, Guard, Init, Interpreter, NO_FEEDS, NO_FETCHES, Program, Scope, Tensor,
-    Var,
+    Type, Var,
 };
 
 use crate::support::*;
@@ -93,6 +93,26 @@ fn matmuls_take_weights_in_any_orientation() {
     ];
     for matmul in matmuls {
         check(&build(|g| _ = matmul(g, g.input("x", "f32[n, 45]")).named("y")), &[("x", &x)]);
+    }
+}
+
+#[test]
+fn a_stack_of_matrices_can_share_a_weight() {
+    let x = random(0, [3, 40, 36]);
+    let matmuls: [for<'g> fn(&'g Guard, Var<'g>) -> Var<'g>; 5] = [
+        |g, x| weight(g, "w", [20, 40]).matmul(x),
+        |g, x| weight(g, "w", [36, 20]).t().matmul(x.t()),
+        |g, x| weight(g, "w", [1, 20, 40]).matmul(x),
+        |g, x| x.matmul(weight(g, "w", [1, 36, 20])),
+        |g, x| x.matmul(weight(g, "w", [36, 20]).broadcast_to([x.dim(0), 36.into(), 20.into()])),
+    ];
+    for (matmul, ty) in matmuls.into_iter().flat_map(|it| [(it, "f32[n, 40, 36]"), (it, "f32[3, 40, 36]")]) {
+        let program = build(|g| _ = matmul(g, g.input("x", ty)).named("y").pow(2.0).sum().named("loss"));
+        check(&program, &[("x", &x)]);
+        let program = differentiated(program, Backward::new("loss").freeze("*").also("x"));
+        let (narrow, ..) = narrowed(&program, &Narrowing::new(Precision::Int8));
+        let [found, exact] = [narrow, program].map(|it| run(&it, &[("x", &x)], "x@GRAD"));
+        assert!(relative_error(&found, &exact) < ACTIVATION_ERROR);
     }
 }
 
@@ -189,22 +209,29 @@ fn unsuitable_weights_stay_and_are_listed() {
             x.matmul(parameter(g, "infinite", floats([40, 8], &infinite))),
             x.cast(DType::F64).matmul(g.parameter("wide", "f64[40, 8]", Init::Xavier)).cast(DType::F32),
             x.matmul(g.state("filters", [40, 8], Init::Xavier)),
+            x.matmul(g.concat(1, ["head.left", "right"].map(|name| weight(g, name, [40, 8])))),
+            x.reshape([x.dim(0), 1.into(), 1.into(), 40.into()]).matmul(weight(g, "experts", [2, 40, 8])).flatten(1),
+            x + weight(g, "positions", [9, 40]).sum_axis(0),
         ];
         g.concat(1, results).named("y");
     });
     let (narrow, _, report) = narrowed(&program, &Narrowing::new(Precision::Int8).keep_f32("head"));
     insta::assert_snapshot!(report, @r"
-    int8: 1 of 6 weights
+    int8: 1 of 10 weights
       unchanged (too small): shallow
-      unchanged (left out by a pattern): head.w
+      unchanged (left out by a pattern): head.w, head.left, right
       unchanged (not finite, or too large): infinite
-      unchanged (of f64): wide
+      unchanged (in f64): wide
       unchanged (not learned): filters
+      unchanged (a stack of matrices): experts
+      unchanged (used in another way): positions
     ");
     let feeds = [("x", &random(0, [1, 40]))];
     assert_eq!(run(&narrow, &feeds, "y").as_bytes()[32..], run(&program, &feeds, "y").as_bytes()[32..]);
     let (_, _, again) = narrowed(&narrow, &Narrowing::new(Precision::Int4));
     assert_eq!(again.kept().next(), Some(("good", "quantised already")));
+    let (halves, ..) = narrowed(&program, &Narrowing::new(Precision::Bf16));
+    assert_eq!(narrowed(&halves, &Narrowing::new(Precision::Int8)).2.narrowed().next(), Some("good"));
 
     let before = program.to_string();
     let misspelt = Narrowing::new(Precision::Int8).keep_f32("haed").apply(&mut program, &mut Scope::new());
@@ -297,13 +324,44 @@ fn adapters_train_on_a_narrow_base_and_fit_the_f32_one() {
         let base = executor.scope().get("first.w").unwrap().clone();
         let [first, last] = train(&mut program, &mut executor);
         assert!(last < 0.3 * first && *executor.scope().get("first.w").unwrap() == base, "{first} {last}");
-        assert!(adapters.merge(executor.scope()).unwrap_err().to_string().contains("into the narrow weight"));
+        let refusal = adapters.merge(executor.scope()).err().map(|error| error.to_string());
+        assert_eq!(refusal.is_some_and(|it| it.contains("into the narrow weight")), precision == Precision::Int8);
 
         let [trained] = executor.run(&program.for_evaluation(), feeds, ["y"]).unwrap();
         let wide_adapters = Lora::new(4).apply(&mut regression(), patterns).unwrap();
         let merged = wide_adapters.merge(&adapters.extract(executor.scope()).unwrap()).unwrap();
         let [found] = Executor::new().with_scope(merged).run(&regression(), feeds, ["y"]).unwrap();
         assert!(relative_error(&found, &trained) < 0.03);
+    }
+}
+
+#[test]
+fn adapters_of_a_model_in_halves_fit_it_whichever_comes_first() {
+    for (dtype, adapts_first) in [DType::F16, DType::BF16].into_iter().flat_map(|it| [(it, true), (it, false)]) {
+        let original = build(|g| {
+            let [table, w] = [("table", [40, 48]), ("w", [33, 48])]
+                .map(|(name, shape)| g.parameter(name, Type::new(dtype, shape), Init::Normal(0.0, 0.3)));
+            let vectors = table.gather(g.input("words", "i64[seqs/words]")).cast(DType::F32);
+            (vectors.matmul(w.cast(DType::F32).t()).named("y") - 1.0).pow(2.0).mean().named("loss");
+        });
+        let (mut program, mut executor) = (original.clone(), threaded(1));
+        let adapt = |program: &mut Program| Lora::new(2).apply(program, ["table", "w"]).unwrap();
+        let early = adapts_first.then(|| adapt(&mut program));
+        let narrowing = Narrowing::new(Precision::Int8);
+        let narrowing = if adapts_first { narrowing.for_training() } else { narrowing };
+        assert!(narrowing.apply(&mut program, executor.scope_mut()).unwrap().narrowed().eq(["table", "w"]));
+        let adapters = early.unwrap_or_else(|| adapt(&mut program));
+        let feeds = [("words", &words())];
+        assert!(!compiled(&program, &feeds).contains("arange"), "a whole weight is decoded");
+        Adam::new(0.02).minimize(&mut program, "loss").unwrap();
+        (0..30).for_each(|_| _ = executor.run(&program, feeds, ["loss"]).unwrap());
+        let [trained] = executor.run(&program.for_evaluation(), feeds, ["y"]).unwrap();
+
+        let merged = adapt(&mut original.clone()).merge(&adapters.extract(executor.scope()).unwrap()).unwrap();
+        let [found] = Executor::new().with_scope(merged).run(&original, feeds, ["y"]).unwrap();
+        assert!(
+            relative_error(&found, &trained) < 0.03 && relative_error(&run(&original, &feeds, "y"), &trained) > 0.3
+        );
     }
 }
 

@@ -63,6 +63,9 @@ pub(crate) fn convert(from: &Path, to: &Path, outputs: &[String], precision: &Op
     if precision.is_quantized() && extension(to) != "rill" {
         bail!("{}: only a .rill file can hold weights in {}", to.display(), precision.precision);
     }
+    if precision.is_narrow() && same_file::is_same_file(from, to).unwrap_or(false) {
+        bail!("{}: the model would lose its f32 weights; write the narrow one to another file", to.display());
+    }
     let mut model = import.load(from, &Scope::new())?;
     if !outputs.is_empty() || extension(to) == "onnx" {
         let kept =

@@ -84,10 +84,11 @@ fn training_quantises_only_frozen_weights() {
 fn mistakes_have_their_status_and_cause() {
     let folder = classifier();
     for (line, status, cause) in [
-        ("run model.rill --precision fp8", 2, "`fp8` is no precision"),
+        ("run model.rill --precision fp8", 2, "unknown precision `fp8`"),
         ("run model.rill --feed feeds.npz --keep-f32 head", 1, "--keep-f32 needs a --precision"),
         ("run model.rill --feed feeds.npz --precision-report", 1, "--precision-report needs a --precision"),
         ("run model.rill --feed feeds.npz --precision int8 --keep-f32 haed", 1, "did you mean `head`"),
+        ("convert model.rill ./model.rill --precision bf16", 1, "would lose its f32 weights"),
         ("convert model.rill model.onnx --precision int8", 1, "only a .rill file"),
         (&format!("{TRAIN} --precision int8 --freeze body --out model.rill"), 1, "would overwrite"),
         (&format!("{TRAIN} --precision int8 --freeze body --out model.onnx"), 1, "no ONNX form"),

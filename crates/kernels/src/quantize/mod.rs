@@ -30,7 +30,7 @@ const MIN_MAGNITUDE: f32 = 1e-35;
 /// halves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Encoding {
-    /// The rotated row as bytes that are 128 too large, followed by their scale as an `f32`.
+    /// The rotated row as unsigned bytes with the zero point 128, followed by their scale as an `f32`.
     Int8,
     /// The rotated row as 4-bit codes of unevenly spaced levels. Before each pair of blocks stands a word with their two
     /// scales as `bf16`.

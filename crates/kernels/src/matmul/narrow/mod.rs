@@ -41,7 +41,7 @@ const PANEL: usize = 16;
 pub enum Format {
     /// IEEE halves. A line has the even element of all its columns, and then the odd one, so that it converts in order.
     F16,
-    /// Brain floats.
+    /// `bfloat16`, the upper half of an `f32`.
     Bf16,
     /// Signed bytes, which are multiplied exactly by unsigned ones. A column ends with a word that is not zero if a pair
     /// of its products could overflow 16 bits.
