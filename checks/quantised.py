@@ -105,15 +105,16 @@ def blockwise_cases() -> Iterator[Case]:
         yield Case(name, *model, kernel, 2e-2 if level else 1e-5)
 
 
+def scale_and_zero(scale: float, steps_below_zero: int, sign: Any) -> list[NDArray]:
+    return [np.array(scale, np.float32), np.array(np.iinfo(sign).min + steps_below_zero, sign)]
+
+
 def runtime_cases() -> Iterator[Case]:
     """ONNX Runtime's quantised forms of other ops."""
     for sign in SIGNS:
         x, other = extreme(sign, 3, 4, 6, 5), extreme(sign, 6, 1)
-        own, second, result = (
-            [np.array(scale, np.float32), np.array(zero + np.iinfo(sign).min, sign)]
-            for scale, zero in [(0.03171, 100), (0.02237, 140), (0.04193, 120)]
-        )
-        fine = [np.array(1 / 256, np.float32), np.array(np.iinfo(sign).min, sign)]
+        own, second = scale_and_zero(0.03171, 100, sign), scale_and_zero(0.02237, 140, sign)
+        result, fine = scale_and_zero(0.04193, 120, sign), scale_and_zero(1 / 256, 0, sign)
         window = {"kernel_shape": [2, 3], "pads": [1, 1, 0, 1], "strides": [2, 1]}
         nodes: list[tuple[str, list[NDArray], dict[str, Any]]] = [
             ("Add", [other, *second, *result], {}),
