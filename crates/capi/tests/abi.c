@@ -200,7 +200,7 @@ static void averages(void) {
 static void precisions(void) {
     RgNetwork *trained = mnist(1, NULL), *served;
     float exact = loss_of(trained), loss;
-    REFUSED("no precision", rg_network_set_precision(trained, "int7", NULL, 0, NULL));
+    REFUSED("unknown precision", rg_network_set_precision(trained, "int7", NULL, 0, NULL));
     REFUSED("did you mean", rg_network_set_precision(trained, "bf16", (const char *[]){"hiden"}, 1, NULL));
     assert(loss_of(trained) == exact);
     OK(rg_network_save(trained, "wide.rill"));
