@@ -178,7 +178,11 @@ fn ranks_that_differ_are_told_so() {
     let rows = std::fs::read_to_string(folder.path("rows.jsonl")).unwrap();
     folder.write("short.jsonl", &String::from_iter(rows.split_inclusive('\n').take(20)));
     for (other, code, message) in [
-        (format!("{line} --seed 1"), 1, r#""seed":1,"optimizer":"adam"}, but rank 0 has others"#),
+        (
+            format!("{line} --seed 1"),
+            1,
+            r#""seed":1,"optimizer":"adam","precision":"f32","keep-f32":[]}, but rank 0 has others"#,
+        ),
         (line.replace("rows.jsonl", "short.jsonl"), 0, "the data of rank 1 is shorter"),
     ] {
         let output = mpirun(&folder, &[line.clone(), other]).output().unwrap();
