@@ -108,7 +108,7 @@ impl Lora {
             let adapter = Adapter {
                 a: format!("{stem}.lora_a"),
                 b: format!("{stem}.lora_b"),
-                dtype: if matches!(ty.dtype(), DType::F16 | DType::BF16) { DType::F32 } else { ty.dtype() },
+                dtype: ty.dtype().widened(),
                 is_quantized: quantized.contains(name),
                 rows,
                 columns,

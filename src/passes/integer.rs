@@ -10,7 +10,7 @@
 //! Each `∘` is then of widened bytes, which [`narrow`](super::narrow) gives to the integer kernel. The sums are exact, so
 //! only the scaling rounds differently.
 
-use super::narrow::{MAX_BYTE_DEPTH, MAX_STEPS, before_cast};
+use super::narrow::{MAX_BYTE_DEPTH, MAX_STEPS, before_cast, has_cast_from};
 use super::rewrite::{one, rewrite};
 use crate::erased::IteratorExt;
 use crate::error::Result;
@@ -21,13 +21,9 @@ use crate::tensor::{DType, Scalar};
 /// The greatest depth at which f32 holds every sum of the products of centred bytes.
 const MAX_EXACT_F32_DEPTH: usize = (1 << 24) / (255 * 255);
 
+/// Whether [`find_integer_matmuls`] may have anything to do.
 pub(super) fn has_byte_casts(block: &Block) -> bool {
-    let mut found = false;
-    block.walk(&mut |block| {
-        let mut casts = block.nodes.iter().filter(|node| matches!(node.op, Op::Cast(_)));
-        found |= casts.any(|node| matches!(block.types[node.operands[0]].dtype(), DType::U8 | DType::I8));
-    });
-    found
+    has_cast_from(block, &[DType::U8, DType::I8])
 }
 
 pub(super) fn find_integer_matmuls(block: &Block) -> Result<Block> {

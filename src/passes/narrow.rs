@@ -28,15 +28,16 @@ pub(super) fn ignore_bf16(block: &Block) -> Result<Block> {
 
 /// Whether [`choose_narrow_kernels`] may have anything to do.
 pub(super) fn has_narrow_weights(block: &Block) -> bool {
+    block.any_op(&|op| matches!(op, Op::Dequantize(_)))
+        || has_cast_from(block, &[DType::U8, DType::I8, DType::F16, DType::BF16])
+}
+
+/// Whether a block, or any nested in it, casts a value of one of these dtypes.
+pub(super) fn has_cast_from(block: &Block, dtypes: &[DType]) -> bool {
     let mut found = false;
     block.walk(&mut |block| {
-        found |= block.nodes.iter().any(|node| match node.op {
-            Op::Dequantize(_) => true,
-            Op::Cast(_) => {
-                matches!(block.types[node.operands[0]].dtype(), DType::U8 | DType::I8 | DType::F16 | DType::BF16)
-            }
-            _ => false,
-        });
+        let mut casts = block.nodes.iter().filter(|node| matches!(node.op, Op::Cast(_)));
+        found |= casts.any(|node| dtypes.contains(&block.types[node.operands[0]].dtype()));
     });
     found
 }
