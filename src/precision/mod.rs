@@ -4,6 +4,7 @@
 
 mod convert;
 mod errors;
+mod policy;
 mod rewrite;
 mod survey;
 

@@ -31,7 +31,10 @@ pub(super) fn rewrite(original: &Program, scope: &Scope, survey: &Survey<'_>) ->
     for (weight, tensor) in survey.weights.values().filter_map(|weight| Some((weight, weight.converted.as_ref()?))) {
         let mut numbered = (0..).map(|number| format!("{}.{number}", weight.name));
         let name = numbered.find(|name| !interface.contains(name) && names.insert(name.clone()));
-        stored.insert(weight.value.clone(), Stored { weight, tensor, name: name.expect("there are endless names") });
+        stored.insert(
+            weight.value.clone(),
+            Stored { weight, tensor, name: name.expect("only finitely many names are taken") },
+        );
     }
 
     let mut program = original.clone();
@@ -43,7 +46,7 @@ pub(super) fn rewrite(original: &Program, scope: &Scope, survey: &Survey<'_>) ->
     for name in sources.into_iter().filter(|name| !graph.interface.contains(name)) {
         scope.remove(name);
     }
-    // A stored weight that is gone leaves its names to its narrow form.
+    // If nothing reads a stored weight any more, its narrow form takes over its name.
     let mut renamed = IndexMap::new();
     let kept = Vec::from_iter(stored.values().filter(|it| graph.interface.contains(&it.name)));
     for Stored { weight, tensor, name } in kept {
@@ -73,7 +76,7 @@ impl<'a> Rewriter<'a> {
         let reading = self.survey.readings.get(&node.results()[0]);
         let is_narrow = match reading {
             Some(reading) => self.survey.weights[&reading.weight].reason_kept.is_none(),
-            // The gradient of a weight reads no weight.
+            // The matmul that computes a weight's gradient has no weight as an operand, but may round too.
             None => node.node.origin.is_gradient(),
         };
         let allows_bf16 = is_narrow && self.survey.precision == Precision::Bf16;

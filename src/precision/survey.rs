@@ -1,17 +1,14 @@
-//! Finding the weights of a program, and deciding which can be narrow.
+//! Finding the weights of a program, and the ops that read them.
 
 use indexmap::IndexMap;
-use rillgraph_kernels::quantize::{BLOCK, MAX_DEPTH};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
+use super::policy::{Order, StoragePolicy};
 use super::{Narrowing, Precision};
 use crate::ir::ops::{Conv, Factor, RightLayout};
 use crate::ir::view::{Node, Value};
 use crate::ir::{Dim, Interface, Kind, Op, Program};
 use crate::tensor::{DType, Tensor};
-
-/// A sum of fewer terms gains nothing from `bf16`, and is often one of positions and frequencies, which need every bit.
-const MIN_BF16_DEPTH: usize = 16;
 
 /// A value that does not depend on the inputs, and that a matmul, a convolution or a lookup reads. It is stored state, or
 /// is computed from that, as the matrices of an imported LSTM are.
@@ -60,7 +57,7 @@ struct Provenance<'p> {
 impl<'p> Survey<'p> {
     pub(super) fn new(program: &'p Program, settings: &Narrowing, chosen: &dyn Fn(&str) -> bool) -> Self {
         let interface = &program.graph.interface;
-        let policy = StoragePolicy { interface, settings, chosen, trainable: program.trainable().collect() };
+        let policy = StoragePolicy::new(program, settings, chosen);
         let mut survey =
             Self { precision: settings.precision, weights: IndexMap::new(), readings: FxHashMap::default() };
         let mut fixed = FxHashMap::default();
@@ -89,13 +86,20 @@ impl<'p> Survey<'p> {
                     storage: Precision::F32,
                     converted: None,
                 };
-                match if is_quantized { Err("quantised already") } else { policy.storage(&node, &weight, order) } {
+                match if is_quantized {
+                    Err("quantised already")
+                } else {
+                    policy.storage(&node, &weight.value, &weight.sources, order)
+                } {
                     Ok(storage) => weight.storage = storage,
                     Err(reason) => weight.reason_kept = Some(reason),
                 }
                 weight
             });
-            *if let Op::Gather(_) = node.node.op { &mut weight.is_looked_up } else { &mut weight.is_multiplied } = true;
+            match node.node.op {
+                Op::Gather(_) => weight.is_looked_up = true,
+                _ => weight.is_multiplied = true,
+            }
             survey.readings.insert(node.results().swap_remove(0), reading);
         }
         for weight in survey.weights.values_mut().filter(|weight| weight.is_looked_up) {
@@ -112,7 +116,7 @@ impl<'p> Survey<'p> {
     /// Each stored matrix by its readable name, with any reason why it stays as it is. One that is read in several ways
     /// counts as narrowed if it is for any of them.
     pub(super) fn outcomes(&self, program: &Program) -> IndexMap<String, Option<&'static str>> {
-        /// A parameter with fewer rows or columns is taken for a few biases.
+        /// A parameter with fewer rows or columns is probably a stack of biases, and is not listed.
         const MIN_MATRIX_SIDE: usize = 8;
 
         let is_matrix = |name: &&str| {
@@ -149,7 +153,7 @@ fn provenance<'p>(
 }
 
 fn provenance_of_results<'p>(node: &Node<'p>, operands: &[Option<Provenance<'p>>]) -> Option<Provenance<'p>> {
-    /// What is computed from more state than this is no weight, and listing it would take quadratic time.
+    /// A value with more sources than this does not count as a weight, since listing them would take quadratic time.
     const MAX_SOURCES: usize = 64;
 
     let op = &node.node.op;
@@ -168,9 +172,6 @@ fn provenance_of_results<'p>(node: &Node<'p>, operands: &[Option<Provenance<'p>>
     }
     (!varies && own.sources.len() <= MAX_SOURCES).then_some(own)
 }
-
-/// The [order](Weight::order) of a weight's axes, or why no integer kernel can read it.
-type Order = Result<Vec<usize>, &'static str>;
 
 /// How a node reads a weight, if it does.
 fn reading_of<'p>(node: &Node<'p>, is_weight: &dyn Fn(&Value<'p>) -> bool) -> Option<(Reading<'p>, Order)> {
@@ -203,11 +204,11 @@ fn reading_of<'p>(node: &Node<'p>, is_weight: &dyn Fn(&Value<'p>) -> bool) -> Op
         Ok([outputs].into_iter().chain((0..rank).filter(|&axis| axis != outputs)).collect())
     };
     let is_stack = !weight.ty().shape()[..rank - 2].iter().all(Dim::is_one);
-    let is_in_rows_of_loop = |other: &Value<'_>| other.ty().rank() == 2 && other.ty().mentions_active();
+    let is_matrix_of_time_step = |other: &Value<'_>| other.ty().rank() == 2 && other.ty().mentions_active();
     let order = match &node.node.op {
         Op::MatMul(_) if is_stack => Err("a stack of matrices"),
         Op::MatMul(matmul) if operand == 1 => by_rows_if(matmul.right == RightLayout::Transposed),
-        Op::MatMul(_) if is_in_rows_of_loop(&node.operands()[1]) => Err("the left operand of a matmul in a loop"),
+        Op::MatMul(_) if is_matrix_of_time_step(&node.operands()[1]) => Err("the left operand of a matmul in a loop"),
         Op::MatMul(matmul) => by_rows_if(!matmul.transpose_left),
         Op::Conv(conv) if conv.gives == Factor::Input => Err("in a transposed convolution"),
         Op::Conv(conv) if conv.groups > 1 => Err("in a grouped convolution"),
@@ -231,56 +232,4 @@ fn before_repetition<'p>(node: &Node<'p>, operand: usize) -> Value<'p> {
         value = source;
     }
     value
-}
-
-/// Decides what becomes of each weight.
-struct StoragePolicy<'a> {
-    interface: &'a Interface,
-    settings: &'a Narrowing,
-    chosen: &'a dyn Fn(&str) -> bool,
-    trainable: FxHashSet<&'a str>,
-}
-
-impl StoragePolicy<'_> {
-    /// How a weight that `node` is the first to read is to be stored, or why it stays as it is.
-    fn storage(&self, node: &Node<'_>, weight: &Weight<'_>, order: Order) -> Result<Precision, &'static str> {
-        let Self { interface, settings, .. } = *self;
-        let require = |holds: bool, reason| if holds { Ok(()) } else { Err(reason) };
-        let any_source = |test: &dyn Fn(&str) -> bool| weight.sources.iter().any(|name| test(name));
-        let is_left_out = |name: &str| settings.kept_patterns.iter().any(|pattern| interface.matches(pattern, name));
-        require(any_source(self.chosen) && !any_source(&is_left_out), "left out by a pattern")?;
-        require(weight.value.ty().dtype().widened() == DType::F32, "in f64")?;
-        let is_lookup = matches!(node.node.op, Op::Gather(_));
-        // Tables of positions and masks are stored as state, or as parameters that the importer has seen to be no weights.
-        let is_parameter = |name: &str| {
-            matches!(interface.declarations[name].kind, Kind::Parameter(_))
-                && !interface.untrained_notes.contains_key(name)
-        };
-        // An earlier narrowing to `bf16` has made its weights state, which is widened where it is read.
-        let is_narrowed = weight.value.producer().is_none()
-            && weight.value.ty().dtype() == DType::BF16
-            && node.results()[0].ty().dtype() == DType::F32;
-        require(any_source(&is_parameter) || is_narrowed, "not learned")?;
-
-        let shape = weight.value.ty().fixed_shape().ok_or("without a fixed shape")?;
-        let count: usize = shape.iter().product();
-        let is_trained = any_source(&|name| {
-            interface.declarations[name].update.is_some() || settings.is_for_training && self.trainable.contains(name)
-        });
-        if settings.precision == Precision::Bf16 {
-            let stays_wide = is_trained || settings.is_for_training;
-            // Rounding the operands needs no prepacked weights, and so works for any matmul or convolution.
-            if stays_wide && order.is_err() && !is_lookup {
-                return Ok(Precision::F32);
-            }
-            let rows = shape[order?[0]];
-            require(rows > 1 && count >= rows * MIN_BF16_DEPTH, "too small")?;
-            return Ok(if stays_wide { Precision::F32 } else { Precision::Bf16 });
-        }
-        require(!is_trained, "trained")?;
-        let rows = shape[order?[0]];
-        require(rows > 1 && count >= rows * BLOCK, "too small")?;
-        require(count / rows <= MAX_DEPTH, "too deep for integer sums")?;
-        Ok(settings.precision)
-    }
 }
