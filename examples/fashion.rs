@@ -5,6 +5,7 @@
 //! `DIR` has the four IDX files of Fashion-MNIST, gzipped or not. Debian's `dataset-fashion-mnist` puts
 //! them in `/usr/share/datasets/fashion-mnist`.
 
+mod arguments;
 mod common;
 
 use std::path::Path;
@@ -22,7 +23,7 @@ const BATCH: usize = 64;
 const CLASSES: usize = 10;
 
 fn main() -> std::process::ExitCode {
-    common::report(common::paths_and_precision().and_then(|(paths, narrowing)| match &paths[..] {
+    common::report(arguments::paths_and_precision().and_then(|(paths, narrowing)| match &paths[..] {
         [folder] => run(folder, &narrowing),
         _ => Err("usage: fashion DIR [--precision NAME]".into()),
     }))

@@ -4,6 +4,7 @@
 //!
 //! Without the last path, the model goes to a temporary folder.
 
+mod arguments;
 mod common;
 
 use std::collections::{BTreeMap, HashMap};
@@ -29,7 +30,7 @@ const UNKNOWN: i64 = 0;
 type Sentence = Vec<(String, String)>;
 
 fn main() -> std::process::ExitCode {
-    common::report(common::paths_and_precision().and_then(|(paths, narrowing)| run(&paths, &narrowing)))
+    common::report(arguments::paths_and_precision().and_then(|(paths, narrowing)| run(&paths, &narrowing)))
 }
 
 fn run(paths: &[PathBuf], narrowing: &Narrowing) -> Result<()> {

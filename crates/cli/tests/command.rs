@@ -14,9 +14,8 @@ impl Folder {
     /// What it prints: on standard output if `status` is zero, and else on standard error.
     #[track_caller]
     fn call(&self, line: &str, status: i32) -> String {
-        let output = self.command(line).output().unwrap();
-        assert_eq!(output.status.code(), Some(status), "{}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(if status == 0 { output.stdout } else { output.stderr }).unwrap()
+        let [stdout, stderr] = self.printed(self.command(line), status);
+        if status == 0 { stdout } else { stderr }
     }
 
     /// The bytes of the model that training gives.

@@ -36,9 +36,9 @@ fn mpirun(folder: &Folder, lines: &[String]) -> Command {
 /// The lines of metrics, and the trained model.
 fn train(folder: &Folder, ranks: usize, options: &str) -> (Vec<Json>, Model) {
     let line = format!("{TRAIN} --out trained.rill {options}");
-    let output = if ranks == 1 { folder.command(&line) } else { mpirun(folder, &vec![line; ranks]) }.output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let lines = str::from_utf8(&output.stdout).unwrap().lines().map(|line| serde_json::from_str(line).unwrap());
+    let command = if ranks == 1 { folder.command(&line) } else { mpirun(folder, &vec![line; ranks]) };
+    let [metrics, _] = folder.printed(command, 0);
+    let lines = metrics.lines().map(|line| serde_json::from_str(line).unwrap());
     (lines.collect(), Model::load(folder.path("trained.rill")).unwrap())
 }
 

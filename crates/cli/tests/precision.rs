@@ -8,6 +8,15 @@ use rillgraph::{DType, Tensor};
 
 use self::folder::Folder;
 
+impl Folder {
+    /// What a command writes to standard error.
+    #[track_caller]
+    fn said(&self, line: &str, status: i32) -> String {
+        let [_, errors] = self.printed(self.command(line), status);
+        errors
+    }
+}
+
 const TRAIN: &str = "train model.rill --data rows.csv --columns x=a,b --loss cross-entropy --lr 0.02 --epochs 4";
 
 /// A model whose first weight is too small to be narrow, with feeds and data.

@@ -25,10 +25,8 @@ struct Printed {
 
 impl Folder {
     #[track_caller]
-    fn ends(&self, mut command: Command, status: i32) -> Printed {
-        let output = command.current_dir(self.path("")).output().unwrap();
-        let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        assert_eq!(output.status.code(), Some(status), "{command:?}: {errors}");
+    fn ends(&self, command: Command, status: i32) -> Printed {
+        let [out, errors] = self.printed(command, status);
         Printed { out, errors }
     }
 

@@ -8,6 +8,15 @@ use rillgraph::{Guard, Init, Tensor, Var};
 
 use self::folder::Folder;
 
+impl Folder {
+    /// What a command writes to standard error.
+    #[track_caller]
+    fn said(&self, line: &str, status: i32) -> String {
+        let [_, errors] = self.printed(self.command(line), status);
+        errors
+    }
+}
+
 /// A folder with data, and a model from `x` to `y` that ends in `head`.
 fn with_head(head: impl for<'g> FnOnce(&'g Guard, Var<'g>) -> Var<'g>) -> Folder {
     let folder = Folder::new(|g| _ = head(g, fc(g.input("x", "f32[n, 2]"), 2).named("logits")).named("y"));

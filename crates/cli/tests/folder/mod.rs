@@ -31,13 +31,12 @@ impl Folder {
         command
     }
 
-    /// What a command writes to standard error, after a check of its exit status.
-    #[allow(dead_code, reason = "not every file of tests needs it")]
+    /// Runs a command here, checks its exit status, and gives its standard output and standard error.
     #[track_caller]
-    pub(crate) fn said(&self, line: &str, status: i32) -> String {
-        let output = self.command(line).output().unwrap();
-        let text = String::from_utf8(output.stderr).unwrap();
-        assert_eq!(output.status.code(), Some(status), "{text}");
-        text
+    pub(crate) fn printed(&self, mut command: Command, status: i32) -> [String; 2] {
+        let output = command.current_dir(self.0.path()).output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert_eq!(output.status.code(), Some(status), "{command:?}: {stderr}");
+        [stdout, stderr]
     }
 }
