@@ -1,12 +1,15 @@
 //! Recurrent layers over padded batches, as loops over their real steps.
 
+use std::rc::Rc;
+
 use super::{exact_shape, iota, size};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::ir::ops::Take;
 use crate::ir::{Dim, Var};
 
-pub(in crate::formats) type Activation = for<'g> fn(Var<'g>) -> Var<'g>;
+/// An elementwise function, which may have captured parameters such as a slope.
+pub(in crate::formats) type Activation<'g> = Rc<dyn Fn(Var<'g>) -> Var<'g> + 'g>;
 
 /// The steps of `[batch, steps, width]` as sequences, of which only `lengths` count if they are given.
 pub(in crate::formats) fn to_sequences<'g>(x: Var<'g>, lengths: Option<Var<'g>>) -> Result<Var<'g>> {
@@ -42,6 +45,8 @@ pub(in crate::formats) enum Kind<'g> {
         peepholes: Option<Var<'g>>,
         /// Whether the forget gate is one minus the input gate.
         is_coupled: bool,
+        /// A matrix that maps the output to a narrower `h`, with a row for each element of that.
+        projection: Option<Var<'g>>,
     },
 }
 
@@ -52,7 +57,7 @@ pub(in crate::formats) struct Cell<'g> {
     pub(in crate::formats) weights: [Var<'g>; 2],
     pub(in crate::formats) biases: [Option<Var<'g>>; 2],
     /// That of the gates, of the candidate and of the cell. A plain one has only the first.
-    pub(in crate::formats) activations: [Activation; 3],
+    pub(in crate::formats) activations: [Activation<'g>; 3],
     /// The limit of what goes into the first two.
     pub(in crate::formats) clip: Option<f64>,
 }
@@ -107,7 +112,7 @@ impl<'g> Cell<'g> {
                 let candidate = activate(1, xn + from_h);
                 vec![candidate + activate(0, xz + hz) * (h - candidate)]
             }
-            Kind::Lstm { order, peepholes, is_coupled } => {
+            Kind::Lstm { order, peepholes, is_coupled, projection } => {
                 let gates = both().split::<4>(1);
                 let peepholes = peepholes.map(|all| all.split::<3>(0));
                 let [i, f, candidate, o] = order.map(|place| gates[place]);
@@ -116,7 +121,8 @@ impl<'g> Cell<'g> {
                 let input = gate(i, 0, memories[1]);
                 let forget = if is_coupled { 1.0 - input } else { gate(f, 2, memories[1]) };
                 let c = forget * memories[1] + input * activate(1, candidate);
-                vec![gate(o, 1, c) * self.activations[2](c), c]
+                let output = gate(o, 1, c) * self.activations[2](c);
+                vec![projection.map_or(output, |weight| linear(output, weight, None)), c]
             }
         }
     }

@@ -1,5 +1,7 @@
 //! RNN, GRU and LSTM.
 
+use std::rc::Rc;
+
 use super::Node;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
@@ -27,6 +29,7 @@ fn lstm<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
         order: [0, 2, 3, 1],
         peepholes: peepholes(direction),
         is_coupled,
+        projection: None,
     })
 }
 
@@ -34,11 +37,11 @@ fn of_direction(x: Var<'_>, axis: isize, direction: usize) -> Var<'_> {
     x.slice(axis, direction..=direction).squeeze(axis)
 }
 
-fn activation(name: &str) -> Activation {
+fn activation<'g>(name: &str) -> Activation<'g> {
     match name {
-        "Sigmoid" => |x| x.sigmoid(),
-        "Relu" => |x| x.relu(),
-        _ => |x| x.tanh(),
+        "Sigmoid" => Rc::new(Var::sigmoid),
+        "Relu" => Rc::new(Var::relu),
+        _ => Rc::new(Var::tanh),
     }
 }
 

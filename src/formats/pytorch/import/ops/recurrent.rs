@@ -1,5 +1,7 @@
 //! Recurrent layers and their cells.
 
+use std::rc::Rc;
+
 use super::Node;
 use super::source::dropped;
 use crate::erased::IteratorExt;
@@ -13,18 +15,25 @@ table! { n;
     "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell" "hx w_ih w_hh b_ih b_hh" => step(n)?;
 }
 
-fn cell<'g>(n: &Node<'_, '_, 'g>, weights: [Var<'g>; 2], biases: [Option<Var<'g>>; 2]) -> Cell<'g> {
-    let [sigmoid, tanh, relu]: [Activation; 3] = [|x| x.sigmoid(), |x| x.tanh(), |x| x.relu()];
+fn cell<'g>(
+    n: &Node<'_, '_, 'g>,
+    weights: [Var<'g>; 2],
+    biases: [Option<Var<'g>>; 2],
+    projection: Option<Var<'g>>,
+) -> Cell<'g> {
+    let [sigmoid, tanh, relu]: [Activation<'g>; 3] = [Rc::new(Var::sigmoid), Rc::new(Var::tanh), Rc::new(Var::relu)];
     let (kind, first) = match () {
-        () if n.is("lstm") => (Kind::Lstm { order: [0, 1, 2, 3], peepholes: None, is_coupled: false }, sigmoid),
+        () if n.is("lstm") => {
+            (Kind::Lstm { order: [0, 1, 2, 3], peepholes: None, is_coupled: false, projection }, sigmoid)
+        }
         () if n.is("gru") => (Kind::Gru { order: [0, 1, 2], resets_product: true }, sigmoid),
-        () => (Kind::Plain, if n.is("relu") { relu } else { tanh }),
+        () => (Kind::Plain, if n.is("relu") { relu } else { tanh.clone() }),
     };
-    Cell { kind, weights, biases, activations: [first, tanh, tanh], clip: None }
+    Cell { kind, weights, biases, activations: [first, tanh.clone(), tanh], clip: None }
 }
 
 fn step<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
-    let cell = cell(n, [n.tensor("w_ih")?, n.tensor("w_hh")?], ["b_ih", "b_hh"].map(|name| n.optional(name)));
+    let cell = cell(n, [n.tensor("w_ih")?, n.tensor("w_hh")?], ["b_ih", "b_hh"].map(|name| n.optional(name)), None);
     let memories = n.tensors("hx");
     cell.require_memories(&memories)?;
     Ok(cell.step(n.x()?, &memories))
@@ -37,8 +46,11 @@ fn layers<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
     let time_axis = usize::from(n.flag("batch_first", false));
     let depth = n.count("num_layers", 1)?;
     let directions = 1 + usize::from(n.flag("bidirectional", false));
-    let each = if n.flag("has_biases", true) { 4 } else { 2 };
-    ensure!(params.len() == depth * directions * each, Unsupported, "projections are not supported");
+    // Each direction of a layer has two weights, then two biases if there are any, then an LSTM's projection.
+    let has_biases = n.flag("has_biases", true);
+    let plain = if has_biases { 4 } else { 2 };
+    let each = plain + usize::from(n.is("lstm") && params.len() > depth * directions * plain);
+    ensure!(params.len() == depth * directions * each, Format, "needs {each} weights for each direction of a layer");
     exact_shape::<3>(n.x()?)?;
     let x = n.x()?.moved(time_axis, 1);
     let ([batch, steps, _], mut rows, mut ends) =
@@ -49,11 +61,9 @@ fn layers<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
         for (direction, own) in params.chunks(each).enumerate() {
             let place = layer * directions + direction;
             let starts: Vec<_> = starts.iter().map(|all| all.slice(0, place..=place).squeeze(0)).collect_dyn();
-            let (output, last) = cell(n, [own[0], own[1]], [2, 3].map(|at| own.get(at).copied())).sweep(
-                inputs,
-                &starts,
-                direction == 1,
-            )?;
+            let biases = [2, 3].map(|at| has_biases.then(|| own[at]));
+            let cell = cell(n, [own[0], own[1]], biases, own.get(plain).copied());
+            let (output, last) = cell.sweep(inputs, &starts, direction == 1)?;
             outputs.push(output);
             ends.iter_mut().zip(last).for_each(|(ends, last)| ends.push(last));
         }
