@@ -9,9 +9,11 @@ mod control;
 mod ctc;
 mod custom;
 mod env;
+mod fourier;
 mod interpreter;
 mod ops;
 mod scan;
+mod suppression;
 mod take;
 mod window;
 

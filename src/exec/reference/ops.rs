@@ -7,13 +7,13 @@ use rillgraph_kernels::Isa;
 
 use super::array::{Array, add, filled, from_elements, map, to_array, zeros, zip_map};
 use super::env::Env;
-use super::{ctc, custom, take, window};
+use super::{ctc, custom, fourier, suppression, take, window};
 use crate::error::Result;
 use crate::ir::ops::{
     ArgMax, ArgSort, Binary, Dequantize, MatMul, Orthonormalize, Pooling, RightLayout, Transpose, checked_index,
 };
 use crate::ir::{Dim, Op, Type};
-use crate::tensor::Scalar;
+use crate::tensor::{Scalar, Tensor};
 
 fn rows(x: &Array, range: Range<usize>) -> ArrayViewD<'_, Scalar> {
     x.slice_axis(Axis(0), range.into())
@@ -51,6 +51,10 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
             from_elements(&shape, choices.map(|(condition, (&a, &b))| if condition.is_true() { a } else { b }))
         }
         Op::Cast(_) | Op::StopGradient(_) | Op::Conform(_) | Op::Barrier(_) => x[0].clone(),
+        Op::BitCast(op) => {
+            let stored = Tensor::from_scalars(types[0].dtype(), &shape, &mut x[0].iter().copied())?;
+            to_array(&Tensor::from_bytes(op.0, &shape[..], stored.as_bytes())?)
+        }
 
         Op::Reshape(_) => from_elements(&shape, x[0].iter().copied()),
         Op::Broadcast(_) => zip_map(&zeros(&shape, ty), x[0], &|_, x| x),
@@ -112,6 +116,7 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
             };
             from_elements(&shape, x[0].lanes(Axis(shape.len() - 1)).into_iter().flat_map(first))
         }
+        Op::Suppression(_) => suppression::run(x, &shape),
         Op::OneHot(op) => {
             let classes = env.size(&op.classes);
             let row = |index| (0..classes).map(move |class| Scalar::from(class == index));
@@ -159,6 +164,7 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
             Orthonormalize::apply(&mut matrix, shape[1]);
             from_elements(&shape, matrix.into_iter().map(Scalar::Real))
         }
+        Op::Fourier(op) => fourier::run(*op, x[0]),
         Op::MatMul(layout) => matmul(*layout, x[0], x[1], &shape, ty),
         Op::Dequantize(op) => dequantize(op, x[0]),
         Op::Conv(conv) => window::conv(conv, x, &shape, ty),

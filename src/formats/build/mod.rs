@@ -7,7 +7,9 @@ pub(super) mod arithmetic;
 pub(super) mod assume;
 pub(super) mod attention;
 pub(super) mod complex;
+pub(super) mod determinant;
 pub(super) mod einsum;
+pub(super) mod fourier;
 pub(super) mod index;
 mod known;
 pub(super) mod layout;
@@ -19,6 +21,8 @@ pub(super) mod reduce;
 pub(super) mod resample;
 mod signed;
 pub(super) mod slice;
+pub(super) mod suppression;
+pub(super) mod unique;
 mod unsupported;
 pub(super) mod window;
 

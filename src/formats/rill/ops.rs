@@ -159,6 +159,7 @@ ops! {
     "sizing" Sizing { measure: Measure = measure, size: Dim = size }
     "select" Select {}
     "cast" Cast { dtype: DType = 0 }
+    "bitcast" BitCast { dtype: DType = 0 }
     "stop_gradient" StopGradient {}
     "recompute" Recompute { results: usize = results }
     "barrier" Barrier {}
@@ -179,12 +180,14 @@ ops! {
     "spread" Spread { depths: [usize; 2] = depths, shape: Vec<Dim> = shape }
     "argsort" ArgSort {}
     "top_k" TopK { count: Dim = count, descending: bool = is_descending }
+    "non_max_suppression" Suppression { count: Dim = count }
     "reduce" Reduce { reduction: Reduction = reduction, axes: Vec<usize> = axes, keep: bool = keep }
     "argmax" ArgMax { axis: usize = axis }
     "cumulative" Cumulative { axis: usize = axis, product: bool = multiplies, reverse: bool = reverse }
     "softmax" Softmax { axis: usize = axis, log: bool = log }
     "normalize" Normalize { axis: usize = axis, epsilon: Scalar = epsilon }
     "orthonormalize" Orthonormalize {}
+    "fft" Fourier { axis: usize = axis, inverse: bool = is_inverse }
     "matmul" MatMul {
         transpose_left: bool = transpose_left, transpose_right: bool = right,
         #[serde(default, skip_serializing_if = "std::ops::Not::not")] bf16: bool = allows_bf16

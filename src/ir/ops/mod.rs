@@ -4,12 +4,14 @@
 
 mod annotation;
 mod attention;
+mod bitcast;
 mod collective;
 mod control;
 mod ctc;
 mod custom;
 mod description;
 mod elementwise;
+mod fourier;
 mod fused;
 mod im2col;
 mod index;
@@ -27,6 +29,7 @@ mod scan;
 mod segment;
 mod sizing;
 mod source;
+mod suppression;
 mod take;
 mod window;
 
@@ -37,12 +40,14 @@ use smallvec::SmallVec;
 
 pub(crate) use self::annotation::{Barrier, CustomGradient, Recompute};
 pub(crate) use self::attention::{Attention, AttentionGrad, CompiledForm};
+pub(crate) use self::bitcast::BitCast;
 pub(crate) use self::collective::{Collective, Merge};
 pub(crate) use self::control::{Control, Rounds, While};
 pub(crate) use self::ctc::Ctc;
 pub(crate) use self::custom::Custom;
 pub(crate) use self::description::{Description, Failure, Halves, Splitting, has_fast_kernels};
 pub(crate) use self::elementwise::{Binary, Cast, Compare, Select, StopGradient, Unary};
+pub(crate) use self::fourier::Fourier;
 pub(crate) use self::fused::{Fused, Reading, Rowwise};
 pub(crate) use self::im2col::{Col2im, Convolve, ConvolveTransposed, Depthwise, Im2col};
 pub(crate) use self::index::{Gather, GatherAlong, OneHot, Scatter, ScatterAdd, checked_index};
@@ -62,6 +67,7 @@ pub(crate) use self::scan::{Scan, Span};
 pub(crate) use self::segment::{Pooling, SegmentExpand, SegmentMask, SegmentReduce};
 pub(crate) use self::sizing::{Measure, Sizing};
 pub(crate) use self::source::{Constant, Fill, Iota, Lengths, Omitted, Size, Training};
+pub(crate) use self::suppression::Suppression;
 pub(crate) use self::take::{Spread, Take};
 pub(crate) use self::window::{Conv, Factor, Unpool, WindowAxis, WindowPool};
 use super::{Atom, Block, Dim, Guard, Type, Var, Vars};
@@ -225,10 +231,10 @@ macro_rules! all_ops {
     ($then:ident) => {
         $then! {
             Constant, Omitted, Fill, Size, Lengths, Iota, Training, Random, Sizing,
-            Unary, Binary, Compare, Select, Cast, StopGradient, NanCheck, Recompute, Barrier,
+            Unary, Binary, Compare, Select, Cast, BitCast, StopGradient, NanCheck, Recompute, Barrier,
             Reshape, Conform, Broadcast, SumTo, Transpose, Slice, Concat,
-            Gather, GatherAlong, ScatterAdd, Scatter, OneHot, Take, Spread, ArgSort, TopK,
-            Reduce, ArgMax, Cumulative, Softmax, Normalize, Orthonormalize,
+            Gather, GatherAlong, ScatterAdd, Scatter, OneHot, Take, Spread, ArgSort, TopK, Suppression,
+            Reduce, ArgMax, Cumulative, Softmax, Normalize, Orthonormalize, Fourier,
             MatMul, Pack, Dequantize, PackNarrow, DecodeRows, Attention, AttentionGrad,
             Conv, WindowPool, Unpool, Im2col, Col2im, Convolve, ConvolveTransposed, Depthwise,
             SegmentReduce, SegmentMask, SegmentExpand, Ctc,
@@ -266,6 +272,7 @@ macro_rules! with_size {
             | Op::Sizing(Sizing { size: $size, .. })
             | Op::ScatterAdd(ScatterAdd { rows: $size })
             | Op::TopK(TopK { count: $size, .. })
+            | Op::Suppression(Suppression { count: $size })
             | Op::OneHot(OneHot { classes: $size })
             | Op::SegmentExpand(SegmentExpand { level: $size })
     };
@@ -281,6 +288,7 @@ macro_rules! without_sizes {
             | Op::Compare(_)
             | Op::Select(_)
             | Op::Cast(_)
+            | Op::BitCast(_)
             | Op::StopGradient(_)
             | Op::NanCheck(_)
             | Op::Transpose(_)
@@ -296,6 +304,7 @@ macro_rules! without_sizes {
             | Op::Softmax(_)
             | Op::Normalize(_)
             | Op::Orthonormalize(_)
+            | Op::Fourier(_)
             | Op::MatMul(_)
             | Op::Pack(_)
             | Op::Dequantize(_)

@@ -6,11 +6,11 @@ use super::literals::Elements;
 use crate::erased::IteratorExt;
 use crate::error::{Result, error};
 use crate::ir::ops::{
-    ArgMax, ArgSort, Attention, AttentionGrad, Barrier, Broadcast, Cast, Concat, Conform, Constant, Conv, Ctc,
-    Cumulative, Custom, Dequantize, Distribution, ENCODINGS, Factor, Fill, Gather, Iota, Lengths, MatMul, Measure,
-    Normalize, Omitted, OneHot, Orthonormalize, Pooling, Random, Recompute, Reduce, Reduction, Reshape, Scatter,
-    ScatterAdd, SegmentExpand, SegmentMask, SegmentReduce, Select, Size, Sizing, Slice, Softmax, Spread, StopGradient,
-    SumTo, Take, TopK, Training, Transpose, Unpool, WindowAxis, WindowPool,
+    ArgMax, ArgSort, Attention, AttentionGrad, Barrier, BitCast, Broadcast, Cast, Concat, Conform, Constant, Conv, Ctc,
+    Cumulative, Custom, Dequantize, Distribution, ENCODINGS, Factor, Fill, Fourier, Gather, Iota, Lengths, MatMul,
+    Measure, Normalize, Omitted, OneHot, Orthonormalize, Pooling, Random, Recompute, Reduce, Reduction, Reshape,
+    Scatter, ScatterAdd, SegmentExpand, SegmentMask, SegmentReduce, Select, Size, Sizing, Slice, Softmax, Spread,
+    StopGradient, SumTo, Suppression, Take, TopK, Training, Transpose, Unpool, WindowAxis, WindowPool,
 };
 use crate::ir::{Dim, Op, Type, registered};
 use crate::tensor::Scalar;
@@ -69,6 +69,7 @@ impl Signature<'_, '_> {
 
             "select" => Select.into(),
             "cast" => Cast(dtype).into(),
+            "bitcast" => BitCast(dtype).into(),
             "stop_gradient" => StopGradient.into(),
             "recompute" => Recompute { results: self.results.len() }.into(),
             "barrier" => Barrier.into(),
@@ -101,6 +102,7 @@ impl Signature<'_, '_> {
             "spread" => Spread { depths: cursor.depths()?, shape }.into(),
             "argsort" => ArgSort.into(),
             "top_k" => TopK { count: self.dim(-1)?, is_descending: !cursor.eat_word("ascending") }.into(),
+            "non_max_suppression" => Suppression { count: self.dim(-1)? }.into(),
 
             "sum" | "max" => {
                 Reduce { reduction, axes: cursor.key("axes")?.counts()?, keep: shape.len() == operand_shape.len() }
@@ -116,6 +118,7 @@ impl Signature<'_, '_> {
                 Normalize { axis: cursor.axis()?, epsilon: Scalar::Real(cursor.key("epsilon")?.float()?) }.into()
             }
             "orthonormalize" => Orthonormalize.into(),
+            "fft" => Fourier { axis: cursor.axis()?, is_inverse: cursor.eat_word("inverse") }.into(),
 
             "matmul" => cursor.matmul()?.into(),
             "dequantize" => Dequantize {

@@ -5,7 +5,7 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Rem, Sub};
 use super::Var;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
-use crate::ir::ops::{Binary, Cast, Compare, Fill, Select, Unary};
+use crate::ir::ops::{Binary, BitCast, Cast, Compare, Fill, Select, Unary};
 use crate::ir::{Dim, Op, Type, sample_values};
 use crate::tensor::{DType, Scalar};
 
@@ -280,6 +280,12 @@ impl<'g> Var<'g> {
     #[track_caller]
     pub fn cast(self, dtype: DType) -> Self {
         if self.dtype() == dtype { self } else { self.apply(Cast(dtype)) }
+    }
+
+    /// Reads the bits of each element as another dtype of the same size, which cannot be `bool`. No gradient passes.
+    #[track_caller]
+    pub fn bitcast(self, dtype: DType) -> Self {
+        if self.dtype() == dtype { self.stop_gradient() } else { self.apply(BitCast(dtype)) }
     }
 
     /// A value of this type with `value` everywhere.

@@ -7,6 +7,7 @@ mod activation;
 mod along;
 mod arithmetic;
 mod compound;
+mod fourier;
 mod index;
 mod matmul;
 mod order;

@@ -70,6 +70,8 @@ pub(super) fn estimate_cost(block: &Block, node: &Node) -> Dim {
         }
         Op::ArgSort(_) | Op::TopK(_) => bytes(&node.operands) * BYTE + result.count() * (20 * SCALAR_ELEMENT),
         Op::Scatter(_) => bytes(&node.operands[1..]) * (2 * BYTE),
+        Op::Suppression(_) => block.types[node.operands[1]].count() * SCALAR_ELEMENT,
+        Op::Fourier(_) => result.count() * (3 * SCALAR_ELEMENT),
         Op::Random(_) | Op::Cumulative(_) => result.count() * SCALAR_ELEMENT,
         Op::Custom(_) => {
             let types = node.operands.iter().chain(&node.results).map(|&value| &block.types[value]);

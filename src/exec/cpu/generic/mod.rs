@@ -5,6 +5,7 @@
 mod ctc;
 mod custom;
 mod dispatch;
+mod fourier;
 mod index;
 mod kernel;
 mod movement;
@@ -14,6 +15,7 @@ mod order;
 mod reduce;
 mod segment;
 mod source;
+mod suppression;
 mod take;
 mod window;
 

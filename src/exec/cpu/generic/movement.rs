@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::kernel::{GenericKernel, Operands, Output, Shape, element_count};
 use crate::error::Result;
 use crate::exec::cpu::part::cut_at_multiples;
-use crate::ir::ops::{Barrier, Broadcast, Concat, Slice, Transpose};
+use crate::ir::ops::{Barrier, BitCast, Broadcast, Concat, Slice, Transpose};
 
 /// An op whose result is its operand, read from some element on with a stride for each axis of the result.
 trait Strided {
@@ -177,6 +177,13 @@ impl GenericKernel for Concat {
 }
 
 impl GenericKernel for Barrier {
+    fn run(&self, operands: &Operands<'_>, out: Output<'_>) -> Result<()> {
+        out.bytes.copy_from_slice(operands.input(0).slice(out.positions()));
+        Ok(())
+    }
+}
+
+impl GenericKernel for BitCast {
     fn run(&self, operands: &Operands<'_>, out: Output<'_>) -> Result<()> {
         out.bytes.copy_from_slice(operands.input(0).slice(out.positions()));
         Ok(())

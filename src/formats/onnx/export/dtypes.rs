@@ -29,7 +29,8 @@ impl Widening {
             || matches!(op, Op::Compare(_) | Op::MatMul(_) | Op::Unary(Unary::Relu))
             || (matches!(op, Op::Binary(Binary::Max | Binary::Min)) && own != DType::Bool);
         // These become several nodes or add term by term, and must round only once.
-        let accumulates = matches!(op, Op::Normalize(_) | Op::WindowPool(_) | Op::ScatterAdd(_) | Op::Cumulative(_));
+        let accumulates =
+            matches!(op, Op::Normalize(_) | Op::Fourier(_) | Op::WindowPool(_) | Op::ScatterAdd(_) | Op::Cumulative(_));
         let computes =
             lacks_narrow || accumulates || matches!(op, Op::Unary(_) | Op::Binary(_) | Op::Softmax(_) | Op::Conv(_));
         let wide = match own {

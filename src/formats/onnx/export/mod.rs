@@ -23,7 +23,7 @@ use crate::tensor::DType;
 
 /// The opset that is written, and the IR version that came with it.
 const USUAL: (i64, i64) = (19, 9);
-/// Likewise for a model that needs `CumProd`.
+/// Likewise for a model that needs `BitCast`, `CumProd` or `DFT`.
 const RECENT: (i64, i64) = (26, 13);
 
 /// Writes the [outputs](crate::Program::outputs) of a model's program,

@@ -3,12 +3,12 @@
 use super::dtypes::Widening;
 use super::graph::{Builder, float, int, ints, text};
 use super::proto::Attribute;
-use super::{functions, window};
+use super::{functions, tensor, window};
 use crate::erased::IteratorExt;
 use crate::error::{Error, Result, error};
 use crate::formats::dense::{BroadcastOperand, broadcast_operands};
 use crate::ir::ops::{
-    Binary, Compare, Conv, Distribution, Factor, Normalize, Reduce, Reduction, RightLayout, Unary, WindowAxis,
+    Binary, Compare, Conv, Distribution, Factor, Fourier, Normalize, Reduce, Reduction, RightLayout, Unary, WindowAxis,
 };
 use crate::ir::{Block, Dim, Guard, Node, Op, PerValue, Type, Value};
 use crate::tensor::DType;
@@ -181,6 +181,10 @@ impl Builder<'_> {
             Op::Select(_) => self.add("Where", x),
             Op::Cast(cast) if dtype.is_float() && cast.0.is_integer() => self.saturating_cast(x[0], dtype, cast.0),
             Op::Cast(cast) => self.cast(x[0], dtype, cast.0),
+            Op::BitCast(op) => {
+                self.names.needs_recent_opset.set(true);
+                self.add_with("BitCast", x, vec![int("to", tensor::code(op.0))])
+            }
             Op::StopGradient(_) => x[0].to_owned(),
             Op::Reshape(_) | Op::Conform(_) => self.reshape(x[0], ty.shape()),
             Op::Transpose(transpose) => self.add_with("Transpose", x, vec![ints("perm", transpose.order.clone())]),
@@ -225,6 +229,7 @@ impl Builder<'_> {
             Op::Softmax(op) => {
                 self.add_with(if op.log { "LogSoftmax" } else { "Softmax" }, x, vec![int("axis", op.axis)])
             }
+            Op::Fourier(op) => self.fourier(*op, x[0], ty),
             Op::Normalize(op) => return Ok(self.normalize(op, x[0], ty)),
             Op::MatMul(matmul) => {
                 let order = (0..ty.rank() - 2).chain([ty.rank() - 1, ty.rank() - 2]);
@@ -253,6 +258,23 @@ impl Builder<'_> {
             Op::WindowPool(pool) => self.add_with("MaxPool", x, window(&pool.window_axes)),
             _ => return Err(refusal(node)),
         }])
+    }
+
+    /// `DFT` needs a batch axis before its own, and its inverse divides by the length.
+    fn fourier(&mut self, op: Fourier, x: &str, ty: &Type) -> String {
+        let batched = self.reshape(x, &[&[Dim::ONE], ty.shape()].concat());
+        let attributes = vec![int("inverse", u8::from(op.is_inverse))];
+        // The usual opset has the axis as an attribute, and the recent one as an input.
+        self.names.needs_recent_opset.set(true);
+        let axis = self.number(DType::I64, (op.axis + 1) as f64);
+        let spectrum = self.add_with("DFT", &[&batched, "", &axis], attributes);
+        let spectrum = self.reshape(&spectrum, ty.shape());
+        if !op.is_inverse {
+            return spectrum;
+        }
+        let len = self.shape(&ty.shape()[op.axis..=op.axis]);
+        let len = self.cast(&len, DType::I64, ty.dtype());
+        self.add("Mul", &[&spectrum, &len])
     }
 
     fn range(&mut self, size: &Dim) -> String {

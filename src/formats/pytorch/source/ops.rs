@@ -91,6 +91,15 @@ impl<'a> Body<'_, 'a> {
                 Expr::call("saturate", args![self.get(x[0]), python::dtype(cast.0)])
             }
             Op::Cast(cast) => self.get(x[0]).method("to", [python::dtype(cast.0)]),
+            Op::BitCast(op) => self.get(x[0]).method("view", [python::dtype(op.0)]),
+            Op::Fourier(op) => {
+                let wide = self.get(x[0]).method("to", [python::dtype(ty.dtype().widened())]);
+                let numbers = Expr::call("torch.complex", [format!("*{}", wide.method("unbind", args![-1]))]);
+                let (name, norm) = if op.is_inverse { ("ifft", "forward") } else { ("fft", "backward") };
+                let spectrum =
+                    Expr::call(format_args!("torch.fft.{name}"), args![numbers, "None", op.axis, format!("{norm:?}")]);
+                Expr::call("torch.view_as_real", args![spectrum]).method("to", [python::dtype(ty.dtype())])
+            }
             Op::StopGradient(_) => self.get(x[0]).method("detach", []),
             Op::Conform(_) => self.get(x[0]),
             Op::Reshape(_) => self.reshaped(x[0], ty.shape()),
