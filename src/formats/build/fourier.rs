@@ -3,7 +3,7 @@
 //! Complex numbers are *pairs* here: floats with a last axis of size 2, for the real and the imaginary part. No transform
 //! divides by its length.
 
-use super::pad::{Border, pad};
+pub(in crate::formats) use super::pad::with_length;
 use super::{along, iota, layout, shape_from, size};
 use crate::error::Result;
 use crate::ir::ops::Fourier;
@@ -12,12 +12,6 @@ use crate::ir::{Dim, Var};
 /// Real numbers as pairs.
 pub(in crate::formats) fn as_pairs(real: Var<'_>) -> Var<'_> {
     real.guard().stack(-1, [real, real.fill_like(0.0)])
-}
-
-/// Cuts an axis to `len` elements, or pads its end with zeros.
-pub(in crate::formats) fn with_length<'g>(x: Var<'g>, axis: usize, len: &Dim) -> Result<Var<'g>> {
-    let missing = len.clone() - &shape_from(x, axis + 1)?[axis];
-    pad(x, axis, [0.into(), missing], Border::Constant(x.new_zeros([0usize; 0])))
 }
 
 /// The transform of pairs along an axis.

@@ -6,6 +6,7 @@
 pub(super) mod arithmetic;
 pub(super) mod assume;
 pub(super) mod attention;
+pub(super) mod branch;
 pub(super) mod complex;
 pub(super) mod determinant;
 pub(super) mod einsum;
@@ -13,6 +14,7 @@ pub(super) mod fourier;
 pub(super) mod index;
 mod known;
 pub(super) mod layout;
+pub(super) mod loops;
 pub(super) mod loss;
 pub(super) mod norm;
 pub(super) mod pad;

@@ -53,3 +53,9 @@ pub(in crate::formats) fn cut_then_pad<'g>(
     let kept = shape_from(x, axis + 1)?[axis].clone() - &first - last;
     pad(narrow(x, axis, &first, &kept), axis, margins, border)
 }
+
+/// Cuts an axis to `len` elements, or pads its end with zeros.
+pub(in crate::formats) fn with_length<'g>(x: Var<'g>, axis: usize, len: &Dim) -> Result<Var<'g>> {
+    let missing = len.clone() - &shape_from(x, axis + 1)?[axis];
+    pad(x, axis, [0.into(), missing], Border::Constant(x.new_zeros([0usize; 0])))
+}

@@ -88,6 +88,22 @@ pub(in crate::formats) enum Scaling {
     Multiply,
 }
 
+/// By how much an axis is resized.
+#[derive(Clone, Copy)]
+pub(in crate::formats) enum Scale<'g> {
+    /// The ratio of its new size to its old one.
+    Ratio,
+    Fixed(f64),
+    /// A scalar.
+    Computed(Var<'g>),
+}
+
+impl From<Option<f64>> for Scale<'_> {
+    fn from(scale: Option<f64>) -> Self {
+        scale.map_or(Scale::Ratio, Scale::Fixed)
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(in crate::formats) struct Resize {
     pub(in crate::formats) scaling: Scaling,
@@ -127,19 +143,20 @@ pub(in crate::formats) fn order_of_axes(sizes: &[[Dim; 2]]) -> Vec<usize> {
 }
 
 impl Resize {
-    /// Gives an axis `len` elements. Without a `scale`, that is the ratio of the sizes.
+    /// Gives an axis `len` elements.
     pub(in crate::formats) fn axis<'g>(
         &self,
         x: Var<'g>,
         axis: usize,
         len: &Dim,
-        scale: Option<f64>,
+        scale: impl Into<Scale<'g>>,
     ) -> Result<Var<'g>> {
+        let scale = scale.into();
         let g = x.guard();
         let rank = x.ty().rank();
         let old = x.dim(axis as isize);
         let moves = matches!(self.alignment, Alignment::Cropped(span, _) if span != [0.0, 1.0]);
-        if old == *len && scale.is_none_or(|scale| scale == 1.0) && !moves {
+        if old == *len && matches!(scale, Scale::Ratio | Scale::Fixed(1.0)) && !moves {
             return Ok(x);
         }
         let from = size(g, &old).cast(DType::F64);
@@ -171,12 +188,17 @@ impl Resize {
     }
 
     /// Where each new element lies on the old axis, rounded step by step as the framework does it.
-    fn places<'g>(&self, g: &'g Guard, sizes @ [_, len]: [&Dim; 2], scale: Option<f64>) -> Var<'g> {
+    fn places<'g>(&self, g: &'g Guard, sizes @ [_, len]: [&Dim; 2], scale: Scale<'g>) -> Var<'g> {
         let [from, to] = sizes.map(|dim| size(g, dim).cast(self.precision));
         let at = iota(g, len).cast(self.precision);
+        let [scale, reciprocal] = match scale {
+            Scale::Ratio => [to / from, from / to],
+            Scale::Fixed(scale) => [scale, scale.recip()].map(|it| to.fill_like(it)),
+            Scale::Computed(scale) => [scale, 1.0 / scale].map(|it| it.stop_gradient().cast(self.precision)),
+        };
         let back = |at: Var<'g>| match self.scaling {
-            Scaling::Divide => at / scale.map_or(to / from, |scale| to.fill_like(scale)),
-            Scaling::Multiply => at * scale.map_or(from / to, |scale| to.fill_like(scale.recip())),
+            Scaling::Divide => at / scale,
+            Scaling::Multiply => at * reciprocal,
         };
         let gaps = (to - 1.0).maximum(1.0);
         let by_corners = |at: Var<'g>| match self.scaling {
@@ -190,7 +212,6 @@ impl Resize {
             Alignment::EdgesOrFirst => to.greater(1.0).select(back(at + 0.5) - 0.5, 0.0),
             Alignment::Middles => {
                 // Only the offset is computed in the usual precision. The rest is in f64, and is rounded once.
-                let scale = scale.map_or(to / from, |scale| to.fill_like(scale));
                 let offset = from * 0.5 * (1.0 - to / (from * scale));
                 let [offset, at, scale] = [offset, at, scale].map(|it| it.cast(DType::F64));
                 (offset + (at + 0.5) / scale - 0.5).cast(self.precision)
@@ -204,11 +225,15 @@ impl Resize {
         }
     }
 
-    fn width(&self, old: &Dim, new: &Dim, scale: Option<f64>) -> Result<f64> {
+    fn width(&self, old: &Dim, new: &Dim, scale: Scale<'_>) -> Result<f64> {
         const WIDEST: f64 = 1000.0;
 
-        let ratio = || Some(new.fixed()? as f64 / old.fixed()? as f64);
-        let scale = if self.antialiases { scale.or_else(ratio) } else { Some(1.0) };
+        let scale = match scale {
+            _ if !self.antialiases => Some(1.0),
+            Scale::Ratio => new.fixed().zip(old.fixed()).map(|(new, old)| new as f64 / old as f64),
+            Scale::Fixed(scale) => Some(scale),
+            Scale::Computed(_) => None,
+        };
         let width = scale.map(|scale| scale.recip().max(1.0)).filter(|&width| width <= WIDEST);
         width.ok_or_else(|| error!(Unsupported, "antialiasing needs a fixed scale of at least 1/{WIDEST}"))
     }

@@ -6,7 +6,7 @@ use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::ir::ops::{Conv, Factor, Reduction, WindowAxis, WindowPool};
 use crate::ir::{Dim, Var};
-use crate::tensor::DType;
+use crate::tensor::{DType, Scalar};
 
 /// A window axis for each size. The other lists have an entry for each, or one for all, or none for the default.
 pub(in crate::formats) fn window_axes(
@@ -39,20 +39,41 @@ fn spatial(x: Var<'_>, window_axes: &[WindowAxis]) -> Result<Vec<Dim>> {
     Ok(x.ty().shape()[2..].to_vec())
 }
 
-/// Pads so that each size becomes its quotient by the stride, rounded up. An odd element goes last or first.
-pub(in crate::formats) fn pad_to_same(x: Var<'_>, window_axes: &mut [WindowAxis], odd_goes_last: bool) -> Result<()> {
-    for (size, window_axis) in spatial(x, window_axes)?.iter().zip(window_axes) {
-        let rest = if window_axis.stride == 1 {
-            0
-        } else {
-            (fixed(size).map_err(|error| error.context("automatic padding with a stride"))? + window_axis.stride - 1)
-                % window_axis.stride
-        };
-        let total = window_axis.extent().saturating_sub(rest + 1);
-        window_axis.padding =
-            if odd_goes_last { [total / 2, total.div_ceil(2)] } else { [total.div_ceil(2), total / 2] };
+/// What must be added to both ends of each spatial axis before a window goes over it, where the window's own padding cannot
+/// say that. A negative amount takes away elements that no window reaches.
+#[derive(Default)]
+pub(in crate::formats) struct Margins(Vec<[Dim; 2]>);
+
+impl Margins {
+    pub(in crate::formats) fn is_empty(&self) -> bool {
+        self.0.iter().flatten().all(|amount| amount.number() == Some(0))
     }
-    Ok(())
+
+    /// `x` with margins of `value`.
+    pub(in crate::formats) fn around<'g>(&self, x: Var<'g>, value: Scalar) -> Result<Var<'g>> {
+        let border = Border::Constant(super::scalar(x.guard(), x.dtype(), value));
+        self.0.iter().zip(2..).try_fold(x, |x, (amounts, axis)| pad(x, axis, amounts.clone(), border))
+    }
+}
+
+/// Pads so that each size becomes its quotient by the stride, rounded up. An odd element goes last or first.
+///
+/// With a stride, the padding depends on the size. If that is open, the padding is among the margins, and not in the window.
+pub(in crate::formats) fn pad_to_same(
+    x: Var<'_>,
+    window_axes: &mut [WindowAxis],
+    odd_goes_last: bool,
+) -> Result<Margins> {
+    let mut margins = Vec::new();
+    for (size, window_axis) in spatial(x, window_axes)?.iter().zip(window_axes) {
+        let missing = spread_size(&super::slice::steps(size, window_axis.stride), window_axis) - size;
+        let total = super::Lengths::default().positive(&missing);
+        let before = (total.clone() + usize::from(!odd_goes_last)).quotient(2);
+        let padding = total.fixed().zip(before.fixed()).map(|(total, before)| [before, total - before]);
+        window_axis.padding = padding.unwrap_or_default();
+        margins.push(if padding.is_some() { [0.into(), 0.into()] } else { [before.clone(), missing - before] });
+    }
+    Ok(Margins(margins))
 }
 
 pub(in crate::formats) fn with_bias<'g>(y: Var<'g>, bias: Option<Var<'g>>) -> Var<'g> {

@@ -257,6 +257,14 @@ impl Guard {
         self.innermost() != FrameId::ROOT
     }
 
+    /// Whether a size mentions one that the innermost open loop or branch computes, and so cannot leave that.
+    #[cfg(feature = "formats")]
+    pub(crate) fn is_local(&self, size: &Dim) -> bool {
+        let builder = self.builder.borrow();
+        let locals = &builder.frame(builder.innermost()).locals;
+        size.any_atom(&mut |atom| atom.name().is_some_and(|name| locals.contains(name)))
+    }
+
     pub(crate) fn innermost(&self) -> FrameId {
         self.builder.borrow().innermost()
     }

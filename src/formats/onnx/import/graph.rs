@@ -26,6 +26,8 @@ pub(super) struct Importer<'a, 'g> {
     pub(super) known: Known<'g>,
     pub(super) stored: StoredTensors<'a, 'g>,
     pub(super) surrogates: Surrogates<'g>,
+    /// Whether only one branch is built of each `If` that sizes or example feeds decide.
+    pub(super) decides_branches: bool,
     model: &'a proto::Model,
     pub(super) store: &'a tensor::Store<'a>,
     /// The node at which building has failed.
@@ -66,9 +68,11 @@ impl<'a, 'g> Importer<'a, 'g> {
         model: &'a proto::Model,
         store: &'a tensor::Store<'a>,
         revision: &'a Revision,
+        decides_branches: bool,
     ) -> Self {
         Self {
             g,
+            decides_branches,
             stored: StoredTensors::new(revision),
             known: Known::default(),
             surrogates: Surrogates::default(),

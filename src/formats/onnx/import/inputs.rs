@@ -5,6 +5,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::{proto, tensor};
 use crate::erased::IteratorExt;
 use crate::error::{Result, error};
+use crate::exec::Scope;
 use crate::ir::{Atom, Dim, IntoType, Type};
 use crate::tensor::Tensor;
 
@@ -16,12 +17,19 @@ enum OpenSize<'a> {
     Unnamed(&'a str, usize),
 }
 
+/// What converters have written for a size without a name.
+const PLACEHOLDERS: [&str; 6] = ["none", "null", "unk", "unknown", "dynamic", "any"];
+
 impl<'a> OpenSize<'a> {
     /// The size of an axis, or else its fixed length.
-    fn of(input: &'a str, axis: usize, size: Option<&'a proto::Size>) -> Result<Self, i64> {
+    fn of(input: &'a str, axis: usize, size: Option<&'a proto::Size>, untied: &[&str]) -> Result<Self, i64> {
+        let is_name = |text: &str| {
+            let is_placeholder = PLACEHOLDERS.iter().any(|placeholder| text.eq_ignore_ascii_case(placeholder));
+            text.contains(char::is_alphabetic) && !is_placeholder && !untied.contains(&text)
+        };
         match size {
             Some(proto::Size::Fixed(size @ 0..)) => Err(*size),
-            Some(proto::Size::Named(name)) if name.contains(char::is_alphabetic) => Ok(Self::Named(name)),
+            Some(proto::Size::Named(name)) if is_name(name) => Ok(Self::Named(name)),
             _ => Ok(Self::Unnamed(input, axis)),
         }
     }
@@ -38,18 +46,44 @@ impl<'a> OpenSize<'a> {
     }
 }
 
+/// Each axis of an input, with what the model says of its size.
+fn declared_sizes(input: &proto::ValueInfo) -> impl Iterator<Item = (usize, Option<&proto::Size>)> {
+    let dims = input.tensor_type().and_then(|ty| ty.shape.as_ref()).into_iter().flat_map(|shape| &shape.dims);
+    dims.map(|dim| dim.size.as_ref()).enumerate()
+}
+
+/// The names that stand for several sizes in these feeds. ONNX Runtime allows that, and so some models rely on it.
+fn contradicted_names<'a>(inputs: &[&'a proto::ValueInfo], feeds: &Scope) -> Vec<&'a str> {
+    let mut values = FxHashMap::default();
+    let mut names = Vec::new();
+    for (input, feed) in inputs.iter().filter_map(|input| Some((input, feeds.find(&input.name)?))) {
+        for ((_, size), &value) in declared_sizes(input).zip(feed.shape()) {
+            if let Some(proto::Size::Named(name)) = size
+                && *values.entry(name).or_insert(value) != value
+            {
+                names.push(name.as_str());
+            }
+        }
+    }
+    names
+}
+
 /// A symbol for each open size of the inputs, and no symbol for two.
-pub(super) struct Symbols<'a>(FxHashMap<OpenSize<'a>, Dim>);
+pub(super) struct Symbols<'a> {
+    symbols: FxHashMap<OpenSize<'a>, Dim>,
+    /// The names that do not make sizes equal.
+    untied: Vec<&'a str>,
+}
 
 impl<'a> Symbols<'a> {
     /// Where sizes would get one identifier, a size that has that very name keeps it, and the others are numbered.
-    pub(super) fn new(inputs: &[&'a proto::ValueInfo]) -> Self {
+    /// Axes that share a name get symbols of their own if they differ in `feeds`.
+    pub(super) fn new(inputs: &[&'a proto::ValueInfo], feeds: Option<&Scope>) -> Self {
+        let untied = feeds.map(|feeds| contradicted_names(inputs, feeds)).unwrap_or_default();
         let mut sizes = Vec::new();
         for input in inputs {
-            let dims = input.tensor_type().and_then(|ty| ty.shape.as_ref()).into_iter().flat_map(|shape| &shape.dims);
-            sizes.extend(
-                dims.enumerate().filter_map(|(axis, dim)| OpenSize::of(&input.name, axis, dim.size.as_ref()).ok()),
-            );
+            let open = |(axis, size)| OpenSize::of(&input.name, axis, size, &untied).ok();
+            sizes.extend(declared_sizes(input).filter_map(open));
         }
         let (verbatim, changed): (Vec<_>, Vec<_>) =
             sizes.iter().partition(|size| **size == OpenSize::Named(&size.identifier()));
@@ -65,7 +99,7 @@ impl<'a> Symbols<'a> {
                 Dim::from(Atom::Symbol(free.expect("there are endless names").into()))
             });
         }
-        Self(symbols)
+        Self { symbols, untied }
     }
 
     /// The type of one of the inputs. If the model leaves its rank open, it has the shape of `example`.
@@ -73,8 +107,10 @@ impl<'a> Symbols<'a> {
         let ty = input
             .tensor_type()
             .ok_or_else(|| error!(Unsupported, "sequences, maps and optionals are not supported"))?;
-        let dim =
-            |axis, size| OpenSize::of(&input.name, axis, size).map_or_else(Dim::integer, |it| self.0[&it].clone());
+        let dim = |axis, size| {
+            OpenSize::of(&input.name, axis, size, &self.untied)
+                .map_or_else(Dim::integer, |it| self.symbols[&it].clone())
+        };
         let shape: Vec<_> = match (&ty.shape, example) {
             (Some(shape), _) => {
                 shape.dims.iter().enumerate().map(|(axis, it)| dim(axis, it.size.as_ref())).collect_dyn()

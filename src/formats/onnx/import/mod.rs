@@ -60,6 +60,8 @@ struct Source<'a> {
     initializers: &'a [(String, Tensor)],
     /// The initializers that are not floats, and are the defaults of inputs. They are state, which a feed overrides.
     defaults: BTreeSet<&'a str>,
+    /// Whether only one branch is built of each `If` that sizes or example feeds decide.
+    decides_branches: bool,
     store: &'a tensor::Store<'a>,
     origin: Origin,
 }
@@ -132,14 +134,26 @@ impl Import {
         let overridable: BTreeSet<_> = inputs().filter(|_| model.ir_version >= 4).collect_dyn();
         let defaults = initializers.iter().filter(|(name, it)| !it.dtype().is_float() && overridable.contains(&**name));
         let defaults = defaults.map(|(name, _)| name.as_str()).collect_dyn();
-        let mut source =
-            Source { model: &model, graph, initializers: &initializers, defaults, store, origin: origin.clone() };
+        let mut source = Source {
+            model: &model,
+            graph,
+            initializers: &initializers,
+            defaults,
+            decides_branches: false,
+            store,
+            origin: origin.clone(),
+        };
 
         let mut built = self.program(&source, &Revision::default());
         if built.is_err() && !source.defaults.is_empty() {
             // The model may need a default to be known, as for an `If` whose branches give different types.
             source.defaults.clear();
             built = self.program(&source, &Revision::default());
+        }
+        if built.is_err() && graph.nodes.iter().flat_map(|node| &node.attributes).any(|it| it.graph.is_some()) {
+            // A branch may not fit the types, because it is meant for other inputs than these.
+            source.decides_branches = true;
+            built = self.program(&source, &Revision::default()).or(built);
         }
         let (mut program, revision) = built?;
         // A constant that is a weight may also be needed as a constant, and then the first build stands.
@@ -164,7 +178,9 @@ impl Import {
             if let Some((example, default)) = self.examples.find(&input.name).zip(stored(&input.name))
                 && example.dtype() == default.dtype()
                 && example.shape() != default.shape()
-                && Symbols::new(&[input]).input_type(input, Some(example))?.may_have_shape(Type::of(example).shape())
+                && Symbols::new(&[input], None)
+                    .input_type(input, Some(example))?
+                    .may_have_shape(Type::of(example).shape())
             {
                 constants.entry(input.name.clone()).or_insert_with(|| example.clone());
             }
@@ -174,7 +190,7 @@ impl Import {
             let mut program = Program::new();
             let mut place = None;
             let built = program.guard(|g| {
-                let importer = Importer::new(g, source.model, source.store, revision);
+                let importer = Importer::new(g, source.model, source.store, revision, source.decides_branches);
                 g.at(&source.origin, || {
                     self.build(&importer, source, &constants).unwrap_or_else(|error| _ = g.fail(error))
                 });
@@ -217,7 +233,7 @@ impl Import {
         let mut frame = importer.top_frame();
         let is_stored = |name: &str| initializers.iter().any(|it| it.0 == name);
         let inputs: Vec<_> = graph.inputs.iter().filter(|input| !is_stored(&input.name)).collect_dyn();
-        let symbols = Symbols::new(&inputs);
+        let symbols = Symbols::new(&inputs, self.is_specialized.then_some(&self.examples));
         for input in inputs {
             let name = &input.name;
             let example = constants.get(&input.name).or(self.examples.find(&input.name));

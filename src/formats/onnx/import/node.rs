@@ -16,6 +16,8 @@ pub(super) enum Item<'g> {
     Tensor(Var<'g>),
     /// A sequence, whose length is known.
     List(Vec<Var<'g>>),
+    /// A sequence whose length is open, as a tensor with a first axis of elements.
+    Stack(Var<'g>),
     /// An optional input that is left out.
     Absent,
 }
@@ -30,7 +32,7 @@ impl<'g> Item<'g> {
     pub(super) fn tensor(&self) -> Result<Var<'g>> {
         match self {
             Item::Tensor(var) => Ok(*var),
-            Item::List(_) => Err(error!(Unsupported, "a sequence is not supported here")),
+            Item::List(_) | Item::Stack(_) => Err(error!(Unsupported, "a sequence is not supported here")),
             Item::Absent => Err(error!(Format, "an input is missing")),
         }
     }
@@ -110,14 +112,6 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
 
     pub(super) fn all(&self) -> Result<Vec<Var<'g>>> {
         self.inputs.iter().map(Item::tensor).collect_dyn()
-    }
-
-    pub(super) fn list(&self, index: usize) -> Result<Vec<Var<'g>>> {
-        if let Item::List(list) = self.item(index) {
-            Ok(list)
-        } else {
-            Err(error!(Format, "input {index} is no sequence"))
-        }
     }
 
     /// An input that is a list of sizes.

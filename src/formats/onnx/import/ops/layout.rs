@@ -1,12 +1,12 @@
-//! Ops that rearrange elements, and sequences of known length.
+//! Ops that rearrange elements.
 
 use super::reshape::{reshape, squeeze};
-use super::{Item, Node};
+use super::Node;
 use crate::erased::IteratorExt;
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::formats::build::layout;
 use crate::formats::build::pad::{self, Border};
-use crate::formats::build::{self, along, axes_of, axis_of, count, fixed, item, shape, slice};
+use crate::formats::build::{self, along, axes_of, count, fixed, item, shape, slice};
 use crate::ir::{Dim, Var};
 use crate::tensor::Scalar;
 
@@ -28,15 +28,6 @@ table! { n;
     DepthToSpace "blocksize mode=DCR|CRD" => layout::depth_to_space(n.x(0)?, n.count("blocksize")?, n.text("mode") != "CRD")?;
     SpaceToDepth "blocksize" => layout::space_to_depth(n.x(0)?, n.count("blocksize")?, true)?;
     ReverseSequence "batch_axis time_axis" => reverse_sequences(n)?;
-
-    SequenceEmpty "dtype" => { n.dtype("dtype")?; Item::List(Vec::new()) };
-    SequenceConstruct "" => Item::List(n.all()?);
-    SequenceLength "" => build::size(n.g(), &n.list(0)?.len().into());
-    SequenceAt "" => n.list(0)?[position(n, 1, n.list(0)?.len(), 0)?];
-    SequenceInsert "" => { let mut list = n.list(0)?; list.insert(position(n, 2, list.len(), 1)?, n.x(1)?); Item::List(list) };
-    SequenceErase "" => { let mut list = n.list(0)?; list.remove(position(n, 1, list.len(), 0)?); Item::List(list) };
-    SplitToSequence "axis keepdims" => Item::List(split_to_sequence(n)?);
-    ConcatFromSequence "axis new_axis" => concat_sequence(n)?;
 }
 
 fn flatten<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
@@ -118,38 +109,4 @@ fn reverse_sequences<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let steps = rows.indices_along(1);
     let lengths = along(lengths, 0, 2);
     Ok(rows.pick(steps.less(lengths).select(lengths - 1.0 - steps, steps)).moved(0, batch as usize))
-}
-
-/// A place in a sequence of `len` items, or up to `beyond` places after the last. That is the default.
-fn position(n: &Node<'_, '_, '_>, index: usize, len: usize, beyond: usize) -> Result<usize> {
-    let given = n.integer(index)?.unwrap_or((len + beyond) as i64 - 1);
-    let place = usize::try_from(if given < 0 { given.saturating_add(len as i64) } else { given }).ok();
-    place
-        .filter(|&place| place < len + beyond)
-        .ok_or_else(|| error!(Format, "a sequence of {len} has no position {given}"))
-}
-
-fn split_to_sequence<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
-    let x = n.x(0)?;
-    let axis = n.axis(x, 0)?;
-    let given = n.optional(1);
-    if given.is_some_and(|sizes| sizes.ty().rank() == 1) {
-        return Ok(layout::split(x, axis, &n.sizes(1)?));
-    }
-    let total = x.dim(axis as isize);
-    let each = if given.is_some() { n.size(1)? } else { Dim::ONE };
-    let parts =
-        fixed(&total.divide(&each).map_or_else(|| fixed(&each).map(|each| slice::steps(&total, each.max(1))), Ok)?)?;
-    let parts = layout::split(x, axis, &layout::chunks(&total, &each, parts)).into_iter();
-    Ok(parts
-        .map(|part| if given.is_some() || n.flag("keepdims", true) { part } else { part.squeeze(axis as isize) })
-        .collect_dyn())
-}
-
-fn concat_sequence<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let list = n.list(0)?;
-    let stacks = n.flag("new_axis", false);
-    let rank = list.first().map_or(1, |first| first.ty().rank() + usize::from(stacks));
-    let axis = axis_of(rank, n.required("axis", n.int("axis"))?)? as isize;
-    Ok(if stacks { n.g().stack(axis, &list) } else { n.g().concat(axis, list) })
 }

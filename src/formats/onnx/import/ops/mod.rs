@@ -29,6 +29,7 @@ mod recurrent;
 mod reduce;
 mod resample;
 mod reshape;
+mod sequence;
 mod source;
 mod transformer;
 mod window;
@@ -58,6 +59,7 @@ fn rows() -> impl Iterator<Item = &'static Row> {
         recurrent::ROWS,
         reduce::ROWS,
         resample::ROWS,
+        sequence::ROWS,
         source::ROWS,
         transformer::ROWS,
         window::ROWS,

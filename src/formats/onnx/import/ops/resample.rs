@@ -2,9 +2,9 @@
 
 use super::Node;
 use crate::erased::IteratorExt;
-use crate::error::{Result, ensure};
-use crate::formats::build::resample::{self, Alignment, Filter, Outside, Resize, Rounding, Scaling};
-use crate::formats::build::{axes_of, fixed};
+use crate::error::{Result, ensure, error};
+use crate::formats::build::resample::{self, Alignment, Filter, Outside, Resize, Rounding, Scale, Scaling};
+use crate::formats::build::{axes_of, item, size};
 use crate::ir::{Dim, Var};
 use crate::tensor::{DType, Scalar};
 
@@ -32,26 +32,32 @@ fn reals(n: &Node<'_, '_, '_>, index: usize) -> Result<Vec<f64>> {
         .collect_dyn())
 }
 
-/// The new size of each axis, with its scale unless that is just the ratio.
-fn targets(n: &Node<'_, '_, '_>, axes: &[usize]) -> Result<Vec<(Dim, Option<f64>)>> {
+/// The new size of each axis, and its scale.
+fn targets<'g>(n: &Node<'_, '_, 'g>, axes: &[usize]) -> Result<Vec<(Dim, Scale<'g>)>> {
     let x = n.x(0)?;
-    let policy = n.text("keep_aspect_ratio_policy");
+    let length = |axis: usize| size(n.g(), &x.dim(axis as isize)).cast(DType::F32);
     if given(n, 3).is_none() {
-        return axes
-            .iter()
-            .zip(reals(n, 2)?)
-            .map(|(&axis, scale)| Ok((resample::scaled_size(x, axis, scale, DType::F32)?, Some(scale))))
-            .collect_dyn();
+        let scales = given(n, 2).ok_or_else(|| error!(Format, "it has neither scales nor sizes"))?;
+        let target = |(index, &axis): (usize, &usize)| {
+            let scale = item(scales.conform(&[axes.len().into()], "Resize").slice(0, index..=index));
+            Ok(match n.known().numbers(scale).ok().and_then(|known| known.first().map(|it| it.real())) {
+                Some(scale) => (resample::scaled_size(x, axis, scale, DType::F32)?, Scale::Fixed(scale)),
+                None => ((length(axis) * scale.cast(DType::F32)).to_size("resized"), Scale::Computed(scale)),
+            })
+        };
+        return axes.iter().enumerate().map(target).collect_dyn();
     }
     let sizes = n.sizes(3)?;
+    let policy = n.text("keep_aspect_ratio_policy");
     if matches!(policy, "" | "stretch") {
-        return Ok(sizes.into_iter().map(|size| (size, None)).collect_dyn());
+        return Ok(sizes.into_iter().map(|size| (size, Scale::Ratio)).collect_dyn());
     }
-    let old = axes.iter().map(|&axis| Ok(fixed(&x.dim(axis as isize))? as f64)).collect_dyn::<Result<Vec<_>>>()?;
-    let scales =
-        sizes.iter().zip(&old).map(|(new, old)| Ok(fixed(new)? as f64 / old)).collect_dyn::<Result<Vec<_>>>()?;
-    let scale = scales.into_iter().reduce(if policy == "not_larger" { f64::min } else { f64::max }).unwrap_or(1.0);
-    Ok(old.iter().map(|old| (((old * scale).round() as usize).into(), Some(scale))).collect_dyn())
+    let ratios = sizes.iter().zip(axes).map(|(new, &axis)| size(n.g(), new).cast(DType::F32) / length(axis));
+    let scale = ratios.reduce(if policy == "not_larger" { Var::minimum } else { Var::maximum });
+    let scale = scale.ok_or_else(|| error!(Format, "it has no axis to resize"))?;
+    let fixed = n.known().constant(scale).and_then(|scale| Some(Scale::Fixed(scale.scalars().next()?.real())));
+    let new_size = |axis: usize| n.known().shape((length(axis) * scale + 0.5).floor()).remove(0);
+    Ok(axes.iter().map(|&axis| (new_size(axis), fixed.unwrap_or(Scale::Computed(scale)))).collect_dyn())
 }
 
 fn resize<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
@@ -84,7 +90,7 @@ fn resize<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         // ONNX's own cases take the fraction as the new size, and runtimes round it down.
         let old = x.dim(axes[index] as isize).fixed().filter(|_| mode == "align_corners");
         let is_disputed =
-            old.zip(*scale).is_some_and(|(old, scale)| scale < 1.0 && (old as f32 * scale as f32).fract() != 0.0);
+            matches!((old, *scale), (Some(old), Scale::Fixed(scale @ ..1.0)) if (old as f32 * scale as f32).fract() != 0.0);
         ensure!(!is_disputed, Unsupported, "`align_corners` is ambiguous when it shrinks to no whole size; give sizes");
         let alignment = match mode {
             "asymmetric" => Alignment::Starts,

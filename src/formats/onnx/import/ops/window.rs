@@ -7,18 +7,19 @@ use crate::formats::build::index::{self, Combine};
 use crate::formats::build::layout;
 use crate::formats::build::pad::{self, Border};
 use crate::formats::build::reduce::ReductionAxes;
-use crate::formats::build::window::{self, Pool, with_bias};
+use crate::formats::build::window::{self, Margins, Pool, with_bias};
 use crate::formats::build::{self, along, count, iota, shape_from, size};
-use crate::ir::ops::WindowAxis;
+use crate::ir::ops::{Reduction, WindowAxis};
 use crate::ir::{Dim, Var};
+use crate::tensor::Scalar;
 
 table! { n;
     Conv "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides group" => with_bias(conv(n, n.x(0)?, n.x(1)?)?, n.optional(2));
     ConvTranspose "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides group output_padding output_shape" => with_bias(conv_transpose(n)?, n.optional(2));
     CausalConvWithState "activation=none|silu|swish" => n.widened(causal_conv)?;
     MaxPool "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides ceil_mode storage_order" => max_pool(n)?;
-    AveragePool "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides ceil_mode count_include_pad" => n.widened(|n| pool(n)?.mean(n.x(0)?, n.flag("count_include_pad", false)))?;
-    LpPool "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides ceil_mode p" => n.widened(|n| Ok(pool(n)?.sum(n.x(0)?.abs().pow(p(n))).pow(p(n).recip())))?;
+    AveragePool "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides ceil_mode count_include_pad" => n.widened(average_pool)?;
+    LpPool "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides ceil_mode p" => n.widened(norm_pool)?;
     GlobalAveragePool "" => globally(n)?.mean(n.x(0)?);
     GlobalMaxPool "" => globally(n)?.max(n.x(0)?);
     GlobalLpPool "p" => globally(n)?.norm(n.x(0)?, p(n));
@@ -46,16 +47,19 @@ fn given_slides(n: &Node<'_, '_, '_>, sizes: &[usize]) -> Result<Vec<WindowAxis>
     window::window_axes(sizes, [&n.counts("strides")?, &n.counts("dilations")?, before, after])
 }
 
-fn window_axes(n: &Node<'_, '_, '_>, x: Var<'_>, sizes: &[usize]) -> Result<Vec<WindowAxis>> {
+/// The window over `x`, and any padding that it cannot hold.
+fn window_over(n: &Node<'_, '_, '_>, x: Var<'_>, sizes: &[usize]) -> Result<(Vec<WindowAxis>, Margins)> {
     let mut window_axes = given_slides(n, sizes)?;
-    if let Some(side) = n.text("auto_pad").strip_prefix("SAME_") {
-        window::pad_to_same(x, &mut window_axes, side == "UPPER")?;
-    }
-    Ok(window_axes)
+    let margins = match n.text("auto_pad").strip_prefix("SAME_") {
+        Some(side) => window::pad_to_same(x, &mut window_axes, side == "UPPER")?,
+        None => Margins::default(),
+    };
+    Ok((window_axes, margins))
 }
 
 pub(super) fn conv<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>, w: Var<'g>) -> Result<Var<'g>> {
-    window::conv(x, w, window_axes(n, x, &window::window_of(w)?)?, groups(n)?)
+    let (window_axes, margins) = window_over(n, x, &window::window_of(w)?)?;
+    window::conv(margins.around(x, Scalar::Int(0))?, w, window_axes, groups(n)?)
 }
 
 fn conv_transpose<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
@@ -106,17 +110,32 @@ fn causal_conv<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
     ])
 }
 
-fn pool(n: &Node<'_, '_, '_>) -> Result<Pool> {
+fn pool(n: &Node<'_, '_, '_>) -> Result<(Pool, Margins)> {
     let is_automatic = !matches!(n.text("auto_pad"), "" | "NOTSET");
-    Ok(Pool {
-        window_axes: window_axes(n, n.x(0)?, &n.counts("kernel_shape")?)?,
-        rounds_up: n.flag("ceil_mode", false) && !is_automatic,
-    })
+    let (window_axes, margins) = window_over(n, n.x(0)?, &n.counts("kernel_shape")?)?;
+    Ok((Pool { window_axes, rounds_up: n.flag("ceil_mode", false) && !is_automatic }, margins))
+}
+
+fn average_pool<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let x = n.x(0)?;
+    let (pool, margins) = pool(n)?;
+    let counts_padding = n.flag("count_include_pad", false);
+    let mean = |x: Var<'g>| pool.mean(margins.around(x, Scalar::Int(0))?, counts_padding);
+    if counts_padding || margins.is_empty() {
+        return mean(x);
+    }
+    let ones = x.new_full([&[Dim::ONE; 2], &shape_from(x, 2)?[2..]].concat(), 1.0);
+    Ok(mean(x)? / mean(ones)?)
+}
+
+fn norm_pool<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let (pool, margins) = pool(n)?;
+    Ok(pool.sum(margins.around(n.x(0)?.abs().pow(p(n)), Scalar::Int(0))?).pow(p(n).recip()))
 }
 
 fn max_pool<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
     let x = n.x(0)?;
-    let pool = pool(n)?;
+    let (pool, margins) = pool(n)?;
     let shape = shape_from(x, 2)?;
     let order: Vec<_> = if n.flag("storage_order", false) {
         [0, 1].into_iter().chain((2..shape.len()).rev()).collect_dyn()
@@ -125,7 +144,8 @@ fn max_pool<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
     };
     let positions =
         iota(n.g(), &x.ty().count()).reshaped(&order.iter().map(|&axis| shape[axis].clone()).collect_dyn::<Vec<_>>());
-    Ok([pool.max(x), pool.label_of_max(x, positions.permuted(order))])
+    let x = margins.around(x, Reduction::Max.identity(x.dtype()))?;
+    Ok([pool.max(x), pool.label_of_max(x, margins.around(positions.permuted(order), Scalar::Int(0))?)])
 }
 
 /// The indices are into the shape that the window implies, whose ends a given one pads.
