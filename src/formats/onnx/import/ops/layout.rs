@@ -1,7 +1,7 @@
 //! Ops that rearrange elements.
 
-use super::reshape::{reshape, squeeze};
 use super::Node;
+use super::reshape::{reshape, squeeze};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::formats::build::layout;
