@@ -1,6 +1,6 @@
 //! Attention over `[batch, heads, steps, width]`.
 
-use super::{exact_shape, fixed, layout, shape_from};
+use super::{along, exact_shape, fixed, layout, shape_from};
 use crate::error::{Result, error};
 use crate::ir::{Dim, Var, ops};
 use crate::tensor::DType;
@@ -49,4 +49,67 @@ pub(in crate::formats) fn attend<'g>(
 pub(in crate::formats) fn safe_softmax(scores: Var<'_>, axis: isize) -> Var<'_> {
     let is_blind = scores.stop_gradient().max_keepdims(axis).equal(f64::NEG_INFINITY);
     is_blind.select(0.0, is_blind.select(0.0, scores).softmax(axis))
+}
+
+/// How queries and keys become the weights of the values.
+#[derive(Clone, Copy)]
+pub(in crate::formats) struct Scoring<'g> {
+    pub(in crate::formats) scale: f64,
+    /// A soft limit on the scores, which makes each `cap · tanh(score / cap)`.
+    pub(in crate::formats) cap: Option<f64>,
+    /// It is [additive], and comes after the cap.
+    pub(in crate::formats) mask: Option<Var<'g>>,
+    /// Whether query `i` sees only the keys up to `i`.
+    pub(in crate::formats) is_causal: bool,
+}
+
+/// The scores `[batch, heads, queries, keys]` after each step of a [`Scoring`].
+pub(in crate::formats) struct Stages<'g> {
+    pub(in crate::formats) scaled: Var<'g>,
+    pub(in crate::formats) capped: Var<'g>,
+    pub(in crate::formats) masked: Var<'g>,
+    pub(in crate::formats) weights: Var<'g>,
+}
+
+impl<'g> Scoring<'g> {
+    pub(in crate::formats) fn stages(self, q: Var<'g>, k: Var<'g>) -> Result<Stages<'g>> {
+        let scaled = q.matmul(for_each_head(q, k)?.t()) * self.scale;
+        let capped = self.cap.map_or(scaled, |cap| (scaled / cap).tanh() * cap);
+        let mut masked = self.mask.map_or(capped, |mask| capped + mask);
+        if self.is_causal {
+            masked = k.indices_along(2).less_equal(q.indices_along(2).unsqueeze(1)).select(masked, f64::NEG_INFINITY);
+        }
+        Ok(Stages { scaled, capped, masked, weights: safe_softmax(masked, -1) })
+    }
+
+    /// Like [`attend`]. The IR's op has no cap, so attention with one is decomposed.
+    pub(in crate::formats) fn attend(self, [q, k, v]: [Var<'g>; 3]) -> Result<Var<'g>> {
+        match self.cap {
+            Some(_) => Ok(self.stages(q, k)?.weights.matmul(for_each_head(q, v)?)),
+            None => attend([q, k, v], self.mask, self.scale, self.is_causal),
+        }
+    }
+
+    /// Attends with one more score for each head, which takes its share of the softmax and has no value.
+    pub(in crate::formats) fn attend_with_sinks(
+        self,
+        [q, k, v]: [Var<'g>; 3],
+        sinks: Var<'g>,
+    ) -> Result<(Var<'g>, Stages<'g>)> {
+        let ([batch, heads, queries, _], [_, _, keys, _]) = (exact_shape(q)?, exact_shape(k)?);
+        // A sink is a last key and value of zeros, whose score comes from the mask alone.
+        let columns =
+            |x: Var<'g>, count: &Dim| x.stretch(&[&batch, &heads, &queries, count].map(Dim::clone), q, "attention");
+        let mut mask = self.mask.unwrap_or_else(|| q.new_zeros([0usize; 0]));
+        if self.is_causal {
+            mask = k.indices_along(2).less_equal(q.indices_along(2).unsqueeze(1)).select(mask, f64::NEG_INFINITY);
+        }
+        let mask = q.guard().concat(3, [columns(mask, &keys), columns(along(sinks, 1, 4), &Dim::ONE)]);
+        let scoring = Self { mask: Some(mask), is_causal: false, ..self };
+        let [k, v] = [k, v].map(|x| x.pad(2, 0, 1, 0.0));
+        let Stages { scaled, capped, masked, weights } = scoring.stages(q, k)?;
+        let [scaled, capped, masked, weights] =
+            [scaled, capped, masked, weights].map(|stage| layout::narrow(stage, 3, &0.into(), &keys));
+        Ok((scoring.attend([q, k, v])?, Stages { scaled, capped, masked, weights }))
+    }
 }

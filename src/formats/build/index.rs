@@ -1,5 +1,7 @@
 //! Indexing. An index may count from the end, and one out of range fails the run.
 
+use super::arithmetic::floor_divide;
+use super::prefix::running_totals;
 use super::{Known, along, iota, layout, shape, shape_from, size};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
@@ -79,6 +81,9 @@ pub(in crate::formats) enum Combine {
     /// The last one replaces it.
     Replace,
     Add,
+    Multiply,
+    /// The mean of the element and its updates. That of integers is rounded down.
+    Mean,
     Max,
     Min,
 }
@@ -98,6 +103,14 @@ pub(in crate::formats) fn scatter<'g>(
     let updated = match combine {
         Combine::Replace => table.scatter(positions, updates),
         Combine::Add => table + updates.apply_with(ScatterAdd { rows: table.dim(0) }, positions),
+        Combine::Mean => {
+            let sum = |terms: Var<'g>| terms.apply_with(ScatterAdd { rows: table.dim(0) }, positions);
+            let exact = if x.dtype().is_float() { x.dtype().widened() } else { DType::I64 };
+            let totals = table.cast(exact) + sum(updates.cast(exact));
+            let counts = along(sum(positions.fill_like(1.0)) + 1.0, 0, table.ty().rank()).cast(exact);
+            if x.dtype().is_float() { totals / counts } else { floor_divide(totals, counts) }.cast(x.dtype())
+        }
+        Combine::Multiply => multiply_rows(table, positions, updates)?,
         // Element by element in ascending order, so that the last to be written is the greatest.
         Combine::Max | Combine::Min => {
             let flat =
@@ -110,6 +123,16 @@ pub(in crate::formats) fn scatter<'g>(
         }
     };
     Ok(updated.reshaped(&whole))
+}
+
+/// Multiplies the rows of a table at `positions`, which may repeat, by `updates`.
+fn multiply_rows<'g>(table: Var<'g>, positions: Var<'g>, updates: Var<'g>) -> Result<Var<'g>> {
+    let updates = layout::merge(updates, 0..positions.ty().rank())?;
+    let (positions, order) = positions.reshaped(&[positions.ty().count()]).sort(0);
+    // The updates of a row are now adjacent. Of equal indices a scatter keeps the last, so in reverse it finds the first.
+    let firsts = table.indices_along(0).scatter(positions.flipped(0), order.indices_along(0).flipped(0));
+    let products = running_totals(updates.gather(order), Some(firsts.gather(positions)), |a, b| a * b);
+    Ok(table.scatter(positions, table.gather(positions) * products))
 }
 
 /// `x` with `updates` at the elements that `view` selects. `view` must only move elements.

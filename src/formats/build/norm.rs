@@ -31,8 +31,13 @@ pub(in crate::formats) fn layer_norm<'g>(
 }
 
 pub(in crate::formats) fn rms_norm<'g>(x: Var<'g>, first: usize, gain: Option<Var<'g>>, epsilon: f64) -> Var<'g> {
+    affine(wide(x) * inverse_rms(x, first, epsilon), [gain, None], |gain| gain).cast(x.dtype())
+}
+
+/// What [`rms_norm`] multiplies by before its gain, in at least f32.
+pub(in crate::formats) fn inverse_rms(x: Var<'_>, first: usize, epsilon: f64) -> Var<'_> {
     let square = (wide(x) * wide(x)).mean_axes((first..x.ty().rank()).collect_dyn(), true);
-    affine(wide(x) * (1.0 / (square + epsilon).sqrt()), [gain, None], |gain| gain).cast(x.dtype())
+    1.0 / (square + epsilon).sqrt()
 }
 
 /// For `[batch, channels, ...]`, with weights for each channel.

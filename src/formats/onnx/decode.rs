@@ -33,7 +33,46 @@ pub(super) fn decode(contents: Contents<'_>) -> Result<(proto::Model, Blobs)> {
     if let Some(failure) = reader.failure {
         return Err(failure);
     }
-    Ok((model.map_err(|why| error!(Format, "this is no ONNX model, or it is damaged: {why}"))?, reader.blobs))
+    let mut model = model.map_err(|why| error!(Format, "this is no ONNX model, or it is damaged: {why}"))?;
+    qualify_ops(&mut model);
+    Ok((model, reader.blobs))
+}
+
+/// The domains besides the standard one of which some ops can be imported.
+const KNOWN_DOMAINS: [&str; 2] = ["com.microsoft", "ai.onnx.preview"];
+/// The standard ops that had other inputs in the one opset in which they were new.
+const REDEFINED: [(&str, i64); 2] = [("Resize", 10), ("Scan", 8)];
+
+/// Renames ops so that a name alone says what a node means, as in `com.microsoft.Attention` and `Resize-10`. The calls of
+/// the model's own functions keep their names.
+fn qualify_ops(model: &mut proto::Model) {
+    fn qualify(nodes: &mut [proto::Node], opset: Option<i64>, functions: &[(String, String)]) {
+        for node in nodes {
+            for graph in node.attributes.iter_mut().filter_map(|attribute| attribute.graph.as_mut()) {
+                qualify(&mut graph.nodes, opset, functions);
+            }
+            if functions.iter().any(|(domain, name)| *domain == node.domain && *name == node.op) {
+                continue;
+            }
+            if KNOWN_DOMAINS.contains(&node.domain.as_str()) {
+                node.op = format!("{}.{}", node.domain, node.op);
+            } else if let Some(opset) = opset
+                && proto::is_standard(&node.domain)
+                && REDEFINED.contains(&(&node.op, opset))
+            {
+                node.op = format!("{}-{opset}", node.op);
+            }
+        }
+    }
+
+    let functions = Vec::from_iter(model.functions.iter().map(|it| (it.domain.clone(), it.name.clone())));
+    let opset = proto::standard_version(&model.opsets);
+    if let Some(graph) = &mut model.graph {
+        qualify(&mut graph.nodes, opset, &functions);
+    }
+    for function in &mut model.functions {
+        qualify(&mut function.nodes, proto::standard_version(&function.opsets).or(opset), &functions);
+    }
 }
 
 /// A file as the decoder reads it. That interface cannot fail, so after a failure this gives zeros, which are no valid tag.

@@ -210,3 +210,11 @@ impl ValueInfo {
         self.ty.as_ref()?.tensor.as_ref()
     }
 }
+
+pub(super) fn is_standard(domain: &str) -> bool {
+    matches!(domain, "" | "ai.onnx")
+}
+
+pub(super) fn standard_version(opsets: &[Opset]) -> Option<i64> {
+    opsets.iter().find(|opset| is_standard(opset.domain())).map(|opset| opset.version)
+}

@@ -89,10 +89,39 @@ impl<'a> Folder<'a> {
     }
 }
 
+/// The bits and the signedness of an integer dtype of fewer than 8 bits.
+fn narrow_format(code: i32) -> Option<(usize, bool)> {
+    match code {
+        21 | 22 => Some((4, code == 22)),
+        25 | 26 => Some((2, code == 26)),
+        _ => None,
+    }
+}
+
+/// Whether a dtype is one of integers of fewer than 8 bits. [`read`] widens those to `i8`, be they signed or not.
+pub(super) fn is_narrow(code: i32) -> bool {
+    narrow_format(code).is_some()
+}
+
 pub(super) fn read(stored: &proto::Tensor, store: &Store<'_>) -> Result<Tensor> {
-    let dtype = dtype(stored.dtype.into())?;
     let shape = stored.dims.iter().map(|&size| usize::try_from(size).map_err(|_| error!(Format, "a size is {size}")));
     let shape = shape.collect_dyn::<Result<Vec<_>>>()?;
+    let Some((bits, is_signed)) = narrow_format(stored.dtype) else {
+        return read_as(stored, store, dtype(stored.dtype.into())?, shape);
+    };
+    let count = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
+    let per_byte = 8 / bits;
+    let packed = read_as(stored, store, DType::U8, vec![count.div_ceil(per_byte)])?;
+    let packed = packed.as_bytes();
+    let widened = |index: usize| {
+        // The first number of a byte is in its lowest bits.
+        let at_top = packed[index / per_byte] << (8 - bits * (index % per_byte + 1));
+        if is_signed { at_top.cast_signed() >> (8 - bits) } else { (at_top >> (8 - bits)).cast_signed() }
+    };
+    Tensor::from_bytes(DType::I8, &shape, bytemuck::cast_slice(&Vec::from_iter((0..count).map(widened))))
+}
+
+fn read_as(stored: &proto::Tensor, store: &Store<'_>, dtype: DType, shape: Vec<usize>) -> Result<Tensor> {
     let count = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
     let listed = |len: usize, numbers: &mut dyn Iterator<Item = i128>| {
         ensure!(len == count, Format, "the shape {shape:?} needs {count} elements, not {len}");

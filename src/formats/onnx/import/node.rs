@@ -110,6 +110,16 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
             .ok()
     }
 
+    /// `x` plus the input at `index`, if that is given.
+    pub(super) fn plus_optional(&self, x: Var<'g>, index: usize) -> Var<'g> {
+        self.optional(index).map_or(x, |term| x + term)
+    }
+
+    /// Whether the model has named the output at `index`.
+    pub(super) fn gives(&self, index: usize) -> bool {
+        self.outputs.get(index).is_some_and(|name| !name.is_empty())
+    }
+
     pub(super) fn all(&self) -> Result<Vec<Var<'g>>> {
         self.inputs.iter().map(Item::tensor).collect_dyn()
     }
@@ -132,6 +142,14 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
     /// Likewise for one number.
     pub(super) fn integer(&self, index: usize) -> Result<Option<i64>> {
         self.optional(index).map(|var| Ok(self.known().integers(crate::formats::build::item(var))?[0])).transpose()
+    }
+
+    /// An input of integers, or the attribute that older opsets have for it.
+    pub(super) fn input_or_ints(&self, index: usize, name: &str) -> Result<Var<'g>> {
+        match self.ints(name) {
+            Some(list) => Ok(self.g().constant(&Tensor::new([list.len()], list)?)),
+            None => self.x(index),
+        }
     }
 
     /// The attribute `axes` of older opsets, or the input that has replaced it.

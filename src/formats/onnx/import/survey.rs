@@ -1,19 +1,15 @@
 //! Finding all that a model has and we lack, before anything is built.
 
+use rustc_hash::FxHashMap;
+
+use super::proto::is_standard;
+pub(super) use super::proto::standard_version;
 use super::{ops, proto, tensor};
 use crate::error::Result;
 use crate::formats::build::UnsupportedFeatures;
 
 /// The newest version of the default operator set whose ops are known.
-const NEWEST: i64 = 27;
-
-pub(super) fn is_standard(domain: &str) -> bool {
-    matches!(domain, "" | "ai.onnx")
-}
-
-pub(super) fn standard_version(opsets: &[proto::Opset]) -> Option<i64> {
-    opsets.iter().find(|opset| is_standard(opset.domain())).map(|opset| opset.version)
-}
+const NEWEST: i64 = 29;
 
 pub(super) fn function_of<'a>(model: &'a proto::Model, node: &proto::Node) -> Option<&'a proto::Function> {
     model.functions.iter().find(|it| (&it.name, &it.domain, &it.overload) == (&node.op, &node.domain, &node.overload))
@@ -24,10 +20,13 @@ struct Survey<'a> {
     unsupported: UnsupportedFeatures,
     /// The functions that are called.
     called: Vec<&'a proto::Function>,
+    /// The initializers of fewer than 8 bits so far.
+    narrow: FxHashMap<&'a str, &'a proto::Tensor>,
 }
 
 pub(super) fn survey(model: &proto::Model, graph: &proto::Graph) -> Result<()> {
-    let mut survey = Survey { model, unsupported: UnsupportedFeatures::default(), called: Vec::new() };
+    let mut survey =
+        Survey { model, unsupported: UnsupportedFeatures::default(), called: Vec::new(), narrow: FxHashMap::default() };
     let opset = standard_version(&model.opsets);
     survey.graph(graph, opset);
     for index in 0.. {
@@ -49,7 +48,14 @@ impl<'a> Survey<'a> {
             self.unsupported.add("a sparse initializer".to_owned());
         }
         for stored in graph.initializers.iter() {
-            self.dtype(stored.dtype.into(), "an initializer");
+            if tensor::is_narrow(stored.dtype) {
+                self.narrow.insert(&stored.name, stored);
+            } else {
+                self.dtype(stored.dtype.into(), "an initializer");
+            }
+        }
+        for output in &graph.outputs {
+            self.narrow_value(&output.name, "an output");
         }
         let declared = graph.inputs.iter().filter_map(proto::ValueInfo::tensor_type).filter(|ty| ty.dtype != 0);
         for ty in declared {
@@ -63,12 +69,13 @@ impl<'a> Survey<'a> {
             for graph in node.attributes.iter().filter_map(|attribute| attribute.graph.as_ref()) {
                 self.graph(graph, opset);
             }
-            let op = &node.op;
-            let is_in_domain =
-                if ops::is_of_runtime(op) { node.domain == ops::RUNTIME_DOMAIN } else { is_standard(&node.domain) };
-            // ONNX Runtime's ops have only one version.
-            let opset = if ops::is_of_runtime(op) { Some(NEWEST) } else { opset };
-            match (function_of(self.model, node), ops::find(op).filter(|_| is_in_domain), opset) {
+            // The ops of other domains have the domain in their names, and only one version.
+            let unqualified = node.op.strip_prefix(&node.domain).and_then(|rest| rest.strip_prefix('.'));
+            let op = unqualified.unwrap_or(&node.op);
+            let row = ops::find(&node.op).filter(|_| unqualified.is_some() || is_standard(&node.domain));
+            let opset = if unqualified.is_some() { Some(NEWEST) } else { opset };
+            self.narrow_operands(node);
+            match (function_of(self.model, node), row, opset) {
                 (Some(function), ..) => {
                     let is_known = |name: &String| {
                         function.attributes.contains(name) || function.defaults.iter().any(|it| it.name == *name)
@@ -88,6 +95,22 @@ impl<'a> Survey<'a> {
                 (_, None, _) if node.domain.is_empty() => self.unsupported.add(format!("the op {op}")),
                 (_, None, _) => self.unsupported.add(format!("the op {op} of {}", node.domain)),
             }
+        }
+    }
+
+    /// Integers of fewer than 8 bits are read as bytes, which only ops that turn them into other dtypes do not show.
+    fn narrow_operands(&mut self, node: &proto::Node) {
+        const CONVERSIONS: [&str; 4] =
+            ["Cast", "DequantizeLinear", "com.microsoft.DequantizeLinear", "com.microsoft.GatherBlockQuantized"];
+
+        if !CONVERSIONS.contains(&node.op.as_str()) {
+            node.inputs.iter().for_each(|input| self.narrow_value(input, &node.op));
+        }
+    }
+
+    fn narrow_value(&mut self, name: &str, of: &str) {
+        if let Some(stored) = self.narrow.get(name) {
+            self.dtype(stored.dtype.into(), of);
         }
     }
 

@@ -4,12 +4,12 @@ use rillgraph_kernels::quantize::{BLOCK, Encoding, MAX_DEPTH, affine_block};
 
 use super::Node;
 use crate::error::{Result, ensure};
-use crate::formats::build::{iota, wide};
+use crate::formats::build::{iota, layout, shape_from, wide};
 use crate::ir::ops::Dequantize;
 use crate::ir::{Dim, Var};
 use crate::tensor::{DType, Tensor};
 
-table! { n;
+table! { n in "com.microsoft.";
     MatMulNBits "K N bits block_size accuracy_level" => matmul(n)?;
 }
 
@@ -46,16 +46,20 @@ impl Sizes {
         Ok(input.reshaped(&[columns, width].map(Dim::from)))
     }
 
-    /// The first `count` numbers of each row of bytes, as floats. The first number of a byte is in its lowest bits.
+    /// The first `count` numbers of each row of bytes, as floats.
     fn unpacked<'g>(self, bytes: Var<'g>, name: &str, count: usize) -> Result<Var<'g>> {
         ensure!(bytes.dtype() == DType::U8, Format, "`{name}` is {}, and not of bytes", bytes.ty());
-        let per_byte = 8 / self.bits;
-        let bytes = self.by_column(bytes, name, count.div_ceil(per_byte))?.cast(DType::F32).unsqueeze(2);
-        let above = |bits: usize| (bytes / (1 << bits) as f64).floor();
-        let number = |at: usize| above(at * self.bits) - above((at + 1) * self.bits) * (1 << self.bits) as f64;
-        let numbers = bytes.guard().concat(2, Vec::from_iter((0..per_byte).map(number)));
-        Ok(numbers.reshaped(&[self.columns, count.next_multiple_of(per_byte)].map(Dim::from)).slice(1, ..count))
+        Ok(unpacked(self.by_column(bytes, name, count.div_ceil(8 / self.bits))?, self.bits)?.slice(1, ..count))
     }
+}
+
+/// The numbers of `bits` bits that are packed along the last axis of `bytes`, as f32. The first is in the lowest bits.
+pub(super) fn unpacked(bytes: Var<'_>, bits: usize) -> Result<Var<'_>> {
+    let rank = shape_from(bytes, 1)?.len();
+    let bytes = bytes.cast(DType::F32).unsqueeze(-1);
+    let above = |bits: usize| (bytes / (1 << bits) as f64).floor();
+    let number = |at: usize| above(at * bits) - above((at + 1) * bits) * (1 << bits) as f64;
+    layout::merge(bytes.guard().concat(-1, Vec::from_iter((0..8 / bits).map(number))), rank - 1..rank + 1)
 }
 
 fn matmul<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {

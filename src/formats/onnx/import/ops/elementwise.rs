@@ -19,8 +19,10 @@ table! { n;
     Cos "" => n.x(0)?.cos();
     Cosh "" => n.x(0)?.cosh();
     Exp "" => n.x(0)?.exp();
+    Expm1 "" => n.x(0)?.expm1();
     Floor "" => n.x(0)?.floor();
     Log "" => n.x(0)?.log();
+    Log1p "" => n.x(0)?.log1p();
     Relu "" => n.x(0)?.relu();
     Round "" => n.x(0)?.round();
     Sigmoid "" => n.x(0)?.sigmoid();
@@ -48,8 +50,8 @@ table! { n;
     PRelu "" => n.x(0)?.greater(0.0).select(n.x(0)?, n.x(0)? * n.x(1)?);
     ThresholdedRelu "alpha" => n.x(0)?.greater(alpha(n, 1.0)).select(n.x(0)?, 0.0);
     Softsign "" => n.x(0)? / (n.x(0)?.abs() + 1.0);
-    Swish "alpha" => n.x(0)? * (n.x(0)? * alpha(n, 1.0)).sigmoid();
-    Gelu "approximate=none|tanh" => if n.text("approximate") == "tanh" { n.x(0)?.gelu_tanh() } else { n.x(0)?.gelu() };
+    Swish "alpha" => swish(n.x(0)?, alpha(n, 1.0));
+    Gelu "approximate=none|tanh" => gelu(n)?;
     Shrink "bias lambd" => as_floats(n.x(0)?, |x| shrink(n, x));
     Clip "min max" => clamp(n.x(0)?, bound(n, 1, "min")?, bound(n, 2, "max")?);
 
@@ -72,6 +74,8 @@ table! { n;
     Greater "" => n.x(0)?.greater(n.x(1)?);
     GreaterOrEqual "" => n.x(0)?.greater_equal(n.x(1)?);
     Where "" => n.x(0)?.select(n.x(1)?, n.x(2)?);
+    GeGLU "approximate=none|tanh" => n.widened(|n| Ok(gelu(n)? * n.x(1)?))?;
+    SwiGLU "alpha" => n.widened(|n| Ok(swish(n.x(0)?, alpha(n, 1.0)) * n.x(1)?))?;
     Max "" => combined(n, Var::maximum)?;
     Min "" => combined(n, Var::minimum)?;
     Sum "" => combined(n, |a, b| a + b)?;
@@ -84,6 +88,14 @@ table! { n;
 
 fn alpha(n: &Node<'_, '_, '_>, default: f64) -> f64 {
     n.float("alpha").unwrap_or(default)
+}
+
+fn gelu<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    Ok(if n.text("approximate") == "tanh" { n.x(0)?.gelu_tanh() } else { n.x(0)?.gelu() })
+}
+
+pub(super) fn swish(x: Var<'_>, alpha: f64) -> Var<'_> {
+    if alpha == 1.0 { x.silu() } else { x * (x * alpha).sigmoid() }
 }
 
 fn combined<'g>(n: &Node<'_, '_, 'g>, combine: fn(Var<'g>, Var<'g>) -> Var<'g>) -> Result<Var<'g>> {

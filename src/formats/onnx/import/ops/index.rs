@@ -11,28 +11,47 @@ table! { n;
     Gather "axis" => index::take(n.known(), n.x(0)?, n.axis(n.x(0)?, 0)?, n.x(1)?)?;
     GatherElements "axis" => index::gather_elements(n.x(0)?, n.axis(n.x(0)?, 0)?, n.x(1)?)?;
     GatherND "batch_dims" => index::gather(n.x(0)?, &listed_coordinates(n.x(1)?, count(n.int("batch_dims").unwrap_or(0))?)?)?;
-    Scatter "axis" => scatter(n, &elements(n)?)?;
-    ScatterElements "axis reduction=none|add|max|min" => scatter(n, &elements(n)?)?;
-    ScatterND "reduction=none|add|max|min" => scatter(n, &listed_coordinates(n.x(1)?, 0)?)?;
+    Scatter "axis" => scatter(n, n.x(0)?, &elements(n)?)?;
+    ScatterElements "axis reduction=none|add|mul|mean|max|min" => scatter(n, n.x(0)?, &elements(n)?)?;
+    ScatterND "reduction=none|add|mul|mean|max|min" => scatter_listed(n)?;
     TensorScatter "axis mode=linear|circular" => update_cache(n)?;
     NonZero "" => nonzero(n)?;
     Compress "axis" => compress(n)?;
     // An unsorted result may have any order.
-    TopK "axis largest sorted" => index::sorted(n.x(0)?, n.axis(n.x(0)?, -1)?, &n.size(1)?, n.flag("largest", true))?;
+    TopK "axis largest sorted k" => top_k(n)?;
 }
 
 fn elements<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
     coordinates_along(n.x(0)?, n.axis(n.x(0)?, 0)?, n.x(1)?)
 }
 
-fn scatter<'g>(n: &Node<'_, '_, 'g>, coordinates: &[Var<'g>]) -> Result<Var<'g>> {
+fn scatter<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>, coordinates: &[Var<'g>]) -> Result<Var<'g>> {
     let combine = match n.text("reduction") {
         "add" => Combine::Add,
+        "mul" => Combine::Multiply,
+        "mean" => Combine::Mean,
         "max" => Combine::Max,
         "min" => Combine::Min,
         _ => Combine::Replace,
     };
-    index::scatter(n.x(0)?, coordinates, n.x(2)?, combine)
+    index::scatter(x, coordinates, n.x(2)?, combine)
+}
+
+fn scatter_listed<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let [x, indices] = n.first()?;
+    let coordinates = listed_coordinates(indices, 0)?;
+    if !coordinates.is_empty() {
+        return scatter(n, x, &coordinates);
+    }
+    // An empty list of coordinates addresses the whole tensor.
+    let zeros = indices.new_zeros(&shape_from(indices, 1)?[..indices.ty().rank() - 1]);
+    Ok(scatter(n, x.unsqueeze(0), &[zeros])?.squeeze(0))
+}
+
+fn top_k<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
+    let x = n.x(0)?;
+    let k = if n.int("k").is_some() { n.count("k")?.into() } else { n.size(1)? };
+    index::sorted(x, n.axis(x, -1)?, &k, n.flag("largest", true))
 }
 
 fn update_cache<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {

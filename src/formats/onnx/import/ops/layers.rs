@@ -1,58 +1,98 @@
 //! Matmuls, normalisations and losses.
 
 use super::Node;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::formats::build::einsum::einsum;
 use crate::formats::build::loss::{self, Summary};
 use crate::formats::build::reduce::ReductionAxes;
 use crate::formats::build::window::{Pool, window_axes};
-use crate::formats::build::{count, layout, norm, shape, shape_from};
+use crate::formats::build::{count, exact_shape, index, iota, layout, norm, shape, shape_from, size};
 use crate::ir::{Dim, Var};
 
 // Whatever `stash_type` says, halves are computed in f32.
 table! { n;
     MatMul "" => n.x(0)?.matmul(n.x(1)?);
     Gemm "alpha beta transA transB" => n.widened(gemm)?;
+    GroupedMatMul "transB" => grouped_matmul(n)?;
     Einsum "equation" => einsum(n.text("equation"), &n.all()?)?;
-    BatchNormalization "epsilon momentum training_mode" => batch_norm(n)?;
+    BatchNormalization "epsilon momentum training_mode spatial" => batch_norm(n)?;
     LayerNormalization "axis epsilon stash_type" => norm::layer_norm(n.x(0)?, n.axis(n.x(0)?, -1)?, affine(n), n.epsilon())?;
     RMSNormalization "axis epsilon stash_type" => norm::rms_norm(n.x(0)?, n.axis(n.x(0)?, -1)?, n.optional(1), n.epsilon());
+    SimplifiedLayerNormalization "axis epsilon stash_type" => simplified_norm(n)?;
     InstanceNormalization "epsilon" => norm::group_norm(n.x(0)?, &n.x(0)?.dim(1), affine(n), n.epsilon())?;
     GroupNormalization "epsilon num_groups stash_type" => group_norm(n)?;
     LpNormalization "axis p" => n.widened(unit_norm)?;
-    MeanVarianceNormalization "axes" => n.widened(standardised)?;
+    MeanVarianceNormalization "axes epsilon" => n.widened(standardised)?;
     LRN "alpha beta bias size" => n.widened(local_response)?;
     NegativeLogLikelihoodLoss "ignore_index reduction=none|sum|mean" => n.widened(|n| likelihood_loss(n, n.x(0)?))?;
     SoftmaxCrossEntropyLoss "ignore_index reduction=none|sum|mean" => n.widened(cross_entropy)?;
 }
 
-fn gemm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let [a, b] =
-        [(n.x(0)?, "transA"), (n.x(1)?, "transB")].map(|(x, flag)| if n.flag(flag, false) { x.t() } else { x });
-    let [alpha, beta] = ["alpha", "beta"].map(|name| n.float(name).unwrap_or(1.0));
-    Ok(match n.optional(2) {
-        Some(c) => c.addmm(a, b, beta, alpha),
-        None => a.new_zeros([0usize; 0]).addmm(a, b, 0.0, alpha),
-    })
+/// From opset 29, the left operand may have any number of axes.
+pub(super) fn gemm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let [a, b] = [(n.x(0)?, "transA"), (n.x(1)?, "transB")]
+        .map(|(x, flag)| if n.flag(flag, false) && x.ty().rank() > 1 { x.t() } else { x });
+    exact_shape::<2>(b)?;
+    ensure!(a.ty().rank() == 2 || n.opset() >= 29, Type, "expected a matrix, not {}", a.ty());
+    let scaled = |x: Var<'g>, name| n.float(name).filter(|&factor| factor != 1.0).map_or(x, |factor| x * factor);
+    let product = scaled(a.matmul(b), "alpha");
+    let term = n.optional(2).filter(|_| n.float("beta") != Some(0.0));
+    Ok(term.map_or(product, |term| product + scaled(term, "beta").broadcast_like(product)))
+}
+
+/// Multiplies each row by the matrices of the groups that it selects. Each round of a loop takes the rows of one group, so
+/// no matrix is copied for each row.
+fn grouped_matmul<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let g = n.g();
+    let [x, weights, selected] = n.first()?;
+    let ([rows, choices], [groups, ..]) = (exact_shape(selected)?, exact_shape::<3>(weights)?);
+    let weights = if n.flag("transB", false) { weights.t() } else { weights };
+    let x = x.conform(&[rows.clone(), weights.dim(1)], "GroupedMatMul");
+    let shape = [rows, choices.clone(), weights.dim(2)];
+    // The lookup fails the run if there is no such group.
+    let selected = iota(g, &groups).gather(layout::merge(selected, 0..2)?);
+    let start = vec![g.fill("i64[]", 0.0), x.new_zeros([selected.dim(0), weights.dim(2)])];
+    let goes_on = |carried: Vec<Var<'g>>| carried[0].less(size(g, &groups));
+    let (last, _) = g.while_loop(start, goes_on, |carried| {
+        let places = index::true_positions(selected.equal(carried[0]));
+        let product = x.gather(places / size(g, &choices)).matmul(weights.gather(carried[0]));
+        (vec![carried[0] + 1.0, carried[1].scatter(places, product)], Vec::<Var<'g>>::new())
+    });
+    Ok(n.optional(3).map_or(last[1], |bias| last[1] + bias.gather(selected)).reshaped(&shape))
 }
 
 fn affine<'g>(n: &Node<'_, '_, 'g>) -> norm::Affine<'g> {
     [n.optional(1), n.optional(2)]
 }
 
+/// Before opset 14, a node is in training mode if it has more than one output. The last two are then the mean and the
+/// inverse deviation of the batch.
 fn batch_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
-    let [given, _, _, mean, variance] = n.first()?;
-    // A vector is a batch with one channel.
-    let x = if given.ty().rank() == 1 { given.unsqueeze(1) } else { given };
+    let [given, gain, bias, mean, variance] = n.first()?;
+    let rank = shape_from(given, 1)?.len();
+    // A vector is a batch with one channel. Without `spatial`, each element of a sample is a channel.
+    let is_flattened = rank == 1 || !n.flag("spatial", true);
+    let x = if is_flattened { layout::merge(given, 1..rank)? } else { given };
+    let flat = |it: Var<'g>| if is_flattened { it.reshaped(&[it.ty().count()]) } else { it };
+    let weights = [gain, bias].map(|it| Some(flat(it)));
     let normalized =
-        |statistics| norm::batch_norm(x, statistics, affine(n), n.epsilon()).map(|y| y.reshaped(&shape(given)));
-    if !n.flag("training_mode", false) {
-        return Ok(vec![normalized([mean, variance])?]);
+        |statistics| norm::batch_norm(x, statistics, weights, n.epsilon()).map(|y| y.reshaped(&shape(given)));
+    if !n.flag("training_mode", n.opset() < 14 && n.gives(1)) {
+        return Ok(vec![normalized([mean, variance].map(flat))?]);
     }
     let own = norm::channel_statistics(x)?;
     let kept = n.float("momentum").unwrap_or(0.9);
-    let moved = |old: Var<'g>, new: Var<'g>| old * kept + new.cast(old.dtype()) * (1.0 - kept);
-    Ok(vec![normalized(own)?, moved(mean, own[0]), moved(variance, own[1])])
+    let like = |old: Var<'g>, new: Var<'g>| new.cast(old.dtype()).reshaped(&shape(old));
+    let moved = |old: Var<'g>, new: Var<'g>| old * kept + like(old, new) * (1.0 - kept);
+    let saved = [like(mean, own[0]), like(variance, 1.0 / (own[1] + n.epsilon()).sqrt())];
+    Ok(vec![normalized(own)?, moved(mean, own[0]), moved(variance, own[1]), saved[0], saved[1]])
+}
+
+/// ONNX Runtime's name for an RMS norm, which also gives the inverse of the root mean square.
+fn simplified_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
+    let [x, gain] = n.first()?;
+    let axis = n.axis(x, -1)?;
+    Ok([norm::rms_norm(x, axis, Some(gain), n.epsilon()), norm::inverse_rms(x, axis, n.epsilon())])
 }
 
 /// Before opset 21, the weights are for each group.
@@ -74,7 +114,7 @@ fn unit_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 fn standardised<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let x = n.x(0)?;
     let over = ReductionAxes::new(x, Some(n.ints("axes").unwrap_or(&[0, 2, 3])), true)?;
-    Ok((x - over.mean(x)) / (over.variance(x, 0.0).sqrt() + 1e-9))
+    Ok((x - over.mean(x)) / (over.variance(x, 0.0).sqrt() + n.float("epsilon").unwrap_or(1e-9)))
 }
 
 fn local_response<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {

@@ -21,12 +21,12 @@ table! { n;
     Tile "" => layout::tile(n.x(0)?, &n.sizes(1)?)?;
     Concat "axis" => n.g().concat(n.required("axis", n.int("axis"))? as isize, n.all()?);
     Split "axis split num_outputs" => split(n)?;
-    Slice "" => slice(n)?;
-    Pad "mode=constant|edge|reflect|wrap" => pad(n)?;
+    Slice "starts ends axes" => slice(n)?;
+    Pad "mode=constant|edge|reflect|wrap pads value" => pad(n)?;
     CenterCropPad "axes" => center(n)?;
     Trilu "upper" => layout::triangle(n.x(0)?, n.optional(1).map_or(n.g().fill("i64[]", 0.0), item), n.flag("upper", true))?;
     DepthToSpace "blocksize mode=DCR|CRD" => layout::depth_to_space(n.x(0)?, n.count("blocksize")?, n.text("mode") != "CRD")?;
-    SpaceToDepth "blocksize" => layout::space_to_depth(n.x(0)?, n.count("blocksize")?, true)?;
+    SpaceToDepth "blocksize mode=DCR|CRD" => layout::space_to_depth(n.x(0)?, n.count("blocksize")?, n.text("mode") != "CRD")?;
     ReverseSequence "batch_axis time_axis" => reverse_sequences(n)?;
 }
 
@@ -52,9 +52,9 @@ fn split<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
 }
 
 fn slice<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let [x, starts, ends] = n.first()?;
+    let (x, starts, ends) = (n.x(0)?, n.input_or_ints(1, "starts")?, n.input_or_ints(2, "ends")?);
     let count = fixed(&starts.dim(0))?;
-    let axes = axes_of(x.ty().rank(), &n.integers(3)?.unwrap_or_else(|| (0..count as i64).collect_dyn()))?;
+    let axes = axes_of(x.ty().rank(), &n.axes(3)?.unwrap_or_else(|| (0..count as i64).collect_dyn()))?;
     let steps = n.integers(4)?.unwrap_or_else(|| vec![1; count]);
     ensure!(axes.len() == count && steps.len() == count, Format, "needs an axis and a step for each start");
     (0..count).try_fold(x, |x, index| {
@@ -79,14 +79,16 @@ fn axes_or_all(x: Var<'_>, axes: Option<Vec<i64>>) -> Result<Vec<usize>> {
 
 fn pad<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let x = n.x(0)?;
-    let amounts = n.known().amounts(n.x(1)?)?;
+    let amounts = n.known().amounts(n.input_or_ints(1, "pads")?)?;
     let axes = axes_or_all(x, n.integers(3)?)?;
     ensure!(amounts.len() == 2 * axes.len(), Format, "needs two amounts for each axis");
     let border = match n.text("mode") {
         "edge" => Border::Edge,
         "reflect" => Border::Reflect,
         "wrap" => Border::Wrap,
-        _ => Border::Constant(n.optional(2).map_or(zero(x), item)),
+        _ => Border::Constant(
+            n.optional(2).map_or_else(|| x.new_full([0usize; 0], n.float("value").unwrap_or(0.0)), item),
+        ),
     };
     let ends = |index: usize| [index, index + axes.len()].map(|index| amounts[index].clone());
     axes.iter().enumerate().try_fold(x, |x, (index, &axis)| pad::cut_then_pad(x, axis, ends(index), border))

@@ -1,10 +1,14 @@
 //! The ops that can be imported: tables of a name, its attributes and its builder function.
 
-/// Rows of `Name "attributes" => expression;`, where the expression builds the outputs of a node.
+/// Rows of `Name "attributes" => expression;`, where the expression builds the outputs of a node. A table of ops outside
+/// the standard domain gives the prefix of their names, as in `n in "com.microsoft.";`. `Name(10)` is the op `Name-10`.
 macro_rules! table {
-    ($node:ident; $($name:ident $attributes:literal => $build:expr;)+) => {
+    ($node:ident; $($rows:tt)+) => {
+        table! { $node in ""; $($rows)+ }
+    };
+    ($node:ident in $prefix:literal; $($name:ident $(($opset:literal))? $attributes:literal => $build:expr;)+) => {
         pub(super) const ROWS: &[super::Row] = &[$(super::Row {
-            name: stringify!($name),
+            name: concat!($prefix, stringify!($name) $(, "-", $opset)?),
             attributes: $attributes,
             // A closure would be compiled twice: once as itself, and once as the function pointer that it becomes.
             build: {
@@ -17,14 +21,24 @@ macro_rules! table {
     };
 }
 
+mod activation;
+mod aliases;
 mod blockwise;
 mod control;
+mod detection;
 mod elementwise;
+mod fused;
+mod gather_quantized;
+mod grouped_query;
 mod index;
 mod layers;
 mod layout;
+mod legacy;
+mod linear_attention;
+mod multi_head;
 mod qlinear;
 mod quantized;
+mod quantized_lstm;
 mod recurrent;
 mod reduce;
 mod resample;
@@ -41,21 +55,30 @@ use crate::error::Result;
 
 pub(super) struct Row {
     pub(super) name: &'static str,
-    /// Their names between spaces, each with any choice of texts as in `mode=edge|wrap`.
+    /// Their names between spaces, each with any choice of texts or integers as in `mode=edge|wrap`.
     attributes: &'static str,
     pub(super) build: for<'g> fn(&Node<'_, '_, 'g>) -> Result<Vec<Item<'g>>>,
 }
 
 fn rows() -> impl Iterator<Item = &'static Row> {
     [
+        aliases::ROWS,
         blockwise::ROWS,
         control::ROWS,
+        detection::ROWS,
         elementwise::ROWS,
+        fused::ROWS,
+        gather_quantized::ROWS,
+        grouped_query::ROWS,
         index::ROWS,
         layers::ROWS,
         layout::ROWS,
+        legacy::ROWS,
+        linear_attention::ROWS,
+        multi_head::ROWS,
         qlinear::ROWS,
         quantized::ROWS,
+        quantized_lstm::ROWS,
         recurrent::ROWS,
         reduce::ROWS,
         resample::ROWS,
@@ -72,12 +95,12 @@ pub(super) fn find(op: &str) -> Option<&'static Row> {
     rows().find(|row| row.name == op)
 }
 
-/// The domain of ONNX Runtime's own ops.
-pub(super) const RUNTIME_DOMAIN: &str = "com.microsoft";
-
-/// Whether an op is in [`RUNTIME_DOMAIN`], and not in the standard one.
-pub(super) fn is_of_runtime(op: &str) -> bool {
-    blockwise::ROWS.iter().chain(qlinear::ROWS).any(|row| row.name == op)
+impl<'g> Node<'_, '_, 'g> {
+    /// Builds the standard op `op` of other inputs, with this node's attributes.
+    fn as_op(&self, op: &str, inputs: Vec<Item<'g>>) -> Result<Vec<Item<'g>>> {
+        let row = find(op).expect("it is a standard op");
+        (row.build)(&Node { inputs, attributes: self.attributes.clone(), ..*self })
+    }
 }
 
 /// Whether each element of an op's result depends only on the corresponding ones of its inputs.
@@ -103,9 +126,10 @@ impl Row {
             return vec![format!("the attribute `{name}` of {}", self.name)];
         };
         let texts = attribute.strings.iter().chain([&attribute.string]).map(|text| String::from_utf8_lossy(text));
-        let others = texts
-            .filter(|text| !text.is_empty() && !choices.is_empty() && !choices.split('|').any(|choice| choice == text));
-        others.map(|text| format!("the value {text:?} of the attribute `{name}` of {}", self.name)).collect_dyn()
+        let is_other = |text: &str| !text.is_empty() && !choices.is_empty() && !choices.split('|').any(|it| it == text);
+        let others = texts.filter(|text| is_other(text)).map(|text| format!("{text:?}"));
+        let others = others.chain(attribute.int.map(|number| number.to_string()).filter(|number| is_other(number)));
+        others.map(|value| format!("the value {value} of the attribute `{name}` of {}", self.name)).collect_dyn()
     }
 }
 
@@ -116,7 +140,7 @@ mod tests {
         let page = include_str!("../../../../../docs/onnx.md");
         let table = page.split("## Ops").nth(1).unwrap().lines().filter_map(|line| line.split('|').nth(2)).skip(2);
         let mut listed: Vec<_> = table.flat_map(|cell| cell.split(',')).map(str::trim).collect();
-        let mut known: Vec<_> = super::rows().map(|row| row.name).collect();
+        let mut known: Vec<_> = super::rows().filter_map(|row| row.name.rsplit('.').next()).collect();
         [&mut listed, &mut known].into_iter().for_each(|names| names.sort());
         assert_eq!(listed, known);
     }

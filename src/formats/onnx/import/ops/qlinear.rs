@@ -1,15 +1,15 @@
 //! The ops that ONNX Runtime's quantiser writes besides the standard ones. Most dequantise their inputs, compute a standard
 //! op in floats, and quantise its result.
 
-use super::quantized::{SUMS, centred};
+use super::quantized::{SUMS, centred, quantize_to_fit, scaled_matmul};
 use super::{Item, Node};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
-use crate::formats::build::{axis_of, item, layout, shape};
+use crate::formats::build::{axis_of, item, layout, shape, wide};
 use crate::ir::Var;
 use crate::tensor::DType;
 
-table! { n;
+table! { n in "com.microsoft.";
     QLinearAdd "" => quantized_like(n, 0, floats(n, 0)? + floats(n, 3)?, 6)?;
     QLinearMul "" => quantized_like(n, 0, floats(n, 0)? * floats(n, 3)?, 6)?;
     QLinearWhere "" => quantized_like(n, 1, n.x(0)?.select(floats(n, 1)?, floats(n, 4)?), 7)?;
@@ -20,6 +20,8 @@ table! { n;
     QLinearSoftmax "axis opset" => quantized_like(n, 0, softmax(n)?, 3)?;
     QLinearConcat "axis" => concat(n)?;
     QGemm "alpha transA transB" => gemm(n)?;
+    MatMulIntegerToFloat "" => matmul_to_floats(n)?;
+    DynamicQuantizeMatMul "" => n.widened(dynamic_matmul)?;
 }
 
 /// Dequantises the input at `place`, which its scale and any zero point follow.
@@ -39,8 +41,7 @@ fn unary<'g>(n: &Node<'_, '_, 'g>, op: &str) -> Result<Var<'g>> {
     let x = floats(n, 0)?;
     let channels = if n.flag("channels_last", false) && x.ty().rank() > 2 { Some(x.ty().rank() - 1) } else { None };
     let inputs = vec![Item::Tensor(channels.map_or(x, |last| x.moved(last, 1)))];
-    let standard = Node { inputs, attributes: n.attributes.clone(), ..*n };
-    let y = (super::find(op).expect("it is a standard op").build)(&standard)?[0].tensor()?;
+    let y = n.as_op(op, inputs)?[0].tensor()?;
     quantized_like(n, 0, channels.map_or(y, |last| y.moved(1, last)), 3)
 }
 
@@ -75,4 +76,16 @@ fn gemm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         }
         None => sums * scale,
     })
+}
+
+fn matmul_to_floats<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let [a, b, a_scale, b_scale] = n.first()?;
+    let product = scaled_matmul(n, [a, b], [n.optional(4), n.optional(5)], wide(a_scale) * wide(b_scale));
+    Ok(n.optional(6).map_or(product, |bias| product + wide(bias)).cast(a_scale.dtype()))
+}
+
+fn dynamic_matmul<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let [a, b, b_scale] = n.first()?;
+    let [a, a_scale, a_zero] = quantize_to_fit(n, a);
+    Ok(n.plus_optional(scaled_matmul(n, [a, b], [Some(a_zero), n.optional(3)], a_scale * b_scale), 4))
 }

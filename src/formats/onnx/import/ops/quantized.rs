@@ -55,13 +55,27 @@ fn dequantize<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     Ok((steps * placed(n, scale)?.cast(DType::F32)).cast(n.dtype("output_dtype")?.unwrap_or(scale.dtype())))
 }
 
-/// The range that it finds counts as a constant for the gradient.
-fn quantize_to_fit<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> [Var<'g>; 3] {
-    let low = x.stop_gradient().min().minimum(0.0);
-    let high = x.stop_gradient().max().maximum(0.0);
+pub(super) fn quantize_to_fit<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> [Var<'g>; 3] {
+    quantize_to_range(n, x, [x.stop_gradient().min(), x.stop_gradient().max()])
+}
+
+/// Gives unsigned bytes that span the range of `x` and zero, their scale and their zero point. The range counts as a
+/// constant for the gradient.
+pub(super) fn quantize_to_range<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>, [low, high]: [Var<'g>; 2]) -> [Var<'g>; 3] {
+    let (low, high) = (low.minimum(0.0), high.maximum(0.0));
     let scale = high.equal(low).select(1.0, (high - low) / 255.0);
     let zero = (-low / scale).clamp(0.0, 255.0).round();
     [n.importer.surrogates.quantize(x / scale, Some(zero), DType::U8), scale, zero.cast(DType::U8)]
+}
+
+/// The matmul of two quantised values with these zero points, times `scale`, in the dtype of that.
+pub(super) fn scaled_matmul<'g>(
+    n: &Node<'_, '_, 'g>,
+    [a, b]: [Var<'g>; 2],
+    [a_zero, b_zero]: [Option<Var<'g>>; 2],
+    scale: Var<'g>,
+) -> Var<'g> {
+    centred(n, a, a_zero, SUMS).matmul(centred(n, b, b_zero, SUMS)).cast(scale.dtype()) * scale
 }
 
 /// A quantised value less its zero point, as floats of `dtype`.

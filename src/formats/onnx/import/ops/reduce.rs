@@ -2,6 +2,8 @@
 
 use super::Node;
 use crate::error::Result;
+use crate::formats::build::arithmetic::log_add_exp;
+use crate::formats::build::prefix::running_totals;
 use crate::formats::build::reduce::{ReductionAxes, cumulate};
 use crate::formats::build::{along, as_floats, axis_of, layout, shape};
 use crate::ir::Var;
@@ -22,6 +24,7 @@ table! { n;
     ArgMin "axis keepdims select_last_index" => search(n, Var::argmin)?;
     CumSum "exclusive reverse" => cumulative(n, false)?;
     CumProd "exclusive reverse" => cumulative(n, true)?;
+    LogCumSumExp "axis" => n.widened(log_cumulative_sum_exp)?;
     Softmax "axis" => along_rows(n, |x, axis| x.softmax(axis as isize))?;
     LogSoftmax "axis" => along_rows(n, |x, axis| x.log_softmax(axis as isize))?;
     Hardmax "axis" => along_rows(n, hardmax)?;
@@ -47,6 +50,12 @@ fn cumulative<'g>(n: &Node<'_, '_, 'g>, multiplies: bool) -> Result<Var<'g>> {
     let axis = n.required("axis", n.integer(1)?)?;
     let op = Cumulative { axis: axis_of(x.ty().rank(), axis)?, multiplies, reverse: n.flag("reverse", false) };
     cumulate(x, op, n.flag("exclusive", false))
+}
+
+fn log_cumulative_sum_exp<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let x = n.x(0)?;
+    let axis = n.axis(x, 0)?;
+    Ok(running_totals(x.moved(axis, 0), None, log_add_exp).moved(0, axis))
 }
 
 /// Before opset 13, a row is all axes from `axis` on.

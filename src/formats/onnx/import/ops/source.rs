@@ -2,9 +2,9 @@
 
 use std::f64::consts::TAU;
 
-use super::Node;
+use super::{Item, Node};
 use crate::erased::IteratorExt;
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, error};
 use crate::formats::build::{self, iota, item, shape, size};
 use crate::ir::ops::Fill;
 use crate::ir::{Dim, Type, Var};
@@ -19,7 +19,7 @@ table! { n;
     EyeLike "dtype k" => eye(n)?;
     OneHot "axis" => one_hot(n)?;
     HannWindow "periodic output_datatype" => cosine_window(n, [0.5, 0.5, 0.0])?;
-    HammingWindow "periodic output_datatype" => cosine_window(n, [25.0 / 46.0, 21.0 / 46.0, 0.0])?;
+    HammingWindow "periodic output_datatype alpha beta" => hamming_window(n)?;
     BlackmanWindow "periodic output_datatype" => cosine_window(n, [0.42, 0.5, 0.08])?;
 
     RandomUniform "shape dtype seed low high" => uniform(n, given_type(n)?);
@@ -27,7 +27,13 @@ table! { n;
     RandomNormal "shape dtype seed mean scale" => normal(n, given_type(n)?);
     RandomNormalLike "dtype seed mean scale" => normal(n, type_like(n)?);
     Bernoulli "dtype seed" => { let x = n.x(0)?; seeded(n, n.float("seed"), || x.bernoulli()).cast(type_like(n)?.dtype()) };
+    Multinomial "dtype sample_size seed" => multinomial(n)?;
     Dropout "ratio seed" => dropout(n)?;
+
+    // An optional is its element, or is absent.
+    Optional "type" => n.item(0);
+    OptionalHasElement "" => n.g().fill("bool[]", f64::from(!matches!(n.item(0), Item::Absent)));
+    OptionalGetElement "" => element_of(n.item(0))?;
 }
 
 fn constant(n: &Node<'_, '_, '_>) -> Result<Tensor> {
@@ -35,6 +41,10 @@ fn constant(n: &Node<'_, '_, '_>) -> Result<Tensor> {
     let floats = n.floats("value_floats").map(|list| Tensor::new([list.len()], list));
     let list = floats.or(n.ints("value_ints").map(|list| Tensor::new([list.len()], list))).transpose()?;
     n.required("value", n.tensor("value")?.or(scalar).or(list))
+}
+
+fn element_of(optional: Item<'_>) -> Result<Item<'_>> {
+    if matches!(optional, Item::Absent) { Err(error!(Format, "the optional is empty")) } else { Ok(optional) }
 }
 
 fn filled<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
@@ -85,6 +95,23 @@ fn cosine_window<'g>(n: &Node<'_, '_, 'g>, [a, b, c]: [f64; 3]) -> Result<Var<'g
     Ok((a - b * phase.cos() + c * (phase * 2.0).cos()).cast(n.dtype("output_datatype")?.unwrap_or(DType::F32)))
 }
 
+fn hamming_window<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let [alpha, beta] = if n.opset() < 29 { [25.0 / 46.0, 21.0 / 46.0] } else { [0.54, 0.46] };
+    cosine_window(n, [n.float("alpha").unwrap_or(alpha), n.float("beta").unwrap_or(beta), 0.0])
+}
+
+/// Draws classes for each row of logits, by finding where uniform numbers fall among the cumulative probabilities.
+fn multinomial<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let logits = build::wide(n.x(0)?);
+    let [batch, classes] = build::exact_shape(logits)?;
+    let ty = Type::new(logits.dtype(), [batch, build::count(n.int("sample_size").unwrap_or(1))?.into(), Dim::ONE]);
+    let bounds = logits.softmax(1).cumsum(1).unsqueeze(1);
+    // Dividing by the total makes the last bounds exactly 1, which no draw reaches.
+    let bounds = bounds / build::layout::narrow(bounds, 2, &(classes - 1), &Dim::ONE);
+    let is_passed = bounds.less_equal(seeded(n, n.float("seed"), || n.g().uniform(ty)));
+    Ok(is_passed.cast(n.dtype("dtype")?.unwrap_or(DType::I32)).sum_axes(vec![2], false))
+}
+
 fn given_type(n: &Node<'_, '_, '_>) -> Result<Type> {
     Ok(Type::new(
         n.dtype("dtype")?.unwrap_or(DType::F32),
@@ -114,11 +141,10 @@ fn normal<'g>(n: &Node<'_, '_, 'g>, ty: Type) -> Var<'g> {
 fn dropout<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
     let g = n.g();
     let x = n.x(0)?;
-    ensure!(
-        n.opset() >= 10 || n.outputs.iter().skip(1).all(String::is_empty),
-        Unsupported,
-        "a mask of floats is not supported"
-    );
+    if n.opset() < 12 {
+        // These opsets have no training mode, and ONNX Runtime gives a mask of zeros.
+        return Ok([x, g.fill(x.ty().with_dtype(if n.opset() < 10 { x.dtype() } else { DType::Bool }), 0.0)]);
+    }
     let is_off = |mode: &Var<'g>| n.known().constant(*mode).is_some_and(|mode| !mode.scalars().any(|x| x.is_true()));
     let Some(trains) = n.optional(2).filter(|mode| !is_off(mode)) else {
         return Ok([x, g.fill(x.ty().with_dtype(DType::Bool), 1.0)]);

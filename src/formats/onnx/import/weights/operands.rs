@@ -3,7 +3,9 @@
 //! Only ops that say more than their IR shows are listed: a one-element gain looks like any other factor there.
 
 use super::contents::Contents;
-use super::purpose::Purpose::{self, IntegerWeight, Placeholder, QuantisationScale, StatedWeight, Statistic};
+use super::purpose::Purpose::{
+    self, IntegerWeight, Placeholder, QuantisationScale, RotaryTable, StatedWeight, Statistic,
+};
 use crate::formats::onnx::import::node::Item;
 use crate::ir::{Op, Var};
 
@@ -19,16 +21,55 @@ pub(super) fn purposes<'g>(
         "Conv" | "ConvTranspose" | "GroupNormalization" | "InstanceNormalization" | "LayerNormalization" => {
             &[(1, StatedWeight), (2, StatedWeight)]
         }
-        "PRelu" | "RMSNormalization" => &[(1, StatedWeight)],
+        "DeformConv" => &[(1, StatedWeight), (3, StatedWeight)],
+        "PRelu" | "RMSNormalization" | "SimplifiedLayerNormalization" => &[(1, StatedWeight)],
         "GRU" | "LSTM" | "RNN" => &[(1, StatedWeight), (2, StatedWeight), (3, StatedWeight), (7, StatedWeight)],
+        "RotaryEmbedding" => &[(1, RotaryTable), (2, RotaryTable)],
         "QuantizeLinear" => &[(1, QuantisationScale)],
         "DequantizeLinear" => &[(0, IntegerWeight), (1, QuantisationScale)],
-        "MatMulNBits" => &[(1, IntegerWeight), (2, QuantisationScale), (3, QuantisationScale)],
         "ConvInteger" | "MatMulInteger" => &[(1, IntegerWeight)],
         "QLinearConv" | "QLinearMatMul" => {
             &[(1, QuantisationScale), (3, IntegerWeight), (4, QuantisationScale), (6, QuantisationScale)]
         }
+        _ => op.strip_prefix("com.microsoft.").map_or(&[], |op| runtime_purposes(op, inputs, contents)),
+    }
+}
+
+/// Like [`purposes`], for ONNX Runtime's own ops.
+fn runtime_purposes<'g>(
+    op: &str,
+    inputs: &[Item<'g>],
+    contents: &dyn Fn(Var<'g>) -> Option<Contents>,
+) -> &'static [(usize, Purpose)] {
+    match op {
+        "Attention" | "FusedConv" => &[(1, StatedWeight), (2, StatedWeight)],
+        "BiasGelu" | "FastGelu" => &[(1, StatedWeight)],
+        "MultiHeadAttention" => &[(3, StatedWeight)],
+        "SkipLayerNormalization" | "SkipSimplifiedLayerNormalization" => {
+            &[(2, StatedWeight), (3, StatedWeight), (4, StatedWeight)]
+        }
+        "EmbedLayerNormalization" => &[(5, StatedWeight), (6, StatedWeight)],
+        "RotaryEmbedding" => &[(2, RotaryTable), (3, RotaryTable)],
+        "GroupQueryAttention" => {
+            &[(7, RotaryTable), (8, RotaryTable), (11, StatedWeight), (14, StatedWeight), (15, StatedWeight)]
+        }
+        "MatMulNBits" => &[(1, IntegerWeight), (2, QuantisationScale), (3, QuantisationScale)],
+        "GatherBlockQuantized" => &[(0, IntegerWeight), (2, QuantisationScale)],
+        "DynamicQuantizeMatMul" => &[(1, IntegerWeight), (2, QuantisationScale), (4, StatedWeight)],
+        "MatMulIntegerToFloat" => {
+            &[(1, IntegerWeight), (2, QuantisationScale), (3, QuantisationScale), (6, StatedWeight)]
+        }
+        "QAttention" => &[(1, IntegerWeight), (2, StatedWeight), (3, QuantisationScale), (4, QuantisationScale)],
+        "DynamicQuantizeLSTM" => &[
+            (1, IntegerWeight),
+            (2, IntegerWeight),
+            (3, StatedWeight),
+            (7, StatedWeight),
+            (8, QuantisationScale),
+            (10, QuantisationScale),
+        ],
         "QGemm" => &[(1, QuantisationScale), (3, IntegerWeight), (4, QuantisationScale), (7, QuantisationScale)],
+        "QuantizeLinear" | "DequantizeLinear" | "QLinearConv" => purposes(op, inputs, contents),
         _ => &[],
     }
 }

@@ -7,6 +7,8 @@ pub(super) enum Purpose {
     /// A variance, or a mean that an op takes as such.
     Statistic,
     QuantisationScale,
+    /// The cosines or sines that an op takes as such.
+    RotaryTable,
     /// The ones and zeros that an exporter gives an op for a gain and a bias that the model does not have.
     Placeholder,
     /// A gain, bias or slope according to an op's specification.
@@ -48,7 +50,7 @@ impl Purpose {
             Purpose::Bound => "bounds and thresholds",
             Purpose::InputNormalisation => "constants that normalise an input",
             Purpose::Mask => "masks",
-            Purpose::Sinusoid => "sines and cosines of positions, or their frequencies",
+            Purpose::Sinusoid | Purpose::RotaryTable => "sines and cosines of positions, or their frequencies",
             Purpose::ZeroState => "initial states of zeros",
             Purpose::IntegerWeight => "quantised weights, which are stored as integers",
         }

@@ -1,0 +1,182 @@
+//! ONNX Runtime's `GroupQueryAttention` and `RotaryEmbedding`, of which its model builder makes decoders.
+
+use super::Node;
+use super::transformer::{join_heads, rotated, split_heads};
+use crate::error::{Result, ensure};
+use crate::formats::build::assume::refuse_if;
+use crate::formats::build::attention::{Scoring, additive, usual_scale};
+use crate::formats::build::index::{self, Combine};
+use crate::formats::build::{along, exact_shape, fixed, iota, item, layout, norm, size};
+use crate::ir::{Applies, Dim, Var};
+use crate::tensor::DType;
+
+table! { n in "com.microsoft.";
+    GroupQueryAttention "num_heads kv_num_heads scale causal softcap local_window_size do_rotary rotary_interleaved
+        smooth_softmax qk_output=0|1|2 qk_norm_epsilon q_norm_epsilon k_norm_epsilon sliding_window_cache=0
+        k_quant_type=NONE v_quant_type=NONE kv_cache_bit_width=0" => n.widened(attention)?;
+    // ONNX Runtime ignores `scale`.
+    RotaryEmbedding "interleaved num_heads rotary_embedding_dim is_packed_batching scale" => n.widened(rotary)?;
+}
+
+const NAME: &str = "attention";
+
+// The places of the optional inputs of `GroupQueryAttention`.
+const PAST_KEYS: usize = 3;
+const COSINES: usize = 7;
+const POSITIONS: usize = 9;
+const BIAS: usize = 10;
+const SINKS: usize = 11;
+const QUERY_GAIN: usize = 14;
+const QUERY_LENGTHS: usize = 16;
+
+/// Where the new steps of each sequence lie in its cache. Sequences are padded at their ends.
+struct Lengths<'g> {
+    /// The number of earlier steps of each sequence.
+    past: Var<'g>,
+    /// That number after this call.
+    total: Var<'g>,
+    /// Whether the call starts its sequences.
+    is_first: Var<'g>,
+    /// The greatest total that the caller states.
+    longest: Dim,
+}
+
+impl<'g> Lengths<'g> {
+    fn of(n: &Node<'_, '_, 'g>, batch: &Dim, steps: &Dim) -> Result<Self> {
+        let g = n.g();
+        let for_each_sequence = |x: Var<'g>| x.cast(DType::I64).reshaped(std::slice::from_ref(batch));
+        let total = for_each_sequence(n.x(5)?) + 1.0;
+        // All layers read the same value, and so share the size that is computed from it.
+        let longest = n.known().shape(n.x(6)?);
+        ensure!(longest.len() == 1, Type, "`total_sequence_length` must be one number");
+        let longest = longest[0].clone();
+        if let Some(new) = n.optional(QUERY_LENGTHS) {
+            return Ok(Self { past: total - for_each_sequence(new), total, is_first: g.fill("bool[]", 0.0), longest });
+        }
+        let is_first = size(g, &longest).equal(size(g, steps));
+        Ok(Self { past: is_first.select(0.0, total - size(g, steps)), total, is_first, longest })
+    }
+}
+
+/// The queries, keys and values, as `[batch, steps, heads, width]`. The first input may have all three side by side.
+fn projections<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 3]> {
+    let (heads, shared) = (n.count("num_heads")?, n.count("kv_num_heads")?);
+    if n.optional(1).is_some() {
+        return Ok([split_heads(n.x(0)?, heads)?, split_heads(n.x(1)?, shared)?, split_heads(n.x(2)?, shared)?]);
+    }
+    let parts = layout::split(split_heads(n.x(0)?, heads + 2 * shared)?, 2, &[heads, shared, shared].map(Dim::from));
+    Ok([parts[0], parts[1], parts[2]])
+}
+
+fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 4]> {
+    let g = n.g();
+    let [mut q, mut k, v] = projections(n)?;
+    let [batch, steps, heads, _] = exact_shape(q)?;
+    let lengths = Lengths::of(n, &batch, &steps)?;
+    let positions = lengths.past.unsqueeze(1) + iota(g, &steps);
+
+    for (x, gain, epsilon) in [(&mut q, QUERY_GAIN, "q_norm_epsilon"), (&mut k, QUERY_GAIN + 1, "k_norm_epsilon")] {
+        if let Some(gain) = n.optional(gain) {
+            *x = norm::rms_norm(*x, 3, Some(gain), n.float(epsilon).or(n.float("qk_norm_epsilon")).unwrap_or(1e-6));
+        }
+    }
+    if n.flag("do_rotary", false) {
+        // A call that starts its sequences reads only the first of the given positions.
+        let given = n.optional(POSITIONS).map(|given| {
+            let first = item(given.reshaped(&[given.ty().count()]).slice(0, ..1));
+            lengths.is_first.select(first + iota(g, &steps), given)
+        });
+        let [cos, sin] =
+            [n.x(COSINES)?, n.x(COSINES + 1)?].map(|it| it.gather(given.unwrap_or(positions)).unsqueeze(2));
+        q = rotated(q, [cos, sin], n.flag("rotary_interleaved", false))?;
+        k = rotated(k, [cos, sin], n.flag("rotary_interleaved", false))?;
+    }
+    let q = q.moved(2, 1);
+    let k = cached(n, n.optional(PAST_KEYS), k.moved(2, 1), &lengths)?;
+    let v = cached(n, n.optional(PAST_KEYS + 1), v.moved(2, 1), &lengths)?;
+
+    let scoring = Scoring {
+        scale: n.float("scale").filter(|&scale| scale != 0.0).map_or_else(|| usual_scale(q), Ok)?,
+        cap: n.float("softcap").filter(|&cap| cap > 0.0),
+        mask: Some(mask(n, q, &k.dim(2), &lengths)?),
+        is_causal: false,
+    };
+    let sinks = n.optional(SINKS).or_else(|| (n.int("smooth_softmax") == Some(1)).then(|| q.new_zeros([heads])));
+    let (y, stages) = match sinks {
+        Some(sinks) => scoring.attend_with_sinks([q, k, v], sinks)?,
+        None => (scoring.attend([q, k, v])?, scoring.stages(q, k)?),
+    };
+    let scores = if n.int("qk_output") == Some(2) { stages.weights } else { stages.masked };
+    Ok([join_heads(y)?, k, v, layout::narrow(scores, 3, &0.into(), &lengths.longest)])
+}
+
+/// A cache `[batch, heads, capacity, width]` with the `new` steps after the earlier ones of each sequence, and then zeros.
+/// It grows to the longest sequence unless it has that capacity already.
+fn cached<'g>(n: &Node<'_, '_, 'g>, past: Option<Var<'g>>, new: Var<'g>, lengths: &Lengths<'g>) -> Result<Var<'g>> {
+    let g = n.g();
+    let [batch, heads, steps, width] = exact_shape(new)?;
+    let starts = along(lengths.past, 0, 3);
+    let earlier = match past {
+        Some(past) => {
+            let [_, _, capacity, _] = exact_shape(past)?;
+            let past = past.conform(&[&batch, &heads, &capacity, &width].map(Dim::clone), NAME);
+            let growth = n.known().lengths().positive(&(lengths.longest.clone() - &capacity));
+            let kept = iota(g, &capacity).less(starts).unsqueeze(3).select(past, 0.0);
+            g.concat(2, [kept, new.new_zeros([&batch, &heads, &growth, &width])])
+        }
+        None => new.new_zeros([&batch, &heads, &lengths.longest, &width]),
+    };
+    let coordinates = [along(iota(g, &batch), 0, 3), along(iota(g, &heads), 1, 3), starts + iota(g, &steps)];
+    index::scatter(earlier, &coordinates, new, Combine::Replace)
+}
+
+/// What is added to the scores of the queries `[batch, heads, steps, width]` against a cache of this capacity.
+fn mask<'g>(n: &Node<'_, '_, 'g>, q: Var<'g>, capacity: &Dim, lengths: &Lengths<'g>) -> Result<Var<'g>> {
+    let g = n.g();
+    let [batch, _, steps, _] = exact_shape(q)?;
+    let keys = iota(g, capacity);
+    let queries = iota(g, &steps).unsqueeze(1);
+    let mut visible = keys.less(along(lengths.total, 0, 4));
+    let positions = along(lengths.past, 0, 4) + queries;
+    if n.flag("causal", true) && n.optional(QUERY_LENGTHS).is_some() {
+        visible = visible & keys.less_equal(positions);
+    } else if n.flag("causal", true) {
+        // The attention kernel skips the keys beyond a limit that all sequences share. The greatest position serves as
+        // that, since sequences differ in their past only if there is one query, for which the totals say the rest.
+        visible = visible & keys.less_equal(lengths.past.max() + queries);
+        let sizes = n.known().lengths();
+        let several = [&batch, &steps].map(|count| sizes.less(&Dim::ONE, count));
+        let violation = Dim::product(&several) * sizes.differs(&steps, &lengths.longest);
+        let message = "without `query_seqlens`, only a batch of one can add several steps to a cache that is not empty";
+        visible = refuse_if(visible, &violation, message, vec![Applies::Always]);
+    }
+    if let Some(window) = n.int("local_window_size").filter(|&window| window >= 0) {
+        visible = visible & keys.greater(positions - window as f64);
+    }
+    let mask = additive(visible, q.dtype());
+    let Some(bias) = n.optional(BIAS) else { return Ok(mask) };
+    // The bias has a column for each step of the longest sequence, and the cache may be longer.
+    let [.., columns] = exact_shape::<4>(bias)?;
+    Ok(mask + bias.gather_along(3, keys.minimum(size(g, &columns) - 1.0)))
+}
+
+/// The input is `[batch, heads, steps, width]` or `[batch, steps, heads · width]`. The positions are `[batch, steps]`, or
+/// just the first.
+fn rotary<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let [x, positions, cos, sin] = n.first()?;
+    let [_, pairs] = exact_shape(cos)?;
+    let turned = n.int("rotary_embedding_dim").filter(|&size| size > 0).map(Dim::integer);
+    let (heads_axis, by_head) = match (x.ty().rank(), n.int("num_heads").filter(|&heads| heads > 0)) {
+        (4, _) => (1, x),
+        (_, Some(_)) => (2, split_heads(x, n.count("num_heads")?)?),
+        (_, None) => (2, split_heads(x, fixed(&x.dim(-1))? / (2 * fixed(&pairs)?).max(1))?),
+    };
+    let positions = match positions.ty().rank() {
+        0 | 1 => (item(positions) + by_head.indices_along(3 - heads_axis)).unsqueeze(0),
+        _ => positions,
+    };
+    let pairs = turned.unwrap_or(by_head.dim(3)).quotient(2);
+    let tables =
+        [cos, sin].map(|table| table.conform_axis(1, &pairs, "rotary").gather(positions).unsqueeze(heads_axis));
+    Ok(rotated(by_head, tables, n.flag("interleaved", false))?.reshaped(x.ty().shape()))
+}

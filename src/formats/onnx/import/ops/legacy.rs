@@ -1,0 +1,112 @@
+//! Ops that later opsets have dropped or redefined. Where only an attribute has become an input, the op's own row has both.
+
+use super::activation::activated;
+use super::{Item, Node};
+use crate::erased::IteratorExt;
+use crate::error::{Result, ensure, error};
+use crate::formats::build::pad::{self, Border};
+use crate::formats::build::resample::{self, Alignment, Filter, Resize, Rounding, Scaling};
+use crate::formats::build::{along, exact_shape, layout, shape_from, size};
+use crate::ir::{Dim, Var};
+use crate::tensor::{DType, Scalar, Tensor};
+
+table! { n;
+    Upsample "mode=nearest|linear scales" => upsample(n)?;
+    Resize(10) "mode=nearest|linear" => upsample(n)?;
+    Scan(8) "body num_scan_inputs directions" => scan_batch(n)?;
+
+    // These were experimental in ONNX, and ONNX Runtime still has them.
+    Affine "alpha beta" => activated(n.x(0)?, "Affine", [n.float("alpha"), n.float("beta")])?;
+    ScaledTanh "alpha beta" => activated(n.x(0)?, "ScaledTanh", [n.float("alpha"), n.float("beta")])?;
+    ParametricSoftplus "alpha beta" => activated(n.x(0)?, "ParametricSoftplus", [n.float("alpha"), n.float("beta")])?;
+    Scale "scale" => n.x(0)? * n.float("scale").unwrap_or(1.0);
+    ImageScaler "scale bias" => scale_image(n)?;
+    Crop "border scale" => crop(n)?;
+    DynamicSlice "" => n.as_op("Slice", n.inputs.clone())?;
+}
+
+/// The first elements of the old and the new axis line up. The nearest element is the one below where an axis grows, and
+/// the one above where it shrinks.
+fn upsample<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let x = n.x(0)?;
+    let scales: Vec<f64> = match n.floats("scales") {
+        Some(scales) => scales.iter().map(|&scale| scale.into()).collect_dyn(),
+        None => n.known().numbers(n.x(1)?)?.into_iter().map(Scalar::real).collect_dyn(),
+    };
+    ensure!(scales.len() == x.ty().rank(), Format, "needs a scale for each axis of {}", x.ty());
+    let sizes = |(axis, &scale)| Ok([x.dim(axis as isize), resample::scaled_size(x, axis, scale, DType::F32)?]);
+    let sizes = scales.iter().enumerate().map(sizes).collect_dyn::<Result<Vec<_>>>()?;
+    resample::order_of_axes(&sizes).into_iter().try_fold(x, |x, axis| {
+        let nearest = Filter::Nearest(if scales[axis] < 1.0 { Rounding::Up } else { Rounding::Down });
+        let resize = Resize {
+            scaling: Scaling::Divide,
+            precision: DType::F32,
+            filter: if n.text("mode") == "linear" { Filter::Linear } else { nearest },
+            alignment: Alignment::Starts,
+            antialiases: false,
+            excludes_outside: false,
+        };
+        resize.axis(x, axis, &sizes[axis][1], Some(scales[axis]))
+    })
+}
+
+/// Runs the later `Scan` on each sequence of a batch. The first input may give their lengths, and the outputs then have
+/// zeros after the end of each.
+fn scan_batch<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
+    let g = n.g();
+    let inputs = n.inputs.iter().skip(1).map(Item::tensor).collect_dyn::<Result<Vec<_>>>()?;
+    let scanned = n.count("num_scan_inputs")?;
+    ensure!((1..=inputs.len()).contains(&scanned), Format, "it has no {scanned} inputs to scan");
+    let states = inputs.len() - scanned;
+    let shape = shape_from(inputs[states], 2)?;
+    let (batch, steps) = (&shape[0], &shape[1]);
+    let renamed = |&(name, value)| (if name == "directions" { "scan_input_directions" } else { name }, value);
+    let later = Node { inputs: Vec::new(), attributes: n.attributes.iter().map(renamed).collect_dyn(), ..*n };
+
+    let scan_one = |index: Var<'g>| {
+        let len = n.optional(0).map_or(steps.clone(), |lengths| lengths.gather(index).to_size("steps"));
+        let own = |(place, all): (usize, &Var<'g>)| {
+            let own = all.conform_axis(0, batch, "Scan").gather(index);
+            Item::from(if place < states { own } else { layout::narrow(own, 0, &0.into(), &len) })
+        };
+        let padded = |(place, output): (usize, &Item<'g>)| {
+            let output = output.tensor()?;
+            if place < states || len == *steps {
+                return Ok(output);
+            }
+            let zero = Border::Constant(output.new_zeros([0usize; 0]));
+            pad::pad(output, 0, [0.into(), steps.clone() - &len], zero)
+        };
+        let outputs = later.as_op("Scan", inputs.iter().enumerate().map(own).collect_dyn())?;
+        outputs.iter().enumerate().map(padded).collect_dyn::<Result<Vec<_>>>()
+    };
+    let count = size(g, batch);
+    let (_, stacks) = g.while_loop(
+        g.fill("i64[]", 0.0),
+        |index| index.less(count),
+        |index| (index + 1.0, scan_one(index).unwrap_or_else(|error| vec![g.fail(error); n.outputs.len()])),
+    );
+    Ok(stacks.into_iter().map(|stack| stack.conform_axis(0, batch, "Scan")).collect_dyn())
+}
+
+fn scale_image<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let x = n.x(0)?;
+    let bias = n.required("bias", n.floats("bias"))?;
+    let bias = n.g().constant(&Tensor::new([bias.len()], bias)?).cast(x.dtype());
+    Ok(x * n.float("scale").unwrap_or(1.0) + along(bias, 1, shape_from(x, 2)?.len()))
+}
+
+/// `border` is what to take from the left, top, right and bottom. A `scale` is the height and width to keep instead.
+fn crop<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let x = n.x(0)?;
+    let [_, _, height, width] = exact_shape(x)?;
+    let [left, top, right, bottom] = n.counts("border")?[..] else {
+        return Err(error!(Format, "`border` must have four sizes"));
+    };
+    let kept = match n.counts("scale")?[..] {
+        [] => [height - top - bottom, width - left - right],
+        [height, width] => [height, width].map(Dim::from),
+        _ => return Err(error!(Format, "`scale` must have two sizes")),
+    };
+    Ok(layout::narrow(layout::narrow(x, 2, &top.into(), &kept[0]), 3, &left.into(), &kept[1]))
+}
