@@ -7,7 +7,7 @@ use crate::formats::build::recurrent::Activation;
 use crate::ir::Var;
 
 /// The activation of this name, in any case. It takes its first parameter from `alpha` and its second from `beta` only if
-/// it has them, so that these can consume lists that several activations share.
+/// it has them, so that these can consume lists that several activations share. The defaults are ONNX Runtime's.
 pub(super) fn activation<'g>(
     name: &str,
     alpha: &mut dyn FnMut() -> Option<f64>,
@@ -23,11 +23,11 @@ pub(super) fn activation<'g>(
         "softplus" => (&[], |x, _, _| x.softplus()),
         "hardswish" => (&[], |x, _, _| x.hard_swish()),
         "leakyrelu" => (&[0.01], |x, slope, _| x.leaky_relu(slope)),
-        "thresholdedrelu" => (&[1.0], |x, threshold, _| x.greater(threshold).select(x, 0.0)),
+        "thresholdedrelu" => (&[0.0], |x, threshold, _| x.greater(threshold).select(x, 0.0)),
         "elu" => (&[1.0], |x, alpha, _| x.elu(alpha)),
         "selu" => (&[1.6732632423543772, 1.0507009873554805], |x, alpha, gamma| x.elu(alpha) * gamma),
-        "affine" => (&[1.0, 0.0], |x, alpha, beta| x * alpha + beta),
-        "scaledtanh" => (&[1.0, 1.0], |x, alpha, beta| (x * beta).tanh() * alpha),
+        "affine" => (&[0.0, 0.0], |x, alpha, beta| x * alpha + beta),
+        "scaledtanh" => (&[0.0, 0.0], |x, alpha, beta| (x * beta).tanh() * alpha),
         "parametricsoftplus" => (&[1.0, 1.0], |x, alpha, beta| (x * beta).softplus() * alpha),
         "hardsigmoid" => (&[0.2, 0.5], |x, alpha, beta| (x * alpha + beta).clamp(0.0, 1.0)),
         "clip" => (&[f64::NEG_INFINITY, f64::INFINITY], |x, low, high| x.clamp(low, high)),

@@ -83,6 +83,7 @@ table! { n;
 
     // The other attributes are for dtypes of eight bits and less.
     Cast "to saturate round_mode" => n.importer.surrogates.cast(n.x(0)?, n.required("to", n.dtype("to")?)?);
+    BitCast "to" => bitcast(n.x(0)?, n.required("to", n.dtype("to")?)?);
     CastLike "saturate round_mode" => n.importer.surrogates.cast(n.x(0)?, n.x(1)?.dtype());
 }
 
@@ -96,6 +97,12 @@ fn gelu<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 
 pub(super) fn swish(x: Var<'_>, alpha: f64) -> Var<'_> {
     if alpha == 1.0 { x.silu() } else { x * (x * alpha).sigmoid() }
+}
+
+/// A truth value is the byte 0 or 1.
+fn bitcast(x: Var<'_>, dtype: DType) -> Var<'_> {
+    let as_number = |dtype: DType| if dtype == DType::Bool { DType::U8 } else { dtype };
+    x.cast(as_number(x.dtype())).bitcast(as_number(dtype)).cast(dtype)
 }
 
 fn combined<'g>(n: &Node<'_, '_, 'g>, combine: fn(Var<'g>, Var<'g>) -> Var<'g>) -> Result<Var<'g>> {

@@ -106,7 +106,10 @@ fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 4]> {
         Some(sinks) => scoring.attend_with_sinks([q, k, v], sinks)?,
         None => (scoring.attend([q, k, v])?, scoring.stages(q, k)?),
     };
-    let scores = if n.int("qk_output") == Some(2) { stages.weights } else { stages.masked };
+    let scores = match n.int("qk_output") {
+        Some(2) => stages.weights,
+        _ => stages.masked.equal(f64::NEG_INFINITY).select(0.0, stages.masked),
+    };
     Ok([join_heads(y)?, k, v, layout::narrow(scores, 3, &0.into(), &lengths.longest)])
 }
 
@@ -143,15 +146,17 @@ fn mask<'g>(n: &Node<'_, '_, 'g>, q: Var<'g>, capacity: &Dim, lengths: &Lengths<
     } else if n.flag("causal", true) {
         // The attention kernel skips the keys beyond a limit that all sequences share. The greatest position serves as
         // that, since sequences differ in their past only if there is one query, for which the totals say the rest.
-        visible = visible & keys.less_equal(lengths.past.max() + queries);
         let sizes = n.known().lengths();
         let several = [&batch, &steps].map(|count| sizes.less(&Dim::ONE, count));
         let violation = Dim::product(&several) * sizes.differs(&steps, &lengths.longest);
         let message = "without `query_seqlens`, only a batch of one can add several steps to a cache that is not empty";
-        visible = refuse_if(visible, &violation, message, vec![Applies::Always]);
+        let past = refuse_if(lengths.past.max(), &violation, message, vec![Applies::Always]);
+        visible = visible & keys.less_equal(past + queries);
     }
     if let Some(window) = n.int("local_window_size").filter(|&window| window >= 0) {
-        visible = visible & keys.greater(positions - window as f64);
+        // A step of padding has the window of the last real step.
+        let ends = positions.minimum(along(lengths.total, 0, 4) - 1.0);
+        visible = visible & keys.greater(ends - window.min(1 << 40) as f64);
     }
     let mask = additive(visible, q.dtype());
     let Some(bias) = n.optional(BIAS) else { return Ok(mask) };

@@ -4,6 +4,7 @@ use super::Node;
 use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::formats::build::index::{self, Combine, coordinates_along, listed_coordinates};
+use crate::formats::build::unique::{Order, Unique, unique};
 use crate::formats::build::{along, count, shape_from};
 use crate::ir::{Dim, Var};
 
@@ -16,6 +17,7 @@ table! { n;
     ScatterND "reduction=none|add|mul|mean|max|min" => scatter_listed(n)?;
     TensorScatter "axis mode=linear|circular" => update_cache(n)?;
     NonZero "" => nonzero(n)?;
+    Unique "axis sorted" => distinct(n)?;
     Compress "axis" => compress(n)?;
     // An unsorted result may have any order.
     TopK "axis largest sorted k" => top_k(n)?;
@@ -71,6 +73,14 @@ fn nonzero<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         0 => n.g().fill(crate::Type::new(crate::DType::I64, [Dim::from(0), index::true_positions(x).dim(0)]), 0.0),
         _ => n.g().stack(0, index::nonzero(x)),
     })
+}
+
+fn distinct<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 4]> {
+    let x = n.x(0)?;
+    let axis = n.int("axis").map(|_| n.axis(x, 0)).transpose()?;
+    let order = if n.flag("sorted", true) { Order::Ascending } else { Order::FirstOccurrence };
+    let Unique { values, first, inverse, counts } = unique(x, axis, order)?;
+    Ok([values, first, inverse, counts])
 }
 
 fn compress<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {

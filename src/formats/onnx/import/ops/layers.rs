@@ -2,6 +2,7 @@
 
 use super::Node;
 use crate::error::{Result, ensure};
+use crate::formats::build::determinant::determinant;
 use crate::formats::build::einsum::einsum;
 use crate::formats::build::loss::{self, Summary};
 use crate::formats::build::reduce::ReductionAxes;
@@ -14,6 +15,7 @@ table! { n;
     MatMul "" => n.x(0)?.matmul(n.x(1)?);
     Gemm "alpha beta transA transB" => n.widened(gemm)?;
     GroupedMatMul "transB" => grouped_matmul(n)?;
+    Det "" => determinant(n.x(0)?)?;
     Einsum "equation" => einsum(n.text("equation"), &n.all()?)?;
     BatchNormalization "epsilon momentum training_mode spatial" => batch_norm(n)?;
     LayerNormalization "axis epsilon stash_type" => norm::layer_norm(n.x(0)?, n.axis(n.x(0)?, -1)?, affine(n), n.epsilon())?;

@@ -16,13 +16,17 @@ table! { n;
     Scan(8) "body num_scan_inputs directions" => scan_batch(n)?;
 
     // These were experimental in ONNX, and ONNX Runtime still has them.
-    Affine "alpha beta" => activated(n.x(0)?, "Affine", [n.float("alpha"), n.float("beta")])?;
-    ScaledTanh "alpha beta" => activated(n.x(0)?, "ScaledTanh", [n.float("alpha"), n.float("beta")])?;
-    ParametricSoftplus "alpha beta" => activated(n.x(0)?, "ParametricSoftplus", [n.float("alpha"), n.float("beta")])?;
+    Affine "alpha beta" => activated(n.x(0)?, "Affine", [n.float("alpha").or(Some(1.0)), n.float("beta")])?;
+    ScaledTanh "alpha beta" => activated(n.x(0)?, "ScaledTanh", alpha_and_beta(n)?)?;
+    ParametricSoftplus "alpha beta" => activated(n.x(0)?, "ParametricSoftplus", alpha_and_beta(n)?)?;
     Scale "scale" => n.x(0)? * n.float("scale").unwrap_or(1.0);
     ImageScaler "scale bias" => scale_image(n)?;
     Crop "border scale" => crop(n)?;
     DynamicSlice "" => n.as_op("Slice", n.inputs.clone())?;
+}
+
+fn alpha_and_beta(n: &Node<'_, '_, '_>) -> Result<[Option<f64>; 2]> {
+    Ok([Some(n.required("alpha", n.float("alpha"))?), Some(n.required("beta", n.float("beta"))?)])
 }
 
 /// The first elements of the old and the new axis line up. The nearest element is the one below where an axis grows, and

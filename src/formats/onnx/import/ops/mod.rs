@@ -27,6 +27,7 @@ mod blockwise;
 mod control;
 mod detection;
 mod elementwise;
+mod flex;
 mod fused;
 mod gather_quantized;
 mod grouped_query;
@@ -36,6 +37,8 @@ mod layout;
 mod legacy;
 mod linear_attention;
 mod multi_head;
+mod ngrams;
+mod packing;
 mod qlinear;
 mod quantized;
 mod quantized_lstm;
@@ -44,6 +47,7 @@ mod reduce;
 mod resample;
 mod reshape;
 mod sequence;
+mod signal;
 mod source;
 mod transformer;
 mod window;
@@ -67,6 +71,7 @@ fn rows() -> impl Iterator<Item = &'static Row> {
         control::ROWS,
         detection::ROWS,
         elementwise::ROWS,
+        flex::ROWS,
         fused::ROWS,
         gather_quantized::ROWS,
         grouped_query::ROWS,
@@ -76,6 +81,8 @@ fn rows() -> impl Iterator<Item = &'static Row> {
         legacy::ROWS,
         linear_attention::ROWS,
         multi_head::ROWS,
+        ngrams::ROWS,
+        packing::ROWS,
         qlinear::ROWS,
         quantized::ROWS,
         quantized_lstm::ROWS,
@@ -83,6 +90,7 @@ fn rows() -> impl Iterator<Item = &'static Row> {
         reduce::ROWS,
         resample::ROWS,
         sequence::ROWS,
+        signal::ROWS,
         source::ROWS,
         transformer::ROWS,
         window::ROWS,

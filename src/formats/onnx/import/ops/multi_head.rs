@@ -114,9 +114,11 @@ fn attention<'g>(n: &Node<'_, '_, 'g>, [q, k, v]: [Var<'g>; 3], context: Context
     let is_causal = n.flag("unidirectional", false);
     let is_plainly_causal = is_causal && keys == queries;
     if is_causal && !is_plainly_causal {
-        // A single query sees all keys, however many are new.
-        let past = size(g, &queries).equal(1.0).select(size(g, &keys), size(g, &(keys.clone() - new_keys)));
-        masks.push(additive(iota(g, &keys).less_equal(iota(g, &queries).unsqueeze(1) + past), q.dtype()));
+        // The last query sees all keys, even if more keys are new than queries.
+        let positions = iota(g, &queries);
+        let is_last = positions.equal(size(g, &queries) - 1.0);
+        let last_seen = is_last.select(size(g, &keys), positions + size(g, &(keys.clone() - new_keys)));
+        masks.push(additive(iota(g, &keys).less_equal(last_seen.unsqueeze(1)), q.dtype()));
     }
     let scoring = Scoring {
         scale: n.float("scale").filter(|&scale| scale != 0.0).map_or_else(|| usual_scale(q), Ok)?,
