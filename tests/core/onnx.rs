@@ -88,14 +88,14 @@ fn an_input_that_sets_axes_must_be_bound() {
 #[test]
 fn all_that_is_unsupported_is_in_one_error() {
     let nodes = [
-        node("a = Det x", &[]),
-        node("b = Det a", &[]),
+        node("a = StringSplit x", &[]),
+        node("b = StringSplit a", &[]),
         node("c = acme.Fold b", &[]),
         node("y = Relu c", &[int("leak", 1)]),
     ];
     let error = Import::new().from_bytes(&model(&[input("x", 1, "2 2"), nodes.concat()])).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
-    for part in ["the op Det (2 times)", "the op Fold of acme", "the attribute `leak` of Relu"] {
+    for part in ["the op StringSplit (2 times)", "the op Fold of acme", "the attribute `leak` of Relu"] {
         assert!(error.to_string().contains(part), "{error}");
     }
 }
