@@ -1,6 +1,6 @@
 //! Walking a graph, and finding its values by name.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::rc::Rc;
 
 use num_complex::Complex64;
@@ -8,11 +8,12 @@ use rustc_hash::FxHashMap;
 
 use super::node::{Arg, Call};
 use super::ops::{self, Effect};
+use super::region::{self, Modes};
 use super::schema::{Argument, ComplexValue, Float, Graph, Node, TensorMeta};
 use super::values::{Slot, Values, View};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
-use crate::formats::build::{self, Known};
+use crate::formats::build::{self, Known, complex};
 use crate::ir::{Dim, Guard, Var};
 use crate::tensor::{DType, Scalar};
 
@@ -24,8 +25,7 @@ pub(super) struct Importer<'a, 'g> {
     pub(super) values: Values<'a, 'g>,
     /// The node at which building has failed.
     pub(super) failed_node: RefCell<Option<String>>,
-    /// False in a `no_grad` region.
-    pub(super) has_gradients: Cell<bool>,
+    pub(super) modes: Modes,
 }
 
 /// The values of one graph.
@@ -78,7 +78,7 @@ impl<'a, 'g> Importer<'a, 'g> {
             known: Known::default(),
             values: Values::default(),
             failed_node: RefCell::default(),
-            has_gradients: true.into(),
+            modes: Modes::default(),
         }
     }
 
@@ -159,11 +159,15 @@ impl<'a, 'g> Importer<'a, 'g> {
         }
         let metas = names.iter().map(|&name| frame.meta(name?)).collect_dyn();
         let place = (frame.graph, names.first().copied().flatten().unwrap_or_default());
-        let call = Rc::new(Call { row, target, arguments, metas, place });
+        let mut call = Call { row, target, arguments, metas, place, maps_positions: false };
+        if self.modes.autocasts.get() {
+            region::autocast(&mut call)?;
+        }
+        let call = Rc::new(call);
 
         if effect == Effect::Region {
             let mut made = Vec::new();
-            for (name, result) in names.into_iter().zip(self.region(&call)?) {
+            for (name, result) in names.into_iter().zip(region::build(self, &call)?) {
                 let Some(name) = name else { continue };
                 frame.define(name, &result, self.g);
                 if let Arg::Tensor(var, ..) = result {
@@ -197,7 +201,7 @@ impl<'a, 'g> Importer<'a, 'g> {
                 }
                 _ => {
                     let value = self.tracked(value);
-                    (value, self.values.add(value, self.has_gradients.get()))
+                    (value, self.values.add(value, self.modes.has_gradients.get()))
                 }
             };
             frame.define_tensor(name, slot);
@@ -208,18 +212,7 @@ impl<'a, 'g> Importer<'a, 'g> {
 
     /// Stops the gradient of a value that is made in a `no_grad` region.
     fn tracked(&self, value: Var<'g>) -> Var<'g> {
-        if self.has_gradients.get() || !value.dtype().is_float() { value } else { value.stop_gradient() }
-    }
-
-    /// Builds a graph with gradients on or off.
-    fn region(&self, call: &Call<'a, 'g>) -> Result<Vec<Arg<'a, 'g>>> {
-        let [Arg::Literal(is_enabled, _), Arg::Graph(graph), inputs @ ..] = &call.values()[..] else {
-            return Err(error!(Format, "expected a flag, a graph and its inputs"));
-        };
-        let outer = self.has_gradients.replace(is_enabled.is_true());
-        let outputs = self.subgraph(graph, inputs);
-        self.has_gradients.set(outer);
-        outputs
+        if self.modes.has_gradients.get() || !complex::is_differentiable(value) { value } else { value.stop_gradient() }
     }
 
     /// Builds a graph that is an argument, and gives its outputs.
@@ -262,5 +255,5 @@ fn as_recorded<'g>(value: Var<'g>, meta: &TensorMeta) -> Result<Var<'g>> {
             *size = Dim::integer(fixed);
         }
     }
-    Ok(value.conform(&shape, "the recorded shape").cast(meta.dtype()?))
+    Ok(complex::through_parts(complex::cast(value.conform(&shape, "the recorded shape"), meta.dtype()?)))
 }

@@ -7,6 +7,7 @@ mod guards;
 mod meta;
 mod node;
 mod ops;
+mod region;
 mod schema;
 mod signature;
 mod survey;

@@ -50,6 +50,8 @@ pub(super) struct Call<'a, 'g> {
     pub(super) metas: Vec<Option<&'a TensorMeta>>,
     /// The graph that it is in, and the name of its first result there.
     pub(super) place: (&'a Graph, &'a str),
+    /// Whether this view is being applied to a table of positions, to find where a write through it goes.
+    pub(super) maps_positions: bool,
 }
 
 impl<'a, 'g> Call<'a, 'g> {
@@ -79,8 +81,8 @@ impl<'a, 'g> Call<'a, 'g> {
     }
 
     /// The same call, but with `viewed` in place of the tensor that `result` is a view of.
-    pub(super) fn on(&self, result: usize, viewed: Var<'g>) -> Self {
-        let mut call = self.clone();
+    pub(super) fn on(&self, result: usize, viewed: Var<'g>, maps_positions: bool) -> Self {
+        let mut call = Self { maps_positions, ..self.clone() };
         let tensor = self.viewed_position().and_then(|place| match &mut call.arguments[place].1 {
             Arg::List(items) => items.get_mut(result),
             only => Some(only),
@@ -107,8 +109,7 @@ impl<'a, 'g> Call<'a, 'g> {
 
     pub(super) fn build(&self, importer: &Importer<'a, 'g>) -> Result<Vec<Var<'g>>> {
         let g = importer.g;
-        let name = self.row.names.split(' ').next().unwrap_or_default();
-        g.at(&g.origin().part_of(name), || (self.row.build)(&Node { importer, call: self }))
+        g.at(&g.origin().part_of(self.row.name()), || (self.row.build)(&Node { importer, call: self }))
     }
 }
 
@@ -232,7 +233,7 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
     pub(super) fn converted(&self, argument: Option<&Arg<'a, 'g>>, name: &str, dtype: DType) -> Result<Var<'g>> {
         Ok(match self.required(name, argument)? {
             Arg::Literal(value, _) => build::scalar(self.g(), dtype, *value),
-            other => self.required(name, other.as_var(self.g()))?.cast(dtype),
+            other => build::complex::cast(self.required(name, other.as_var(self.g()))?, dtype),
         })
     }
 

@@ -10,6 +10,7 @@ use super::graph::Importer;
 use super::node::Call;
 use crate::erased::IteratorExt;
 use crate::error::Result;
+use crate::formats::build::complex::{is_differentiable, magnitude, through_parts};
 use crate::formats::build::index::{Combine, scatter_through};
 use crate::ir::Var;
 
@@ -63,17 +64,18 @@ impl<'a, 'g> Values<'a, 'g> {
         std::iter::successors(self.entry(slot).view, |view| self.entry(view.parent).view).collect_dyn()
     }
 
-    /// What a tensor would be if its base were `whole`.
-    fn derive(&self, importer: &Importer<'a, 'g>, slot: Slot, whole: Var<'g>) -> Result<Var<'g>> {
+    /// What a tensor would be if its base were `whole`, which may be a table of positions.
+    fn derive(&self, importer: &Importer<'a, 'g>, slot: Slot, whole: Var<'g>, maps_positions: bool) -> Result<Var<'g>> {
         self.views(slot).iter().rev().try_fold(whole, |parent, view| {
-            Ok(view.call.on(view.result, parent).build(importer)?.get(view.result).copied().unwrap_or(parent))
+            let results = view.call.on(view.result, parent, maps_positions).build(importer)?;
+            Ok(through_parts(results.get(view.result).copied().unwrap_or(parent)))
         })
     }
 
     pub(super) fn read(&self, importer: &Importer<'a, 'g>, slot: Slot) -> Result<Var<'g>> {
         let entry = self.entry(slot);
         let base = self.entry(entry.base);
-        if entry.writes == base.writes { Ok(entry.value) } else { self.derive(importer, slot, base.value) }
+        if entry.writes == base.writes { Ok(entry.value) } else { self.derive(importer, slot, base.value, false) }
     }
 
     /// Writes `value` into a tensor, and so into its base. In a `no_grad` region, or through `detach`, the elements
@@ -83,24 +85,24 @@ impl<'a, 'g> Values<'a, 'g> {
         let Entry { value: old, writes, has_history, .. } = self.entry(base);
         let whole = match view {
             Some(_) => {
-                scatter_through(old, |positions| self.derive(importer, slot, positions), value, Combine::Replace)?
+                scatter_through(old, |positions| self.derive(importer, slot, positions, true), value, Combine::Replace)?
             }
             None => value,
         };
         let is_detached = self.views(slot).iter().any(|view| view.call.row.names == "detach");
-        let is_tracked = importer.has_gradients.get() && !is_detached;
-        let whole = match (is_tracked || !whole.dtype().is_float(), has_history) {
+        let is_tracked = importer.modes.has_gradients.get() && !is_detached;
+        let whole = match (is_tracked || !is_differentiable(whole), has_history) {
             (true, _) => whole,
             (false, false) => whole.stop_gradient(),
             (false, true) => {
-                whole.stop_gradient() - old.abs().less(f64::INFINITY).select(old.stop_gradient() - old, 0.0)
+                whole.stop_gradient() - magnitude(old).less(f64::INFINITY).select(old.stop_gradient() - old, 0.0)
             }
         };
         for (slot, value) in
             [(base, whole)].into_iter().chain(is_tracked.then_some((slot, value)).filter(|_| slot != base))
         {
             let entry = &mut self.0.borrow_mut()[slot.0];
-            entry.value = value;
+            entry.value = through_parts(value);
             entry.writes = writes + 1;
             entry.has_history = has_history || is_tracked;
         }

@@ -1,11 +1,13 @@
 //! Operators on corresponding elements, and on Python's numbers.
 
+use std::f64::consts::PI;
+
 use super::{Arg, Node};
 use crate::error::{Result, error};
 use crate::formats::build::arithmetic::{
     erfc, exponential_unit, floor_divide, integer_range, lerp, log_add_exp, logarithm,
 };
-use crate::formats::build::complex::{is_complex, magnitude};
+use crate::formats::build::complex::{self, hypotenuse, is_complex, magnitude};
 use crate::formats::build::{self, along, shift, sign};
 use crate::ir::Var;
 use crate::tensor::{DType, Scalar};
@@ -19,15 +21,15 @@ table! { n;
     "atanh arctanh" "" => n.y()?.atanh();
     "cos" "" => n.y()?.cos();
     "cosh" "" => n.y()?.cosh();
-    "erf" "" => n.y()?.erf();
-    "exp" "" => n.y()?.exp();
-    "expm1" "" => n.y()?.expm1();
-    "log" "" => n.y()?.log();
-    "log1p" "" => n.y()?.log1p();
-    "sigmoid" "" => n.y()?.sigmoid();
+    "erf special_erf" "" => n.y()?.erf();
+    "exp" "" => complex::exp(n.y()?);
+    "expm1 special_expm1" "" => n.y()?.expm1();
+    "log" "" => complex::log(n.y()?);
+    "log1p special_log1p" "" => n.y()?.log1p();
+    "sigmoid special_expit" "" => n.y()?.sigmoid();
     "sin" "" => n.y()?.sin();
     "sinh" "" => n.y()?.sinh();
-    "sqrt" "" => build::root(n.known(), n.y()?);
+    "sqrt" "" => root(n, n.y()?);
     "tan" "" => n.y()?.tan();
     "tanh" "" => n.y()?.tanh();
     "relu" "" => n.y()?.relu();
@@ -37,12 +39,12 @@ table! { n;
     "hardsigmoid" "" => n.y()?.hard_sigmoid();
     "hardswish" "" => n.y()?.hard_swish();
     "abs absolute _operator.abs" "a" => magnitude(n.x()?);
-    "angle" "" => n.x()?.angle();
+    "angle" "" => complex::angle(n.x()?);
     "neg negative _operator.neg" "a" => -n.y()?;
     "positive _operator.pos" "a" => n.x()?;
     "ceil math.ceil" "a" => rounded(n, Var::ceil)?;
     "floor math.floor" "a" => rounded(n, Var::floor)?;
-    "round" "" => rounded(n, Var::round)?;
+    "round" "decimals" => match n.int("decimals") { Some(decimals) => to_decimals(n.y()?, decimals), None => rounded(n, Var::round)? };
     "trunc fix math.trunc torch.sym_int" "a" => rounded(n, truncated)?;
     "frac" "" => n.y()? - truncated(n.y()?);
     "torch.sym_float" "a" => n.x()?.cast(DType::F64);
@@ -51,10 +53,17 @@ table! { n;
     "square" "" => n.y()? * n.y()?;
     "reciprocal" "" => 1.0 / n.y()?;
     "rsqrt" "" => 1.0 / n.y()?.sqrt();
-    "erfc" "" => erfc(n.y()?);
+    "erfc special_erfc" "" => erfc(n.y()?);
     "exp2" "" => n.y()?.fill_like(2.0).pow(n.y()?);
     "log2" "" => logarithm(n.y()?, 2.0);
     "log10" "" => logarithm(n.y()?, 10.0);
+    "logit special_logit" "eps" => logit(n)?;
+    "sinc special_sinc" "" => { let x = n.y()? * PI; x.equal(0.0).select(1.0, x.sin() / x.equal(0.0).select(1.0, x)) };
+    "deg2rad" "" => n.y()? * (PI / 180.0);
+    "rad2deg" "" => n.y()? * (180.0 / PI);
+    "signbit" "" => has_sign_bit(n.x()?);
+    "isposinf" "" => is_infinite(n.x()?) & n.x()?.greater(0.0);
+    "isneginf" "" => is_infinite(n.x()?) & n.x()?.less(0.0);
     "isnan" "" => n.x()?.not_equal(n.x()?);
     "isinf" "" => is_infinite(n.x()?);
     "isfinite" "" => n.x()?.equal(n.x()?) & !is_infinite(n.x()?);
@@ -69,6 +78,8 @@ table! { n;
     "prelu" "weight" => { let x = n.y()?; x.greater(0.0).select(x, x * per_channel(n.value("weight")?, x)) };
     "relu6" "" => hard_tanh(n.y()?, 0.0, 6.0);
     "hardtanh" "min_val max_val" => hard_tanh(n.y()?, n.real("min_val").unwrap_or(-1.0), n.real("max_val").unwrap_or(1.0));
+    "hardshrink" "lambd" => n.y()?.abs().less_equal(n.real("lambd").unwrap_or(0.5)).select(0.0, n.y()?);
+    "softshrink" "lambd" => { let (x, limit) = (n.y()?, n.real("lambd").unwrap_or(0.5)); x.abs().less_equal(limit).select(0.0, x - sign(x) * limit) };
     "threshold" "threshold value" => n.y()?.less_equal(n.value("threshold")?).select(n.value("value")?, n.y()?);
     "glu" "dim" => { let [x, gate] = n.y()?.split(n.axis("dim", -1)? as isize); x * gate.sigmoid() };
     "clamp clip clamp_min clamp_max" "min max" => bounded(n, bounded(n, n.y()?, "min")?, "max")?;
@@ -86,6 +97,12 @@ table! { n;
     "atan2 arctan2" "other" => n.y()?.atan2(second(n)?);
     "maximum torch.sym_max" "other a b" => n.y()?.maximum(second(n)?);
     "minimum torch.sym_min" "other a b" => n.y()?.minimum(second(n)?);
+    "fmax" "other" => { let (a, b) = (n.y()?, second(n)?); (a.greater_equal(b) | b.not_equal(b)).select(a, b) };
+    "fmin" "other" => { let (a, b) = (n.y()?, second(n)?); (a.less_equal(b) | b.not_equal(b)).select(a, b) };
+    "hypot" "other" => hypotenuse(n.y()?, second(n)?);
+    "copysign" "other" => has_sign_bit(second(n)?).select(-n.y()?.abs(), n.y()?.abs());
+    "heaviside" "values" => n.y()?.equal(0.0).select(second(n)?, n.y()?.greater(0.0).cast(n.y()?.dtype()));
+    "xlogy special_xlogy" "other" => x_log_y(n.y()?, second(n)?);
     "logaddexp" "other" => log_add_exp(n.y()?, second(n)?);
     "lerp" "end weight" => lerp(n.y()?, n.value("end")?, n.value("weight")?);
     "addcmul" "tensor1 tensor2 value" => n.y()?.addcmul(n.value("tensor1")?, n.value("tensor2")?, n.real("value").unwrap_or(1.0));
@@ -108,6 +125,7 @@ table! { n;
     "le less_equal _operator.le" "other a b" => compare(n, Var::less_equal)?;
     "gt greater _operator.gt" "other a b" => compare(n, Var::greater)?;
     "ge greater_equal _operator.ge" "other a b" => compare(n, Var::greater_equal)?;
+    "isclose" "other rtol atol equal_nan" => is_close(n)?;
     "where" "condition other" => if n.has("other") { vec![n.x()?.select(n.value("self")?, n.value("other")?)] } else { build::index::nonzero(n.x()?) };
     "masked_fill" "mask value" => n.tensor("mask")?.select(n.value("value")?, n.y()?);
 }
@@ -155,7 +173,7 @@ fn bounded<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>, side: &str) -> Result<Var<'g>> 
 /// Whether a number, or either part of a complex one, is infinite.
 fn is_infinite(x: Var<'_>) -> Var<'_> {
     if is_complex(x) {
-        let [re, im] = build::complex::parts(x).map(is_infinite);
+        let [re, im] = complex::parts(x).map(is_infinite);
         return re | im;
     }
     if x.dtype().is_float() { x.abs().equal(f64::INFINITY) } else { x.not_equal(x) }
@@ -167,6 +185,41 @@ fn direction(x: Var<'_>) -> Var<'_> {
         return x.equal(0.0).select(0.0, x / magnitude(x).cast(x.dtype()));
     }
     x.not_equal(x).select(0.0, sign(x))
+}
+
+fn root<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Var<'g> {
+    if is_complex(x) { complex::power(x, x.fill_like(0.5)) } else { build::root(n.known(), x) }
+}
+
+/// Whether a number is negative, or is the zero with a sign.
+fn has_sign_bit(x: Var<'_>) -> Var<'_> {
+    if x.dtype().is_float() { x.less(0.0) | (1.0 / x).less(0.0) } else { x.cast(DType::F64).less(0.0) }
+}
+
+/// `x · log(y)`, which is zero where `x` is, unless `y` is NaN.
+pub(super) fn x_log_y<'g>(x: Var<'g>, y: Var<'g>) -> Var<'g> {
+    x * (x.equal(0.0) & (y.less_equal(0.0) | y.equal(f64::INFINITY))).select(1.0, y).log()
+}
+
+fn logit<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let x = n.y()?;
+    let bound = |value: f64| Some(build::scalar(n.g(), x.dtype(), Scalar::Real(value)));
+    let p = n.real("eps").filter(|&eps| eps >= 0.0).map_or(x, |eps| build::clamp(x, bound(eps), bound(1.0 - eps)));
+    Ok((p / (1.0 - p)).log())
+}
+
+fn is_close<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let (a, b) = (n.x()?, n.tensor("other")?);
+    let [x, y] = [a, b].map(|it| if complex::is_differentiable(it) { build::wide(it) } else { it.cast(DType::F32) });
+    let gap = magnitude(x - y);
+    let tolerance = magnitude(y) * n.real("rtol").unwrap_or(1e-5) + n.real("atol").unwrap_or(1e-8);
+    let is_close = a.equal(b) | (gap.less(f64::INFINITY) & gap.less_equal(tolerance));
+    Ok(if n.flag("equal_nan", false) { is_close | (a.not_equal(a) & b.not_equal(b)) } else { is_close })
+}
+
+fn to_decimals(x: Var<'_>, decimals: i64) -> Var<'_> {
+    let scale = 10f64.powf(decimals.unsigned_abs() as f64);
+    build::as_floats(x, |x| if decimals < 0 { (x / scale).round() * scale } else { (x * scale).round() / scale })
 }
 
 fn truncated(x: Var<'_>) -> Var<'_> {
@@ -208,13 +261,16 @@ fn divide<'g>(n: &Node<'_, '_, 'g>, rounding: &str) -> Result<Var<'g>> {
 
 fn power<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let base = n.y()?;
-    let exponent =
-        n.call.arguments.get(1).and_then(|it| if let Arg::Literal(it, _) = it.1 { Some(it.real()) } else { None });
+    let exponent = n.call.arguments.get(1).and_then(|it| match it.1 {
+        Arg::Literal(number, dtype) if dtype != DType::Complex64 => Some(number.real()),
+        _ => None,
+    });
     Ok(match exponent {
-        Some(0.5) => build::root(n.known(), base),
-        Some(-0.5) => 1.0 / base.sqrt(),
+        Some(0.5) => root(n, base),
+        Some(-0.5) if !is_complex(base) => 1.0 / base.sqrt(),
         Some(2.0) => base * base,
         Some(3.0) => base * base * base,
+        _ if is_complex(base) => complex::power(base, second(n)?),
         _ => build::power(n.known(), base, second(n)?),
     })
 }

@@ -1,27 +1,16 @@
-//! Products, normalisations, attention and losses.
+//! Normalisations and attention.
 
 use super::Node;
-use super::source::dropped;
+use super::random::dropped;
 use crate::erased::IteratorExt;
-use crate::error::{Result, ensure, error};
+use crate::error::Result;
 use crate::formats::build::attention::{additive, attend, for_each_head, safe_softmax, usual_scale};
-use crate::formats::build::complex::magnitude;
-use crate::formats::build::einsum::einsum;
-use crate::formats::build::loss::{Summary, likelihood_loss};
-use crate::formats::build::{axis_of, layout, norm, shape, shape_from};
+use crate::formats::build::reduce::ReductionAxes;
+use crate::formats::build::{axis_of, layout, norm, shape, shape_from, wide};
 use crate::ir::{Dim, Var};
 use crate::tensor::DType;
 
 table! { n;
-    "matmul mm bmm mv dot" "other mat2 vec tensor" => n.y()?.matmul(n.converted(n.call.arguments.get(1).map(|it| &it.1), "other", n.y()?.dtype())?);
-    "outer" "vec2" => n.y()?.unsqueeze(1) * n.value("vec2")?;
-    "linear" "weight bias" => linear(n)?;
-    "addmm" "mat1 mat2 beta alpha" => added(n, Var::addmm, ["mat1", "mat2"])?;
-    "addmv" "mat vec beta alpha" => added(n, Var::addmv, ["mat", "vec"])?;
-    "addr" "vec1 vec2 beta alpha" => added(n, Var::addr, ["vec1", "vec2"])?;
-    "addbmm" "batch1 batch2 beta alpha" => added(n, Var::addbmm, ["batch1", "batch2"])?;
-    "baddbmm" "batch1 batch2 beta alpha" => added(n, Var::baddbmm, ["batch1", "batch2"])?;
-    "einsum" "equation tensors path" => einsum(n.text("equation"), &n.tensors("tensors"))?;
     "scaled_dot_product_attention" "query key value attn_mask dropout_p is_causal scale enable_gqa" => attention(n)?;
 
     "layer_norm native_layer_norm" "normalized_shape weight bias eps cudnn_enable" => norm::layer_norm(n.x()?, first_axis(n)?, affine(n), epsilon(n))?;
@@ -30,33 +19,6 @@ table! { n;
     "instance_norm" "weight bias running_mean running_var use_input_stats momentum eps cudnn_enabled" => instance_norm(n)?;
     "batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training _native_batch_norm_legit_functional" "weight bias running_mean running_var training momentum eps cudnn_enabled" => batch_norm(n)?;
     "_weight_norm" "v g dim" => weight_norm(n)?;
-    "cosine_similarity" "x1 x2 dim eps" => cosine_similarity(n)?;
-
-    "mse_loss" "target reduction" => { let gap = n.y()? - n.value("target")?; summary(n)?.of(gap * gap) };
-    "l1_loss" "target reduction" => summary(n)?.of(magnitude(difference(n)?));
-    "binary_cross_entropy_with_logits" "target reduction" => summary(n)?.of((1.0 - n.value("target")?) * n.y()? - n.y()?.log_sigmoid());
-    "nll_loss nll_loss_nd" "target weight reduction ignore_index" => likelihood(n, n.y()?)?;
-    "cross_entropy_loss" "target weight reduction ignore_index label_smoothing" => likelihood(n, n.y()?.log_softmax((n.y()?.ty().rank() > 1).into()))?;
-}
-
-/// The first argument less the target. It stays complex if either is, although the loss is real.
-fn difference<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let dtype = if n.promoted()? == DType::Complex64 { DType::Complex64 } else { n.dtype()?.widened() };
-    Ok(n.x()?.cast(dtype) - n.tensor("target")?.cast(dtype))
-}
-
-fn linear<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let weight = n.value("weight")?;
-    let product = n.y()?.matmul(if weight.ty().rank() == 1 { weight } else { weight.t() });
-    Ok(if n.has("bias") { product + n.value("bias")? } else { product })
-}
-
-fn added<'g>(
-    n: &Node<'_, '_, 'g>,
-    op: fn(Var<'g>, Var<'g>, Var<'g>, f64, f64) -> Var<'g>,
-    [a, b]: [&str; 2],
-) -> Result<Var<'g>> {
-    Ok(op(n.y()?, n.value(a)?, n.value(b)?, n.real("beta").unwrap_or(1.0), n.real("alpha").unwrap_or(1.0)))
 }
 
 fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
@@ -109,11 +71,23 @@ fn running<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
     Ok([n.tensor("running_mean")?, n.tensor("running_var")?])
 }
 
+fn moving_average<'g>(n: &Node<'_, '_, 'g>, old: Var<'g>, new: Var<'g>) -> Var<'g> {
+    let old = old.cast(new.dtype());
+    old + (new - old) * n.real("momentum").unwrap_or(0.1)
+}
+
 fn instance_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     if !n.flag("use_input_stats", true) {
         return norm::batch_norm(n.x()?, running(n)?, affine(n), epsilon(n));
     }
-    ensure!(!n.has("running_mean"), Unsupported, "updating its running statistics is not supported");
+    if n.has("running_mean") {
+        let x = wide(n.x()?);
+        let spatial = Vec::from_iter(2..shape_from(x, 3)?.len() as i64);
+        let over = ReductionAxes::new(x, Some(&spatial), false)?;
+        for (name, new) in [("running_mean", over.mean(x)), ("running_var", over.variance(x, 1.0))] {
+            n.write(name, moving_average(n, n.tensor(name)?, new.mean_axis(0)))?;
+        }
+    }
     norm::group_norm(n.x()?, &n.x()?.dim(1), affine(n), epsilon(n))
 }
 
@@ -128,8 +102,8 @@ fn batch_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
         vec![norm::batch_norm(x, own, affine(n), epsilon(n))?, mean, 1.0 / (variance + epsilon(n)).sqrt()];
     let count = x.cast(mean.dtype()).size_of(&Vec::from_iter((0..x.ty().rank()).filter(|&axis| axis != 1)));
     for (name, new) in [("running_mean", mean), ("running_var", variance * (count / (count - 1.0)))] {
-        let Some(old) = n.optional(name).map(|old| old.cast(new.dtype())) else { continue };
-        results.push(old + (new - old) * n.real("momentum").unwrap_or(0.1));
+        let Some(old) = n.optional(name) else { continue };
+        results.push(moving_average(n, old, new));
         if !n.is("functional") {
             n.write(name, results[results.len() - 1])?;
         }
@@ -144,32 +118,4 @@ fn weight_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let kept = kept.map(|dim| axis_of(v.ty().rank(), dim)).transpose()?;
     let norms = (v * v).sum_axes((0..v.ty().rank()).filter(|&axis| Some(axis) != kept).collect_dyn(), true).sqrt();
     Ok(v * (n.value("g")? / norms))
-}
-
-fn cosine_similarity<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let a = n.y()?;
-    let b = n.value("x2")?;
-    let axis = n.int("dim").unwrap_or(1) as isize;
-    let least = n.real("eps").unwrap_or(1e-8).powi(2);
-    let unit = |x: Var<'g>| x / (x * x).sum_keepdims(axis).maximum(least).sqrt();
-    Ok((unit(layout::expand(a, b.ty().shape())?) * unit(layout::expand(b, a.ty().shape())?)).sum_axis(axis))
-}
-
-fn summary(n: &Node<'_, '_, '_>) -> Result<Summary> {
-    let summary = [Summary::Each, Summary::Mean, Summary::Sum].get(n.count("reduction", 1)?).copied();
-    summary.ok_or_else(|| error!(Format, "there is no such reduction"))
-}
-
-fn likelihood<'g>(n: &Node<'_, '_, 'g>, logs: Var<'g>) -> Result<Var<'g>> {
-    let labels = n.tensor("target")?;
-    let is_plain = labels.dtype().is_integer() && n.real("label_smoothing").is_none_or(|share| share == 0.0);
-    ensure!(is_plain, Unsupported, "smoothed labels and probabilities as targets are not supported");
-    let weights = n.optional("weight");
-    let ignored = Some(n.int("ignore_index").unwrap_or(-100));
-    if logs.ty().rank() == 1 {
-        return Ok(
-            likelihood_loss(logs.unsqueeze(0), labels.reshaped(&[Dim::ONE]), weights, ignored, summary(n)?)?.sum()
-        );
-    }
-    likelihood_loss(logs, labels, weights, ignored, summary(n)?)
 }

@@ -4,6 +4,7 @@ use super::{Arg, Node};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::formats::build::assume::{count_of_ones, refuse_if};
+use crate::formats::build::doubling::search_sorted;
 use crate::formats::build::index::{Combine, gather, scatter_through, take};
 use crate::formats::build::layout;
 use crate::formats::build::pad::{self, Border};
@@ -36,20 +37,20 @@ table! { n;
     "diagonal_scatter" "src offset dim1 dim2" => replaced(n, diagonal)?;
     "narrow" "dim start length" View => narrow(n)?;
     "unfold" "dimension size step" View => unfold(n)?;
-    "split split_with_sizes unsafe_split chunk unsafe_chunk" "split_size split_sizes chunks dim" View => split(n)?;
-    "unbind" "dim" View => { let axis = n.axis("dim", 0)?; layout::split(n.x()?, axis, &vec![Dim::ONE; n.call.metas.len()]).iter().map(|it| it.squeeze(axis as isize)).collect_dyn::<Vec<_>>() };
 
-    "cat concat concatenate" "tensors dim" => n.g().concat(n.int("dim").unwrap_or(0) as isize, parts(n, true)?);
-    "stack" "tensors dim" => n.g().stack(n.int("dim").unwrap_or(0) as isize, &parts(n, false)?);
     "broadcast_tensors" "tensors" View => broadcast_all(n.tensors("tensors"))?;
     "meshgrid" "tensors indexing" View => mesh(n)?;
     "repeat tile" "repeats dims" => tile(n)?;
     "repeat_interleave" "repeats dim output_size" => repeat_each(n)?;
     "flip" "dims" => axes_of(n.x()?.ty().rank(), &n.ints("dims"))?.into_iter().fold(n.x()?, Var::flipped);
+    "fliplr" "" => n.x()?.flip(1);
+    "flipud" "" => n.x()?.flip(0);
+    "rot90" "k dims" => rotate(n)?;
     "roll" "shifts dims" => roll(n)?;
     "diff" "n dim prepend append" => differences(n)?;
     "tril triu" "diagonal" => layout::triangle(n.x()?, n.optional("diagonal").unwrap_or_else(|| n.g().fill("i64[]", 0.0)), n.is("triu"))?;
     "pad constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d" "pad padding mode value" => pad(n)?;
+    "channel_shuffle native_channel_shuffle" "groups" => shuffle_channels(n)?;
     "pixel_shuffle" "upscale_factor" => per_image(n, layout::depth_to_space, n.count("upscale_factor", 1)?)?;
     "pixel_unshuffle" "downscale_factor" => per_image(n, layout::space_to_depth, n.count("downscale_factor", 1)?)?;
 }
@@ -169,9 +170,12 @@ fn select<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
 }
 
 fn diagonal<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
-    let axes = [n.axis("dim1", 0)?, n.axis("dim2", 1)?];
-    let offset = n.int("offset").unwrap_or(0);
-    let rank = x.ty().rank();
+    diagonal_of(n, x, [n.axis("dim1", 0)?, n.axis("dim2", 1)?], n.int("offset").unwrap_or(0))
+}
+
+/// Replaces two axes with a last one for their diagonal.
+pub(super) fn diagonal_of<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>, axes: [usize; 2], offset: i64) -> Result<Var<'g>> {
+    let rank = build::shape_from(x, 2)?.len();
     let starts = [offset.saturating_neg(), offset].map(|start| Dim::integer(start.max(0)));
     let lengths = n.known().lengths();
     let [down, across] = [0, 1].map(|side| x.dim(axes[side] as isize) - &starts[side]);
@@ -197,36 +201,11 @@ fn unfold<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     Ok(x.gather_along(axis, starts.unsqueeze(1) + iota(n.g(), &len)).moved(axis + 1, x.ty().rank()))
 }
 
-fn split<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
-    let x = n.x()?;
-    let axis = n.axis("dim", 0)?;
-    let count = n.call.metas.len();
-    let total = x.dim(axis as isize);
-    let sizes = match (n.get("split_size"), n.has("chunks")) {
-        (_, true) => layout::chunks(&total, &slice::steps(&total, n.count("chunks", 1)?.max(1)), count),
-        (Some(Arg::List(_)), _) => n.sizes("split_size"),
-        (Some(_), _) => layout::chunks(&total, &n.size("split_size")?, count),
-        (None, _) => n.sizes("split_sizes"),
-    };
-    Ok(layout::split(x, axis, &sizes))
-}
-
-/// In the dtype of the result. An empty vector can be joined to anything.
-fn parts<'g>(n: &Node<'_, '_, 'g>, skips_empty: bool) -> Result<Vec<Var<'g>>> {
-    let mut parts = n.tensors("tensors");
-    let dtype = n.dtype()?;
-    let is_void = |part: &Var<'g>| part.ty().shape() == [0.into()];
-    if skips_empty && !parts.iter().all(is_void) {
-        parts.retain(|part| !is_void(part));
-    }
-    Ok(parts.into_iter().map(|part| part.cast(dtype)).collect_dyn())
-}
-
 fn broadcast_all(all: Vec<Var<'_>>) -> Result<Vec<Var<'_>>> {
     all.iter().map(|&x| all.iter().try_fold(x, |x, other| layout::expand(x, other.ty().shape()))).collect_dyn()
 }
 
-fn mesh<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
+pub(super) fn mesh<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
     let all = n.tensors("tensors");
     let place = |axis: usize| if n.text("indexing") == "xy" && axis < 2 && all.len() > 1 { 1 - axis } else { axis };
     broadcast_all(all.iter().enumerate().map(|(axis, &x)| along(x, place(axis), all.len())).collect_dyn())
@@ -239,14 +218,41 @@ fn tile<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     layout::tile(layout::expand(x, &vec![Dim::ONE; rank])?, &[vec![Dim::ONE; rank - times.len()], times].concat())
 }
 
+/// Repeats each element along an axis. Given only the counts, it repeats their indices.
 fn repeat_each<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    ensure!(
-        n.has("self") && n.tensor("repeats")?.ty().count().is_one(),
-        Unsupported,
-        "only one count for all elements is supported"
-    );
-    let x = if n.has("dim") { n.x()? } else { n.x()?.reshaped(&[n.x()?.ty().count()]) };
-    layout::repeat(x, axis_of(x.ty().rank(), n.int("dim").unwrap_or(0))?, &n.size("repeats")?, true)
+    let counts = n.tensor("repeats")?.cast(crate::DType::I64);
+    let x = n.optional("self").unwrap_or_else(|| counts.indices_along(0));
+    let x = if n.has("dim") { x } else { x.reshaped(&[x.ty().count()]) };
+    let axis = axis_of(x.ty().rank(), n.int("dim").unwrap_or(0))?;
+    if counts.ty().count().is_one() {
+        return layout::repeat(x, axis, &n.size("repeats")?, true);
+    }
+    let counts = counts.conform(&[x.dim(axis as isize)], "repeat_interleave");
+    // A negative count makes the total negative, which fails the run.
+    let total = counts.less(0.0).any().select(-1.0, counts.sum()).to_size("repeats");
+    let mut places = iota(n.g(), &total);
+    if n.has("output_size") {
+        places = places.conform(&[n.size("output_size")?], "repeat_interleave");
+    }
+    Ok(x.gather_along(axis, search_sorted(counts.cumsum(0), places, true)?))
+}
+
+/// Turns by quarters, from the first of two axes toward the second.
+fn rotate<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let x = n.x()?;
+    let axes = axes_of(x.ty().rank(), &if n.has("dims") { n.ints("dims") } else { vec![0, 1] })?;
+    let [a, b] = axes[..] else { return Err(error!(Type, "needs two axes, not {axes:?}")) };
+    Ok(match n.int("k").unwrap_or(1).rem_euclid(4) {
+        0 => x,
+        1 => swap(n, [a, b])?.flipped(a),
+        2 => x.flipped(a).flipped(b),
+        _ => swap(n, [a, b])?.flipped(b),
+    })
+}
+
+fn shuffle_channels<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let x = n.x()?;
+    Ok(layout::unmerge(x, 1, &[n.size("groups")?, Dim::integer(-1)])?.moved(1, 2).reshaped(&shape(x)))
 }
 
 fn roll<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {

@@ -15,11 +15,21 @@ macro_rules! table {
     };
 }
 
+mod complex;
 mod control;
+mod distance;
 mod elementwise;
+mod embedding;
 mod index;
+mod join;
 mod layers;
 mod layout;
+mod loss;
+mod matmul;
+mod matrix;
+mod order;
+mod patches;
+mod random;
 mod recurrent;
 mod reduce;
 mod source;
@@ -75,11 +85,21 @@ impl<'g, const N: usize> Results<'g> for [Var<'g>; N] {
 
 fn rows() -> impl Iterator<Item = &'static Row> {
     [
+        complex::ROWS,
         control::ROWS,
+        distance::ROWS,
         elementwise::ROWS,
+        embedding::ROWS,
         index::ROWS,
+        join::ROWS,
         layers::ROWS,
         layout::ROWS,
+        loss::ROWS,
+        matmul::ROWS,
+        matrix::ROWS,
+        order::ROWS,
+        patches::ROWS,
+        random::ROWS,
         recurrent::ROWS,
         reduce::ROWS,
         source::ROWS,
@@ -114,6 +134,11 @@ pub(super) fn is_elementwise(target: &str) -> bool {
 }
 
 impl Row {
+    /// The first of its names.
+    pub(super) fn name(&self) -> &'static str {
+        self.names.split(' ').next().unwrap_or_default()
+    }
+
     pub(super) fn takes(&self, argument: &str) -> bool {
         /// The first argument, those of a subgraph, and those that say only where a result is stored.
         const ALWAYS: [&str; 8] =

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::Node;
-use super::source::dropped;
+use super::random::dropped;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::formats::build::recurrent::{Activation, Cell, Kind, to_sequences};

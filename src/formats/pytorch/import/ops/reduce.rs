@@ -1,10 +1,11 @@
-//! Reductions and sorting.
+//! Reductions, and running totals along an axis.
 
 use super::Node;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
 use crate::formats::build::attention::safe_softmax;
 use crate::formats::build::complex::is_complex;
+use crate::formats::build::doubling::running_log_sum_exp;
 use crate::formats::build::reduce::ReductionAxes;
 use crate::formats::build::{axis_of, index, item, layout};
 use crate::ir::{Dim, Var};
@@ -13,9 +14,12 @@ use crate::tensor::DType;
 table! { n;
     "sum" "dim keepdim dtype" => reduced_axes(n)?.sum(n.y()?);
     "mean" "dim keepdim dtype" => reduced_axes(n)?.mean(n.y()?);
+    "nansum" "dim keepdim dtype" => reduced_axes(n)?.sum(without_nans(n.y()?));
+    "nanmean" "dim keepdim dtype" => { let (x, over) = (n.y()?, reduced_axes(n)?); over.sum(without_nans(x)) / over.sum(x.equal(x).cast(x.dtype())) };
     "prod" "dim keepdim dtype" => reduced_axes(n)?.product(n.y()?);
     "amax" "dim keepdim" => reduced_axes(n)?.max(n.x()?);
     "amin" "dim keepdim" => reduced_axes(n)?.min(n.x()?);
+    "aminmax" "dim keepdim" => [reduced_axes(n)?.min(n.x()?), reduced_axes(n)?.max(n.x()?)];
     "max" "dim keepdim other" => extreme(n, Var::maximum, Var::max, Var::argmax_keepdims)?;
     "min" "dim keepdim other" => extreme(n, Var::minimum, Var::min, Var::argmin_keepdims)?;
     "argmax" "dim keepdim" => search(n, Var::argmax_flat, Var::argmax_keepdims)?;
@@ -30,16 +34,14 @@ table! { n;
     "std_mean" "dim keepdim unbiased correction" => [deviation(n)?, reduced_axes(n)?.mean(terms(n)?)];
     "norm linalg_vector_norm" "p ord dim keepdim dtype" => reduced_axes(n)?.norm(terms(n)?, n.real("ord").or(n.real("p")).unwrap_or(2.0));
     "linalg_norm" "ord dim keepdim dtype" => vector_norm(n)?;
+    "linalg_matrix_norm" "ord dim keepdim dtype" => matrix_norm(n)?;
+    "renorm" "p dim maxnorm" => renorm(n)?;
     "cumsum" "dim dtype" => along_axis(n, Var::cumsum)?;
     "cumprod" "dim dtype" => along_axis(n, Var::cumprod)?;
+    "logcumsumexp" "dim" => { let (x, axis) = with_axis(n, n.y()?)?; without_added_axis(n, running_log_sum_exp(x, axis)?) };
     "softmax _softmax" "dim dtype half_to_float" => along_axis(n, Var::softmax)?;
     "log_softmax _log_softmax" "dim dtype half_to_float" => along_axis(n, Var::log_softmax)?;
     "_safe_softmax" "dim dtype" => along_axis(n, safe_softmax)?;
-    // Every sort is stable.
-    "sort" "dim descending stable" => sorted(n, None, n.flag("descending", false))?;
-    "argsort" "dim descending stable" => sorted(n, None, n.flag("descending", false))?[1];
-    "topk" "k dim largest sorted" => sorted(n, Some(n.size("k")?), n.flag("largest", true))?;
-    "bincount" "weights minlength" => n.x()?.bincount(n.has("weights").then(|| n.value("weights")).transpose()?, n.count("minlength", 0)?);
 }
 
 /// No axes mean all, and a scalar has none to reduce.
@@ -68,13 +70,13 @@ fn terms<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 }
 
 /// `x` and its axis `dim`. A scalar counts as a vector of one element.
-fn with_axis<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<(Var<'g>, usize)> {
+pub(super) fn with_axis<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>) -> Result<(Var<'g>, usize)> {
     let x = if x.ty().rank() == 0 { x.unsqueeze(0) } else { x };
     Ok((x, axis_of(x.ty().rank(), n.int("dim").unwrap_or(-1))?))
 }
 
 /// Takes from a result the axis that [`with_axis`] has given a scalar.
-fn without_added_axis<'g>(n: &Node<'_, '_, 'g>, result: Var<'g>) -> Var<'g> {
+pub(super) fn without_added_axis<'g>(n: &Node<'_, '_, 'g>, result: Var<'g>) -> Var<'g> {
     if n.x().is_ok_and(|x| x.ty().rank() == 0) { item(result) } else { result }
 }
 
@@ -97,20 +99,47 @@ fn variance<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 fn vector_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let axes = if n.has("dim") { n.ints("dim").len() } else { n.x()?.ty().rank() };
     let is_euclidean = !n.has("ord") || n.text("ord") == "fro";
-    ensure!(axes == 1 || is_euclidean, Unsupported, "of the norms of a matrix, only Frobenius's is supported");
+    if axes != 1 && !is_euclidean {
+        return matrix_norm(n);
+    }
     Ok(reduced_axes(n)?.norm(terms(n)?, if is_euclidean { 2.0 } else { n.required("ord", n.real("ord"))? }))
 }
 
-/// The first `count` elements in order, or all, and their indices.
-fn sorted<'g>(n: &Node<'_, '_, 'g>, count: Option<Dim>, descending: bool) -> Result<[Var<'g>; 2]> {
-    let (x, axis) = with_axis(n, n.x()?)?;
-    let count = count.unwrap_or_else(|| x.dim(axis as isize));
-    Ok(index::sorted(x, axis, &count, descending)?.map(|result| without_added_axis(n, result)))
+/// Frobenius's norm, or the greatest or least sum of magnitudes in a column or in a row.
+fn matrix_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let x = terms(n)?;
+    let axes = if n.has("dim") { n.ints("dim") } else { vec![-2, -1] };
+    ensure!(axes.len() == 2, Type, "a matrix has two axes, not {axes:?}");
+    let both = ReductionAxes::new(x, Some(&axes), n.flag("keepdim", false))?;
+    if !n.has("ord") || n.text("ord") == "fro" {
+        return Ok(both.norm(x, 2.0));
+    }
+    let order = if n.text("ord").is_empty() { n.required("ord", n.real("ord"))? } else { f64::NAN };
+    ensure!(order.abs() == 1.0 || order.is_infinite(), Unsupported, "norms of singular values are not supported");
+    let sums = ReductionAxes::new(x, Some(&[axes[usize::from(order.is_infinite())]]), true)?.norm(x, 1.0);
+    Ok(if order > 0.0 { both.max(sums) } else { both.min(sums) })
+}
+
+/// Scales down those parts of `x` whose `norms` are above `limit`.
+pub(super) fn limited<'g>(x: Var<'g>, norms: Var<'g>, limit: f64) -> Var<'g> {
+    x * norms.greater(limit).select(limit / (norms + 1e-7), 1.0)
+}
+
+fn renorm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let x = n.y()?;
+    let kept = n.axis("dim", 0)? as i64;
+    let others = Vec::from_iter((0..x.ty().rank() as i64).filter(|&axis| axis != kept));
+    let norms = ReductionAxes::new(x, Some(&others), true)?.norm(x, n.required("p", n.real("p"))?);
+    Ok(limited(x, norms, n.required("maxnorm", n.real("maxnorm"))?))
+}
+
+fn without_nans(x: Var<'_>) -> Var<'_> {
+    x.equal(x).select(x, 0.0)
 }
 
 type Along<'g> = fn(Var<'g>, isize) -> Var<'g>;
 
-fn kept_if_asked<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>, axes: Vec<usize>) -> Var<'g> {
+pub(super) fn kept_if_asked<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>, axes: Vec<usize>) -> Var<'g> {
     if n.flag("keepdim", false) { x } else { layout::squeeze(x, axes) }
 }
 

@@ -1,10 +1,9 @@
-//! Operators that make tensors from sizes and chance, convert them, and ask for their sizes.
+//! Operators that make tensors from sizes, convert them, and ask for their sizes.
 
 use super::Node;
-use crate::erased::IteratorExt;
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::formats::build::{self, iota, item, shape, size};
-use crate::ir::{Dim, Type, Var};
+use crate::ir::{Type, Var};
 use crate::tensor::DType;
 
 table! { n;
@@ -17,21 +16,15 @@ table! { n;
     "scalar_tensor" "s dtype" => n.y()?;
     "arange" "start end step dtype" => arange(n)?;
     "linspace" "start end steps dtype" => linspace(n)?;
+    "logspace" "start end steps base dtype" => n.g().fill("f64[]", n.real("base").unwrap_or(10.0)).pow(linspace(n)?);
     "eye" "n m dtype" => iota(n.g(), &n.size("n")?).unsqueeze(1).equal(iota(n.g(), &n.size(if n.has("m") { "m" } else { "n" })?));
     "one_hot" "num_classes" => one_hot(n)?;
-
-    "rand rand_like" "size dtype" => n.g().uniform(ty(n)?);
-    "randn randn_like" "size dtype" => n.g().normal(ty(n)?);
-    "bernoulli" "p" => bernoulli(n)?;
-    "dropout" "p train" ViewIfAble => dropout(n, shape(n.x()?))?[0];
-    "native_dropout" "p train" => dropout(n, shape(n.x()?))?;
-    "feature_dropout" "p train" ViewIfAble => dropout(n, shape(n.x()?).into_iter().zip(0..).map(|(size, axis)| if axis < 2 { size } else { Dim::ONE }).collect_dyn())?[0];
 
     // The cast to the recorded dtype does the work.
     "to type_as contiguous lift_fresh resolve_conj resolve_neg" "dtype other copy" ViewIfAble => n.x()?;
     "_to_copy clone lift_fresh_copy" "dtype" => n.x()?;
     "alias" "" View => n.x()?;
-    "detach" "" View => if n.x()?.dtype().is_float() { n.x()?.stop_gradient() } else { n.x()? };
+    "detach" "" View => if build::complex::is_differentiable(n.x()?) { n.x()?.stop_gradient() } else { n.x()? };
 
     "sym_size" "dim" => size(n.g(), &n.x()?.dim(n.axis("dim", 0)? as isize));
     "sym_numel" "" => size(n.g(), &n.x()?.ty().count());
@@ -39,7 +32,7 @@ table! { n;
 }
 
 /// That of the result, whose sizes are given or those of the first argument.
-fn ty(n: &Node<'_, '_, '_>) -> Result<Type> {
+pub(super) fn ty(n: &Node<'_, '_, '_>) -> Result<Type> {
     Ok(Type::new(n.dtype()?, if n.has("size") { n.sizes("size") } else { shape(n.x()?) }))
 }
 
@@ -75,28 +68,4 @@ fn linspace<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 fn one_hot<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let given = n.sizes("num_classes").pop().filter(|classes| classes.number() != Some(-1));
     Ok(n.x()?.one_hot(given.map_or_else(|| n.x().map(|x| (x.max() + 1.0).to_size("classes")), Ok)?))
-}
-
-/// Only the default overload takes the probabilities from its first argument. The others have a `p`, which an archive
-/// leaves out if it is one half.
-fn bernoulli<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    if n.is(".default") {
-        return Ok(n.x()?.bernoulli());
-    }
-    let p = n.optional("p").unwrap_or_else(|| n.g().fill("f32[]", 0.5));
-    Ok(p.cast(DType::F32).broadcast_like(n.x()?).bernoulli())
-}
-
-/// The result, and where it keeps its input, which is drawn in `shape`.
-fn dropout<'g>(n: &Node<'_, '_, 'g>, shape: Vec<Dim>) -> Result<[Var<'g>; 2]> {
-    dropped(n.x()?, if n.flag("train", true) { n.real("p").unwrap_or(0.5) } else { 0.0 }, shape)
-}
-
-pub(super) fn dropped(x: Var<'_>, rate: f64, shape: Vec<Dim>) -> Result<[Var<'_>; 2]> {
-    ensure!((0.0..=1.0).contains(&rate), Type, "{rate} is no probability");
-    if rate == 0.0 {
-        return Ok([x, x.guard().fill(x.ty().with_dtype(DType::Bool), 1.0)]);
-    }
-    let keeps = x.guard().uniform(Type::new(DType::F32, shape)).greater_equal(rate);
-    Ok([keeps.select(x * if rate < 1.0 { 1.0 / (1.0 - rate) } else { 0.0 }, 0.0), keeps])
 }
