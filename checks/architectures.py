@@ -96,7 +96,12 @@ def words(*lengths: int) -> Callable[[int], tuple[Tensor, ...]]:
     return lambda batch: tuple(torch.randint(1, 50, (batch, length)) for length in lengths)
 
 
-SMALL = {
+SMQWEN_EXPERTS = {
+    "num_experts": 12,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 24,
+}
+ALL = {
     "hidden_size": 32,
     "intermediate_size": 48,
     "num_hidden_layers": 2,
@@ -130,6 +135,25 @@ ALL = {
     "swin": vision("swin_t", 32),
     "llama": transformer(
         "LlamaForCausalLM", words(9), vocab_size=50, num_key_value_heads=2, **SMALL
+    ),
+    **{
+        f"{name}_{experts}": transformer(
+            model,
+            words(9),
+            vocab_size=50,
+            num_key_value_heads=2,
+            experts_implementation=f"{experts}_mm",
+            **SMALL,
+            **options,
+        )
+        for name, model, options in [
+            ("mixtral", "MixtralForCausalLM", {}),
+            ("qwen2_moe", "Qwen2MoeForCausalLM", QWEN_EXPERTS),
+        ]
+        for experts in ["grouped", "batched"]
+    },
+    "mamba": transformer(
+        "MambaForCausalLM", words(9), vocab_size=50, hidden_size=32, num_hidden_layers=2
     ),
     "t5": transformer(
         "T5Model",

@@ -4,6 +4,7 @@ use super::super::schema::{Graph, TensorMeta};
 use super::{Arg, Node};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
+use crate::formats::build::branch::{self, Branch};
 use crate::formats::build::complex::{from_pairs, is_complex, to_pairs};
 use crate::formats::build::{layout, shape_from, size};
 use crate::ir::{Applies, Assumption, Dim, Formula, Token, Var};
@@ -112,7 +113,9 @@ fn branch<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
     let [_, Arg::Graph(yes), Arg::Graph(no), Arg::List(inputs)] = &n.call.values()[..] else {
         return Err(error!(Format, "expected a condition, two graphs and their inputs"));
     };
-    results(n, n.g().cond(n.x()?.cast(DType::Bool), || call(n, yes, &[], inputs), || call(n, no, &[], inputs)))
+    let branches: [Branch<'_, 'g>; 2] = [&|| call(n, yes, &[], inputs), &|| call(n, no, &[], inputs)];
+    let chosen = branch::branch(n.x()?.cast(DType::Bool), branches);
+    results(n, chosen.ok_or_else(|| error!(Type, "its branches give different kinds of results"))?)
 }
 
 fn repeat<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {

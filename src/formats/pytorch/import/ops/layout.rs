@@ -3,6 +3,7 @@
 use super::{Arg, Node};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
+use crate::formats::build::arithmetic::floor_divide;
 use crate::formats::build::assume::{count_of_ones, refuse_if};
 use crate::formats::build::doubling::search_sorted;
 use crate::formats::build::index::{Combine, gather, scatter_through, take};
@@ -10,9 +11,10 @@ use crate::formats::build::layout;
 use crate::formats::build::pad::{self, Border};
 use crate::formats::build::{self, along, axes_of, axis_of, iota, shape, size, slice};
 use crate::ir::{Dim, Var};
+use crate::tensor::{DType, Tensor};
 
 table! { n;
-    "view _unsafe_view" "size" View => layout::reshape(n.x()?, n.sizes("size"))?;
+    "view _unsafe_view" "size dtype" View => if n.has("dtype") { reinterpreted(n)? } else { layout::reshape(n.x()?, n.sizes("size"))? };
     "view_as" "other" View => n.x()?.reshaped(&shape(n.tensor("other")?));
     "reshape" "shape" ViewIfAble => layout::reshape(n.x()?, n.sizes("shape"))?;
     "reshape_as" "other" ViewIfAble => n.x()?.reshaped(&shape(n.tensor("other")?));
@@ -70,6 +72,33 @@ fn per_image<'g>(
     let mut batch = build::shape_from(x, 3)?;
     batch.truncate(batch.len() - 3);
     layout::unmerge(rearrange(layout::merge(x, 0..batch.len())?, block, false)?, 0, &batch)
+}
+
+/// The same bytes as elements of another dtype. If that has another size, the last axis grows or shrinks.
+fn reinterpreted<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let x = super::complex::viewed(n)?;
+    let dtype = n.dtype()?;
+    let [old, new] = [x.dtype(), dtype].map(DType::size);
+    // The bytes of truth values are 0 and 1.
+    let x = if x.dtype() == DType::Bool { x.cast(DType::U8) } else { x };
+    let stored = if dtype == DType::Bool { DType::U8 } else { dtype };
+    if old == new {
+        return Ok(x.bitcast(stored));
+    }
+    let unsigned = |size: usize| [DType::U8, DType::U16, DType::U32, DType::U64][size.ilog2() as usize];
+    let signed = |size: usize| [DType::I8, DType::I16, DType::I32, DType::I64][size.ilog2() as usize];
+    let last = build::shape_from(x, 1)?.len() - 1;
+    let (narrow, wide) = (old.min(new), old.max(new));
+    // The value of each narrow element within a wide one, whose least significant bytes come first.
+    let places = Vec::from_iter((0..wide).step_by(narrow).map(|byte| 1i64 << (8 * byte)));
+    let places = n.g().constant(&Tensor::new([wide / narrow], places)?).cast(signed(wide));
+    let bits = if old < new {
+        let digits = layout::unmerge(x.bitcast(unsigned(old)), last, &[Dim::integer(-1), (new / old).into()])?;
+        (digits.cast(signed(new)) * places).sum_axis(-1)
+    } else {
+        layout::merge(floor_divide(x.bitcast(signed(old)).unsqueeze(-1), places), last..last + 2)?.cast(signed(new))
+    };
+    Ok(bits.bitcast(stored))
 }
 
 fn flatten<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
@@ -220,7 +249,7 @@ fn tile<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 
 /// Repeats each element along an axis. Given only the counts, it repeats their indices.
 fn repeat_each<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let counts = n.tensor("repeats")?.cast(crate::DType::I64);
+    let counts = n.tensor("repeats")?.cast(DType::I64);
     let x = n.optional("self").unwrap_or_else(|| counts.indices_along(0));
     let x = if n.has("dim") { x } else { x.reshaped(&[x.ty().count()]) };
     let axis = axis_of(x.ty().rank(), n.int("dim").unwrap_or(0))?;
@@ -274,7 +303,7 @@ fn differences<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         let len = x.dim(axis as isize);
         let first = n.known().lengths().min(&len, &1.into());
         let [before, after] = [&0.into(), &first].map(|start| layout::narrow(x, axis, start, &(len.clone() - &first)));
-        if x.dtype() == crate::DType::Bool { after ^ before } else { after - before }
+        if x.dtype() == DType::Bool { after ^ before } else { after - before }
     }))
 }
 

@@ -4,6 +4,7 @@ use super::Node;
 use super::layout::diagonal_of;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure};
+use crate::formats::build::determinant::determinant;
 use crate::formats::build::pad::{Border, pad};
 use crate::formats::build::{axes_of, axis_of, exact_shape, index, iota, layout, shape, shape_from, size};
 use crate::ir::{Dim, Var};
@@ -17,6 +18,7 @@ table! { n;
     "tril_indices triu_indices" "row col offset dtype" => triangle_indices(n)?;
     "block_diag" "tensors" => block_diagonal(n)?;
     "kron" "other" => kronecker(n.y()?, n.value("other")?)?;
+    "det linalg_det _linalg_det" "A" => determinant(n.y()?)?;
     "cross linalg_cross" "other dim" => cross(n)?;
 }
 

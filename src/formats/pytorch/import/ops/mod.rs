@@ -20,6 +20,7 @@ mod control;
 mod distance;
 mod elementwise;
 mod embedding;
+mod fourier;
 mod index;
 mod join;
 mod layers;
@@ -33,6 +34,7 @@ mod random;
 mod recurrent;
 mod reduce;
 mod source;
+mod vision;
 mod window;
 
 use super::node::{Arg, Node};
@@ -90,6 +92,7 @@ fn rows() -> impl Iterator<Item = &'static Row> {
         distance::ROWS,
         elementwise::ROWS,
         embedding::ROWS,
+        fourier::ROWS,
         index::ROWS,
         join::ROWS,
         layers::ROWS,
@@ -103,6 +106,7 @@ fn rows() -> impl Iterator<Item = &'static Row> {
         recurrent::ROWS,
         reduce::ROWS,
         source::ROWS,
+        vision::ROWS,
         window::ROWS,
     ]
     .into_iter()

@@ -4,6 +4,7 @@ use super::Node;
 use super::reduce::{kept_if_asked, with_axis, without_added_axis};
 use crate::error::{Result, ensure, error};
 use crate::formats::build::doubling::{running_argmax, search_sorted};
+use crate::formats::build::unique::{Order, unique};
 use crate::formats::build::{index, layout, shape, size};
 use crate::ir::ops::ScatterAdd;
 use crate::ir::{Dim, Var};
@@ -23,6 +24,8 @@ table! { n;
     "bucketize" "boundaries out_int32 right" => search(n, "boundaries")?;
     "isin" "elements element test_elements test_element assume_unique invert" => is_in(n)?;
 
+    "_unique _unique2 unique_dim" "dim sorted return_inverse return_counts" => distinct(n, Order::Ascending)?;
+    "unique_consecutive" "dim return_inverse return_counts" => distinct(n, Order::Consecutive)?;
     "bincount" "weights minlength" => n.x()?.bincount(n.has("weights").then(|| n.value("weights")).transpose()?, n.count("minlength", 0)?);
     "histc" "bins min max" => histogram(n)?;
 }
@@ -120,6 +123,21 @@ fn is_in<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let set = flat(n.converted(n.get("test_elements").or(n.get("test_element")), "test_elements", dtype)?).sort(0).0;
     let is_member = search_sorted(set, values, false)?.less(search_sorted(set, values, true)?);
     Ok(if n.flag("invert", false) { !is_member } else { is_member })
+}
+
+/// The distinct items, which of them each item is, and their counts. A result that is not asked for may be empty.
+fn distinct<'g>(n: &Node<'_, '_, 'g>, order: Order) -> Result<Vec<Var<'g>>> {
+    let x = n.x()?;
+    let axis = n.has("dim").then(|| n.axis("dim", 0)).transpose()?;
+    let found = unique(x, axis, order)?;
+    let inverse = if axis.is_some() { found.inverse } else { found.inverse.reshaped(&shape(x)) };
+    let mut results = vec![found.values, inverse, found.counts];
+    for (result, meta) in results.iter_mut().zip(&n.call.metas).skip(1) {
+        if meta.is_some_and(|meta| matches!(&meta.sizes[..], [only] if only.fixed() == Some(0))) {
+            *result = result.new_zeros([0usize]);
+        }
+    }
+    Ok(results)
 }
 
 /// Counts in bins of equal width. Equal limits ask for those of the data, and elements beyond them are left out.
