@@ -96,16 +96,18 @@ def words(*lengths: int) -> Callable[[int], tuple[Tensor, ...]]:
     return lambda batch: tuple(torch.randint(1, 50, (batch, length)) for length in lengths)
 
 
-SMQWEN_EXPERTS = {
-    "num_experts": 12,
-    "moe_intermediate_size": 16,
-    "shared_expert_intermediate_size": 24,
-}
-ALL = {
+SMALL = {
     "hidden_size": 32,
     "intermediate_size": 48,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
+}
+MIXTURES: dict[str, tuple[str, dict[str, int]]] = {
+    "mixtral": ("MixtralForCausalLM", {}),
+    "qwen2_moe": (
+        "Qwen2MoeForCausalLM",
+        {"num_experts": 12, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 24},
+    ),
 }
 ALL = {
     "bilstm": Architecture(BiLstm, words(7)),
@@ -146,10 +148,7 @@ ALL = {
             **SMALL,
             **options,
         )
-        for name, model, options in [
-            ("mixtral", "MixtralForCausalLM", {}),
-            ("qwen2_moe", "Qwen2MoeForCausalLM", QWEN_EXPERTS),
-        ]
+        for name, (model, options) in MIXTURES.items()
         for experts in ["grouped", "batched"]
     },
     "mamba": transformer(

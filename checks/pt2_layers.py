@@ -98,7 +98,7 @@ def add_spatial_layers(axes: int) -> None:
 
     def unpool(layer: nn.Module, x: Tensor) -> Tensor:
         pool = getattr(nn.functional, f"max_pool{axes}d")
-        return layer(*pool(x, 2, return_indices=True))
+        return layer(*pool(x, 2, return_indices=True), output_size=x.shape[2:])
 
     x = [floats(4, *[6, 5, 7][:axes])]
     add(of_rank("Conv ConvTranspose"), x, 4, 6, 3, 2, 1, groups=2)
@@ -127,7 +127,7 @@ def add_other_layers() -> None:
     add("LayerNorm RMSNorm", [STEPS], 6)
     add("GroupNorm", [IMAGES], 2, 4)
     add("SyncBatchNorm", [IMAGES], 4)
-    add("LocalResponseNorm CrossMapLRN2d", [IMAGES], 3, 0.5)
+    add("LocalResponseNorm", [IMAGES], 3, 0.5)
     add("PixelShuffle PixelUnshuffle ChannelShuffle Unfold", [IMAGES], 2)
     add("Fold", [floats(8, 6)], (3, 4), 2)
     add("Unflatten", [ROWS], 1, (2, 3))
@@ -142,8 +142,12 @@ def add_other_layers() -> None:
 
 
 def add_losses() -> None:
-    def ctc(layer: nn.Module, x: Tensor, *others: Tensor) -> Tensor:
-        return layer(x.log_softmax(2).transpose(0, 1), *others)
+    def ctc(layer: nn.Module, x: Tensor, targets: Tensor) -> Tensor:
+        """Only lengths that are lists can be exported."""
+        logs = x.log_softmax(2).transpose(0, 1)
+        return nn.functional.ctc_loss(
+            logs, targets, [8, 6, 7], [3, 0, 2], reduction=layer.reduction
+        )
 
     def all_classes(layer: nn.AdaptiveLogSoftmaxWithLoss, x: Tensor) -> Tensor:
         return layer.log_prob(x)
@@ -168,7 +172,7 @@ def add_losses() -> None:
         loss("MarginRankingLoss", ROWS, ROWS, signs(6), margin=0.3)
         loss("CosineEmbeddingLoss", ROWS, ROWS, signs())
         loss("TripletMarginLoss TripletMarginWithDistanceLoss", ROWS, ROWS, ROWS, swap=True)
-        loss("CTCLoss", floats(8, 5), labels(1, 5, 3), labels(6, 9), labels(0, 4), call=ctc)
+        loss("CTCLoss", floats(8, 5), labels(1, 5, 3), call=ctc)
     add("AdaptiveLogSoftmaxWithLoss", [floats(16)], 16, 9, [3, 6], call=all_classes)
     if hasattr(nn, "LinearCrossEntropyLoss"):
         add("LinearCrossEntropyLoss", [ROWS, labels(0, 4)], 6, 4)
@@ -180,9 +184,9 @@ for spatial_axes in (1, 2, 3):
 add_other_layers()
 add_losses()
 
-#: Containers, base classes, old names, and layers that become others when they are first called.
+#: Containers, base classes, legacy layers, and layers that become others when they are first called.
 NO_LAYERS = re.compile(
-    "Module.*|Parameter.*|Sequential|Container|DataParallel|.*Base|NLLLoss2d|Lazy.*"
+    "Module.*|Parameter.*|Sequential|Container|DataParallel|.*Base|NLLLoss2d|CrossMapLRN2d|Lazy.*"
 )
 
 
@@ -196,7 +200,9 @@ class Probe(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         pairs = zip(inputs, self.gains, strict=True)
-        outputs = tree_leaves(self.layer(*(x * g if x.is_floating_point() else x for x, g in pairs)))
+        outputs = tree_leaves(
+            self.layer(*(x * g if x.is_floating_point() else x for x, g in pairs))
+        )
         return torch.stack([(it + 1).sin().sum() for it in outputs]).sum(), *outputs
 
 
