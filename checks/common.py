@@ -101,6 +101,11 @@ def describe(model: Path) -> Description:
 def run_onnx(model: Path, feeds: Arrays) -> Arrays:
     """Has ONNX check a model, and ONNX Runtime run it on those feeds that it takes."""
     onnx.checker.check_model(model, full_check=True)
+    return run_unchecked_onnx(model, feeds)
+
+
+def run_unchecked_onnx(model: Path, feeds: Arrays) -> Arrays:
+    """Has ONNX Runtime run a model on those feeds that it takes. It may have that runtime's own ops."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     session = onnxruntime.InferenceSession(model, options)
