@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from onnx.reference import ReferenceEvaluator
 
 from common import DTYPES, ROOT, Arrays, Refusal, run
 
@@ -21,6 +22,8 @@ INSIDE = "onnx/backend/test/data/node"
 REFUSALS = Path(__file__).with_name("onnx_refusals.tsv")
 # Their results depend on a generator, so only dtypes and shapes are compared.
 RANDOM = ("test_bernoulli", "test_training_dropout")
+# Their stored results were computed in f32, with errors above the tolerance where they should be 0.
+INEXACT = ("test_dft_inverse",)
 
 
 def download() -> Path:
@@ -51,13 +54,25 @@ def read(case: Path, side: str, values: list[onnx.ValueInfoProto]) -> Arrays:
     }
 
 
+def expected_results(case: Path, model: onnx.ModelProto, feeds: Arrays) -> Arrays:
+    stored = read(case, "output", list(model.graph.output))
+    if not case.name.startswith(INEXACT):
+        return stored
+    wide = {name: it.astype(float) if it.dtype.kind == "f" else it for name, it in feeds.items()}
+    exact = ReferenceEvaluator(model).run(None, wide)
+    return {
+        name: np.asarray(it, stored[name].dtype) for name, it in zip(stored, exact, strict=True)
+    }
+
+
 def outcome(case: Path) -> tuple[str, str]:
-    graph = onnx.load(case / "model.onnx").graph
-    if not is_plain(graph):
+    model = onnx.load(case / "model.onnx")
+    if not is_plain(model.graph):
         return "skipped", ""
     try:
-        results = run(case / "model.onnx", read(case, "input", list(graph.input)), "--threads", "1")
-        for name, expected in read(case, "output", list(graph.output)).items():
+        feeds = read(case, "input", list(model.graph.input))
+        results = run(case / "model.onnx", feeds, "--threads", "1")
+        for name, expected in expected_results(case, model, feeds).items():
             actual = results[name]
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), (
                 f"{name} is {actual.dtype}{actual.shape}"

@@ -137,7 +137,7 @@ def grouped_cases() -> Iterator[Case]:
         yield grouped_case(*call, {}, causal=0)
         yield grouped_case(*call, {10: bias}, softcap=1.5)
         yield grouped_case(*call, {}, smooth_softmax=1)
-        with_sinks = grouped_case(*call, {11: floats(HEADS)}, local_window_size=3)
+        with_sinks = grouped_case(*call, {11: floats(HEADS)})
         with_sinks.is_differentiated = steps == 3
         yield with_sinks
         yield grouped_case(*call, {}, qk_output=1)
@@ -163,6 +163,12 @@ def rotary_cases() -> Iterator[Case]:
                 yield Case(op, inputs, {"scale": 2.0}, is_differentiated=steps > 1)
                 partial = {"interleaved": 1, "num_heads": HEADS, "rotary_embedding_dim": 6}
                 yield Case(op, [x, positions, *tables(3)], partial)
+            positions = fed(integers(np.int64, 0, 20, 3, batch, steps), "_bt")
+            for layout in [0, 1]:
+                sections = {"mrope_section": [4, 2, 2], "mrope_layout": layout, "scale": 1.5}
+                sections |= {"interleaved": layout, "num_heads": HEADS}
+                inputs = [x, positions, *tables(WIDTH // 2)]
+                yield Case(RUNTIME + "MRotaryEmbedding", inputs, sections)
 
 
 def linear_cases() -> Iterator[Case]:

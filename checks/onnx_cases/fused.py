@@ -42,6 +42,12 @@ def layer_cases(batch: int, steps: int) -> Iterator[Case]:
         positions = fed(integers(np.int32, 0, 6, rows, steps), names)
         yield case(op, [ids, segments, words, places, kinds, gain, shift, mask, positions], 3)
 
+    other, gate = (fed(floats(batch, steps, width), "bt") for width in [8, 1])
+    yield case(RUNTIME + "GatedAdd", [x, other, gate])
+    yield case(RUNTIME + "GatedRMSNorm", [x, floats(4), other])
+    yield case(RUNTIME + "GatedRMSNorm", [x, gain, other], activation="sigmoid", epsilon=0.1)
+    yield case(RUNTIME + "LinearAttentionGate", [x, bias, gain, other], 2)
+
     for flags in itertools.product([0, 1], repeat=4):
         operands: list[Input] = []
         for matrix, is_turned, is_batch_turned in [((steps, 4), *flags[:2]), ((4, 3), *flags[2:])]:
@@ -134,6 +140,55 @@ def lookup_cases(batch: int, steps: int) -> Iterator[Case]:
         yield Case("QuantizeLinear", inputs, refusal="int4 in QuantizeLinear")
 
 
+def blockwise_cases(batch: int, steps: int) -> Iterator[Case]:
+    x = fed(floats(batch, steps, 33), "bt")
+    sizes = {"K": 33, "N": 3, "block_size": 16}
+    inputs: list[Input] = [x, integers(np.uint8, 0, 256, 50), floats(7)]
+    for kind in [0, 1]:
+        yield Case(RUNTIME + "MatMulBnb4", inputs, sizes | {"quant_type": kind})
+    inputs = [x, integers(np.uint8, 0, 256, 3, 3, 8), floats(9), None, integers(np.int32, 0, 3, 33)]
+    yield Case(RUNTIME + "MatMulNBits", inputs, sizes | {"bits": 4})
+
+    ids, segments, mask = (fed(integers(np.int32, 0, n, batch, steps), "bt") for n in [9, 2, 2])
+    weights = [integers(np.uint8, 0, 256, *rows, 8) for rows in [(9,), (6,), (2,), (), ()]]
+    scales = [np.array(0.01 * n, np.float32) for n in range(1, 6)]
+    zeros = [np.array(120 + n, np.uint8) for n in range(5)]
+    inputs = [ids, segments, *weights, mask, *scales, *zeros]
+    yield Case(RUNTIME + "QEmbedLayerNormalization", inputs, outputs=2)
+
+
+def expert_cases(batch: int, steps: int) -> Iterator[Case]:
+    routed: list[Input] = [fed(floats(batch, steps, 64), "bt"), fed(floats(batch * steps, 4), "r")]
+    gated = {"activation_type": "swiglu", "swiglu_fusion": 1, "k": 2}
+    limited = gated | {"swiglu_limit": 0.5, "activation_alpha": 1.7, "activation_beta": 1.0}
+    plain = [{"activation_type": name, "k": 2} for name in ["relu", "gelu", "silu", "identity"]]
+    for attributes, normalizes in itertools.product([gated, limited, *plain], [0, 1]):
+        inner = 64 if "swiglu_fusion" in attributes else 32
+        first, second = floats(4, inner, 64, scale=0.2), floats(4, 64, 32, scale=0.2)
+        inputs = [*routed, first, floats(4, inner), second, floats(4, 64) if normalizes else None]
+        attributes = attributes | {"normalize_routing_weights": normalizes}
+        yield Case(
+            RUNTIME + "MoE", inputs, attributes, is_differentiated="swiglu_limit" in attributes
+        )
+
+    for bits, block, normalizes in itertools.product([4, 8], [0, 32], [0, 1]):
+        inputs, zeros = list(routed), []
+        for depth in [64, 32]:
+            blocks = [depth // block] if block else []
+            scales = np.abs(floats(4, 64, *blocks, scale=0.5**bits))
+            inputs += [integers(np.uint8, 0, 256, 4, 64, depth * bits // 8), scales, floats(4, 64)]
+            if block and normalizes:
+                zeros.append(integers(np.uint8, 0, 256, 4, 64, -(-blocks[0] * bits // 8)))
+        attributes = limited | {"expert_weight_bits": bits, "normalize_routing_weights": normalizes}
+        attributes |= {"block_size": block} if block else {}
+        inputs += [None, None, None, *zeros]
+        case = Case(RUNTIME + "QMoE", inputs, attributes, kernel="affine4" if bits == 4 else "")
+        if bits == 8 and block:
+            # ONNX Runtime's only kernel for these rounds the activations to 8 bits.
+            case.tolerance = 2e-2
+        yield case
+
+
 def alias_cases(batch: int, steps: int) -> Iterator[Case]:
     x = fed(floats(batch, 3, steps), "b_t")
     yield Case(RUNTIME + "ExpandDims", [x, np.array(-2, np.int32)])
@@ -146,7 +201,6 @@ def alias_cases(batch: int, steps: int) -> Iterator[Case]:
 
 
 def cases() -> Iterator[Case]:
-    for group, size in itertools.product(
-        [layer_cases, integer_cases, lookup_cases, alias_cases], SIZES
-    ):
+    groups = [layer_cases, integer_cases, lookup_cases, blockwise_cases, expert_cases, alias_cases]
+    for group, size in itertools.product(groups, SIZES):
         yield from group(*size)

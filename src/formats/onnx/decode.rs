@@ -40,8 +40,8 @@ pub(super) fn decode(contents: Contents<'_>) -> Result<(proto::Model, Blobs)> {
 
 /// The domains besides the standard one of which some ops can be imported.
 const KNOWN_DOMAINS: [&str; 2] = ["com.microsoft", "ai.onnx.preview"];
-/// The standard ops that had other inputs in the one opset in which they were new.
-const REDEFINED: [(&str, i64); 2] = [("Resize", 10), ("Scan", 8)];
+/// The standard ops that had another meaning in one opset, and have a row of their own for that.
+const REDEFINED: [(&str, i64); 1] = [("Resize", 10)];
 
 /// Renames ops so that a name alone says what a node means, as in `com.microsoft.Attention` and `Resize-10`. The calls of
 /// the model's own functions keep their names.

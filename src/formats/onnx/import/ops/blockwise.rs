@@ -1,4 +1,6 @@
-//! ONNX Runtime's `MatMulNBits`, whose weights have a few bits each, and a scale for each block along the depth.
+//! Matmuls with weights of a few bits each, which have a scale for each block along the depth.
+
+use std::ops::Range;
 
 use rillgraph_kernels::quantize::{BLOCK, Encoding, MAX_DEPTH, affine_block};
 
@@ -11,18 +13,19 @@ use crate::tensor::{DType, Tensor};
 
 table! { n in "com.microsoft.";
     MatMulNBits "K N bits block_size accuracy_level" => matmul(n)?;
+    MatMulBnb4 "K N block_size quant_type=0|1 transB training_mode" => codebook_matmul(n)?;
 }
 
 /// The `accuracy_level` that lets the activations be quantised to 8 bits.
 const INT8_ACCURACY: i64 = 4;
 
-/// The sizes that a node's attributes give.
+/// The sizes of a matrix of weights.
 #[derive(Clone, Copy)]
-struct Sizes {
-    depth: usize,
-    columns: usize,
-    bits: usize,
-    block: usize,
+pub(super) struct Sizes {
+    pub(super) depth: usize,
+    pub(super) columns: usize,
+    pub(super) bits: usize,
+    pub(super) block: usize,
 }
 
 impl Sizes {
@@ -62,57 +65,129 @@ pub(super) fn unpacked(bytes: Var<'_>, bits: usize) -> Result<Var<'_>> {
     layout::merge(bytes.guard().concat(-1, Vec::from_iter((0..8 / bits).map(number))), rank - 1..rank + 1)
 }
 
+/// A matrix of weights, each of which is `(code - zero) · scale`.
+pub(super) struct Blockwise<'g> {
+    sizes: Sizes,
+    /// The codes, the scales and any zero points, as the model has them.
+    inputs: Vec<Var<'g>>,
+    /// Those as floats, with a row for each column of the weights.
+    codes: Var<'g>,
+    scales: Var<'g>,
+    zeros: Var<'g>,
+}
+
+impl<'g> Blockwise<'g> {
+    pub(super) fn new(sizes: Sizes, [codes, scales]: [Var<'g>; 2], zeros: Option<Var<'g>>) -> Result<Self> {
+        ensure!(sizes.block > 0, Format, "the blocks of the weights are empty");
+        let inputs = Vec::from_iter([codes, scales].into_iter().chain(zeros));
+        let codes = sizes.unpacked(codes, "B", sizes.blocks().saturating_mul(sizes.block))?.slice(1, ..sizes.depth);
+        let scales = sizes.by_column(scales, "scales", sizes.blocks())?.cast(DType::F32);
+        let zeros = match zeros {
+            Some(zeros) if zeros.dtype().is_float() => {
+                sizes.by_column(zeros, "zero_points", sizes.blocks())?.cast(DType::F32)
+            }
+            Some(zeros) => sizes.unpacked(zeros, "zero_points", sizes.blocks())?,
+            None => scales.fill_like((1 << (sizes.bits - 1)) as f64),
+        };
+        Ok(Self { sizes, inputs, codes, scales, zeros })
+    }
+
+    /// Some of the columns, as floats `[depth, columns]`.
+    pub(super) fn columns(&self, n: &Node<'_, '_, 'g>, columns: Range<usize>) -> Result<Var<'g>> {
+        let Sizes { depth, block, .. } = self.sizes;
+        let encoded = self.encoded(n, columns.clone())?;
+        Ok(encoded.unwrap_or_else(|| self.decoded(columns, iota(n.g(), &depth.into()) / block as f64)))
+    }
+
+    /// Like [`columns`](Self::columns), in plain ops. `blocks` says which block each row is in.
+    fn decoded(&self, columns: Range<usize>, blocks: Var<'g>) -> Var<'g> {
+        let own = |all: Var<'g>| layout::narrow(all, 0, &columns.start.into(), &columns.len().into());
+        ((own(self.codes) - own(self.zeros).gather_along(1, blocks)) * own(self.scales).gather_along(1, blocks)).t()
+    }
+
+    /// Like [`columns`](Self::columns), in the form that the kernels read, if that can hold them and they are stored.
+    fn encoded(&self, n: &Node<'_, '_, 'g>, columns: Range<usize>) -> Result<Option<Var<'g>>> {
+        let Sizes { depth, columns: total, bits, block } = self.sizes;
+        let stored: Option<Vec<_>> = self.inputs.iter().map(|&input| n.importer.stored.tensor_of(input)).collect();
+        let has_kernel = bits == 4 && block.is_multiple_of(BLOCK) && (1..=MAX_DEPTH).contains(&depth);
+        let has_columns = !columns.is_empty() && columns.end <= total;
+        let Some(stored) = stored.filter(|_| has_kernel && has_columns && !n.g().has_failed()) else { return Ok(None) };
+
+        let nibble = |bytes: &[u8], at: usize| bytes[at / 2] >> (4 * (at % 2)) & 15;
+        let scales = stored[1].cast(DType::F32)?;
+        let zeros = stored.get(2).map(|it| if it.dtype().is_float() { it.cast(DType::F32) } else { Ok(it.clone()) });
+        let zeros = zeros.transpose()?;
+        let (codes, scales, blocks) = (stored[0].as_bytes(), scales.as_slice::<f32>()?, self.sizes.blocks());
+        let mut words = Vec::new();
+        for column in columns.clone() {
+            for first in (0..depth).step_by(BLOCK) {
+                let index = column * blocks + first / block;
+                let zero = match &zeros {
+                    Some(zeros) if zeros.dtype().is_float() => zeros.as_slice::<f32>()?[index],
+                    Some(zeros) => nibble(&zeros.as_bytes()[column * blocks.div_ceil(2)..], first / block).into(),
+                    None => 8.0,
+                };
+                let own = &codes[(column * blocks * block + first) / 2..][..BLOCK / 2];
+                words.extend(affine_block(scales[index], zero, &std::array::from_fn(|at| nibble(own, at))));
+            }
+        }
+        self.inputs.iter().for_each(|&input| n.importer.stored.note_replaced(input));
+        let encoding = Encoding::Affine4 { quantizes_left: n.int("accuracy_level") == Some(INT8_ACCURACY) };
+        let words = n.g().constant(&Tensor::from_words(columns.len(), &words)?);
+        Ok(Some(words.apply(Dequantize { encoding, shape: vec![depth, columns.len()], order: vec![1, 0] })))
+    }
+}
+
+/// The fifth input may say which block each row of the weights is in.
 fn matmul<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    ensure!(n.optional(4).is_none(), Unsupported, "the input `g_idx` is not supported");
     let [x, codes, scales] = n.first()?;
     let sizes = Sizes::of(n)?;
-    let Sizes { depth, bits, block, .. } = sizes;
-    let codes = sizes.unpacked(codes, "B", sizes.blocks().saturating_mul(block))?;
-    let scales = sizes.by_column(scales, "scales", sizes.blocks())?.cast(DType::F32);
-    let zeros = match n.optional(3) {
-        Some(zeros) if zeros.dtype().is_float() => {
-            sizes.by_column(zeros, "zero_points", sizes.blocks())?.cast(DType::F32)
-        }
-        Some(zeros) => sizes.unpacked(zeros, "zero_points", sizes.blocks())?,
-        None => scales.fill_like((1 << (bits - 1)) as f64),
+    let weights = Blockwise::new(sizes, [codes, scales], n.optional(3))?;
+    let weights = match n.optional(4) {
+        Some(blocks) => weights.decoded(0..sizes.columns, blocks.slice(0, ..sizes.depth)),
+        None => weights.columns(n, 0..sizes.columns)?,
     };
-    let weights = encoded(n, sizes)?.unwrap_or_else(|| {
-        let of_each = |of_blocks: Var<'g>| of_blocks.gather_along(1, iota(n.g(), &depth.into()) / block as f64);
-        ((codes.slice(1, ..depth) - of_each(zeros)) * of_each(scales)).t()
-    });
     let product = wide(x).matmul(weights);
     Ok(n.optional(5).map_or(product, |bias| product + wide(bias)).cast(x.dtype()))
 }
 
-/// The weights in the form that the kernels read, if that can hold them and they are all stored. The inputs have the
-/// right sizes.
-fn encoded<'g>(n: &Node<'_, '_, 'g>, sizes: Sizes) -> Result<Option<Var<'g>>> {
-    let Sizes { depth, columns, bits, block } = sizes;
-    let inputs = Vec::from_iter([1, 2, 3].into_iter().filter_map(|place| n.optional(place)));
-    let stored: Option<Vec<_>> = inputs.iter().map(|&input| n.importer.stored.tensor_of(input)).collect();
-    let has_kernel = bits == 4 && block >= BLOCK && (1..=MAX_DEPTH).contains(&depth) && columns > 0;
-    let Some(stored) = stored.filter(|_| has_kernel && !n.g().has_failed()) else { return Ok(None) };
+/// The values of the first eight codes of bitsandbytes' FP4. The other eight are their negatives.
+const FP4: [f32; 8] = [0.0, 1.0 / 192.0, 2.0 / 3.0, 1.0, 1.0 / 3.0, 0.5, 1.0 / 6.0, 0.25];
+/// The values of the codes of NF4, which are quantiles of a normal distribution.
+const NF4: [f32; 16] = [
+    -1.0,
+    -0.6961928,
+    -0.52507305,
+    -0.3949175,
+    -0.28444138,
+    -0.18477343,
+    -0.091050036,
+    0.0,
+    0.0795803,
+    0.1609302,
+    0.2461123,
+    0.33791524,
+    0.44070983,
+    0.562617,
+    0.72295684,
+    1.0,
+];
 
-    let nibble = |bytes: &[u8], at: usize| bytes[at / 2] >> (4 * (at % 2)) & 15;
-    let scales = stored[1].cast(DType::F32)?;
-    let zeros =
-        stored.get(2).map(|it| if it.dtype().is_float() { it.cast(DType::F32) } else { Ok(it.clone()) }).transpose()?;
-    let (codes, scales, blocks) = (stored[0].as_bytes(), scales.as_slice::<f32>()?, sizes.blocks());
-    let mut words = Vec::new();
-    for column in 0..columns {
-        for first in (0..depth).step_by(BLOCK) {
-            let index = column * blocks + first / block;
-            let zero = match &zeros {
-                Some(zeros) if zeros.dtype().is_float() => zeros.as_slice::<f32>()?[index],
-                Some(zeros) => nibble(&zeros.as_bytes()[column * blocks.div_ceil(2)..], first / block).into(),
-                None => 8.0,
-            };
-            let own = &codes[(column * blocks * block + first) / 2..][..BLOCK / 2];
-            words.extend(affine_block(scales[index], zero, &std::array::from_fn(|at| nibble(own, at))));
-        }
-    }
-    inputs.into_iter().for_each(|input| n.importer.stored.note_replaced(input));
-    let encoding = Encoding::Affine4 { quantizes_left: n.int("accuracy_level") == Some(INT8_ACCURACY) };
-    let words = n.g().constant(&Tensor::from_words(columns, &words)?);
-    Ok(Some(words.apply(Dequantize { encoding, shape: vec![depth, columns], order: vec![1, 0] })))
+/// The weights are one run of 4-bit codes, column after column, with the first of a byte in its highest bits.
+fn codebook_matmul<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let g = n.g();
+    let [x, bytes, scales] = n.first()?;
+    let Sizes { depth, columns, block, .. } = Sizes::of(n)?;
+    let count = depth.saturating_mul(columns);
+    let values = match n.required("quant_type", n.int("quant_type"))? {
+        0 => [FP4, FP4.map(|value| -value)].concat(),
+        _ => NF4.to_vec(),
+    };
+    ensure!(bytes.dtype() == DType::U8, Format, "`B` is {}, and not of bytes", bytes.ty());
+    let codes = unpacked(bytes.reshaped(&[count.div_ceil(2).into(), Dim::ONE]), 4)?.flipped(1).cast(DType::I32);
+    let values = layout::merge(g.constant(&Tensor::new([16], values)?).gather(codes), 0..2)?;
+    let scales = scales.cast(DType::F32).reshaped(&[count.div_ceil(block).into()]);
+    let weights = values.slice(0, ..count) * layout::repeat(scales, 0, &block.into(), true)?.slice(0, ..count);
+    let weights = weights.reshaped(&[columns, depth].map(Dim::from));
+    Ok(wide(x).matmul(if n.flag("transB", true) { weights.t() } else { weights }).cast(x.dtype()))
 }

@@ -1,4 +1,4 @@
-//! ONNX Runtime's `GroupQueryAttention` and `RotaryEmbedding`, of which its model builder makes decoders.
+//! ONNX Runtime's `GroupQueryAttention`, which is the attention of a decoder together with the update of its cache.
 
 use super::Node;
 use super::transformer::{join_heads, rotated, split_heads};
@@ -6,7 +6,7 @@ use crate::error::{Result, ensure};
 use crate::formats::build::assume::refuse_if;
 use crate::formats::build::attention::{Scoring, additive, usual_scale};
 use crate::formats::build::index::{self, Combine};
-use crate::formats::build::{along, exact_shape, fixed, iota, item, layout, norm, size};
+use crate::formats::build::{along, exact_shape, iota, item, layout, norm, size};
 use crate::ir::{Applies, Dim, Var};
 use crate::tensor::DType;
 
@@ -14,8 +14,6 @@ table! { n in "com.microsoft.";
     GroupQueryAttention "num_heads kv_num_heads scale causal softcap local_window_size do_rotary rotary_interleaved
         smooth_softmax qk_output=0|1|2 qk_norm_epsilon q_norm_epsilon k_norm_epsilon sliding_window_cache=0
         k_quant_type=NONE v_quant_type=NONE kv_cache_bit_width=0" => n.widened(attention)?;
-    // ONNX Runtime ignores `scale`.
-    RotaryEmbedding "interleaved num_heads rotary_embedding_dim is_packed_batching scale" => n.widened(rotary)?;
 }
 
 const NAME: &str = "attention";
@@ -154,34 +152,11 @@ fn mask<'g>(n: &Node<'_, '_, 'g>, q: Var<'g>, capacity: &Dim, lengths: &Lengths<
         visible = visible & keys.less_equal(past + queries);
     }
     if let Some(window) = n.int("local_window_size").filter(|&window| window >= 0) {
-        // A step of padding has the window of the last real step.
-        let ends = positions.minimum(along(lengths.total, 0, 4) - 1.0);
-        visible = visible & keys.greater(ends - window.min(1 << 40) as f64);
+        visible = visible & keys.greater(positions - window.min(1 << 40) as f64);
     }
     let mask = additive(visible, q.dtype());
     let Some(bias) = n.optional(BIAS) else { return Ok(mask) };
     // The bias has a column for each step of the longest sequence, and the cache may be longer.
     let [.., columns] = exact_shape::<4>(bias)?;
     Ok(mask + bias.gather_along(3, keys.minimum(size(g, &columns) - 1.0)))
-}
-
-/// The input is `[batch, heads, steps, width]` or `[batch, steps, heads · width]`. The positions are `[batch, steps]`, or
-/// just the first.
-fn rotary<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let [x, positions, cos, sin] = n.first()?;
-    let [_, pairs] = exact_shape(cos)?;
-    let turned = n.int("rotary_embedding_dim").filter(|&size| size > 0).map(Dim::integer);
-    let (heads_axis, by_head) = match (x.ty().rank(), n.int("num_heads").filter(|&heads| heads > 0)) {
-        (4, _) => (1, x),
-        (_, Some(_)) => (2, split_heads(x, n.count("num_heads")?)?),
-        (_, None) => (2, split_heads(x, fixed(&x.dim(-1))? / (2 * fixed(&pairs)?).max(1))?),
-    };
-    let positions = match positions.ty().rank() {
-        0 | 1 => (item(positions) + by_head.indices_along(3 - heads_axis)).unsqueeze(0),
-        _ => positions,
-    };
-    let pairs = turned.unwrap_or(by_head.dim(3)).quotient(2);
-    let tables =
-        [cos, sin].map(|table| table.conform_axis(1, &pairs, "rotary").gather(positions).unsqueeze(heads_axis));
-    Ok(rotated(by_head, tables, n.flag("interleaved", false))?.reshaped(x.ty().shape()))
 }

@@ -1,13 +1,14 @@
 //! Matmuls, normalisations and losses.
 
 use super::Node;
+use super::experts::{of_expert, route};
 use crate::error::{Result, ensure};
 use crate::formats::build::determinant::determinant;
 use crate::formats::build::einsum::einsum;
 use crate::formats::build::loss::{self, Summary};
 use crate::formats::build::reduce::ReductionAxes;
 use crate::formats::build::window::{Pool, window_axes};
-use crate::formats::build::{count, exact_shape, index, iota, layout, norm, shape, shape_from, size};
+use crate::formats::build::{count, exact_shape, layout, norm, shape, shape_from};
 use crate::ir::{Dim, Var};
 
 // Whatever `stash_type` says, halves are computed in f32.
@@ -42,25 +43,16 @@ pub(super) fn gemm<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     Ok(term.map_or(product, |term| product + scaled(term, "beta").broadcast_like(product)))
 }
 
-/// Multiplies each row by the matrices of the groups that it selects. Each round of a loop takes the rows of one group, so
-/// no matrix is copied for each row.
+/// Multiplies each row by the matrices of the groups that it selects.
 fn grouped_matmul<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let g = n.g();
     let [x, weights, selected] = n.first()?;
-    let ([rows, choices], [groups, ..]) = (exact_shape(selected)?, exact_shape::<3>(weights)?);
-    let weights = if n.flag("transB", false) { weights.t() } else { weights };
-    let x = x.conform(&[rows.clone(), weights.dim(1)], "GroupedMatMul");
-    let shape = [rows, choices.clone(), weights.dim(2)];
-    // The lookup fails the run if there is no such group.
-    let selected = iota(g, &groups).gather(layout::merge(selected, 0..2)?);
-    let start = vec![g.fill("i64[]", 0.0), x.new_zeros([selected.dim(0), weights.dim(2)])];
-    let goes_on = |carried: Vec<Var<'g>>| carried[0].less(size(g, &groups));
-    let (last, _) = g.while_loop(start, goes_on, |carried| {
-        let places = index::true_positions(selected.equal(carried[0]));
-        let product = x.gather(places / size(g, &choices)).matmul(weights.gather(carried[0]));
-        (vec![carried[0] + 1.0, carried[1].scatter(places, product)], Vec::<Var<'g>>::new())
-    });
-    Ok(n.optional(3).map_or(last[1], |bias| last[1] + bias.gather(selected)).reshaped(&shape))
+    let [groups, ..] = exact_shape::<3>(weights)?;
+    let is_transposed = n.flag("transB", false);
+    let y = route(x, selected, [&groups, &weights.dim(if is_transposed { 1 } else { 2 })], &|group, rows| {
+        let matrix = of_expert(weights, group);
+        Ok(rows.matmul(if is_transposed { matrix.t() } else { matrix }))
+    })?;
+    Ok(n.optional(3).map_or(y, |bias| y + bias.gather(selected)))
 }
 
 fn affine<'g>(n: &Node<'_, '_, 'g>) -> norm::Affine<'g> {

@@ -1,19 +1,17 @@
 //! Ops that later opsets have dropped or redefined. Where only an attribute has become an input, the op's own row has both.
 
+use super::Node;
 use super::activation::activated;
-use super::{Item, Node};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
-use crate::formats::build::pad::{self, Border};
 use crate::formats::build::resample::{self, Alignment, Filter, Resize, Rounding, Scaling};
-use crate::formats::build::{along, exact_shape, layout, shape_from, size};
+use crate::formats::build::{along, exact_shape, layout, shape_from};
 use crate::ir::{Dim, Var};
 use crate::tensor::{DType, Scalar, Tensor};
 
 table! { n;
     Upsample "mode=nearest|linear scales" => upsample(n)?;
     Resize(10) "mode=nearest|linear" => upsample(n)?;
-    Scan(8) "body num_scan_inputs directions" => scan_batch(n)?;
 
     // These were experimental in ONNX, and ONNX Runtime still has them.
     Affine "alpha beta" => activated(n.x(0)?, "Affine", [n.float("alpha").or(Some(1.0)), n.float("beta")])?;
@@ -52,45 +50,6 @@ fn upsample<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         };
         resize.axis(x, axis, &sizes[axis][1], Some(scales[axis]))
     })
-}
-
-/// Runs the later `Scan` on each sequence of a batch. The first input may give their lengths, and the outputs then have
-/// zeros after the end of each.
-fn scan_batch<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
-    let g = n.g();
-    let inputs = n.inputs.iter().skip(1).map(Item::tensor).collect_dyn::<Result<Vec<_>>>()?;
-    let scanned = n.count("num_scan_inputs")?;
-    ensure!((1..=inputs.len()).contains(&scanned), Format, "it has no {scanned} inputs to scan");
-    let states = inputs.len() - scanned;
-    let shape = shape_from(inputs[states], 2)?;
-    let (batch, steps) = (&shape[0], &shape[1]);
-    let renamed = |&(name, value)| (if name == "directions" { "scan_input_directions" } else { name }, value);
-    let later = Node { inputs: Vec::new(), attributes: n.attributes.iter().map(renamed).collect_dyn(), ..*n };
-
-    let scan_one = |index: Var<'g>| {
-        let len = n.optional(0).map_or(steps.clone(), |lengths| lengths.gather(index).to_size("steps"));
-        let own = |(place, all): (usize, &Var<'g>)| {
-            let own = all.conform_axis(0, batch, "Scan").gather(index);
-            Item::from(if place < states { own } else { layout::narrow(own, 0, &0.into(), &len) })
-        };
-        let padded = |(place, output): (usize, &Item<'g>)| {
-            let output = output.tensor()?;
-            if place < states || len == *steps {
-                return Ok(output);
-            }
-            let zero = Border::Constant(output.new_zeros([0usize; 0]));
-            pad::pad(output, 0, [0.into(), steps.clone() - &len], zero)
-        };
-        let outputs = later.as_op("Scan", inputs.iter().enumerate().map(own).collect_dyn())?;
-        outputs.iter().enumerate().map(padded).collect_dyn::<Result<Vec<_>>>()
-    };
-    let count = size(g, batch);
-    let (_, stacks) = g.while_loop(
-        g.fill("i64[]", 0.0),
-        |index| index.less(count),
-        |index| (index + 1.0, scan_one(index).unwrap_or_else(|error| vec![g.fail(error); n.outputs.len()])),
-    );
-    Ok(stacks.into_iter().map(|stack| stack.conform_axis(0, batch, "Scan")).collect_dyn())
 }
 
 fn scale_image<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {

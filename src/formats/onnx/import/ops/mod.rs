@@ -27,6 +27,7 @@ mod blockwise;
 mod control;
 mod detection;
 mod elementwise;
+mod experts;
 mod flex;
 mod fused;
 mod gather_quantized;
@@ -46,6 +47,7 @@ mod recurrent;
 mod reduce;
 mod resample;
 mod reshape;
+mod rotary;
 mod sequence;
 mod signal;
 mod source;
@@ -71,6 +73,7 @@ fn rows() -> impl Iterator<Item = &'static Row> {
         control::ROWS,
         detection::ROWS,
         elementwise::ROWS,
+        experts::ROWS,
         flex::ROWS,
         fused::ROWS,
         gather_quantized::ROWS,
@@ -89,6 +92,7 @@ fn rows() -> impl Iterator<Item = &'static Row> {
         recurrent::ROWS,
         reduce::ROWS,
         resample::ROWS,
+        rotary::ROWS,
         sequence::ROWS,
         signal::ROWS,
         source::ROWS,
@@ -120,7 +124,7 @@ pub(super) fn is_elementwise(op: &str) -> bool {
 pub(super) fn oldest_opset(op: &str) -> i64 {
     match op {
         "Not" | "Identity" | "Constant" => 1,
-        "Scan" => 9,
+        "Scan" => 8,
         "Resize" => 11,
         _ => 7,
     }

@@ -4,8 +4,8 @@
 
 use super::Node;
 use crate::error::{Result, ensure, error};
-use crate::formats::build::{exact_shape, layout, slice};
-use crate::ir::{Dim, Var};
+use crate::formats::build::{exact_shape, layout, shape_from, slice};
+use crate::ir::Var;
 use crate::tensor::{DType, Tensor};
 
 table! { n;
@@ -63,8 +63,10 @@ fn along_axis<'g>(n: &Node<'_, '_, 'g>, convert: &dyn Fn(Var<'g>) -> Result<Var<
     let axis = n.axis(x, -1)?;
     let last = x.ty().require_integer()?.rank() - 1;
     let moved = x.cast(DType::I64).moved(axis, last);
+    let mut shape = shape_from(moved, last + 1)?;
     let rows = convert(layout::merge(moved, 0..last)?)?;
-    Ok(rows.reshaped(moved.ty().with_dim(last, rows.dim(1)).shape()).moved(last, axis))
+    shape[last] = rows.dim(1);
+    Ok(rows.reshaped(&shape).moved(last, axis))
 }
 
 fn pack<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
@@ -77,7 +79,7 @@ fn pack<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 fn unpack<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let [codes, bits] = Digits::of_groups(n)?;
     let words = Digits::of_words(n.x(0)?.dtype())?;
-    let count: Dim = n.size(1)?;
+    let count = n.size(1)?;
     let unpacked = |rows| Ok(layout::narrow(codes.split(bits.join(words.split(rows)?)?)?, 1, &0.into(), &count));
     Ok(along_axis(n, &unpacked)?.cast(DType::U8))
 }

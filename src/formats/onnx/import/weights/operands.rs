@@ -43,17 +43,31 @@ fn runtime_purposes<'g>(
 ) -> &'static [(usize, Purpose)] {
     match op {
         "Attention" | "FusedConv" => &[(1, StatedWeight), (2, StatedWeight)],
-        "BiasGelu" | "FastGelu" => &[(1, StatedWeight)],
+        "BiasGelu" | "FastGelu" | "GatedRMSNorm" => &[(1, StatedWeight)],
         "MultiHeadAttention" => &[(3, StatedWeight)],
         "SkipLayerNormalization" | "SkipSimplifiedLayerNormalization" => {
             &[(2, StatedWeight), (3, StatedWeight), (4, StatedWeight)]
         }
         "EmbedLayerNormalization" => &[(5, StatedWeight), (6, StatedWeight)],
-        "RotaryEmbedding" => &[(2, RotaryTable), (3, RotaryTable)],
+        "MRotaryEmbedding" | "RotaryEmbedding" => &[(2, RotaryTable), (3, RotaryTable)],
         "GroupQueryAttention" => {
             &[(7, RotaryTable), (8, RotaryTable), (11, StatedWeight), (14, StatedWeight), (15, StatedWeight)]
         }
         "MatMulNBits" => &[(1, IntegerWeight), (2, QuantisationScale), (3, QuantisationScale)],
+        "QEmbedLayerNormalization" => &[
+            (2, IntegerWeight),
+            (3, IntegerWeight),
+            (4, IntegerWeight),
+            (5, IntegerWeight),
+            (6, IntegerWeight),
+            (8, QuantisationScale),
+            (9, QuantisationScale),
+            (10, QuantisationScale),
+            (11, QuantisationScale),
+            (12, QuantisationScale),
+        ],
+        "QMoE" => &[(2, IntegerWeight), (3, QuantisationScale), (5, IntegerWeight), (6, QuantisationScale)],
+        "MatMulBnb4" => &[(1, IntegerWeight), (2, QuantisationScale)],
         "GatherBlockQuantized" => &[(0, IntegerWeight), (2, QuantisationScale)],
         "DynamicQuantizeMatMul" => &[(1, IntegerWeight), (2, QuantisationScale), (4, StatedWeight)],
         "MatMulIntegerToFloat" => {
