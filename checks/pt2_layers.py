@@ -3,6 +3,7 @@
 `python pt2_layers.py [--decomposed] [NAME...]`. Each is exported with an open batch size, and run
 on a batch of three and of one. Without names, it also reports the layers that have no case here,
 and the operators of Core ATen that `docs/pytorch.md` lists neither as supported nor as refused.
+The detection layers of `torchvision` are among the cases.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from torchvision import ops
 
 from common import ROOT, TOLERANCE, Refusal, compare, describe, run
 
@@ -73,7 +75,7 @@ def add(
     for name in names.split():
 
         def build(name: str = name) -> nn.Module:
-            layer = getattr(nn, name)(*arguments, **options)
+            layer = (getattr(nn, name, None) or getattr(ops, name))(*arguments, **options)
             return Calling(layer, call) if call else layer
 
         variant = sum(known.split("/")[0] == name for known in CASES)
@@ -142,12 +144,8 @@ def add_other_layers() -> None:
 
 
 def add_losses() -> None:
-    def ctc(layer: nn.Module, x: Tensor, targets: Tensor) -> Tensor:
-        """Only lengths that are lists can be exported."""
-        logs = x.log_softmax(2).transpose(0, 1)
-        return nn.functional.ctc_loss(
-            logs, targets, [8, 6, 7], [3, 0, 2], reduction=layer.reduction
-        )
+    def ctc(layer: nn.Module, x: Tensor, *others: Tensor) -> Tensor:
+        return layer(x.log_softmax(2).transpose(0, 1), *others)
 
     def all_classes(layer: nn.AdaptiveLogSoftmaxWithLoss, x: Tensor) -> Tensor:
         return layer.log_prob(x)
@@ -172,10 +170,31 @@ def add_losses() -> None:
         loss("MarginRankingLoss", ROWS, ROWS, signs(6), margin=0.3)
         loss("CosineEmbeddingLoss", ROWS, ROWS, signs())
         loss("TripletMarginLoss TripletMarginWithDistanceLoss", ROWS, ROWS, ROWS, swap=True)
-        loss("CTCLoss", floats(8, 5), labels(1, 5, 3), call=ctc)
+        loss("CTCLoss", floats(8, 5), labels(1, 5, 3), labels(6, 9), labels(0, 4), call=ctc)
     add("AdaptiveLogSoftmaxWithLoss", [floats(16)], 16, 9, [3, 6], call=all_classes)
     if hasattr(nn, "LinearCrossEntropyLoss"):
         add("LinearCrossEntropyLoss", [ROWS, labels(0, 4)], 6, 4)
+
+
+def add_detection_layers() -> None:
+    def boxes(corners: Tensor) -> Tensor:
+        return torch.cat([corners[:, :2], corners[:, :2] + corners[:, 2:]], 1) * 5
+
+    def pool(layer: nn.Module, x: Tensor, corners: Tensor) -> Tensor:
+        images = torch.arange(x.shape[0]).flip(0)
+        return layer(x, torch.cat([images[:, None], boxes(corners)], 1))
+
+    def suppress(_: nn.Module, corners: Tensor, scores: Tensor) -> Tensor:
+        every = boxes(corners.flatten(0, 1))
+        return every[ops.nms(every, scores.flatten(), 0.3)]
+
+    regions = [IMAGES, shares(4)]
+    add("RoIAlign", regions, (2, 3), 1.0, -1, call=pool)
+    add("RoIAlign", regions, 2, 0.5, 2, aligned=True, call=pool)
+    add("RoIPool", regions, 2, 1.0, call=pool)
+    add("DeformConv2d", [IMAGES, floats(18, 6, 6), shares(9, 6, 6)], 4, 2, 3, padding=1)
+    add("DeformConv2d", [IMAGES, floats(24, 3, 4)], 4, 6, (2, 3), (2, 1), groups=2, bias=False)
+    CASES["nms"] = Case(lambda: Calling(nn.Identity(), suppress), (shares(9, 4), shares(9)))
 
 
 add_activations()
@@ -183,8 +202,9 @@ for spatial_axes in (1, 2, 3):
     add_spatial_layers(spatial_axes)
 add_other_layers()
 add_losses()
+add_detection_layers()
 
-#: Containers, base classes, legacy layers, and layers that become others when they are first called.
+#: Containers, base classes, legacy layers, and lazy ones, which become others when first called.
 NO_LAYERS = re.compile(
     "Module.*|Parameter.*|Sequential|Container|DataParallel|.*Base|NLLLoss2d|CrossMapLRN2d|Lazy.*"
 )

@@ -6,6 +6,7 @@
 
 use num_complex::Complex64;
 
+use super::prefix::running_totals;
 use super::{layout, scalar, shape_from};
 use crate::erased::IteratorExt;
 use crate::error::{Result, error};
@@ -91,10 +92,10 @@ impl Splitter {
             Op::Binary(Binary::Mul) | Op::MatMul(_) => product(parts(0), parts(1), &|a, b| a.apply_with(op.clone(), b)),
             Op::Binary(Binary::Div) => quotient(parts(0), parts(1)),
             Op::Cumulative(cumulative) if cumulative.multiplies => {
-                let mut factors = Splitter::default();
-                factors.parts(operands[0], depth);
-                let error = error!(Unsupported, "a product along an axis of complex numbers would lose its gradient");
-                return factors.has_met_floats.then(|| [g.fail(error); 2]);
+                let turned = |x: Var<'g>| if cumulative.reverse { x.flipped(0) } else { x };
+                let factors = turned(g.stack(-1, parts(0)).moved(cumulative.axis, 0));
+                let times = |a: Var<'g>, b: Var<'g>| a.guard().stack(-1, product(halves(a), halves(b), &|a, b| a * b));
+                halves(turned(running_totals(factors, None, times)).moved(0, cumulative.axis))
             }
             _ if is_linear(op) => {
                 let split = |(index, &operand)| if is_complex(operand) { parts(index) } else { [operand; 2] };
@@ -157,8 +158,11 @@ pub(in crate::formats) fn to_pairs(z: Var<'_>) -> Var<'_> {
 /// Undoes [`to_pairs`].
 pub(in crate::formats) fn from_pairs(pairs: Var<'_>) -> Result<Var<'_>> {
     let last = shape_from(pairs, 1)?.len() - 1;
-    let halves = pairs.conform_axis(last, &2.into(), "complex").split(-1);
-    Ok(from_parts(halves.map(|part| part.squeeze(-1))))
+    Ok(from_parts(halves(pairs.conform_axis(last, &2.into(), "complex"))))
+}
+
+fn halves(pairs: Var<'_>) -> [Var<'_>; 2] {
+    pairs.split(-1).map(|part| part.squeeze(-1))
 }
 
 /// Like a cast, but gradients flow through one from complex numbers to floats.

@@ -1,6 +1,5 @@
-//! Searches and running totals that take one round for each bit of a length.
+//! Searches that take one round for each bit of a length.
 
-use super::arithmetic::log_add_exp;
 use super::{along, index, shape_from, size};
 use crate::error::Result;
 use crate::ir::{Dim, Type, Var};
@@ -65,14 +64,4 @@ pub(in crate::formats) fn running_argmax<'g>(x: Var<'g>, axis: usize) -> Result<
         Ok(vec![stays.select(own, earlier), stays.select(state[1], delayed(state[1], axis, stride))])
     };
     Ok(for_each_stride(&shape[axis], &[x.stop_gradient(), positions], &merge)?[1])
-}
-
-/// The logarithm of the running sum of exponentials along an axis.
-pub(in crate::formats) fn running_log_sum_exp<'g>(x: Var<'g>, axis: usize) -> Result<Var<'g>> {
-    let shape = shape_from(x, axis + 1)?;
-    let positions = along(x.indices_along(axis as isize), axis, shape.len());
-    let merge = |stride: Var<'g>, state: &[Var<'g>]| {
-        Ok(vec![positions.less(stride).select(state[0], log_add_exp(state[0], delayed(state[0], axis, stride)))])
-    };
-    Ok(for_each_stride(&shape[axis], &[x], &merge)?[0])
 }

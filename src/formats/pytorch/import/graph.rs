@@ -10,6 +10,7 @@ use super::node::{Arg, Call};
 use super::ops::{self, Effect};
 use super::region::{self, Modes};
 use super::schema::{Argument, ComplexValue, Float, Graph, Node, TensorMeta};
+use super::storage_queries::needed_nodes;
 use super::values::{Slot, Values, View};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
@@ -124,7 +125,7 @@ impl<'a, 'g> Importer<'a, 'g> {
     /// Builds the nodes of a graph. Returns each tensor that they have made, as it was before any later write.
     pub(super) fn nodes(&self, frame: &mut Frame<'a, 'g>) -> Vec<(&'a str, Var<'g>)> {
         let mut made = Vec::new();
-        for node in frame.graph.nodes.iter().take_while(|_| !self.g.has_failed()) {
+        for node in needed_nodes(frame.graph).into_iter().take_while(|_| !self.g.has_failed()) {
             let operator = node.target.trim_start_matches("torch.ops.");
             let title = format!("{operator} `{}`", node.outputs.first().and_then(Argument::name).unwrap_or(""));
             let mut origin = self.g.origin().in_imported_node(&title);

@@ -10,6 +10,7 @@ mod ops;
 mod region;
 mod schema;
 mod signature;
+mod storage_queries;
 mod survey;
 mod unit_guards;
 mod values;

@@ -2,6 +2,7 @@
 
 use super::ops;
 use super::schema::{Argument, Graph, NamedArgument};
+use super::storage_queries::needed_nodes;
 use crate::error::Result;
 use crate::formats::build::UnsupportedFeatures;
 
@@ -20,7 +21,7 @@ fn visit(graph: &Graph, unsupported: &mut UnsupportedFeatures) {
             unsupported.add("a sparse tensor".to_owned());
         }
     }
-    for node in &graph.nodes {
+    for node in needed_nodes(graph) {
         let found = ops::find(&node.target);
         let title = node.target.trim_start_matches("torch.ops.");
         if found.is_none() {

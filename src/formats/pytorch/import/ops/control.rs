@@ -24,7 +24,7 @@ table! { n;
     "sym_constrain_range sym_constrain_range_for_size" "size min max" => nothing(n);
 }
 
-fn nothing<'g>(_: &Node<'_, '_, 'g>) -> Vec<Var<'g>> {
+pub(super) fn nothing<'g>(_: &Node<'_, '_, 'g>) -> Vec<Var<'g>> {
     Vec::new()
 }
 

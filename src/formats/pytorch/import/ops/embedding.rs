@@ -37,11 +37,17 @@ fn embedding<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 /// The sum, mean or maximum of the rows of each bag, without the padding. An empty bag gives zeros.
 fn bags<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     ensure!(!n.flag("scale_grad_by_freq", false), Unsupported, "`scale_grad_by_freq` is not supported for bags");
-    let indices = n.tensor("indices")?.cast(DType::I64);
-    let offsets = n.tensor("offsets")?.cast(DType::I64);
-    let ([total], [given]) = (exact_shape(indices)?, exact_shape(offsets)?);
-    let count = given - usize::from(n.flag("include_last_offset", false));
-    let bounds = n.g().concat(0, [layout::narrow(offsets, 0, &0.into(), &count), size(n.g(), &total).unsqueeze(0)]);
+    let mut indices = n.tensor("indices")?.cast(DType::I64);
+    let mut bounds = n.tensor("offsets")?.cast(DType::I64);
+    let ([mut total], [mut count]) = (exact_shape(indices)?, exact_shape(bounds)?);
+    if n.flag("include_last_offset", false) {
+        // Indices after the last offset are in no bag.
+        count = count - 1;
+        total = layout::narrow(bounds, 0, &count, &Dim::ONE).to_size("bags");
+        indices = layout::narrow(indices, 0, &0.into(), &total);
+    } else {
+        bounds = n.g().concat(0, [bounds, size(n.g(), &total).unsqueeze(0)]);
+    }
     let lengths = layout::narrow(bounds, 0, &Dim::ONE, &count) - layout::narrow(bounds, 0, &0.into(), &count);
 
     let mut rows = n.x()?.gather(indices).cast(n.dtype()?.widened());

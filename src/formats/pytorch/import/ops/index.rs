@@ -118,6 +118,7 @@ fn reduced<'g>(n: &Node<'_, '_, 'g>, reduction: &str, source: Var<'g>, scatter: 
     let (combine, neutral) = match reduction {
         "" => (Combine::Replace, 0.0),
         "sum" | "add" | "mean" => (Combine::Add, 0.0),
+        "prod" | "multiply" => (Combine::Multiply, 1.0),
         "amax" => (Combine::Max, f64::NEG_INFINITY),
         "amin" => (Combine::Min, f64::INFINITY),
         other => return Err(error!(Unsupported, "the reduction {other:?} is not supported")),

@@ -9,7 +9,6 @@ use crate::error::{Result, ensure, error};
 use crate::formats::build::complex::magnitude;
 use crate::formats::build::loss::{Likelihoods, Summary};
 use crate::formats::build::{along, exact_shape, index, layout, shape, shape_from};
-use crate::ir::ops::Ctc;
 use crate::ir::{Dim, Var};
 use crate::tensor::DType;
 
@@ -25,8 +24,6 @@ table! { n;
     "binary_cross_entropy_with_logits" "target weight pos_weight reduction" => summary(n)?.of(weighted(n, binary_of_logits(n)?)?);
     "nll_loss nll_loss_nd nll_loss2d" "target weight reduction ignore_index" => of_classes(n, false)?;
     "cross_entropy_loss" "target weight reduction ignore_index label_smoothing" => of_classes(n, true)?;
-    "ctc_loss" "log_probs targets input_lengths target_lengths blank reduction zero_infinity" => ctc(n)?;
-    "_ctc_loss" "log_probs targets input_lengths target_lengths blank zero_infinity" => ctc_of_each(n, n.y()?)?;
 
     "soft_margin_loss" "target reduction" => summary(n)?.of(-(n.y()? * n.value("target")?).log_sigmoid());
     "margin_ranking_loss" "input1 input2 target margin reduction" => summary(n)?.of((margin(n, 0.0) - n.value("target")? * (n.y()? - n.value("input2")?)).relu());
@@ -135,43 +132,6 @@ fn of_classes<'g>(n: &Node<'_, '_, 'g>, takes_logits: bool) -> Result<Var<'g>> {
         each.summarized(summary(n)?)
     };
     Ok(if is_single { loss.sum() } else { loss })
-}
-
-/// The lengths of a batch, which are a tensor or a list of numbers.
-fn lengths<'g>(n: &Node<'_, '_, 'g>, name: &str) -> Var<'g> {
-    let vector = |part: &Var<'g>| part.cast(DType::I64).reshaped(&[part.ty().count()]);
-    n.g().concat(0, Vec::from_iter(n.tensors(name).iter().map(vector)))
-}
-
-/// The loss of each sequence of `[steps, batch, classes]`.
-fn ctc_of_each<'g>(n: &Node<'_, '_, 'g>, logs: Var<'g>) -> Result<Var<'g>> {
-    let [_, batch, _] = exact_shape(logs)?;
-    let [steps, labels] =
-        ["input_lengths", "target_lengths"].map(|name| lengths(n, name).conform_axis(0, &batch, "ctc"));
-    let targets = n.tensor("targets")?.cast(DType::I64);
-    let targets = match (targets.ty().rank(), n.x()?.ty().rank()) {
-        (1, 3) => targets.with_lengths(labels),
-        _ => layout::expand(targets, &[batch.clone(), Dim::ONE])?.sequence_unpad(labels),
-    };
-    let logs = logs.moved(0, 1).sequence_unpad(steps);
-    let losses =
-        logs.apply_with(Ctc { blank: n.count("blank", 0)?, is_gradient: false }, targets.in_batch(&batch, "ctc")?);
-    // PyTorch adds the probabilities to the gradient, as if it took a `log_softmax` first. So does this term of zero.
-    let total = logs.exp().sum_axis(1).sequence_pool(crate::Pool::Sum);
-    Ok(losses + (total - total.stop_gradient()))
-}
-
-fn ctc<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
-    let is_single = n.x()?.ty().rank() == 2;
-    let mut losses = ctc_of_each(n, if is_single { n.y()?.unsqueeze(1) } else { n.y()? })?;
-    if n.flag("zero_infinity", false) {
-        losses = losses.equal(f64::INFINITY).select(0.0, losses);
-    }
-    Ok(match summary(n)? {
-        Summary::Mean => (losses / lengths(n, "target_lengths").maximum(1.0).cast(losses.dtype())).mean(),
-        Summary::Each if !is_single => losses,
-        _ => losses.sum(),
-    })
 }
 
 fn hinge_embedding<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {

@@ -157,8 +157,13 @@ mod tests {
     #[test]
     fn the_manual_lists_all_operators() {
         let page = include_str!("../../../../../docs/pytorch.md");
-        let table =
-            page.split("## Operators").nth(1).unwrap().lines().filter_map(|line| line.split('|').nth(2)).skip(2);
+        let table = page
+            .split("\n## ")
+            .find(|section| section.starts_with("Operators"))
+            .unwrap()
+            .lines()
+            .filter_map(|line| line.split('|').nth(2))
+            .skip(2);
         let mut listed: Vec<_> = table.flat_map(|cell| cell.trim().trim_matches('`').split(' ')).collect();
         let mut known: Vec<_> = super::rows().flat_map(|row| row.names.split_whitespace()).collect();
         [&mut listed, &mut known].into_iter().for_each(|names| names.sort());
