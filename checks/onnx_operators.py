@@ -73,7 +73,7 @@ def check(case: Case, path: Path) -> None:
         raise AssertionError("it is not refused")
     expected = expected_results(case, model, feeds)
     actual = run(path, feeds, "--threads=1")
-    for name, result in expected.items():
+    for name, result in list(expected.items())[: case.compared]:
         compare(name, actual[name], result, case.tolerance)
     if case.kernel:
         text = command("show", path, "--optimized")

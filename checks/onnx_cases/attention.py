@@ -1,6 +1,7 @@
 """ONNX Runtime's attention ops and its rotary embedding."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -143,13 +144,16 @@ def grouped_cases() -> Iterator[Case]:
         yield grouped_case(*call, {}, qk_output=1)
         yield grouped_case(*call, {}, qk_output=2)
     yield grouped_case([4, 4], 4, 0, {3: None, 4: None})
-    refused = grouped_case([5, 7], 2, 5, {})
-    refused.refusal = "only a batch of one"
-    yield refused
+    sliding: dict[str, Any] = {"local_window_size": 3, "sliding_window_cache": 1}
+    for call in [([3], 3, 3), ([9, 9], 9, 3), ([7, 4], 1, 3), ([11], 4, 5)]:
+        yield grouped_case(*call, {}, **sliding)
+    for call in [([1], 1, 5), ([6, 6], 6, 5), ([6, 10], 1, 5), ([9], 5, 5)]:
+        # These leave rows of their caches unused, whose values are not specified.
+        yield replace(grouped_case(*call, {}, **sliding), compared=1)
+    yield replace(grouped_case([5, 7], 2, 5, {}), refusal="only a batch of one")
     yield grouped_case([5, 7], 2, 9, {16: fed(np.array([2, 2], np.int32), "b")})
-    refused = grouped_case([1], 1, 0, {}, k_quant_type="PER_TENSOR")
-    refused.refusal = "`k_quant_type`"
-    yield refused
+    quantised = grouped_case([1], 1, 0, {}, k_quant_type="PER_TENSOR")
+    yield replace(quantised, refusal="`k_quant_type`")
 
 
 def rotary_cases() -> Iterator[Case]:
@@ -159,7 +163,7 @@ def rotary_cases() -> Iterator[Case]:
         for x in [fed(joined, "bt"), fed(split, "b_t")]:
             each = fed(integers(np.int64, 0, 20, batch, steps), "bt")
             for positions in [each, fed(np.array([3]))]:
-                inputs = [x, positions, *tables(WIDTH // 2)]
+                inputs: list[Input] = [x, positions, *tables(WIDTH // 2)]
                 yield Case(op, inputs, {"scale": 2.0}, is_differentiated=steps > 1)
                 partial = {"interleaved": 1, "num_heads": HEADS, "rotary_embedding_dim": 6}
                 yield Case(op, [x, positions, *tables(3)], partial)

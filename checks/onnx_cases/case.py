@@ -57,6 +57,8 @@ class Case:
     opset: int = 21
     tolerance: float = TOLERANCE
     is_differentiated: bool = False
+    #: How many of the outputs are compared, if not all.
+    compared: int | None = None
     #: What the optimised program must have.
     kernel: str = ""
     #: Whether ONNX's reference gives the results, since ONNX Runtime lacks this form.

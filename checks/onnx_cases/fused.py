@@ -50,7 +50,8 @@ def layer_cases(batch: int, steps: int) -> Iterator[Case]:
 
     for flags in itertools.product([0, 1], repeat=4):
         operands: list[Input] = []
-        for matrix, is_turned, is_batch_turned in [((steps, 4), *flags[:2]), ((4, 3), *flags[2:])]:
+        for side, matrix in enumerate([(steps, 4), (4, 3)]):
+            is_turned, is_batch_turned = flags[2 * side : 2 * side + 2]
             first, second = matrix[::-1] if is_turned else matrix
             shape = (first, batch, 2, second) if is_batch_turned else (batch, 2, first, second)
             operands.append(fed(floats(*shape), "_b" if is_batch_turned else "b"))

@@ -79,7 +79,8 @@ def new_cases(batch: int, steps: int) -> Iterator[Case]:
     yield case("Log1p", [fed(np.abs(x.array), "bt")])
     yield case("GeGLU", [x, other], approximate="tanh")
     yield case("SwiGLU", [x, other], alpha=0.5)
-    yield case("Mod", [x, other])
+    # Near a divisor of zero, a finite difference would cross the jumps of the remainder.
+    yield case("Mod", [x, fed(other.array + np.sign(other.array) / 4, "bt")])
     yield case("LogCumSumExp", [x], axis=1)
     yield case("Gemm", [x, floats(3, 4), floats(3)], transB=1, alpha=0.5)
     yield case("Gemm", [fed(floats(4)), floats(4, 3)], transA=1)
@@ -97,7 +98,11 @@ def new_cases(batch: int, steps: int) -> Iterator[Case]:
     yield case("GroupedMatMul", [rows, floats(4, 4, 5), groups, floats(4, 5)])
     yield case("GroupedMatMul", [rows, floats(3, 5, 4), groups], transB=1)
     yield case("ScatterElements", [floats(3, 2), groups, floats(steps, 2)], reduction="mean")
-    whole = [integers(np.int32, -9, 9, 3, 2), groups, integers(np.int32, -9, 9, steps, 2)]
+    whole: list[Input] = [
+        integers(np.int32, -9, 9, 3, 2),
+        groups,
+        integers(np.int32, -9, 9, steps, 2),
+    ]
     yield case("ScatterElements", whole, reduction="mean")
     nowhere = np.zeros((2, 0), np.int64)
     yield case("ScatterND", [rows, nowhere, floats(2, steps, 4)], reduction="add")
@@ -109,7 +114,8 @@ def new_cases(batch: int, steps: int) -> Iterator[Case]:
     yield case("LinearAttention", inputs, 3, q_num_heads=2, kv_num_heads=2, v_num_heads=4)
 
     forms: list[tuple[dict[str, int], int]] = [({"bits": 3}, 3), ({"radix": 3, "group_size": 7}, 0)]
-    for (form, bits), (code, dtype) in itertools.product(forms, [(2, np.uint8), (12, np.uint32)]):
+    word_types: list[tuple[int, Any]] = [(2, np.uint8), (12, np.uint32)]
+    for (form, bits), (code, dtype) in itertools.product(forms, word_types):
         codes = fed(integers(np.uint8, 0, 3, 3 * steps, batch), "tb")
         yield case("Pack", [codes], axis=0, output_type=code, **form)
         if bits:

@@ -80,8 +80,8 @@ def signal_cases() -> Iterator[Case]:
         yield Case("STFT", [real, np.array(2), floats(frame)], is_differentiated=True)
         yield Case("STFT", [pairs, np.array(3), None, np.array(frame)], {"onesided": 0})
     yield Case("DFT", [pairs], {"inverse": 1, "onesided": 1}, is_differentiated=True)
-    for bands, length, low in [(1, 2, 0), (8, 16, 0), (80, 400, 20)]:
-        sizes = [np.array(it) for it in [bands, length, 16000]]
+    for bands, points, low in [(1, 2, 0), (8, 16, 0), (80, 400, 20)]:
+        sizes = [np.array(it) for it in [bands, points, 16000]]
         yield Case("MelWeightMatrix", [*sizes, *(np.array(it, np.float32) for it in [low, 7600])])
 
 

@@ -54,8 +54,8 @@ impl<'g> DeformConv<'g> {
         Ok(with_bias(y, self.bias.map(wide)).cast(x.dtype()))
     }
 
-    /// The corners of the samples, as `[batch, places, taps, offset_groups]`. They index the rows of a table that has one
-    /// for each offset group of each pixel.
+    /// The corners of the samples, as `[batch, places, taps, offset_groups]`. They index the rows of a table that has
+    /// one for each offset group of each pixel.
     fn taps(&self, shape: &[Dim], places: &[Dim], taps: &Dim) -> Vec<Tap<'g>> {
         let g = self.weight.guard();
         let axes = places.len();

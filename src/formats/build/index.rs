@@ -129,7 +129,8 @@ pub(in crate::formats) fn scatter<'g>(
 fn multiply_rows<'g>(table: Var<'g>, positions: Var<'g>, updates: Var<'g>) -> Result<Var<'g>> {
     let updates = layout::merge(updates, 0..positions.ty().rank())?;
     let (positions, order) = positions.reshaped(&[positions.ty().count()]).sort(0);
-    // The updates of a row are now adjacent. Of equal indices a scatter keeps the last, so in reverse it finds the first.
+    // The updates of a row are now adjacent. Of equal indices a scatter keeps the last, so in reverse it finds the
+    // first.
     let firsts = table.indices_along(0).scatter(positions.flipped(0), order.indices_along(0).flipped(0));
     let products = running_totals(updates.gather(order), Some(firsts.gather(positions)), |a, b| a * b);
     Ok(table.scatter(positions, table.gather(positions) * products))

@@ -1,7 +1,7 @@
 //! Pooling regions of interest to a fixed size, as object detectors do.
 //!
-//! Each bin of a region is pooled over a grid of samples, whose size may depend on the region. A loop takes one sample of
-//! every bin at a time, so the memory needed is a small multiple of the result's.
+//! Each bin of a region is pooled over a grid of samples, whose size may depend on the region. A loop takes one sample
+//! of every bin at a time, so the memory needed is a small multiple of the result's.
 
 use super::bilinear::{self, Tap};
 use super::{along, exact_shape, iota, size, wide};
@@ -30,7 +30,8 @@ pub(in crate::formats) struct Regions<'g> {
 pub(in crate::formats) struct Sampling {
     /// The number of samples along each axis. Zero means about one for each pixel.
     pub(in crate::formats) ratio: usize,
-    /// Whether the centres of pixels are at halves. Otherwise they are at whole numbers, and a region spans at least one.
+    /// Whether the centres of pixels are at halves. Otherwise they are at whole numbers, and a region spans at least
+    /// one.
     pub(in crate::formats) is_half_pixel: bool,
     /// Whether a bin is the greatest weighted pixel of any sample, as ONNX defines its maximum, and not their mean.
     pub(in crate::formats) takes_max: bool,
@@ -113,8 +114,8 @@ impl<'g> Regions<'g> {
         Ok(pooled.moved(3, 1).cast(x.dtype()))
     }
 
-    /// RoIPool, which rounds the regions and their bins to whole pixels, and takes the greatest of each bin. An empty bin
-    /// gives zero. Gives `[regions, channels, rows, columns]`.
+    /// RoIPool, which rounds the regions and their bins to whole pixels, and takes the greatest of each bin. An empty
+    /// bin gives zero. Gives `[regions, channels, rows, columns]`.
     pub(in crate::formats) fn max_pool(&self, x: Var<'g>) -> Result<Var<'g>> {
         let Operands { pixels, sizes, image, edges, bins, zeros } = self.operands(x)?;
         let lens = sizes.each_ref().map(|len| size(x.guard(), len));

@@ -34,7 +34,7 @@ pub(super) fn decode(contents: Contents<'_>) -> Result<(proto::Model, Blobs)> {
         return Err(failure);
     }
     let mut model = model.map_err(|why| error!(Format, "this is no ONNX model, or it is damaged: {why}"))?;
-    qualify_ops(&mut model);
+    normalize(&mut model);
     Ok((model, reader.blobs))
 }
 
@@ -43,35 +43,64 @@ const KNOWN_DOMAINS: [&str; 2] = ["com.microsoft", "ai.onnx.preview"];
 /// The standard ops that had another meaning in one opset, and have a row of their own for that.
 const REDEFINED: [(&str, i64); 1] = [("Resize", 10)];
 
-/// Renames ops so that a name alone says what a node means, as in `com.microsoft.Attention` and `Resize-10`. The calls of
-/// the model's own functions keep their names.
-fn qualify_ops(model: &mut proto::Model) {
-    fn qualify(nodes: &mut [proto::Node], opset: Option<i64>, functions: &[(String, String)]) {
+/// Brings the graphs of a model into the form that the importer expects.
+struct Normalizer<'a> {
+    /// The version of the standard domain.
+    opset: Option<i64>,
+    /// The domain and the name of each of the model's own functions.
+    functions: &'a [(String, String)],
+}
+
+fn normalize(model: &mut proto::Model) {
+    let functions = &Vec::from_iter(model.functions.iter().map(|it| (it.domain.clone(), it.name.clone())));
+    let opset = proto::standard_version(&model.opsets);
+    if let Some(graph) = &mut model.graph {
+        Normalizer { opset, functions }.graph(graph);
+    }
+    for function in &mut model.functions {
+        Normalizer { opset: proto::standard_version(&function.opsets).or(opset), functions }.nodes(&mut function.nodes);
+    }
+}
+
+impl Normalizer<'_> {
+    /// Also turns each sparse initializer into a `Constant` node.
+    fn graph(&self, graph: &mut proto::Graph) {
+        self.nodes(&mut graph.nodes);
+        let mut constants = Vec::new();
+        for sparse in std::mem::take(&mut graph.sparse_initializers) {
+            let name = sparse.values.as_ref().map(|values| values.name.clone()).unwrap_or_default();
+            graph.inputs.retain(|input| input.name != name);
+            let value = proto::Attribute {
+                name: "sparse_value".to_owned(),
+                attribute_type: proto::AttributeType::SparseTensor as i32,
+                sparse: Some(Box::new(sparse)),
+                ..Default::default()
+            };
+            let op = "Constant".to_owned();
+            constants.push(proto::Node { op, outputs: vec![name], attributes: vec![value], ..Default::default() });
+        }
+        graph.nodes.splice(..0, constants);
+    }
+
+    /// Renames ops so that a name alone says what a node means, as in `com.microsoft.Attention` and `Resize-10`. The
+    /// calls of the model's own functions keep their names.
+    fn nodes(&self, nodes: &mut [proto::Node]) {
         for node in nodes {
             for graph in node.attributes.iter_mut().filter_map(|attribute| attribute.graph.as_mut()) {
-                qualify(&mut graph.nodes, opset, functions);
+                self.graph(graph);
             }
-            if functions.iter().any(|(domain, name)| *domain == node.domain && *name == node.op) {
+            if self.functions.iter().any(|(domain, name)| *domain == node.domain && *name == node.op) {
                 continue;
             }
             if KNOWN_DOMAINS.contains(&node.domain.as_str()) {
                 node.op = format!("{}.{}", node.domain, node.op);
-            } else if let Some(opset) = opset
+            } else if let Some(opset) = self.opset
                 && proto::is_standard(&node.domain)
                 && REDEFINED.contains(&(&node.op, opset))
             {
                 node.op = format!("{}-{opset}", node.op);
             }
         }
-    }
-
-    let functions = Vec::from_iter(model.functions.iter().map(|it| (it.domain.clone(), it.name.clone())));
-    let opset = proto::standard_version(&model.opsets);
-    if let Some(graph) = &mut model.graph {
-        qualify(&mut graph.nodes, opset, &functions);
-    }
-    for function in &mut model.functions {
-        qualify(&mut function.nodes, proto::standard_version(&function.opsets).or(opset), &functions);
     }
 }
 

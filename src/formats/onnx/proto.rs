@@ -47,8 +47,8 @@ pub(super) struct Graph {
     pub(super) inputs: Vec<ValueInfo>,
     #[prost(message, repeated, tag = "12")]
     pub(super) outputs: Vec<ValueInfo>,
-    #[prost(bytes = "bytes", repeated, tag = "15")]
-    pub(super) sparse_initializers: Vec<Bytes>,
+    #[prost(message, repeated, tag = "15")]
+    pub(super) sparse_initializers: Vec<SparseTensor>,
 }
 
 #[derive(Clone, Message)]
@@ -106,6 +106,7 @@ pub(super) enum AttributeType {
     Floats,
     Ints,
     Strings,
+    SparseTensor = 11,
 }
 
 #[derive(Clone, Message)]
@@ -133,6 +134,21 @@ pub(super) struct Attribute {
     /// In a function, the attribute of its caller that this stands for.
     #[prost(string, tag = "21")]
     pub(super) reference: String,
+    #[prost(message, optional, boxed, tag = "22")]
+    pub(super) sparse: Option<Box<SparseTensor>>,
+}
+
+/// A tensor that is zero except at some places.
+#[derive(Clone, Message)]
+pub(super) struct SparseTensor {
+    /// A vector, which also has the tensor's name.
+    #[prost(message, optional, tag = "1")]
+    pub(super) values: Option<Tensor>,
+    /// For each value, its row-major position or a row of its coordinates.
+    #[prost(message, optional, tag = "2")]
+    pub(super) indices: Option<Tensor>,
+    #[prost(int64, repeated, tag = "3")]
+    pub(super) dims: Vec<i64>,
 }
 
 #[derive(Clone, Message)]

@@ -1,7 +1,7 @@
 //! A node as its builder function sees it.
 
 use super::graph::{Frame, Importer};
-use super::proto::{Attribute, AttributeType, Graph};
+use super::proto::{Attribute, AttributeType, Graph, SparseTensor};
 use super::tensor;
 use crate::erased::IteratorExt;
 use crate::error::{Result, error};
@@ -217,6 +217,10 @@ impl<'a, 'g> Node<'_, 'a, 'g> {
     pub(super) fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
         let stored = self.attribute(name, AttributeType::Tensor).and_then(|attribute| attribute.tensor.as_ref());
         stored.map(|stored| tensor::read(stored, self.importer.store)).transpose()
+    }
+
+    pub(super) fn sparse_tensor(&self, name: &str) -> Option<&'a SparseTensor> {
+        self.attribute(name, AttributeType::SparseTensor)?.sparse.as_deref()
     }
 
     pub(super) fn graph(&self, name: &str) -> Result<&'a Graph> {

@@ -44,9 +44,6 @@ impl<'a> Survey<'a> {
     }
 
     fn graph(&mut self, graph: &'a proto::Graph, opset: Option<i64>) {
-        for _ in graph.sparse_initializers.iter() {
-            self.unsupported.add("a sparse initializer".to_owned());
-        }
         for stored in graph.initializers.iter() {
             if tensor::is_narrow(stored.dtype) {
                 self.narrow.insert(&stored.name, stored);

@@ -6,8 +6,8 @@ use crate::error::{Result, error};
 use crate::formats::build::recurrent::Activation;
 use crate::ir::Var;
 
-/// The activation of this name, in any case. It takes its first parameter from `alpha` and its second from `beta` only if
-/// it has them, so that these can consume lists that several activations share. The defaults are ONNX Runtime's.
+/// The activation of this name, in any case. It takes its first parameter from `alpha` and its second from `beta` only
+/// if it has them, so that these can consume lists that several activations share. The defaults are ONNX Runtime's.
 pub(super) fn activation<'g>(
     name: &str,
     alpha: &mut dyn FnMut() -> Option<f64>,

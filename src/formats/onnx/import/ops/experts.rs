@@ -8,14 +8,15 @@ use crate::formats::build::{count, exact_shape, fixed, index, iota, layout, shap
 use crate::ir::{Dim, Var};
 
 table! { n in "com.microsoft.";
-    MoE "k normalize_routing_weights use_sparse_mixer=0 activation_type=relu|gelu|silu|swiglu|identity activation_alpha
+    MoE "k normalize_routing_weights=0|1 use_sparse_mixer=0 activation_type=relu|gelu|silu|swiglu|identity activation_alpha
         activation_beta swiglu_fusion=0|1 swiglu_limit swiglu_limit_after_activation=0" => n.widened(float_mixture)?;
-    QMoE "k normalize_routing_weights use_sparse_mixer=0 activation_type=relu|gelu|silu|swiglu|identity activation_alpha
+    QMoE "k normalize_routing_weights=0|1 use_sparse_mixer=0 activation_type=relu|gelu|silu|swiglu|identity activation_alpha
         activation_beta swiglu_fusion=0|1 swiglu_limit swiglu_limit_after_activation=0 quant_type=int
         expert_weight_bits=2|4|8 block_size accuracy_level weights_prepacked=-1|0" => n.widened(quantized_mixture)?;
 }
 
-/// Sends each row of `x` through the experts that it has `selected`, as `[rows, choices]`. Gives `[rows, choices, width]`.
+/// Sends each row of `x` through the experts that it has `selected`, as `[rows, choices]`. Gives `[rows, choices,
+/// width]`.
 ///
 /// Each expert gets its rows as one matrix, so one that no row selects does not read its weights.
 pub(super) fn route<'g>(

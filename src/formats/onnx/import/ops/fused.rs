@@ -65,8 +65,8 @@ fn dequantized_rows<'g>(n: &Node<'_, '_, 'g>, place: usize, ids: Option<Var<'g>>
     Ok(centred(n, rows_of(n.x(place)?, ids), Some(zero), scale.dtype()) * scale)
 }
 
-/// BERT's embedding layer, whose `weight` gives [`rows_of`] the input at a place. Its second result is the number of ones in
-/// each row of the mask, and its third is the sum of the embeddings.
+/// BERT's embedding layer, whose `weight` gives [`rows_of`] the input at a place. Its second result is the number of
+/// ones in each row of the mask, and its third is the sum of the embeddings.
 fn embed<'g>(
     n: &Node<'_, '_, 'g>,
     weight: &dyn Fn(usize, Option<Var<'g>>) -> Result<Var<'g>>,

@@ -1,5 +1,5 @@
-//! ONNX Runtime's `GatherBlockQuantized`, a lookup in a table of a few bits for each element. Only the rows that are looked
-//! up are decoded.
+//! ONNX Runtime's `GatherBlockQuantized`, a lookup in a table of a few bits for each element. Only the rows that are
+//! looked up are decoded.
 
 use super::Node;
 use super::blockwise::unpacked;
@@ -12,8 +12,8 @@ table! { n in "com.microsoft.";
     GatherBlockQuantized "bits=2|4|8 block_size gather_axis quantize_axis" => gather(n)?;
 }
 
-/// A table of `u8` has several numbers in each byte along its last axis. One of `i8` was stored in a 4-bit dtype, and has
-/// been widened to one number for each byte.
+/// A table of `u8` has several numbers in each byte along its last axis. One of `i8` was stored in a 4-bit dtype, and
+/// has been widened to one number for each byte.
 fn gather<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let [table, indices, scales] = n.first()?;
     let rank = table.ty().require_integer()?.rank();

@@ -11,8 +11,8 @@ use crate::ir::{Applies, Dim, Var};
 use crate::tensor::DType;
 
 table! { n in "com.microsoft.";
-    GroupQueryAttention "num_heads kv_num_heads scale causal softcap local_window_size do_rotary rotary_interleaved
-        smooth_softmax qk_output=0|1|2 qk_norm_epsilon q_norm_epsilon k_norm_epsilon sliding_window_cache=0
+    GroupQueryAttention "num_heads kv_num_heads scale causal=0|1 softcap local_window_size do_rotary=0|1 rotary_interleaved=0|1
+        smooth_softmax qk_output=0|1|2 qk_norm_epsilon q_norm_epsilon k_norm_epsilon sliding_window_cache=0|1
         k_quant_type=NONE v_quant_type=NONE kv_cache_bit_width=0" => n.widened(attention)?;
 }
 
@@ -90,13 +90,15 @@ fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 4]> {
         k = rotated(k, [cos, sin], n.flag("rotary_interleaved", false))?;
     }
     let q = q.moved(2, 1);
-    let k = cached(n, n.optional(PAST_KEYS), k.moved(2, 1), &lengths)?;
-    let v = cached(n, n.optional(PAST_KEYS + 1), v.moved(2, 1), &lengths)?;
+    let new = [k, v].map(|x| x.moved(2, 1));
+    let is_sliding = n.flag("sliding_window_cache", false);
+    let Update { attended: [k, v], positions: key_positions, present } =
+        if is_sliding { slide(n, new, &lengths)? } else { append(n, new, &lengths)? };
 
     let scoring = Scoring {
         scale: n.float("scale").filter(|&scale| scale != 0.0).map_or_else(|| usual_scale(q), Ok)?,
         cap: n.float("softcap").filter(|&cap| cap > 0.0),
-        mask: Some(mask(n, q, &k.dim(2), &lengths)?),
+        mask: Some(mask(n, q, key_positions, &lengths)?),
         is_causal: false,
     };
     let sinks = n.optional(SINKS).or_else(|| (n.int("smooth_softmax") == Some(1)).then(|| q.new_zeros([heads])));
@@ -108,11 +110,59 @@ fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 4]> {
         Some(2) => stages.weights,
         _ => stages.masked.equal(f64::NEG_INFINITY).select(0.0, stages.masked),
     };
-    Ok([join_heads(y)?, k, v, layout::narrow(scores, 3, &0.into(), &lengths.longest)])
+    Ok([join_heads(y)?, present[0], present[1], layout::narrow(scores, 3, &0.into(), &lengths.longest)])
 }
 
-/// A cache `[batch, heads, capacity, width]` with the `new` steps after the earlier ones of each sequence, and then zeros.
-/// It grows to the longest sequence unless it has that capacity already.
+/// The caches of keys and of values, once the new steps are added. All are `[batch, heads, steps, width]`.
+struct Update<'g> {
+    /// The steps that the queries may see.
+    attended: [Var<'g>; 2],
+    /// The position of each of those in its sequence, in a shape that broadcasts to the scores.
+    positions: Var<'g>,
+    /// What the next call gets.
+    present: [Var<'g>; 2],
+}
+
+/// Updates caches that hold whole sequences.
+fn append<'g>(n: &Node<'_, '_, 'g>, [k, v]: [Var<'g>; 2], lengths: &Lengths<'g>) -> Result<Update<'g>> {
+    let present = [cached(n, n.optional(PAST_KEYS), k, lengths)?, cached(n, n.optional(PAST_KEYS + 1), v, lengths)?];
+    Ok(Update { attended: present, positions: present[0].indices_along(2), present })
+}
+
+/// Updates caches of a fixed capacity, which hold only the latest steps. One that overflows drops its oldest steps, so
+/// many at a time that just the window is left.
+fn slide<'g>(n: &Node<'_, '_, 'g>, new: [Var<'g>; 2], lengths: &Lengths<'g>) -> Result<Update<'g>> {
+    let g = n.g();
+    let needs_all = n.optional(BIAS).is_some() || n.gives(3);
+    ensure!(!needs_all, Unsupported, "a sliding cache is not supported with a bias or an output of scores");
+    let window = n.count("local_window_size")?;
+    let ([batch, heads, steps, width], [_, _, capacity, _]) = (exact_shape(new[0])?, exact_shape(n.x(PAST_KEYS)?)?);
+    let is_too_small = n.known().lengths().less(&capacity, &window.into());
+    let room =
+        refuse_if(size(g, &capacity), &is_too_small, "the cache is smaller than the window", vec![Applies::Always]);
+    let stride = (room - window as f64 + 1.0).maximum(1.0);
+    // The position of each row of the cache of a sequence of this length.
+    let held = |len: Var<'g>| ((len - room).maximum(0.0) + stride - 1.0) / stride * stride + iota(g, &capacity);
+    let [past, total] = [lengths.past, lengths.total].map(|it| it.unsqueeze(1));
+
+    // A row that is not in use gets a position beyond the end, which no query sees.
+    let earlier = held(past);
+    let positions = g.concat(1, [earlier.less(past).select(earlier, total), past + iota(g, &steps)]);
+    let kept = held(total);
+    let sources = kept.less(past).select(kept - earlier.slice(1, ..1), kept - past + room);
+    let is_used = kept.less(total);
+    let sources = is_used.select(sources, 0.0).unsqueeze(1);
+    let shape = [&batch, &heads, &capacity, &width].map(Dim::clone);
+    let joined = |side: usize| n.x(PAST_KEYS + side).map(|past| g.concat(2, [past.conform(&shape, NAME), new[side]]));
+    let attended = [joined(0)?, joined(1)?];
+    let coordinates = [along(iota(g, &batch), 0, 3), along(iota(g, &heads), 1, 3), sources];
+    let present = |all| index::gather(all, &coordinates).map(|it| is_used.unsqueeze(1).unsqueeze(3).select(it, 0.0));
+    let present = [present(attended[0])?, present(attended[1])?];
+    Ok(Update { attended, positions: positions.unsqueeze(1).unsqueeze(1), present })
+}
+
+/// A cache `[batch, heads, capacity, width]` with the `new` steps after the earlier ones of each sequence, and then
+/// zeros. It grows to the longest sequence unless it has that capacity already.
 fn cached<'g>(n: &Node<'_, '_, 'g>, past: Option<Var<'g>>, new: Var<'g>, lengths: &Lengths<'g>) -> Result<Var<'g>> {
     let g = n.g();
     let [batch, heads, steps, width] = exact_shape(new)?;
@@ -131,11 +181,10 @@ fn cached<'g>(n: &Node<'_, '_, 'g>, past: Option<Var<'g>>, new: Var<'g>, lengths
     index::scatter(earlier, &coordinates, new, Combine::Replace)
 }
 
-/// What is added to the scores of the queries `[batch, heads, steps, width]` against a cache of this capacity.
-fn mask<'g>(n: &Node<'_, '_, 'g>, q: Var<'g>, capacity: &Dim, lengths: &Lengths<'g>) -> Result<Var<'g>> {
+/// What is added to the scores of the queries `[batch, heads, steps, width]` against the keys at these positions.
+fn mask<'g>(n: &Node<'_, '_, 'g>, q: Var<'g>, keys: Var<'g>, lengths: &Lengths<'g>) -> Result<Var<'g>> {
     let g = n.g();
     let [batch, _, steps, _] = exact_shape(q)?;
-    let keys = iota(g, capacity);
     let queries = iota(g, &steps).unsqueeze(1);
     let mut visible = keys.less(along(lengths.total, 0, 4));
     let positions = along(lengths.past, 0, 4) + queries;

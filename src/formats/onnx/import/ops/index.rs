@@ -17,7 +17,7 @@ table! { n;
     ScatterND "reduction=none|add|mul|mean|max|min" => scatter_listed(n)?;
     TensorScatter "axis mode=linear|circular" => update_cache(n)?;
     NonZero "" => nonzero(n)?;
-    Unique "axis sorted" => distinct(n)?;
+    Unique "axis sorted=0|1" => distinct(n)?;
     Compress "axis" => compress(n)?;
     // An unsorted result may have any order.
     TopK "axis largest sorted k" => top_k(n)?;

@@ -1,11 +1,12 @@
-//! Ops that later opsets have dropped or redefined. Where only an attribute has become an input, the op's own row has both.
+//! Ops that later opsets have dropped or redefined. Where only an attribute has become an input, the op's own row has
+//! both.
 
 use super::Node;
 use super::activation::activated;
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::formats::build::resample::{self, Alignment, Filter, Resize, Rounding, Scaling};
-use crate::formats::build::{along, exact_shape, layout, shape_from};
+use crate::formats::build::{along, exact_shape, layout};
 use crate::ir::{Dim, Var};
 use crate::tensor::{DType, Scalar, Tensor};
 
@@ -27,8 +28,8 @@ fn alpha_and_beta(n: &Node<'_, '_, '_>) -> Result<[Option<f64>; 2]> {
     Ok([Some(n.required("alpha", n.float("alpha"))?), Some(n.required("beta", n.float("beta"))?)])
 }
 
-/// The first elements of the old and the new axis line up. The nearest element is the one below where an axis grows, and
-/// the one above where it shrinks.
+/// The first elements of the old and the new axis line up. The nearest element is the one below where an axis grows,
+/// and the one above where it shrinks.
 fn upsample<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let x = n.x(0)?;
     let scales: Vec<f64> = match n.floats("scales") {
@@ -54,9 +55,10 @@ fn upsample<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 
 fn scale_image<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let x = n.x(0)?;
+    exact_shape::<4>(x)?;
     let bias = n.required("bias", n.floats("bias"))?;
     let bias = n.g().constant(&Tensor::new([bias.len()], bias)?).cast(x.dtype());
-    Ok(x * n.float("scale").unwrap_or(1.0) + along(bias, 1, shape_from(x, 2)?.len()))
+    Ok(x * n.float("scale").unwrap_or(1.0) + along(bias, 1, 4))
 }
 
 /// `border` is what to take from the left, top, right and bottom. A `scale` is the height and width to keep instead.

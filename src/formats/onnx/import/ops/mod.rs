@@ -1,7 +1,8 @@
 //! The ops that can be imported: tables of a name, its attributes and its builder function.
 
-/// Rows of `Name "attributes" => expression;`, where the expression builds the outputs of a node. A table of ops outside
-/// the standard domain gives the prefix of their names, as in `n in "com.microsoft.";`. `Name(10)` is the op `Name-10`.
+/// Rows of `Name "attributes" => expression;`, where the expression builds the outputs of a node. A table of ops
+/// outside the standard domain gives the prefix of their names, as in `n in "com.microsoft.";`. `Name(10)` is the op
+/// `Name-10`.
 macro_rules! table {
     ($node:ident; $($rows:tt)+) => {
         table! { $node in ""; $($rows)+ }

@@ -11,9 +11,9 @@ use crate::ir::{Applies, Dim, Var};
 use crate::tensor::DType;
 
 table! { n in "com.microsoft.";
-    Attention "num_heads scale mask_filter_value unidirectional qkv_hidden_sizes do_rotary=0 rotary_embedding_dim past_present_share_buffer=0" => n.widened(projected)?;
-    QAttention "num_heads scale mask_filter_value unidirectional do_rotary=0 past_present_share_buffer=0" => quantized(n)?;
-    MultiHeadAttention "num_heads scale mask_filter_value unidirectional" => n.widened(multi_head)?;
+    Attention "num_heads scale mask_filter_value unidirectional=0|1 qkv_hidden_sizes do_rotary=0 rotary_embedding_dim past_present_share_buffer=0" => n.widened(projected)?;
+    QAttention "num_heads scale mask_filter_value unidirectional=0|1 do_rotary=0 past_present_share_buffer=0" => quantized(n)?;
+    MultiHeadAttention "num_heads scale mask_filter_value unidirectional=0|1" => n.widened(multi_head)?;
 }
 
 const NAME: &str = "attention";
@@ -100,7 +100,8 @@ fn multi_head<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 4]> {
     attention(n, [0, 1, 2].map(side), Context { past, padding: n.optional(4), bias: n.optional(5) })
 }
 
-/// Attends over `[batch, heads, steps, width]`. Gives the result with its heads joined, all keys, all values and the scores.
+/// Attends over `[batch, heads, steps, width]`. Gives the result with its heads joined, all keys, all values and the
+/// scores.
 fn attention<'g>(n: &Node<'_, '_, 'g>, [q, k, v]: [Var<'g>; 3], context: Context<'g>) -> Result<[Var<'g>; 4]> {
     let g = n.g();
     let ([batch, _, queries, _], [_, _, new_keys, _]) = (exact_shape(q)?, exact_shape(k)?);
@@ -131,8 +132,9 @@ fn attention<'g>(n: &Node<'_, '_, 'g>, [q, k, v]: [Var<'g>; 3], context: Context
 
 /// Which keys are no padding, in a shape that broadcasts to the scores.
 ///
-/// `padding` is positive for those keys, as `[batch, keys]` or `[batch, queries, keys]`. Or it is a vector with the end of
-/// each sequence, which may be followed by their starts. A vector of `3 · batch + 2` numbers also begins with the ends.
+/// `padding` is positive for those keys, as `[batch, keys]` or `[batch, queries, keys]`. Or it is a vector with the end
+/// of each sequence, which may be followed by their starts. A vector of `3 · batch + 2` numbers also begins with the
+/// ends.
 fn visible_keys<'g>(n: &Node<'_, '_, 'g>, padding: Var<'g>, batch: &Dim, keys: &Dim) -> Result<Var<'g>> {
     let g = n.g();
     match padding.ty().require_integer()?.rank() {

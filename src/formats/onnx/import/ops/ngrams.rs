@@ -11,6 +11,9 @@ table! { n;
     TfIdfVectorizer "max_gram_length min_gram_length max_skip_count mode=TF|IDF|TFIDF ngram_counts ngram_indexes pool_int64s weights" => vectorize(n)?;
 }
 
+/// An n-gram of the pool, and its column in the result.
+type Entry<'a> = (&'a [i64], usize);
+
 fn vectorize<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let g = n.g();
     let x = n.x(0)?;
@@ -47,11 +50,11 @@ fn vectorize<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 }
 
 /// How often each n-gram occurs in each row, with up to `skips` items between its neighbours, as `[rows, width]`. The
-/// entries are sorted n-grams of one length with their columns, among which each candidate is found by bisection.
-fn occurrences<'g>(rows: Var<'g>, entries: &[(&[i64], usize)], skips: usize, width: usize) -> Result<Var<'g>> {
+/// entries are sorted and of one length, and each candidate is found among them by bisection.
+fn occurrences<'g>(rows: Var<'g>, entries: &[Entry<'_>], skips: usize, width: usize) -> Result<Var<'g>> {
     let g = rows.guard();
     let len = entries[0].0.len();
-    let list = |item: &dyn Fn(&(&[i64], usize)) -> i64| {
+    let list = |item: &dyn Fn(&Entry<'_>) -> i64| {
         Tensor::new([entries.len()], Vec::from_iter(entries.iter().map(item))).map(|it| g.constant(&it))
     };
     // A candidate has a stride and a start: `[rows, strides, starts]`.

@@ -36,8 +36,8 @@ fn quantized_lstm<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Var<'g>>> {
     lstm(&standard, &|cell, rows, starts, reverse| Ok(sweep(n, cell, rows, starts, reverse)))
 }
 
-/// Like [`Cell::sweep`], and quantises `h` before its matmul. Each sequence has its own scale. ONNX Runtime shares one among
-/// the sequences that a thread works on, so its results for a batch depend on the number of threads.
+/// Like [`Cell::sweep`], and quantises `h` before its matmul. Each sequence has its own scale. ONNX Runtime shares one
+/// among the sequences that a thread works on, so its results for a batch depend on the number of threads.
 fn sweep<'g>(
     n: &Node<'_, '_, 'g>,
     cell: &Cell<'g>,

@@ -8,8 +8,8 @@ use crate::ir::{Dim, Var};
 
 table! { n in "com.microsoft.";
     // ONNX Runtime ignores the `scale` of this op.
-    RotaryEmbedding "interleaved num_heads rotary_embedding_dim is_packed_batching scale" => n.widened(rotary)?;
-    MRotaryEmbedding "interleaved num_heads rotary_embedding_dim is_packed_batching scale mrope_section mrope_layout=0|1" => n.widened(multimodal)?;
+    RotaryEmbedding "interleaved=0|1 num_heads rotary_embedding_dim is_packed_batching scale" => n.widened(rotary)?;
+    MRotaryEmbedding "interleaved=0|1 num_heads rotary_embedding_dim is_packed_batching scale mrope_section mrope_layout=0|1" => n.widened(multimodal)?;
 }
 
 /// Turns the first input. `look_up` gives the rows of a table of cosines or sines as `[batch, steps, pairs]`.

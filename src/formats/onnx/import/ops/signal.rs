@@ -1,4 +1,5 @@
-//! Fourier transforms and filter banks. A signal has a last axis of size 1 if it is real, and of size 2 if it is complex.
+//! Fourier transforms and filter banks. A signal has a last axis of size 1 if it is real, and of size 2 if it is
+//! complex.
 
 use super::Node;
 use crate::error::{Result, ensure, error};

@@ -2,16 +2,21 @@
 
 use std::f64::consts::TAU;
 
+use super::super::{proto, tensor};
 use super::{Item, Node};
 use crate::erased::IteratorExt;
 use crate::error::{Result, error};
+use crate::formats::build::index::{self, Combine};
 use crate::formats::build::{self, iota, item, shape, size};
 use crate::ir::ops::Fill;
 use crate::ir::{Dim, Type, Var};
 use crate::tensor::{DType, Tensor};
 
 table! { n;
-    Constant "value value_float value_floats value_int value_ints" => n.importer.constant(n, &constant(n)?);
+    Constant "value value_float value_floats value_int value_ints sparse_value" => match n.sparse_tensor("sparse_value") {
+        Some(sparse) => densified(n, sparse)?,
+        None => n.importer.constant(n, &constant(n)?),
+    };
     ConstantOfShape "value" => filled(n)?;
     Shape "start end" => shape_of(n)?;
     Size "" => size(n.g(), &n.x(0)?.ty().count());
@@ -41,6 +46,20 @@ fn constant(n: &Node<'_, '_, '_>) -> Result<Tensor> {
     let floats = n.floats("value_floats").map(|list| Tensor::new([list.len()], list));
     let list = floats.or(n.ints("value_ints").map(|list| Tensor::new([list.len()], list))).transpose()?;
     n.required("value", n.tensor("value")?.or(scalar).or(list))
+}
+
+fn densified<'g>(n: &Node<'_, '_, 'g>, sparse: &proto::SparseTensor) -> Result<Var<'g>> {
+    let part = |name: &str, stored: &Option<proto::Tensor>| {
+        let stored = stored.as_ref().ok_or_else(|| error!(Format, "the sparse tensor has no {name}"))?;
+        Ok::<_, crate::Error>(n.g().constant(&tensor::read(stored, n.importer.store)?))
+    };
+    let (values, indices) = (part("values", &sparse.values)?, part("indices", &sparse.indices)?);
+    let zeros = values.new_zeros(sparse.dims.iter().map(|&size| Dim::integer(size)));
+    if indices.ty().rank() == 1 {
+        let flat = zeros.reshaped(&[zeros.ty().count()]);
+        return Ok(index::scatter(flat, &[indices], values, Combine::Replace)?.reshaped(&shape(zeros)));
+    }
+    index::scatter(zeros, &index::listed_coordinates(indices, 0)?, values, Combine::Replace)
 }
 
 fn element_of(optional: Item<'_>) -> Result<Item<'_>> {

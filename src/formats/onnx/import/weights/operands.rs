@@ -4,7 +4,7 @@
 
 use super::contents::Contents;
 use super::purpose::Purpose::{
-    self, IntegerWeight, Placeholder, QuantisationScale, RotaryTable, StatedWeight, Statistic,
+    self, IntegerWeight, Placeholder, QuantisationScale, RotaryTable, StatedWeight, Statistic, Window,
 };
 use crate::formats::onnx::import::node::Item;
 use crate::ir::{Op, Var};
@@ -25,6 +25,7 @@ pub(super) fn purposes<'g>(
         "PRelu" | "RMSNormalization" | "SimplifiedLayerNormalization" => &[(1, StatedWeight)],
         "GRU" | "LSTM" | "RNN" => &[(1, StatedWeight), (2, StatedWeight), (3, StatedWeight), (7, StatedWeight)],
         "RotaryEmbedding" => &[(1, RotaryTable), (2, RotaryTable)],
+        "STFT" => &[(2, Window)],
         "QuantizeLinear" => &[(1, QuantisationScale)],
         "DequantizeLinear" => &[(0, IntegerWeight), (1, QuantisationScale)],
         "ConvInteger" | "MatMulInteger" => &[(1, IntegerWeight)],

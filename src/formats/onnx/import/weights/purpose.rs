@@ -9,6 +9,8 @@ pub(super) enum Purpose {
     QuantisationScale,
     /// The cosines or sines that an op takes as such.
     RotaryTable,
+    /// What the frames of a signal are multiplied by before their Fourier transform.
+    Window,
     /// The ones and zeros that an exporter gives an op for a gain and a bias that the model does not have.
     Placeholder,
     /// A gain, bias or slope according to an op's specification.
@@ -51,6 +53,7 @@ impl Purpose {
             Purpose::InputNormalisation => "constants that normalise an input",
             Purpose::Mask => "masks",
             Purpose::Sinusoid | Purpose::RotaryTable => "sines and cosines of positions, or their frequencies",
+            Purpose::Window => "windows of Fourier transforms",
             Purpose::ZeroState => "initial states of zeros",
             Purpose::IntegerWeight => "quantised weights, which are stored as integers",
         }
