@@ -1,6 +1,7 @@
 """Compares published models with ONNX Runtime or PyTorch, at input sizes from the smallest up.
 
-`python published.py [--race] [MODEL...]`
+`python published.py [--race] [MODEL...]`, where a model is one of `published_models.py`, or is
+`timm:NAME`, `torchvision:NAME` or `transformers:MODEL_TYPE`.
 
 `--race` also times some of the runs beside ONNX Runtime on two threads, and needs the example
 `latency` and GNU time. Each side has the fastest run of interleaved processes, and the least of
@@ -18,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import library_models
 from common import ROOT, Refusal, run
 from published_models import ALL, Trial
 
@@ -58,7 +60,8 @@ def check(name: str, trials: list[Trial], races: bool, folder: Path) -> bool:
     has_passed = True
     for trial in trials:
         try:
-            report = f"error {trial.judge(run(trial.path, trial.feeds), trial.expected):.0e}"
+            results = run(trial.path, trial.feeds, *trial.options)
+            report = f"error {trial.judge(results, trial.expected):.0e}"
         except (AssertionError, Refusal, RuntimeError) as failure:
             print(f"{name}, {trial.title} FAILED: {str(failure)[:1000]}", flush=True)
             has_passed = False
@@ -78,8 +81,10 @@ def main() -> None:
     has_passed = True
     for name in arguments.names:
         torch.manual_seed(0)
-        with tempfile.TemporaryDirectory() as folder:
-            has_passed &= check(name, ALL[name](Path(folder)), arguments.race, Path(folder))
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            trials = ALL[name](folder) if name in ALL else library_models.trials(name, folder)
+            has_passed &= check(name, trials, arguments.race, folder)
     sys.exit(not has_passed)
 
 

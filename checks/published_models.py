@@ -39,6 +39,8 @@ class Trial:
     expected: Arrays
     #: Gives the error, or fails if it is too large.
     judge: Callable[[Arrays, Arrays], float] = largest_error
+    #: Further ones for `rillgraph run`.
+    options: list[str] = field(default_factory=list)
     #: For a run that is timed, the same model for ONNX Runtime. It takes the same inputs in order.
     peer: Path | None = field(default=None, kw_only=True)
 
@@ -60,6 +62,11 @@ def spectral_distance(actual: Arrays, expected: Arrays) -> float:
     return distance
 
 
+def waveform_error(actual: Arrays, expected: Arrays) -> float:
+    """The vocoder ends in an exponential, which magnifies the rounding of all before it."""
+    return largest_error(actual, expected, 10 * TOLERANCE)
+
+
 def kokoro(folder: Path) -> list[Trial]:
     """Its vocoder takes the phases of a sine wave's spectrum, which jump with the last bit of the
     pitch. So the whole is compared by spectrogram, and the parts before and after those by value.
@@ -78,7 +85,8 @@ def kokoro(folder: Path) -> list[Trial]:
     model.graph.output.pop()
     model.graph.node.remove(makers[source])
     model.graph.input.append(declared(source))
-    onnx.save(model, folder / "decoder.onnx")
+    decoder = folder / "decoder.onnx"
+    onnx.save(model, decoder)
 
     trials = []
     for count in (1, 3, 12, 60):
@@ -92,7 +100,7 @@ def kokoro(folder: Path) -> list[Trial]:
         peer = path if count > 10 else None
         trials += [
             Trial(f"{count} tokens, spectrogram", path, feeds, inside, spectral_distance, peer=peer),
-            Trial(f"{count} tokens, pitch and decoder", folder / "decoder.onnx", given, inside),
+            Trial(f"{count} tokens, pitch and decoder", decoder, given, inside, waveform_error),
         ]
     return trials
 
@@ -138,7 +146,7 @@ def minilm_4bit(folder: Path) -> list[Trial]:
 
 
 def exported(
-    module: nn.Module, stem: Path, runs: list[tuple[Tensor, ...]], open_axes: list[int]
+    module: FirstOutput, stem: Path, runs: list[tuple[Tensor, ...]], open_axes: list[int]
 ) -> list[Trial]:
     """Exports on the inputs of the last run, which is timed, and compares all with PyTorch."""
     shapes = torch.export.ShapesCollection()
@@ -148,8 +156,13 @@ def exported(
     with torch.no_grad(), contextlib.redirect_stdout(io.StringIO()):
         program = torch.export.export(module.eval(), runs[-1], dynamic_shapes=shapes)
         torch.export.save(program, path)
-        torch.onnx.export(program, f=peer)
         results = [module(*inputs) for inputs in runs]
+        if hasattr(module.model.config, "num_local_experts"):
+            # Grouped experts have no ONNX form. Traced, each too computes only its own tokens.
+            module.model.set_experts_implementation("eager")
+            torch.onnx.export(module, runs[-1], peer, dynamo=False)
+        else:
+            torch.onnx.export(module, runs[-1], peer)
     model = describe(path)
 
     def named(names: Any, values: Tensor | tuple[Tensor, ...]) -> Arrays:
@@ -176,7 +189,7 @@ def mamba(folder: Path) -> list[Trial]:
     """Four layers of the width of Mamba-130M. The export unrolls the steps, and so fixes them."""
     import transformers
 
-    config = transformers.MambaConfig(8000, 768, num_hidden_layers=4, use_cache=False)
+    config = transformers.MambaConfig(vocab_size=8000, num_hidden_layers=4, use_cache=False)
     module = FirstOutput(transformers.MambaForCausalLM(config), ("input_ids",))
     short = exported(module, folder / "short", tokens((1, 1), (3, 1)), [0])
     return short + exported(module, folder / "long", tokens((1, 32), (4, 32)), [0])
@@ -195,8 +208,9 @@ def mixtral(folder: Path) -> list[Trial]:
         num_key_value_heads=2,
         use_cache=False,
     )
-    module = FirstOutput(transformers.MixtralForCausalLM(config), ("input_ids",))
-    return exported(module, folder / "model", tokens((1, 1), (3, 5), (2, 64)), [0, 1])
+    module = FirstOutput(transformers.MixtralForCausalLM(config), ("input_ids", "attention_mask"))
+    runs = [(ids, torch.ones_like(ids)) for (ids,) in tokens((1, 1), (3, 5), (2, 64))]
+    return exported(module, folder / "model", runs, [0, 1])
 
 
 class Detections(nn.Module):

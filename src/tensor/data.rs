@@ -3,6 +3,8 @@
 //! Matmuls read their weights prepacked. A weight's plain bytes are then dead weight, but they cannot be freed while
 //! anyone might hold a reference to them. So a tensor from a file starts out *resting*: nobody has borrowed its bytes
 //! yet. Prepacking a resting tensor replaces them. If someone asks for them later, they are unpacked and stay.
+//!
+//! A stack of matrices, such as the experts of a mixture, is first cut into parts that each rest by themselves.
 
 use std::hash::BuildHasher;
 use std::ops::Deref;
@@ -30,6 +32,8 @@ pub(super) struct Loaded {
 enum Resting {
     Plain(Arc<AlignedBytes>),
     Packed(Tensor, Isa, Packing),
+    /// Equal parts, in order.
+    Parts(Vec<Tensor>),
 }
 
 fn head_hash(bytes: &[u8]) -> u64 {
@@ -45,6 +49,13 @@ impl Loaded {
         match resting {
             Resting::Plain(plain) => Arc::clone(plain),
             Resting::Packed(packed, isa, packing) => Arc::new(packing.unpack(*isa, packed, self.len)),
+            Resting::Parts(parts) => {
+                let mut whole = AlignedBytes::zeroed(self.len);
+                for (bytes, part) in whole.chunks_exact_mut(self.len / parts.len()).zip(parts) {
+                    bytes.copy_from_slice(part.peek().as_bytes());
+                }
+                Arc::new(whole)
+            }
         }
     }
 
@@ -138,6 +149,42 @@ impl Tensor {
         let Data::Loaded(loaded) = &*self.data else { return self.clone() };
         let plain = loaded.resting().as_ref().map(|resting| loaded.plain_of(resting));
         plain.map_or_else(|| self.clone(), |plain| Tensor { data: Arc::new(Data::resting(plain)), ..self.clone() })
+    }
+
+    /// The bytes of one of `count` equal parts, which must not be empty. If this tensor is at rest, so are its parts.
+    pub(crate) fn equal_part(&self, index: usize, count: usize) -> Tensor {
+        let len = self.data.len() / count;
+        let copy = |bytes: &[u8]| {
+            let mut own = AlignedBytes::zeroed(len);
+            own.copy_from_slice(&bytes[..len]);
+            Tensor {
+                dtype: DType::U8,
+                shape: [len][..].into(),
+                levels: Vec::new(),
+                data: Arc::new(Data::resting(Arc::new(own))),
+            }
+        };
+        if let Data::Loaded(loaded) = &*self.data {
+            let mut resting = loaded.resting();
+            if let Some(Resting::Plain(plain)) = &mut *resting
+                && let Some(plain) = Arc::get_mut(plain)
+            {
+                // Each part is freed as soon as it is copied.
+                let mut parts = Vec::new();
+                for start in (0..count).rev().map(|index| index * len) {
+                    parts.push(copy(&plain[start..]));
+                    plain.truncate(start);
+                }
+                parts.reverse();
+                *resting = Some(Resting::Parts(parts));
+            }
+            if let Some(Resting::Parts(parts)) = &*resting
+                && parts.len() == count
+            {
+                return parts[index].clone();
+            }
+        }
+        copy(&self.peek().as_bytes()[index * len..])
     }
 
     /// These weights, prepacked. If they are at rest, the result takes the place of their bytes.

@@ -101,6 +101,8 @@ pub(crate) struct PrecomputePlan {
 /// A weight whose prepacked form has just its elements, in another order.
 pub(crate) struct PrepackedWeight {
     pub(crate) source: WeightSource,
+    /// If the weight is one of several equal parts of its source, its index and their number.
+    pub(crate) part: Option<[usize; 2]>,
     pub(crate) packing: Packing,
 }
 

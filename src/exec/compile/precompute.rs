@@ -9,7 +9,7 @@ use super::lower::lower;
 use super::plan::ResultTarget;
 use super::schedule::schedule_in_order;
 use crate::erased::IteratorExt;
-use crate::ir::ops::{Constant, PackNarrow, Transpose};
+use crate::ir::ops::{Constant, PackNarrow, Slice, Transpose};
 use crate::ir::{Block, Node, Op, PerValue, Value};
 use crate::passes::{Constancy, prune};
 use crate::tensor::{PackedForm, Packing, Permutation};
@@ -63,7 +63,8 @@ fn one_result_at_a_time(mut block: Block) -> Block {
     block
 }
 
-/// Describes a value that packs a parameter or a constant after any reshapes and at most one transpose.
+/// Describes a value that packs a parameter or a constant, or one of its equal parts along the first axis, after any reshapes
+/// and at most one transpose.
 fn prepacked_weight(
     block: &Block,
     producers: &PerValue<Option<&Node>>,
@@ -80,13 +81,13 @@ fn prepacked_weight(
         &Op::PackNarrow(PackNarrow(layout)) => PackedForm::Narrow(layout),
         _ => return None,
     };
-    let mut permutation = None;
+    let (mut permutation, mut part) = (None, None);
     let source = loop {
         let Some(node) = producers[stored] else { break WeightSource::Param(*param_indices.get(&stored)?) };
         match &node.op {
             Op::Constant(Constant(tensor)) => break WeightSource::Constant(tensor.clone()),
             Op::Reshape(_) => {}
-            Op::Transpose(Transpose { order }) if permutation.is_none() && order.len() > 1 => {
+            Op::Transpose(Transpose { order }) if permutation.is_none() && part.is_none() && order.len() > 1 => {
                 let ty = &block.types[node.operands[0]];
                 permutation = Some(Permutation {
                     element_size: ty.dtype().size(),
@@ -94,9 +95,15 @@ fn prepacked_weight(
                     order: order.clone(),
                 });
             }
+            Op::Slice(Slice { axis: 0, bounds }) if part.is_none() => {
+                let [start, end] = [bounds[0].fixed()?, bounds[1].fixed()?];
+                let shape = block.types[node.operands[0]].fixed_shape().filter(|shape| !shape.contains(&0))?;
+                let len = end.checked_sub(start).filter(|&len| len > 0 && start % len == 0 && shape[0] % len == 0)?;
+                part = Some([start / len, shape[0] / len]);
+            }
             _ => return None,
         }
         stored = node.operands[0];
     };
-    Some(PrepackedWeight { source, packing: Packing { permutation, form } })
+    Some(PrepackedWeight { source, part, packing: Packing { permutation, form } })
 }

@@ -117,7 +117,8 @@ impl<'a, 'b> RunContext<'a, 'b> {
                             WeightSource::Param(number) => &source(*number).tensor,
                             WeightSource::Constant(tensor) => tensor,
                         };
-                        weights.push(stored.prepacked(self.backend.isa(), &weight.packing)?);
+                        let part = weight.part.map(|[index, count]| stored.equal_part(index, count));
+                        weights.push(part.as_ref().unwrap_or(stored).prepacked(self.backend.isa(), &weight.packing)?);
                     }
                     let plan = &precompute.plan;
                     let run = PlanRun { plan, state, bindings: &self.bindings, budget, cancel: self.cancel };

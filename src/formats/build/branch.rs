@@ -1,9 +1,13 @@
 //! Branches whose results differ in size.
 //!
-//! The results of a `cond` have one type, made of sizes that are known outside it. Where two branches do not give that,
-//! they are built twice. The first `cond` gives only the sizes, and a run prunes from it all that those do not need. The
-//! second gives the values, in those sizes.
+//! The results of a `cond` have one type, made of sizes that are known outside it. Where two branches do not give that, a
+//! first `cond` gives the sizes, and a second gives the values in those sizes.
+//!
+//! The second builds a branch again, and a run prunes from the first all that the sizes do not need. That is nearly all,
+//! unless the branch computes a size from data. If such sizes have bounds, the results therefore leave the first `cond`
+//! padded to those, and the second only cuts them.
 
+use super::layout::narrow;
 use super::{item, shape, size};
 use crate::erased::IteratorExt;
 use crate::ir::{Dim, Type, Var};
@@ -11,9 +15,21 @@ use crate::ir::{Dim, Type, Var};
 /// Builds the results of one branch. It may be called several times.
 pub(in crate::formats) type Branch<'a, 'g> = &'a dyn Fn() -> Vec<Var<'g>>;
 
-/// Whether the innermost open loop or branch computes a size of `value`.
-pub(in crate::formats) fn has_local_size(value: Var<'_>) -> bool {
-    shape(value).iter().any(|dim| value.guard().is_local(dim))
+/// The results of a branch padded to sizes that are known outside it, if it computes any of their sizes and all have bounds.
+fn padded_to_bounds<'g>(values: &[Var<'g>]) -> Option<Vec<Var<'g>>> {
+    let padded = |&value: &Var<'g>| {
+        let mut local_axes = shape(value).into_iter().enumerate().filter(|(_, size)| value.guard().is_local(size));
+        local_axes.try_fold(value, |value, (axis, size)| {
+            let bound = value.guard().outer_bound(&size)?;
+            let extended = value.extended(axis, [0.into(), bound.clone() - size], value.new_zeros([0usize; 0]));
+            Some(extended.conform_axis(axis, &bound, "cond"))
+        })
+    };
+    values.iter().copied().any(has_local_size).then(|| values.iter().map(padded).collect_dyn())?
+}
+
+fn has_local_size(value: Var<'_>) -> bool {
+    shape(value).iter().any(|size| value.guard().is_local(size))
 }
 
 /// The size of each axis of each value, as scalars.
@@ -28,28 +44,36 @@ pub(in crate::formats) fn branch<'g>(condition: Var<'g>, [yes, no]: [Branch<'_, 
     let g = condition.guard();
     let condition = item(condition);
     let mut types: [Vec<Type>; 2] = Default::default();
+    let mut is_padded = [false; 2];
+    // It gives the results of `yes`, and then their sizes.
     let first = g.when(condition, None, || {
         let values = yes();
         types[0] = values.iter().map(|value| value.ty()).collect_dyn();
-        // A value with a size that is computed in the branch cannot leave it yet, so another holds its place.
-        let leaving = values.iter().map(|&value| if has_local_size(value) { condition } else { value });
-        [leaving.collect_dyn(), sizes_of(&values)].concat()
+        let padded = padded_to_bounds(&values);
+        is_padded[0] = padded.is_some();
+        // A value that cannot leave has another hold its place.
+        let leaving =
+            || values.iter().map(|&value| if has_local_size(value) { condition } else { value }).collect_dyn();
+        [padded.unwrap_or_else(leaving), sizes_of(&values)].concat()
     });
     let count = types[0].len();
     let (mut has_same_ranks, mut has_same_types) = (false, false);
+    // It replaces the results or else the sizes, and adds any padded results of `no`.
     let mut results = g.when(!condition, Some(&first), || {
         let values = no();
         types[1] = values.iter().map(|value| value.ty()).collect_dyn();
-        let pairs = || types[0].iter().zip(&types[1]);
-        has_same_ranks =
-            values.len() == count && pairs().all(|(yes, no)| yes.rank() == no.rank() && yes.dtype() == no.dtype());
+        let is_alike = |(yes, no): (&Type, &Type)| yes.rank() == no.rank() && yes.dtype() == no.dtype();
+        has_same_ranks = values.len() == count && types[0].iter().zip(&types[1]).all(is_alike);
         has_same_types = types[0] == types[1];
+        let padded = padded_to_bounds(&values);
+        is_padded[1] = padded.is_some();
         match (has_same_ranks, has_same_types) {
             (_, true) => [&values[..], &first[count..]].concat(),
-            (true, _) => [&first[..count], &sizes_of(&values)].concat(),
+            (true, _) => [&first[..count], &sizes_of(&values), &padded.unwrap_or_default()].concat(),
             _ => first.clone(),
         }
     });
+    let padded = [first[..count].to_vec(), results.split_off(first.len())];
     let mut measured = results.split_off(count).into_iter();
     if has_same_types || g.has_failed() {
         return Some(results);
@@ -71,8 +95,13 @@ pub(in crate::formats) fn branch<'g>(condition: Var<'g>, [yes, no]: [Branch<'_, 
         }
         shapes.push(shape);
     }
-    let conformed = |build: Branch<'_, 'g>| -> Vec<_> {
-        build().into_iter().zip(&shapes).map(|(value, shape)| value.conform(shape, "cond")).collect_dyn()
+    let conformed = |side: usize| -> Vec<_> {
+        let values = if is_padded[side] { padded[side].clone() } else { [yes, no][side]() };
+        let fitted = |(value, shape): (Var<'g>, &Vec<Dim>)| {
+            let axes = shape.iter().enumerate().filter(|_| is_padded[side]);
+            axes.fold(value, |value, (axis, size)| narrow(value, axis, &0.into(), size)).conform(shape, "cond")
+        };
+        values.into_iter().zip(&shapes).map(fitted).collect_dyn()
     };
-    Some(g.cond(condition, || conformed(yes), || conformed(no)))
+    Some(g.cond(condition, || conformed(0), || conformed(1)))
 }

@@ -8,6 +8,8 @@ mod bundle;
 mod control;
 mod copy;
 mod declare;
+#[cfg(feature = "formats")]
+mod locals;
 mod random;
 mod rnn;
 mod substitution;
@@ -255,14 +257,6 @@ impl Guard {
     /// Whether a loop, a branch or a custom gradient is open.
     pub(crate) fn is_in_body(&self) -> bool {
         self.innermost() != FrameId::ROOT
-    }
-
-    /// Whether a size mentions one that the innermost open loop or branch computes, and so cannot leave that.
-    #[cfg(feature = "formats")]
-    pub(crate) fn is_local(&self, size: &Dim) -> bool {
-        let builder = self.builder.borrow();
-        let locals = &builder.frame(builder.innermost()).locals;
-        size.any_atom(&mut |atom| atom.name().is_some_and(|name| locals.contains(name)))
     }
 
     pub(crate) fn innermost(&self) -> FrameId {

@@ -39,6 +39,11 @@ impl Chosen {
         let max = |a: f32, b: f32| if a > b { a } else { b };
         let area = (right - left) * (bottom - top);
         self.blocks.iter().any(|[lefts, tops, rights, bottoms]| {
+            // Most boxes are far apart, which two comparisons show.
+            let is_near = (0..LANES).fold(false, |any, lane| any | ((lefts[lane] < right) & (rights[lane] > left)));
+            if !is_near && threshold >= 0.0 {
+                return false;
+            }
             let mut is_above = false;
             for lane in 0..LANES {
                 let width = max(min(rights[lane], right) - max(lefts[lane], left), 0.0);

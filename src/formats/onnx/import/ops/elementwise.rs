@@ -13,7 +13,7 @@ table! { n;
     Acosh "" => n.x(0)?.acosh();
     Asin "" => n.x(0)?.asin();
     Asinh "" => n.x(0)?.asinh();
-    Atan "" => n.x(0)?.atan();
+    Atan "" => build::fourier::arctangent(n.x(0)?);
     Atanh "" => n.x(0)?.atanh();
     Ceil "" => n.x(0)?.ceil();
     Cos "" => n.x(0)?.cos();

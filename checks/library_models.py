@@ -1,0 +1,152 @@
+"""Any architecture of `timm`, `torchvision` or `transformers` by its name, with random weights.
+
+Each goes through a `.pt2` file and through ONNX, with its batch and a text's length left open.
+"""
+
+import contextlib
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from architectures import Architecture, randomised
+from common import Arrays, compare
+from published_models import Trial
+from torch_models import GRADIENT_TOLERANCE, WithLoss, gradients
+
+#: A model of `transformers` gets those of these settings that its configuration has.
+SETTINGS: dict[str, Any] = {
+    **dict.fromkeys(["hidden_size", "d_model", "n_embd", "dim", "emb_dim", "embedding_size"], 256),
+    **dict.fromkeys(["intermediate_size", "d_ff", "d_inner", "ffn_dim", "hidden_dim"], 512),
+    **dict.fromkeys(["encoder_ffn_dim", "decoder_ffn_dim", "pooler_hidden_size"], 256),
+    **dict.fromkeys(["num_hidden_layers", "num_layers", "n_layer", "n_layers"], 2),
+    **dict.fromkeys(["encoder_layers", "decoder_layers", "num_decoder_layers"], 2),
+    **dict.fromkeys(["num_attention_heads", "num_heads", "n_head", "n_heads"], 4),
+    **dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads"], 4),
+    **dict.fromkeys(["head_dim", "d_kv", "d_head", "moe_intermediate_size"], 64),
+    **dict.fromkeys(["num_experts", "num_local_experts"], 4),
+    **dict.fromkeys(["num_key_value_heads", "num_experts_per_tok"], 2),
+    **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
+    **{"vocab_size": 1000, "rotary_dim": 32, "use_cache": False},
+}
+
+
+class FirstResult(nn.Module):
+    """A model that takes its inputs by these names, and may give a tuple or a mapping."""
+
+    def __init__(self, model: nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        result = self.model(**dict(zip(self.names, inputs, strict=True)))
+        return next(iter(result.values())) if isinstance(result, dict) else result
+
+
+def padded_texts(batch: int) -> tuple[Tensor, Tensor]:
+    """The texts of a larger batch are longer, and one alone has a single token."""
+    length = 1 + 15 * (batch - 1)
+    mask = torch.arange(length) < length - 3 * torch.arange(batch)[:, None]
+    return torch.randint(3, 1000, (batch, length)) * mask, mask.long()
+
+
+def of_transformers(model_type: str) -> Architecture:
+    import transformers
+
+    kind = transformers.CONFIG_MAPPING[model_type]
+    defaults = kind().to_dict()
+    config = kind(**{key: it for key, it in SETTINGS.items() if isinstance(defaults.get(key), int)})
+    with torch.device("meta"):
+        main = transformers.AutoModel.from_config(config).main_input_name
+    names = [main, "attention_mask"] if main == "input_ids" else [main]
+    names += ["decoder_input_ids"] * bool(main == "input_ids" and config.is_encoder_decoder)
+
+    def inputs(batch: int) -> tuple[Tensor, ...]:
+        if main == "input_values":
+            return (torch.randn(batch, 400 + 4000 * (batch - 1)),)
+        if main == "pixel_values":
+            side = getattr(config, "image_size", 224)
+            return (torch.randn(batch, 3, *([side, side] if isinstance(side, int) else side)),)
+        ids, mask = padded_texts(batch)
+        return (ids, mask, ids.flip(1))[: len(names)]
+
+    return Architecture(
+        lambda: FirstResult(transformers.AutoModel.from_config(config), names), inputs
+    )
+
+
+def of_vision(library: str, name: str) -> Architecture:
+    import timm
+    import torchvision
+
+    def build() -> nn.Module:
+        if library == "timm":
+            return FirstResult(timm.create_model(name), ["x"])
+        has_backbone = name in torchvision.models.list_models(torchvision.models.segmentation)
+        options = {"weights_backbone": None} if has_backbone else {}
+        return FirstResult(torchvision.models.get_model(name, **options), ["x"])
+
+    known = timm.get_pretrained_cfg(name, allow_unregistered=True) if library == "timm" else None
+    size = known.input_size if known else (3, 224, 224)
+    return Architecture(build, lambda batch: (torch.randn(batch, *size),))
+
+
+def largest_gradient_error(actual: Arrays, expected: Arrays) -> float:
+    """Each is measured against the largest of all, as some are only rounding errors."""
+    scale = max(float(np.abs(it).max()) for it in expected.values())
+    return max(
+        compare(name, actual[name] / scale, it / scale, GRADIENT_TOLERANCE)
+        for name, it in expected.items()
+    )
+
+
+def trials(name: str, folder: Path) -> list[Trial]:
+    """`name` is `timm:NAME`, `torchvision:NAME` or `transformers:MODEL_TYPE`."""
+    library, own = name.split(":")
+    architecture = of_transformers(own) if library == "transformers" else of_vision(library, own)
+    module = WithLoss(randomised(architecture)).eval()
+    example = architecture.inputs(2)
+    axes = [0, 1] if example[0].ndim == 2 else [0]
+    shapes = {"inputs": tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for _ in example)}
+    paths = [folder / "model.pt2", folder / "model.onnx"]
+    with contextlib.redirect_stdout(io.StringIO()):
+        program = torch.export.export(module, example, dynamic_shapes=shapes)
+        torch.export.save(program, paths[0])
+        torch.onnx.export(program, f=paths[1])
+    graph = onnx.load(paths[1]).graph
+    signature = program.graph_signature
+    state = {key: it.numpy() for key, it in module.state_dict().items()}
+    # The ONNX exporter folds and transposes some weights, whose gradients are then other ones.
+    unchanged = {
+        it.name
+        for it in graph.initializer
+        if np.array_equal(onnx.numpy_helper.to_array(it), state.get(it.name, []))
+    }
+    routes = [
+        (paths[0], signature.user_inputs, signature.user_outputs, set(state)),
+        (paths[1], [it.name for it in graph.input], [it.name for it in graph.output], unchanged),
+    ]
+    sizes = [graph.input[0].type.tensor_type.shape.dim[axis] for axis in axes]
+    is_open = all(size.dim_param for size in sizes)
+
+    found = []
+    for batch in (1, 2, 4) if is_open else (2,):
+        inputs = architecture.inputs(batch)
+        with torch.no_grad():
+            results = module(*inputs)
+        slopes = gradients(module, inputs) if batch == 2 else {}
+        for path, given, made, comparable in routes:
+            title = f"{path.suffix[1:]}, {list(inputs[0].shape)}"
+            feeds = {key: it.numpy() for key, it in zip(given, inputs, strict=True)}
+            expected = {key: it.numpy() for key, it in zip(made, results, strict=True)}
+            peer = paths[1] if batch == 4 or not is_open else None
+            found.append(Trial(title, path, feeds, expected, peer=peer))
+            if wanted := {f"{key}@GRAD": it for key, it in slopes.items() if key in comparable}:
+                options = ["--backward", made[1], *(f"--fetch={key}" for key in wanted)]
+                title += f", {len(wanted)} gradients"
+                found.append(Trial(title, path, feeds, wanted, largest_gradient_error, options))
+    return found
