@@ -10,7 +10,7 @@ use crate::formats::build::{axes_of, exact_shape, layout, shape, shape_from};
 use crate::ir::{Dim, Op, Var};
 
 table! { n;
-    "matmul linalg_matmul mm bmm mv dot" "other mat2 vec tensor" => matmul(n.y()?, second(n)?)?;
+    "matmul linalg_matmul mm bmm mv dot" "other mat2 vec tensor" => matmul(n)?;
     "outer ger" "vec2" => n.y()?.unsqueeze(1) * n.value("vec2")?;
     "inner" "other" => inner(n.y()?, second(n)?)?;
     "linalg_vecdot vdot" "x y other dim" => (conjugate(n.y()?) * second(n)?).sum_axis(n.int("dim").unwrap_or(-1) as isize);
@@ -34,11 +34,12 @@ fn second<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 
 /// If the matrices of one side are looked up in a small table, as a mixture of experts may look up its weights, this
 /// groups the items by their matrix and never builds the lookup.
-fn matmul<'g>(a: Var<'g>, b: Var<'g>) -> Result<Var<'g>> {
+fn matmul<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let [a, b] = [n.y()?, second(n)?];
     let is_batched = a.ty().rank() == 3 && b.ty().rank() == 3 && a.dim(0) == b.dim(0);
     match (looked_up(a).filter(|_| is_batched), looked_up(b).filter(|_| is_batched)) {
-        (None, Some([table, choices])) => chosen_matmul(a, table, choices),
-        (Some([table, choices]), None) => Ok(chosen_matmul(b.t(), table.t(), choices)?.t()),
+        (None, Some([table, choices])) => chosen_matmul(n.known(), a, table, choices),
+        (Some([table, choices]), None) => Ok(chosen_matmul(n.known(), b.t(), table.t(), choices)?.t()),
         _ => Ok(a.matmul(b)),
     }
 }
@@ -63,7 +64,7 @@ fn grouped<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
         (3, 3) => Ok(rows.matmul(matrices)),
         ranks => {
             ensure!(ranks == (2, 3), Unsupported, "only groups of rows are supported, each with its own matrix");
-            grouped_matmul(rows, matrices, n.tensor("offs")?)
+            grouped_matmul(n.known(), rows, matrices, n.tensor("offs")?)
         }
     }
 }
