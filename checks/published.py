@@ -61,7 +61,7 @@ def check(name: str, trials: list[Trial], races: bool, folder: Path) -> bool:
     for trial in trials:
         try:
             results = run(trial.path, trial.feeds, *trial.options)
-            report = f"error {trial.judge(results, trial.expected):.0e}"
+            report = f"error {trial.judge(results, trial.expected):.2g}"
         except (AssertionError, Refusal, RuntimeError) as failure:
             print(f"{name}, {trial.title} FAILED: {str(failure)[:1000]}", flush=True)
             has_passed = False

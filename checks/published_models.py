@@ -4,6 +4,7 @@ The first three are downloaded. The others have random weights, and are exported
 """
 
 import contextlib
+import functools
 import io
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -55,10 +56,21 @@ def spectrogram(waveform: NDArray) -> NDArray:
 
 
 def spectral_distance(actual: Arrays, expected: Arrays) -> float:
-    ours, theirs = (spectrogram(it["waveform"]) for it in (actual, expected))
+    """The mean difference in decibels. What is 60 dB below the loudest counts as silent."""
     assert actual["waveform"].shape == expected["waveform"].shape, "the lengths differ"
-    distance = float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
-    assert distance < 0.1, f"the spectrograms are {distance} apart"
+    ours, theirs = (spectrogram(it["waveform"]) for it in (actual, expected))
+    floor = theirs.max() / 1000
+    return float(np.abs(20 * np.log10((ours + floor) / (theirs + floor))).mean())
+
+
+def spectral_error(spread: float, actual: Arrays, expected: Arrays) -> float:
+    """`spread` is how far ONNX Runtime is from itself when the style changes by a millionth.
+
+    One decibel more is allowed. The highest frequency of a real signal has the phase 0 or π, as
+    here and in PyTorch, but ONNX Runtime mostly rounds π to -π.
+    """
+    distance = spectral_distance(actual, expected)
+    assert distance < spread + 1, f"the spectrograms are {distance:.2f} dB apart, not {spread:.2f}"
     return distance
 
 
@@ -97,9 +109,12 @@ def kokoro(folder: Path) -> list[Trial]:
         }
         inside = run_unchecked_onnx(folder / "inside.onnx", feeds)
         given = feeds | {source: inside.pop(source)}
+        nudged = ({**feeds, "style": feeds["style"] + np.float32(by)} for by in (-1e-6, 1e-6))
+        spread = max(spectral_distance(run_unchecked_onnx(path, it), inside) for it in nudged)
+        judge = functools.partial(spectral_error, spread)
         peer = path if count > 10 else None
         trials += [
-            Trial(f"{count} tokens, spectrogram", path, feeds, inside, spectral_distance, peer=peer),
+            Trial(f"{count} tokens, spectrogram", path, feeds, inside, judge, peer=peer),
             Trial(f"{count} tokens, pitch and decoder", decoder, given, inside, waveform_error),
         ]
     return trials

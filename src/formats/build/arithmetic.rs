@@ -49,7 +49,7 @@ fn is_sum_of_squares<'g>(known: &Known<'g>, x: Var<'g>) -> bool {
 }
 
 /// Whether `x` is one constant number, which may be repeated.
-fn is_number<'g>(known: &Known<'g>, mut x: Var<'g>, number: f64) -> bool {
+pub(super) fn is_number<'g>(known: &Known<'g>, mut x: Var<'g>, number: f64) -> bool {
     while let Some((Op::Broadcast(_) | Op::Cast(_) | Op::Reshape(_), operands)) = x.producer() {
         x = operands[0];
     }

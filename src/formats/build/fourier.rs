@@ -6,8 +6,8 @@
 pub(in crate::formats) use super::pad::with_length;
 use super::{along, iota, layout, shape_from, size};
 use crate::error::Result;
-use crate::ir::ops::{Binary, Fourier};
-use crate::ir::{Dim, Op, Var};
+use crate::ir::ops::Fourier;
+use crate::ir::{Dim, Var};
 
 /// Real numbers as pairs.
 pub(in crate::formats) fn as_pairs(real: Var<'_>) -> Var<'_> {
@@ -43,32 +43,4 @@ pub(in crate::formats) fn frames<'g>(x: Var<'g>, axis: usize, len: &Dim, hop: us
     let g = x.guard();
     let count = (x.dim(axis as isize) - len + hop).quotient(hop);
     x.gather_along(axis, iota(g, &count).unsqueeze(1) * hop as f64 + iota(g, len))
-}
-
-/// The arctangent. If `x` is a quotient of parts of a spectrum, this is a phase that an exporter has decomposed. It is then
-/// zero where both parts are, as it was before, and not NaN. Whether a faint frequency is exactly zero turns on the
-/// rounding of the transform, so a model that never meets one in another runtime may do so here.
-pub(in crate::formats) fn arctangent(x: Var<'_>) -> Var<'_> {
-    match x.producer() {
-        Some((Op::Binary(Binary::Div), parts)) if parts.iter().all(|&part| is_of_spectrum(part)) => {
-            let is_silent = parts[0].equal(0.0) & parts[1].equal(0.0);
-            (parts[0] / is_silent.select(1.0, parts[1])).atan()
-        }
-        _ => x.atan(),
-    }
-}
-
-/// Whether the elements of `x` are among those of a transform.
-fn is_of_spectrum(mut x: Var<'_>) -> bool {
-    loop {
-        match x.producer() {
-            Some((
-                Op::Reshape(_) | Op::Conform(_) | Op::Transpose(_) | Op::Slice(_) | Op::Gather(_) | Op::Cast(_),
-                from,
-            )) => {
-                x = from[0];
-            }
-            producer => return matches!(producer, Some((Op::Fourier(_), _))),
-        }
-    }
 }

@@ -22,6 +22,7 @@ pub(super) mod loops;
 pub(super) mod loss;
 pub(super) mod norm;
 pub(super) mod pad;
+pub(super) mod phase;
 pub(super) mod prefix;
 pub(super) mod recurrent;
 pub(super) mod reduce;

@@ -13,7 +13,7 @@ table! { n;
     Acosh "" => n.x(0)?.acosh();
     Asin "" => n.x(0)?.asin();
     Asinh "" => n.x(0)?.asinh();
-    Atan "" => build::fourier::arctangent(n.x(0)?);
+    Atan "" => n.x(0)?.atan();
     Atanh "" => n.x(0)?.atanh();
     Ceil "" => n.x(0)?.ceil();
     Cos "" => n.x(0)?.cos();
@@ -73,7 +73,7 @@ table! { n;
     LessOrEqual "" => n.x(0)?.less_equal(n.x(1)?);
     Greater "" => n.x(0)?.greater(n.x(1)?);
     GreaterOrEqual "" => n.x(0)?.greater_equal(n.x(1)?);
-    Where "" => n.x(0)?.select(n.x(1)?, n.x(2)?);
+    Where "" => choose(n)?;
     GeGLU "approximate=none|tanh" => n.widened(|n| Ok(gelu(n)? * n.x(1)?))?;
     SwiGLU "alpha" => n.widened(|n| Ok(swish(n.x(0)?, alpha(n, 1.0)) * n.x(1)?))?;
     Max "" => combined(n, Var::maximum)?;
@@ -85,6 +85,11 @@ table! { n;
     Cast "to saturate round_mode" => n.importer.surrogates.cast(n.x(0)?, n.required("to", n.dtype("to")?)?);
     BitCast "to" => bitcast(n.x(0)?, n.required("to", n.dtype("to")?)?);
     CastLike "saturate round_mode" => n.importer.surrogates.cast(n.x(0)?, n.x(1)?.dtype());
+}
+
+fn choose<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
+    let operands @ [condition, yes, no] = n.first()?;
+    Ok(build::phase::phase(n.known(), operands).unwrap_or_else(|| condition.select(yes, no)))
 }
 
 fn alpha(n: &Node<'_, '_, '_>, default: f64) -> f64 {
