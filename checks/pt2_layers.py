@@ -32,6 +32,8 @@ Input = Callable[[int], Tensor]
 class Case:
     build: Callable[[], nn.Module]
     inputs: tuple[Input, ...]
+    #: Whether its gradients depend on a `no_grad` region, which decomposing drops.
+    needs_no_grad: bool = False
 
 
 def floats(*sizes: int) -> Input:
@@ -79,7 +81,9 @@ def add(
             return Calling(layer, call) if call else layer
 
         variant = sum(known.split("/")[0] == name for known in CASES)
-        CASES[f"{name}/{variant}" if variant else name] = Case(build, tuple(inputs))
+        CASES[f"{name}/{variant}" if variant else name] = Case(
+            build, tuple(inputs), "max_norm" in options
+        )
 
 
 ROWS, STEPS, IMAGES = floats(6), floats(5, 6), floats(4, 6, 6)
@@ -282,6 +286,8 @@ def main() -> None:
     arguments, failures = parser.parse_args(), 0
     warnings.simplefilter("ignore")
     chosen = [it for it in CASES if not arguments.names or it.split("/")[0] in arguments.names]
+    if arguments.decomposed:
+        chosen = [it for it in chosen if not CASES[it].needs_no_grad]
     skipped = 0
     for name in chosen:
         with tempfile.TemporaryDirectory() as folder:
