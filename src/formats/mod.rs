@@ -6,6 +6,7 @@
 mod build;
 mod checksum;
 mod dense;
+mod foreign;
 mod json;
 mod model;
 pub mod onnx;
@@ -13,6 +14,7 @@ pub mod pytorch;
 mod rill;
 mod weights;
 
+pub use self::foreign::ForeignNode;
 pub use self::model::Model;
 pub use self::weights::{PartialWeights, load_tensors, load_weights, save_tensors, tensors_from_bytes};
 

@@ -9,6 +9,7 @@ use rillgraph::{
     Type, Var, append_backward,
 };
 
+use crate::onnx_bytes::{input, int, model, node, stored};
 use crate::parallel::replicas;
 use crate::support::{
     build, check_gradients, differentiated, executors, expect, failure, parameter, ragged, random, refusal, run_all,
@@ -349,4 +350,25 @@ fn bad_rules_are_refused() {
         leaked.unwrap().exp();
     });
     assert!(leak.contains("used outside"), "{leak}");
+}
+
+#[test]
+fn an_unknown_onnx_op_can_be_bound_to_a_custom_op() {
+    let parts = [
+        input("x", 1, "n 2"),
+        stored("w", vector([2.0, 3.0])),
+        node("y squares = own.Scale x w _", &[int("error", 1)]),
+        node("total = ReduceSum y", &[int("keepdims", 0)]),
+    ];
+    let bytes = model(&parts);
+    assert!(onnx::from_bytes(&bytes).unwrap_err().to_string().contains("the op Scale of own"));
+    let import = onnx::Import::new().bind_op("own.Scale", |node| {
+        assert!(node.inputs()[2].is_none() && node.floats("error").is_none());
+        let op = ScaleRows { error: node.integers("error").unwrap()[0] as f64 };
+        Ok(node.guard().custom::<2>(op, [node.input(0)?, node.input(1)?]).to_vec())
+    });
+    register(SCALE_ROWS);
+    let program = differentiated(import.from_bytes(&bytes).unwrap().program, "total");
+    let x = Tensor::new([1, 2], [5f32, 7.0]).unwrap();
+    expect(&program, &[("x", &x)], [("y", &[10.0, 21.0]), ("w@GRAD", &[5.0, 7.0])]);
 }

@@ -121,14 +121,17 @@ fn edited(name: &str, mut edit: impl FnMut(&mut String, &mut Vec<u8>)) -> Vec<u8
 
 /// Imports an archive with these changes to its JSON, which has no spaces, and to the names of its entries.
 fn import_changed(archive: &str, changes: &[(&str, &str)]) -> rillgraph::Result<Model> {
+    pytorch::from_bytes(&with_changes(archive, changes))
+}
+
+fn with_changes(archive: &str, changes: &[(&str, &str)]) -> Vec<u8> {
     let changed = |text: &str| changes.iter().fold(text.to_owned(), |text, (old, new)| text.replace(old, new));
-    let bytes = edited(archive, |name, bytes| {
+    edited(archive, |name, bytes| {
         if name.ends_with(".json") {
             *bytes = changed(&serde_json::from_slice::<Json>(bytes).unwrap().to_string()).into_bytes();
         }
         *name = changed(name);
-    });
-    pytorch::from_bytes(&bytes)
+    })
 }
 
 fn refusal(changes: &[(&str, &str)]) -> rillgraph::Error {
@@ -303,6 +306,18 @@ fn all_that_is_unsupported_is_in_one_error() {
     ] {
         assert!(error.to_string().contains(part), "{error}");
     }
+}
+
+#[test]
+fn an_unknown_operator_can_be_bound_to_a_function() {
+    let bytes = with_changes("mlp.pt2", &[("aten.log_softmax", "acme.fold")]);
+    let import = pytorch::Import::new()
+        .bind_op("acme.fold", |node| Ok(vec![node.input(0)?.log_softmax(node.integers("dim").unwrap()[0] as isize)]));
+    let expected = pytorch::load(fixture("mlp.pt2")).unwrap();
+    assert_eq!(import.from_bytes(&bytes).unwrap().program.to_string(), expected.program.to_string());
+
+    let error = pytorch::Import::new().bind_op("acme.fold.int", |_| Ok(Vec::new())).from_bytes(&bytes).unwrap_err();
+    assert!(error.to_string().contains("it has 1 results, but its function gives 0"), "{error}");
 }
 
 #[test]

@@ -3,5 +3,5 @@
 mod import;
 mod source;
 
-pub use self::import::{from_bytes, load};
+pub use self::import::{Import, from_bytes, load};
 pub use self::source::save_source;

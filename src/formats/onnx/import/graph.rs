@@ -8,11 +8,12 @@ use super::node::{Item, Node};
 use super::straight_through::Surrogates;
 use super::survey::{function_of, standard_version};
 use super::weights::{Address, Revision, Storage, StoredTensors};
-use super::{ops, proto, tensor};
+use super::{foreign, ops, proto, tensor};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::formats::build::Known;
 use crate::formats::build::assume::Use;
+use crate::formats::foreign::BoundOps;
 use crate::ir::{Guard, Var};
 use crate::limits::NODES;
 use crate::origin::Origin;
@@ -28,6 +29,7 @@ pub(super) struct Importer<'a, 'g> {
     pub(super) surrogates: Surrogates<'g>,
     /// Whether only one branch is built of each `If` that sizes or example feeds decide.
     pub(super) decides_branches: bool,
+    bound_ops: &'a BoundOps,
     model: &'a proto::Model,
     pub(super) store: &'a tensor::Store<'a>,
     /// The node at which building has failed.
@@ -68,10 +70,12 @@ impl<'a, 'g> Importer<'a, 'g> {
         model: &'a proto::Model,
         store: &'a tensor::Store<'a>,
         revision: &'a Revision,
+        bound_ops: &'a BoundOps,
         decides_branches: bool,
     ) -> Self {
         Self {
             g,
+            bound_ops,
             decides_branches,
             stored: StoredTensors::new(revision),
             known: Known::default(),
@@ -142,6 +146,9 @@ impl<'a, 'g> Importer<'a, 'g> {
             reference => frame.attributes.iter().find(|it| it.0 == reference).map(|it| (attribute.name.as_str(), it.1)),
         };
         let mut attributes: Vec<_> = node.attributes.iter().filter_map(resolve).collect_dyn();
+        if let Some(function) = foreign::function_for(self.bound_ops, node) {
+            return foreign::build(self.g, function, &inputs, &attributes, node.outputs.len());
+        }
         let Some(function) = function_of(self.model, node) else {
             let row = ops::find(&node.op).expect("the survey has found all ops");
             // What a function's caller has chosen is known only now.

@@ -1,5 +1,6 @@
 //! From an ONNX model to a program.
 
+mod foreign;
 mod graph;
 mod inputs;
 mod node;
@@ -10,7 +11,9 @@ mod survey;
 mod weights;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::panic::RefUnwindSafe;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use self::graph::Importer;
 use self::inputs::Symbols;
@@ -22,7 +25,8 @@ use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::exec::Scope;
 use crate::formats::Model;
-use crate::ir::{Init, Kind, Program, StateRole, Type};
+use crate::formats::foreign::{BoundOps, ForeignNode};
+use crate::ir::{Init, Kind, Program, StateRole, Type, Var};
 use crate::origin::Origin;
 use crate::passes::drop_weights;
 use crate::tensor::Tensor;
@@ -49,6 +53,7 @@ pub fn from_bytes(bytes: &[u8]) -> Result<Model> {
 #[derive(Clone, Debug, Default)]
 pub struct Import {
     bound: BTreeMap<String, Tensor>,
+    bound_ops: BoundOps,
     examples: Scope,
     is_specialized: bool,
 }
@@ -90,6 +95,20 @@ impl Import {
         Self { is_specialized: true, ..self.bind_as_needed(feeds) }
     }
 
+    /// Has `build` make the results of each node of this op, from a [custom op](crate::Guard::custom) or any others. The
+    /// name of an op outside the default domain starts with its domain, as in `com.example.Cube`.
+    ///
+    /// It is used in place of any import or function of that op, and may be called more than once for a node.
+    /// [`extend`](crate::extend#importing-an-op-that-is-not-supported) has an example.
+    pub fn bind_op(
+        mut self,
+        op: &str,
+        build: impl for<'g> Fn(&ForeignNode<'g>) -> Result<Vec<Var<'g>>> + Send + Sync + RefUnwindSafe + 'static,
+    ) -> Self {
+        self.bound_ops.0.insert(op.to_owned(), Arc::new(build));
+        self
+    }
+
     /// Reads a file. External data must be inside its folder.
     #[track_caller]
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Model> {
@@ -118,7 +137,7 @@ impl Import {
         let (model, blobs) = decode(contents)?;
         let store = &tensor::Store { blobs, folder };
         let graph = model.graph.as_ref().ok_or_else(|| error!(Format, "this is no ONNX model: it has no graph"))?;
-        survey::survey(&model, graph)?;
+        survey::survey(&model, graph, &self.bound_ops)?;
         let named = |stored: &proto::Tensor| {
             tensor::read(stored, store)
                 .map(|it| (stored.name.clone(), it))
@@ -162,7 +181,7 @@ impl Import {
         {
             program = revised;
         }
-        readable::add_readable_names(std::sync::Arc::make_mut(&mut program.graph));
+        readable::add_readable_names(Arc::make_mut(&mut program.graph));
         let mut imported = Model::with_initial_values(program);
         let metadata = model.metadata.iter().filter(|pair| !pair.key.starts_with("rillgraph."));
         imported.metadata = metadata.map(|pair| (pair.key.clone(), pair.value.clone())).collect_dyn();
@@ -190,7 +209,8 @@ impl Import {
             let mut program = Program::new();
             let mut place = None;
             let built = program.guard(|g| {
-                let importer = Importer::new(g, source.model, source.store, revision, source.decides_branches);
+                let importer =
+                    Importer::new(g, source.model, source.store, revision, &self.bound_ops, source.decides_branches);
                 g.at(&source.origin, || {
                     self.build(&importer, source, &constants).unwrap_or_else(|error| _ = g.fail(error))
                 });
@@ -210,7 +230,7 @@ impl Import {
                 break (program, inventory);
             }
         };
-        let graph = std::sync::Arc::make_mut(&mut program.graph);
+        let graph = Arc::make_mut(&mut program.graph);
         graph.interface.outputs = source.graph.outputs.iter().map(|output| output.name.clone()).collect_dyn();
         let replaced = inventory.replaced();
         let revision = inventory.classify(graph);

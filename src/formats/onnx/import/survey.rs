@@ -4,9 +4,10 @@ use rustc_hash::FxHashMap;
 
 use super::proto::is_standard;
 pub(super) use super::proto::standard_version;
-use super::{ops, proto, tensor};
+use super::{foreign, ops, proto, tensor};
 use crate::error::Result;
 use crate::formats::build::UnsupportedFeatures;
+use crate::formats::foreign::BoundOps;
 
 /// The newest version of the default operator set whose ops are known.
 const NEWEST: i64 = 29;
@@ -17,6 +18,7 @@ pub(super) fn function_of<'a>(model: &'a proto::Model, node: &proto::Node) -> Op
 
 struct Survey<'a> {
     model: &'a proto::Model,
+    bound_ops: &'a BoundOps,
     unsupported: UnsupportedFeatures,
     /// The functions that are called.
     called: Vec<&'a proto::Function>,
@@ -24,9 +26,14 @@ struct Survey<'a> {
     narrow: FxHashMap<&'a str, &'a proto::Tensor>,
 }
 
-pub(super) fn survey(model: &proto::Model, graph: &proto::Graph) -> Result<()> {
-    let mut survey =
-        Survey { model, unsupported: UnsupportedFeatures::default(), called: Vec::new(), narrow: FxHashMap::default() };
+pub(super) fn survey(model: &proto::Model, graph: &proto::Graph, bound_ops: &BoundOps) -> Result<()> {
+    let mut survey = Survey {
+        model,
+        bound_ops,
+        unsupported: UnsupportedFeatures::default(),
+        called: Vec::new(),
+        narrow: FxHashMap::default(),
+    };
     let opset = standard_version(&model.opsets);
     survey.graph(graph, opset);
     for index in 0.. {
@@ -63,6 +70,10 @@ impl<'a> Survey<'a> {
 
     fn nodes(&mut self, nodes: &'a [proto::Node], opset: Option<i64>) {
         for node in nodes {
+            if foreign::function_for(self.bound_ops, node).is_some() {
+                self.narrow_operands(node);
+                continue;
+            }
             for graph in node.attributes.iter().filter_map(|attribute| attribute.graph.as_ref()) {
                 self.graph(graph, opset);
             }

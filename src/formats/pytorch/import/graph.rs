@@ -6,6 +6,7 @@ use std::rc::Rc;
 use num_complex::Complex64;
 use rustc_hash::FxHashMap;
 
+use super::foreign;
 use super::node::{Arg, Call};
 use super::ops::{self, Effect};
 use super::region::{self, Modes};
@@ -15,6 +16,7 @@ use super::values::{Slot, Values, View};
 use crate::erased::IteratorExt;
 use crate::error::{Result, ensure, error};
 use crate::formats::build::{self, Known, complex};
+use crate::formats::foreign::{BoundOps, BuildOp};
 use crate::ir::{Dim, Guard, Var};
 use crate::tensor::{DType, Scalar};
 
@@ -22,6 +24,7 @@ pub(super) struct Importer<'a, 'g> {
     pub(super) g: &'g Guard,
     /// The graph of the whole module.
     top: &'a Graph,
+    bound_ops: &'a BoundOps,
     pub(super) known: Known<'g>,
     pub(super) values: Values<'a, 'g>,
     /// The node at which building has failed.
@@ -72,10 +75,11 @@ impl<'a, 'g> Frame<'a, 'g> {
 }
 
 impl<'a, 'g> Importer<'a, 'g> {
-    pub(super) fn new(g: &'g Guard, top: &'a Graph) -> Self {
+    pub(super) fn new(g: &'g Guard, top: &'a Graph, bound_ops: &'a BoundOps) -> Self {
         Self {
             g,
             top,
+            bound_ops,
             known: Known::default(),
             values: Values::default(),
             failed_node: RefCell::default(),
@@ -145,7 +149,6 @@ impl<'a, 'g> Importer<'a, 'g> {
 
     fn node(&self, frame: &mut Frame<'a, 'g>, node: &'a Node) -> Result<Vec<(&'a str, Var<'g>)>> {
         let target = node.target.as_str();
-        let (row, effect) = ops::find(target).expect("the survey has found all operators");
         let mut arguments = Vec::new();
         for input in &node.inputs {
             arguments.push((input.name.as_str(), self.argument(frame, &input.arg)?));
@@ -158,6 +161,10 @@ impl<'a, 'g> Importer<'a, 'g> {
                 single => names.push(single.name()),
             }
         }
+        if let Some(function) = foreign::function_for(self.bound_ops, target) {
+            return self.bound_node(frame, function, &arguments, &names);
+        }
+        let (row, effect) = ops::find(target).expect("the survey has found all operators");
         let metas = names.iter().map(|&name| frame.meta(name?)).collect_dyn();
         let place = (frame.graph, names.first().copied().flatten().unwrap_or_default());
         let mut call = Call { row, target, arguments, metas, place, maps_positions: false };
@@ -206,6 +213,27 @@ impl<'a, 'g> Importer<'a, 'g> {
                 }
             };
             frame.define_tensor(name, slot);
+            made.push((name, value));
+        }
+        Ok(made)
+    }
+
+    /// Builds a call of an operator that the user has bound. It must give new tensors, and change none.
+    fn bound_node(
+        &self,
+        frame: &mut Frame<'a, 'g>,
+        function: &BuildOp,
+        arguments: &[(&'a str, Arg<'a, 'g>)],
+        names: &[Option<&'a str>],
+    ) -> Result<Vec<(&'a str, Var<'g>)>> {
+        let results = names.iter().map(|&name| name.zip(frame.meta(name?))).collect_dyn::<Option<Vec<_>>>();
+        let results = results.filter(|results| !results.is_empty());
+        let results = results.ok_or_else(|| error!(Unsupported, "only an operator that gives tensors can be bound"))?;
+        let values = foreign::node(self.g, arguments).build(function, results.len())?;
+        let mut made = Vec::new();
+        for ((name, meta), value) in results.into_iter().zip(values) {
+            let value = self.tracked(as_recorded(value, meta)?);
+            frame.define_tensor(name, self.values.add(value, self.modes.has_gradients.get()));
             made.push((name, value));
         }
         Ok(made)

@@ -36,7 +36,7 @@ impl<'g> Arg<'_, 'g> {
     }
 
     /// One item counts as a list of it.
-    fn items(&self) -> &[Self] {
+    pub(super) fn items(&self) -> &[Self] {
         if let Arg::List(items) = self { items } else { std::slice::from_ref(self) }
     }
 }

@@ -1,18 +1,19 @@
 //! Lists all unsupported operators, arguments and dtypes of a program in one error, before anything is built.
 
-use super::ops;
 use super::schema::{Argument, Graph, NamedArgument};
 use super::storage_queries::needed_nodes;
+use super::{foreign, ops};
 use crate::error::Result;
 use crate::formats::build::UnsupportedFeatures;
+use crate::formats::foreign::BoundOps;
 
-pub(super) fn survey(graph: &Graph) -> Result<()> {
+pub(super) fn survey(graph: &Graph, bound_ops: &BoundOps) -> Result<()> {
     let mut unsupported = UnsupportedFeatures::default();
-    visit(graph, &mut unsupported);
+    visit(graph, bound_ops, &mut unsupported);
     unsupported.into_result()
 }
 
-fn visit(graph: &Graph, unsupported: &mut UnsupportedFeatures) {
+fn visit(graph: &Graph, bound_ops: &BoundOps, unsupported: &mut UnsupportedFeatures) {
     for meta in graph.tensor_values.values() {
         if let Err(error) = meta.dtype() {
             unsupported.add(error.to_string());
@@ -22,6 +23,9 @@ fn visit(graph: &Graph, unsupported: &mut UnsupportedFeatures) {
         }
     }
     for node in needed_nodes(graph) {
+        if foreign::function_for(bound_ops, &node.target).is_some() {
+            continue;
+        }
         let found = ops::find(&node.target);
         let title = node.target.trim_start_matches("torch.ops.");
         if found.is_none() {
@@ -29,7 +33,7 @@ fn visit(graph: &Graph, unsupported: &mut UnsupportedFeatures) {
         }
         for NamedArgument { name, arg } in &node.inputs {
             if let Argument::Graph(inner) = arg {
-                visit(&inner.graph, unsupported);
+                visit(&inner.graph, bound_ops, unsupported);
             }
             if found.is_some_and(|(row, _)| !row.takes(name)) && !matches!(arg, Argument::None(_)) {
                 unsupported.add(format!("the argument `{name}` of {title}"));
