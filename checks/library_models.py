@@ -4,6 +4,8 @@ Each goes through a `.pt2` file and through ONNX, with its batch and a text's le
 """
 
 import contextlib
+import copy
+import functools
 import io
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from architectures import Architecture, randomised
-from common import Arrays, compare
+from common import Arrays
 from published_models import Trial
 from torch_models import GRADIENT_TOLERANCE, WithLoss, gradients
 
@@ -36,14 +38,15 @@ SETTINGS: dict[str, Any] = {
 
 
 class FirstResult(nn.Module):
-    """A model that takes its inputs by these names, and may give a tuple or a mapping."""
+    """A model that takes its inputs by these names or else in order, and may give a mapping."""
 
     def __init__(self, model: nn.Module, names: list[str]) -> None:
         super().__init__()
         self.model, self.names = model, names
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        result = self.model(**dict(zip(self.names, inputs, strict=True)))
+        named = dict(zip(self.names, inputs, strict=False))
+        result = self.model(**named) if named else self.model(*inputs)
         return next(iter(result.values())) if isinstance(result, dict) else result
 
 
@@ -85,23 +88,43 @@ def of_vision(library: str, name: str) -> Architecture:
 
     def build() -> nn.Module:
         if library == "timm":
-            return FirstResult(timm.create_model(name), ["x"])
+            return FirstResult(timm.create_model(name), [])
         has_backbone = name in torchvision.models.list_models(torchvision.models.segmentation)
         options = {"weights_backbone": None} if has_backbone else {}
-        return FirstResult(torchvision.models.get_model(name, **options), ["x"])
+        return FirstResult(torchvision.models.get_model(name, **options), [])
 
     known = timm.get_pretrained_cfg(name, allow_unregistered=True) if library == "timm" else None
     size = known.input_size if known else (3, 224, 224)
     return Architecture(build, lambda batch: (torch.randn(batch, *size),))
 
 
-def largest_gradient_error(actual: Arrays, expected: Arrays) -> float:
-    """Each is measured against the largest of all, as some are only rounding errors."""
+def gradient_error(actual: Arrays, expected: Arrays) -> float:
+    """The largest, over the largest gradient of all, as some are only rounding errors."""
     scale = max(float(np.abs(it).max()) for it in expected.values())
-    return max(
-        compare(name, actual[name] / scale, it / scale, GRADIENT_TOLERANCE)
-        for name, it in expected.items()
-    )
+    return max(float(np.abs(actual[name] - it).max()) for name, it in expected.items()) / scale
+
+
+def judge_gradients(peer_error: float, actual: Arrays, expected: Arrays) -> float:
+    """In a deep network, rounding moves some units across a kink, for PyTorch in f32 too."""
+    error = gradient_error(actual, expected)
+    assert error < GRADIENT_TOLERANCE + 3 * peer_error, f"{error} against PyTorch's {peer_error}"
+    return error
+
+
+def exact_gradients(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Arrays, float]:
+    """The gradients in f64, and the error of PyTorch's in f32."""
+    wide = tuple(it.double() if it.is_floating_point() else it for it in inputs)
+    exact = gradients(copy.deepcopy(module).double(), wide)
+    return exact, gradient_error(gradients(module, inputs), exact)
+
+
+def accepts(program: torch.export.ExportedProgram, inputs: tuple[Tensor, ...]) -> bool:
+    """Whether the sizes are among those that the exporter has allowed."""
+    try:
+        program.module()(*inputs)
+    except (AssertionError, RuntimeError):
+        return False
+    return True
 
 
 def trials(name: str, folder: Path) -> list[Trial]:
@@ -126,6 +149,11 @@ def trials(name: str, folder: Path) -> list[Trial]:
         for it in graph.initializer
         if np.array_equal(onnx.numpy_helper.to_array(it), state.get(it.name, []))
     }
+    # It also forgets which row of an embedding is padding, and has no gradient.
+    tables = (
+        key for key, it in module.named_modules() if getattr(it, "padding_idx", None) is not None
+    )
+    unchanged -= {f"{key}.weight" for key in tables}
     routes = [
         (paths[0], signature.user_inputs, signature.user_outputs, set(state)),
         (paths[1], [it.name for it in graph.input], [it.name for it in graph.output], unchanged),
@@ -138,8 +166,11 @@ def trials(name: str, folder: Path) -> list[Trial]:
         inputs = architecture.inputs(batch)
         with torch.no_grad():
             results = module(*inputs)
-        slopes = gradients(module, inputs) if batch == 2 else {}
+        slopes, peer_error = exact_gradients(module, inputs) if batch == 2 else ({}, 0.0)
+        judge = functools.partial(judge_gradients, peer_error)
         for path, given, made, comparable in routes:
+            if batch == 1 and path == paths[0] and not accepts(program, inputs):
+                continue
             title = f"{path.suffix[1:]}, {list(inputs[0].shape)}"
             feeds = {key: it.numpy() for key, it in zip(given, inputs, strict=True)}
             expected = {key: it.numpy() for key, it in zip(made, results, strict=True)}
@@ -148,5 +179,5 @@ def trials(name: str, folder: Path) -> list[Trial]:
             if wanted := {f"{key}@GRAD": it for key, it in slopes.items() if key in comparable}:
                 options = ["--backward", made[1], *(f"--fetch={key}" for key in wanted)]
                 title += f", {len(wanted)} gradients"
-                found.append(Trial(title, path, feeds, wanted, largest_gradient_error, options))
+                found.append(Trial(title, path, feeds, wanted, judge, options))
     return found

@@ -47,7 +47,9 @@ class Trial:
 
 
 def against_runtime(title: str, path: Path, feeds: Arrays, *, is_timed: bool = False) -> Trial:
-    return Trial(title, path, feeds, run_unchecked_onnx(path, feeds), peer=path if is_timed else None)
+    return Trial(
+        title, path, feeds, run_unchecked_onnx(path, feeds), peer=path if is_timed else None
+    )
 
 
 def spectrogram(waveform: NDArray) -> NDArray:
@@ -103,7 +105,9 @@ def kokoro(folder: Path) -> list[Trial]:
     trials = []
     for count in (1, 3, 12, 60):
         feeds: Arrays = {
-            "input_ids": np.pad(RANDOM.integers(43, 69, max(count - 2, 0)), (1, int(count > 1)))[None],
+            "input_ids": np.pad(RANDOM.integers(43, 69, max(count - 2, 0)), (1, int(count > 1)))[
+                None
+            ],
             "style": RANDOM.normal(0, 0.1, (1, 256)).astype(np.float32),
             "speed": np.ones(1, np.float32),
         }
