@@ -33,6 +33,7 @@ mod numerics;
 mod onnx;
 mod onnx_bytes;
 mod onnx_control;
+mod onnx_ops;
 mod onnx_weights;
 mod ops;
 mod optimizers;
