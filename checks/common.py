@@ -105,7 +105,7 @@ def run_onnx(model: Path, feeds: Arrays) -> Arrays:
 
 
 def run_unchecked_onnx(model: Path, feeds: Arrays) -> Arrays:
-    """Has ONNX Runtime run a model on those feeds that it takes. It may have that runtime's own ops."""
+    """Has ONNX Runtime run a model, which may have its own ops, on the feeds that it takes."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     session = onnxruntime.InferenceSession(model, options)

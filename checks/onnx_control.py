@@ -70,12 +70,14 @@ LOSS = "loss = ReduceSumSquare<keepdims=0>(y)"
 def branches() -> Iterator[Case]:
     yield Case(
         "if with a cache",
-        f"""(float[s, 3] x, float[p, 3] past, bool c) => (float[?, ?] y, float[?, ?] k, float loss) {{
+        f"""(float[s, 3] x, float[p, 3] past, bool c)
+            => (float[?, ?] y, float[?, ?] k, float loss) {{
             h = MatMul(x, w)
             all, k = If(c)<
                 then_branch = a() => (float[?, ?] a1, float[?, ?] a2) {{
                     a1 = Concat<axis=0>(past, h) a2 = Constant<value=float[0, 1] {{}}>() }},
-                else_branch = b() => (float[?, ?] b1, float[?, ?] b2) {{ b1 = Tanh(h) b2 = Neg(x) }}>
+                else_branch = b() => (float[?, ?] b1, float[?, ?] b2) {{ b1 = Tanh(h)
+                b2 = Neg(x) }}>
             y = Softmax<axis=0>(all) {LOSS} }}""",
         either(x=noise(2, 3), past=noise(4, 3)) + either(x=noise(1, 3), past=noise(0, 3)),
     )
@@ -94,7 +96,8 @@ def branches() -> Iterator[Case]:
         """(float[n] x, bool c) => (float[?] y) {
             list = SequenceConstruct(x)
             chosen = If(c)<
-                then_branch = a() => (seq(float[?]) a1) { t = Tanh(x) a1 = SequenceInsert(list, t) },
+                then_branch = a() => (seq(float[?]) a1) { t = Tanh(x)
+                a1 = SequenceInsert(list, t) },
                 else_branch = b() => (seq(float[?]) b1) { b1 = Identity(list) }>
             y = ConcatFromSequence<axis=0>(chosen) }""",
         either(x=noise(4)),
@@ -144,7 +147,8 @@ def loops() -> Iterator[Case]:
         yield Case(
             f"loop that grows until its data stop it, with the limit {limit}",
             f"""(float[n, 3] x, float bar) => (float[?, ?] y) {{
-                y = Loop({limit}, yes, x)<{step}, float[?, 3] rows) => (bool on, float[?, 3] longer) {{
+                y = Loop({limit}, yes, x)<{step}, float[?, 3] rows)
+                    => (bool on, float[?, 3] longer) {{
                     {grow} sizes = Abs(longer) total = ReduceSum<keepdims=0>(sizes)
                     on = Less(total, bar) }}> }}""",
             [{"x": noise(2, 3), "bar": np.array(bar, np.float32)} for bar in (0, 20, 700)],
@@ -155,7 +159,8 @@ def loops() -> Iterator[Case]:
             minus = Unsqueeze(last, zero) flat = Reshape(x, minus)
             y, rest = Loop(m, yes, x, flat)<{step}, float[?, ?] a, float[?] b)
                 => (bool on, float[?, ?] a2, float[?] b2) {{
-                on = Identity(go) t = Tanh(a) a2 = Concat<axis=1>(a, t) far = Unsqueeze(endless, zero)
+                on = Identity(go) t = Tanh(a) a2 = Concat<axis=1>(a, t)
+                far = Unsqueeze(endless, zero)
                 b2 = Slice(b, one, far) }}> }}""",
         rounds(0, 2, 9, x=noise(2, 3)),
     )
@@ -174,8 +179,10 @@ def loops() -> Iterator[Case]:
         "loop that reads, inserts and erases",
         f"""(float[n, 3] x, int64 m) => (float[?, ?] y, float loss) {{
             start = SequenceConstruct(x, x)
-            all = Loop(m, yes, start)<{step}, seq(float[?, 3]) list) => (bool on, seq(float[?, 3]) next) {{
-                on = Identity(go) end = SequenceAt(list, last) mixed = MatMul(end, w) new = Tanh(mixed)
+            all = Loop(m, yes, start)<{step}, seq(float[?, 3]) list)
+                => (bool on, seq(float[?, 3]) next) {{
+                on = Identity(go) end = SequenceAt(list, last) mixed = MatMul(end, w)
+                new = Tanh(mixed)
                 two_more = SequenceInsert(list, new, i) more = SequenceInsert(two_more, mixed)
                 next = SequenceErase(more, first) }}>
             y = ConcatFromSequence<axis=1>(all) {LOSS} }}""",
@@ -185,9 +192,11 @@ def loops() -> Iterator[Case]:
         "loop that counts a sequence from nothing",
         f"""(float[n] x, int64 m) => (float[?] y) {{
             none = SequenceEmpty()
-            all = Loop(m, yes, none)<{step}, seq(float[?]) list) => (bool on, seq(float[?]) longer) {{
+            all = Loop(m, yes, none)<{step}, seq(float[?]) list)
+                => (bool on, seq(float[?]) longer) {{
                 on = Identity(go) len = SequenceLength(list) start = Unsqueeze(len, zero)
-                end = Add(start, two) part = Slice(x, start, end) longer = SequenceInsert(list, part) }}>
+                end = Add(start, two) part = Slice(x, start, end)
+                longer = SequenceInsert(list, part) }}>
             y = ConcatFromSequence<axis=0>(all) }}""",
         rounds(1, 3, x=noise(6)),
     )
@@ -195,7 +204,8 @@ def loops() -> Iterator[Case]:
         "loop over a few tensors of different shapes",
         f"""(float[a] x, float[b] z) => (float[?] y) {{
             list = SequenceConstruct(x, z) m = SequenceLength(list) none = SequenceEmpty()
-            all = Loop(m, yes, none)<{step}, seq(float[?]) done) => (bool on, seq(float[?]) longer) {{
+            all = Loop(m, yes, none)<{step}, seq(float[?]) done)
+                => (bool on, seq(float[?]) longer) {{
                 on = Identity(go) own = SequenceAt(list, i) t = Softmax(own)
                 longer = SequenceInsert(done, t) }}>
             y = ConcatFromSequence<axis=0>(all) }}""",
@@ -203,7 +213,8 @@ def loops() -> Iterator[Case]:
     )
     yield Case(
         "scan of opset 8",
-        """(int64[b] lengths, float[b, 3] h0, float[b, t, 3] x) => (float[?, ?] h, float[?, ?, ?] y) {
+        """(int64[b] lengths, float[b, 3] h0, float[b, t, 3] x)
+            => (float[?, ?] h, float[?, ?, ?] y) {
             h, y = Scan(lengths, h0, x)<num_scan_inputs=1, directions=[1],
                 body = step(float[3] a, float[3] given) => (float[3] a2, float[3] out) {
                     a2 = Add(a, given) out = Tanh(a2) }> }""",
@@ -238,7 +249,8 @@ def open_sizes() -> Iterator[Case]:
         yield Case(
             f"resize to {policy}",
             f"""(float[n, 2, h, k] x, int64[2] box) => (float[?, ?, ?, ?] y) {{
-                y = Resize<mode="linear", axes=[2, 3], keep_aspect_ratio_policy="{policy}">(x, "", "", box) }}""",
+                y = Resize<mode="linear", axes=[2, 3],
+                    keep_aspect_ratio_policy="{policy}">(x, "", "", box) }}""",
             [image | {"box": np.array([9, 5])} for image in images],
         )
     yield Case(

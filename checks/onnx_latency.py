@@ -1,6 +1,7 @@
-"""Does what the example `latency` does, with ONNX Runtime: `onnx_latency.py MODEL FEEDS THREADS RUNS`.
+"""Does what the example `latency` does, with ONNX Runtime.
 
-The feeds are the model's inputs in order. With no runs, it loads no model.
+`python onnx_latency.py MODEL FEEDS THREADS RUNS`, where the feeds are the model's inputs in order.
+With no runs, it loads no model.
 """
 
 import sys

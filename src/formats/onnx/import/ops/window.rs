@@ -16,7 +16,7 @@ use crate::tensor::Scalar;
 table! { n;
     Conv "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides group" => with_bias(conv(n, n.x(0)?, n.x(1)?)?, n.optional(2));
     ConvTranspose "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides group output_padding output_shape" => with_bias(conv_transpose(n)?, n.optional(2));
-    CausalConvWithState "activation=none|silu|swish" => n.widened(causal_conv)?;
+    CausalConvWithState "activation=none|silu|swish dilation" => n.widened(causal_conv)?;
     MaxPool "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides ceil_mode storage_order" => max_pool(n)?;
     AveragePool "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides ceil_mode count_include_pad" => n.widened(average_pool)?;
     LpPool "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations kernel_shape pads strides ceil_mode p" => n.widened(norm_pool)?;
@@ -97,13 +97,15 @@ fn causal_conv<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
     let [x, w] = n.first()?;
     let [_, channels, len] = build::exact_shape(x)?;
     let sizes = window::window_of(w)?;
-    let window_axes = window::window_axes(&sizes, [&[]; 4])?;
-    let past = Dim::from(sizes[0]) - 1;
+    // With one step of padding, the window also fits if there are no new steps.
+    let window_axes = window::window_axes(&sizes, [&[], &[count(n.int("dilation").unwrap_or(1))?], &[], &[1]])?;
+    let past = Dim::from(window_axes[0].extent()) - 1;
     let whole = match n.optional(3) {
         Some(state) => n.g().concat(2, [state, x]),
         None => pad::pad(x, 2, [past.clone(), 0.into()], Border::Constant(x.new_zeros([0usize; 0])))?,
     };
-    let y = with_bias(window::conv(whole, w, window_axes, build::fixed(&channels)?)?, n.optional(2));
+    let y = window::conv(whole, w, window_axes, build::fixed(&channels)?)?;
+    let y = with_bias(layout::narrow(y, 2, &0.into(), &len), n.optional(2));
     Ok([
         if matches!(n.text("activation"), "silu" | "swish") { y.silu() } else { y },
         layout::narrow(whole, 2, &len, &past),
