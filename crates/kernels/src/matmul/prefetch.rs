@@ -54,7 +54,9 @@ impl PrefetchQueue {
     pub fn push(&mut self, view: View<'_>) {
         if view.row_indices.is_none() && view.stride > 0 {
             let len = view.cols * view.kind.size();
-            self.push_span(Span { start: view.base.addr(), len, stride: view.stride, rows: view.rows });
+            // Adjacent rows are one long row, since narrow ones would each cost as much as a whole cache line.
+            let (len, rows) = if len == view.stride { (len * view.rows, 1) } else { (len, view.rows) };
+            self.push_span(Span { start: view.base.addr(), len, stride: view.stride, rows });
         }
     }
 

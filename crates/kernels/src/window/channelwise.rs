@@ -5,7 +5,7 @@ use std::ops::Range;
 use pulp::{Simd, WithSimd};
 
 use super::max_pool::InteriorWindow;
-use super::{Geometry, WindowPosition, for_each_tap};
+use super::{Geometry, WindowPosition, depthwise, for_each_tap};
 use crate::simd::SimdExt;
 use crate::vectors::Vectors;
 use crate::{Isa, ReduceOp};
@@ -93,7 +93,15 @@ impl WithSimd for Kernel<'_> {
         let geometry = self.geometry;
         let lanes = S::F32_LANES;
         for line in geometry.scanlines(self.positions.clone()) {
-            for position in geometry.scanline_positions(line) {
+            let blocked = match self.op {
+                Channelwise::Convolve { x, w } if !S::IS_PORTABLE => {
+                    let out = &mut self.out[(line.first - self.first_out) * geometry.channels..];
+                    depthwise::convolve_interior(s, geometry, &line, x, w, out)
+                }
+                _ => line.xs.end..line.xs.end,
+            };
+            let part = |xs: Range<usize>| geometry.scanline_positions(line.part(xs));
+            for position in part(line.xs.start..blocked.start).chain(part(blocked.end..line.xs.end)) {
                 let mut done = 0;
                 while let remaining @ 1.. = geometry.channels - done {
                     done += match remaining / lanes {

@@ -6,6 +6,7 @@
 
 mod channelwise;
 pub mod col2im;
+mod depthwise;
 mod im2col;
 mod max_pool;
 pub mod planar;
@@ -73,6 +74,14 @@ pub(crate) struct Scanline {
     pub(crate) z: usize,
     pub(crate) y: usize,
     pub(crate) xs: Range<usize>,
+}
+
+impl Scanline {
+    /// Those of its positions that are at `xs`.
+    #[inline(always)]
+    fn part(&self, xs: Range<usize>) -> Self {
+        Self { first: self.first + xs.start - self.xs.start, xs, ..*self }
+    }
 }
 
 /// One position of the window, with the box of its valid taps: those that do not read padding.
