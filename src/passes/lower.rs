@@ -172,12 +172,12 @@ impl Layout {
     }
 
     fn apply<'g>(&self, x: Var<'g>) -> Var<'g> {
-        x.reshaped(&self.cut).transpose(&self.order[..]).reshaped(&self.joined)
+        x.reshaped(&self.cut).permuted(self.order.clone()).reshaped(&self.joined)
     }
 
     fn undo<'g>(&self, x: Var<'g>) -> Var<'g> {
         let moved: Vec<_> = self.order.iter().map(|&axis| self.cut[axis].clone()).collect_dyn();
-        x.reshaped(&moved).apply(Transpose { order: self.order.clone() }.inverse()).reshaped(&self.plain)
+        x.reshaped(&moved).permuted(Transpose { order: self.order.clone() }.inverse().order).reshaped(&self.plain)
     }
 }
 
@@ -204,7 +204,11 @@ fn convolve<'g>(conv: &Conv, operands: &[Var<'g>]) -> Var<'g> {
     let groups = conv.groups;
     let rank = input.len();
     let stacked = usize::from(conv.groups > 1);
-    let batch = |shape| Layout::new(shape, 1, groups, [0].into_iter().chain(2..rank).chain([1]));
+    // Images are made channels-last before their groups are cut, so that this transpose can cancel with its neighbour's.
+    let batch = |shape: &[Dim]| {
+        let last: Vec<_> = channels_last_order(rank).into_iter().map(|axis| shape[axis].clone()).collect_dyn();
+        Layout::new(&last, rank - 1, groups, 0..rank)
+    };
     let input = batch(input).joining(rank - 1, 0);
     let weight = Layout::new(weight, 0, groups, (2..rank).chain([1, 0])).joining(1, stacked);
     let output = batch(output).joining(1, stacked);
@@ -216,20 +220,22 @@ fn convolve<'g>(conv: &Conv, operands: &[Var<'g>]) -> Var<'g> {
     let moves =
         conv.window_axes.iter().any(|window_axis| WindowAxis { dilation: 1, ..*window_axis } != WindowAxis::UNIT);
     let im2col_matrix = |x| {
-        let x = input.apply(x);
+        let x = input.apply(channels_last(x));
         if moves { x.apply(im2col.clone()) } else { x }.reshaped(&[rows, std::slice::from_ref(depth)].concat())
     };
     let a = operands[0];
     let b = operands[1];
     let matmul = matmul_of(conv);
     match conv.gives {
-        Factor::Output => output.undo(im2col_matrix(a).apply_with(matmul, weight.apply(b))),
-        Factor::Weight => weight.undo(im2col_matrix(a).apply_with(matmul.transposing(true, false), output.apply(b))),
+        Factor::Output => channels_first(output.undo(im2col_matrix(a).apply_with(matmul, weight.apply(b)))),
+        Factor::Weight => {
+            weight.undo(im2col_matrix(a).apply_with(matmul.transposing(true, false), output.apply(channels_last(b))))
+        }
         Factor::Input => {
-            let matrix = output.apply(b).apply_with(matmul.transposing(false, true), weight.apply(a));
+            let matrix = output.apply(channels_last(b)).apply_with(matmul.transposing(false, true), weight.apply(a));
             let refold = Col2im { im2col: im2col.clone(), shape: input.joined.clone() };
             let matrix = matrix.reshaped(&[Dim::product(rows), depth.clone()]);
-            input.undo(if moves { matrix.apply(refold) } else { matrix })
+            channels_first(input.undo(if moves { matrix.apply(refold) } else { matrix }))
         }
     }
 }
