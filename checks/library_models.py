@@ -112,10 +112,15 @@ def judge_gradients(peer_error: float, actual: Arrays, expected: Arrays) -> floa
 
 
 def exact_gradients(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Arrays, float]:
-    """The gradients in f64, and the error of PyTorch's in f32."""
+    """The gradients in f64, and PyTorch's largest error in f32 as the inputs' last bits vary."""
     wide = tuple(it.double() if it.is_floating_point() else it for it in inputs)
     exact = gradients(copy.deepcopy(module).double(), wide)
-    return exact, gradient_error(gradients(module, inputs), exact)
+
+    def error(factor: float) -> float:
+        nudged = tuple(it * factor if it.is_floating_point() else it for it in inputs)
+        return gradient_error(gradients(module, nudged), exact)
+
+    return exact, max(error(factor) for factor in (1, 1 - 3e-7, 1 + 3e-7, 1 + 6e-7))
 
 
 def accepts(program: torch.export.ExportedProgram, inputs: tuple[Tensor, ...]) -> bool:
