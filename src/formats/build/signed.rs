@@ -75,6 +75,13 @@ impl Lengths {
 
     /// 1 where `a < b`, and else 0.
     pub(in crate::formats) fn less(&self, a: &Dim, b: &Dim) -> Dim {
+        // The difference below would saturate for a `b` at the end of the integers' range.
+        if self.is_at_most(b, a) {
+            return 0.into();
+        }
+        if self.is_at_most(&(a.clone() + 1), b) {
+            return Dim::ONE;
+        }
         self.min(&(a.clone() + 1), b) - self.min(a, b)
     }
 
@@ -194,6 +201,17 @@ mod tests {
     fn is_allowed(lengths: &Lengths) -> Vec<bool> {
         let all: Vec<_> = lengths.0.iter().map(values_of).collect();
         (0..points().len()).map(|point| all.iter().all(|values| values[point] >= 0)).collect()
+    }
+
+    #[test]
+    fn comparisons_with_the_ends_of_the_integers_do_not_saturate() {
+        let n = Dim::from(Atom::Symbol("n".into()));
+        let [least, greatest] = [i64::MIN, i64::MAX].map(Dim::integer);
+        let less = |a, b| Lengths::default().less(a, b).number();
+        assert_eq!(
+            [less(&n, &least), less(&least, &n), less(&n, &greatest), less(&greatest, &n)],
+            [0, 1, 1, 0].map(Some)
+        );
     }
 
     #[test]
