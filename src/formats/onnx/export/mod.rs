@@ -5,6 +5,7 @@ mod functions;
 mod graph;
 mod loops;
 mod ops;
+mod suppression;
 mod window;
 
 use std::path::Path;

@@ -214,6 +214,7 @@ impl Builder<'_> {
                 let count = self.shape(&ty.shape()[ty.rank() - 1..]);
                 self.add_many("TopK", &[x[0], &count], vec![int("largest", 0)], 2).remove(1)
             }
+            Op::Suppression(_) => self.suppression([x[0], x[1], x[2], x[3]], ty),
             Op::ArgMax(op) => self.add_with("ArgMax", x, vec![int("axis", op.axis), int("keepdims", 0)]),
             Op::Reduce(reduce) => {
                 let op = if reduce.reduction == Reduction::Sum { "ReduceSum" } else { "ReduceMax" };
