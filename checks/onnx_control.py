@@ -24,6 +24,7 @@ STORED: Arrays = {
     "zero": np.array([0]),
     "one": np.array([1]),
     "two": np.array([2]),
+    "three": np.array(3),
     "first": np.array(0),
     "last": np.array(-1),
     "yes": np.array(True),
@@ -101,6 +102,17 @@ def branches() -> Iterator[Case]:
                 else_branch = b() => (seq(float[?]) b1) { b1 = Identity(list) }>
             y = ConcatFromSequence<axis=0>(chosen) }""",
         either(x=noise(4)),
+    )
+    chain = "y0 = Identity(x)"
+    for depth in range(1, 17):
+        chain = f"""k{depth} = Constant<value=int64[1] {{{depth}}}>() c{depth} = Equal(m, k{depth})
+            y{depth} = If(c{depth})<
+                then_branch = a() => (float[?] t{depth}) {{ t{depth} = Tile(x, k{depth}) }},
+                else_branch = b() => (float[?] y{depth - 1}) {{ {chain} }}>"""
+    yield Case(
+        "if in a long chain",
+        f"(float[n] x, int64 m) => (float[?] y16) {{ {chain} }}",
+        rounds(0, 3, 16, x=noise(2)),
     )
     yield Case(
         "if with two ranks by an input",
@@ -199,6 +211,35 @@ def loops() -> Iterator[Case]:
                 longer = SequenceInsert(list, part) }}>
             y = ConcatFromSequence<axis=0>(all) }}""",
         rounds(1, 3, x=noise(6)),
+    )
+    yield Case(
+        "loop that appends pieces of different sizes",
+        f"""(float[n, 3] x) => (float[?, ?] y, float[?] kept, float loss) {{
+            pieces = SplitToSequence(x, three) m = SequenceLength(pieces) none = SequenceEmpty()
+            all, chosen = Loop(m, "", none, none)<{step}, seq(float[?, 3]) a, seq(float[?]) b)
+                => (bool on, seq(float[?, 3]) a2, seq(float[?]) b2) {{
+                on = Identity(go) piece = SequenceAt(pieces, i) mixed = MatMul(piece, w)
+                t = Softmax<axis=0>(mixed) a2 = SequenceInsert(a, t) large = Greater(piece, half)
+                minus = Unsqueeze(last, zero) mask = Reshape(large, minus)
+                own = Compress(piece, mask) b2 = SequenceInsert(b, own) }}>
+            y = ConcatFromSequence<axis=0>(all) kept = ConcatFromSequence<axis=0>(chosen)
+            {LOSS} }}""",
+        [{"x": noise(n, 3)} for n in (1, 6, 8)],
+    )
+    yield Case(
+        "loop that its body ends, without a first condition",
+        f"""(float[n] x, int64 m) => (float[?] y) {{
+            y = Loop(m, "", x)<{step}, float[?] a) => (bool on, float[?] a2) {{
+                a2 = Mul(a, half) on = Less(i, three) }}> }}""",
+        rounds(2, 9, x=noise(2)),
+    )
+    yield Case(
+        "sequence that is mapped, and indexed by an input",
+        """(float[a] x, float[b] z, int64 m) => (float[?] y) {
+            list = SequenceConstruct(x, z)
+            all = SequenceMap(list)<body = f(float[?] e) => (float[?] s) { s = Softmax(e) }>
+            y = SequenceAt(all, m) }""",
+        rounds(0, -1, x=noise(2), z=noise(5)),
     )
     yield Case(
         "loop over a few tensors of different shapes",

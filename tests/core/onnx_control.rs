@@ -1,7 +1,7 @@
 //! Importing branches and loops whose sizes change. `checks/onnx_control.py` has more, beside ONNX Runtime.
 
 use rillgraph::formats::onnx::Import;
-use rillgraph::{Scope, Tensor};
+use rillgraph::{Executor, Scope, Tensor};
 
 use crate::onnx::run;
 use crate::onnx_bytes::*;
@@ -83,8 +83,8 @@ fn a_carried_vector_grows_within_a_limit_or_without_one() {
     // That many rounds outgrow the first buffer. Powers of two no longer add up exactly in f32.
     let y = run(&import(&growing("_")), &[("x", &x), ("bar", &Tensor::scalar(0.75 * 2f32.powi(100))), ("c", &yes)])
         .unwrap();
-    let expected = Vec::from_iter([1.].into_iter().chain((0..=100).map(|power| 2f64.powi(power))));
-    assert_eq!(mismatch(&numbers(&y), &expected, 1e-5), None);
+    let powers = Vec::from_iter(numbers(&y).into_iter().map(f64::log2));
+    assert_eq!(mismatch(&powers, &Vec::from_iter([0].into_iter().chain(0..=100).map(f64::from)), 1e-5), None);
 }
 
 #[test]
@@ -107,7 +107,7 @@ fn a_loop_appends_slices_to_a_sequence() {
     let x = vector([1., 2., 3.]);
     expect(&model.program, &[("x", &x), ("m", &Tensor::scalar(2i64))], [("y", &[1., 2., 2., 3.])]);
     // The third slice is shorter.
-    assert!(run(&model, &[("x", &x), ("m", &Tensor::scalar(3i64))]).is_err());
+    expect(&model.program, &[("x", &x), ("m", &Tensor::scalar(3i64))], [("y", &[1., 2., 2., 3., 3.])]);
 }
 
 #[test]
@@ -128,5 +128,43 @@ fn same_padding_with_a_stride_follows_an_open_size() {
     assert_eq!(program.type_of("y").unwrap().shape()[2].to_string().matches("quotient").count(), 1);
     for (x, y) in [(&[1.][..], &[10.][..]), (&[1., 2., 3.], &[210., 32.]), (&[1., 2., 3., 4.], &[321., 43.])] {
         expect(&program, &[("x", &floats([1, 1, x.len()], x))], [("y", y)]);
+    }
+}
+
+#[test]
+fn a_loop_that_samples_until_chance_stops_it_finds_room_for_all() {
+    let round = [
+        node("draw = RandomUniformLike bar", &[]),
+        node("longer = Concat all draw", &[int("axis", 0)]),
+        node("on = Less draw bar", &[]),
+    ];
+    let parts =
+        [input("x", 1, "n"), input("bar", 1, "1"), node("y = Loop _ _ x", &[body("i go all", "on longer", &round)])];
+    let (model, mut executor) = (import(&model(&parts)), Executor::new().with_threads(1));
+    let mut longest = 0;
+    for _ in 0..20 {
+        let [y] = executor.run(&model.program, [("x", &vector([])), ("bar", &vector([0.98]))], ["y"]).unwrap();
+        let (last, earlier) = y.as_slice::<f32>().unwrap().split_last().unwrap();
+        assert!(*last >= 0.98 && earlier.iter().all(|&draw| draw < 0.98));
+        longest = longest.max(earlier.len());
+    }
+    assert!(longest > 64, "no run has outgrown the first buffer");
+}
+
+#[test]
+fn suppression_is_written_back() {
+    let parts = [
+        input("boxes", 1, "2 n 4"),
+        input("scores", 1, "2 3 n"),
+        stored("most", ids([4])),
+        stored("overlap", vector([0.1])),
+        stored("least", vector([0.2])),
+        node("y = NonMaxSuppression boxes scores most overlap least", &[]),
+    ];
+    let model = import(&model(&parts));
+    let again = import(&rillgraph::formats::onnx::to_bytes(&model).unwrap());
+    for n in [0, 1, 20] {
+        let feeds = [("boxes", &random(1, [2, n, 4])), ("scores", &random(2, [2, 3, n]))];
+        assert_eq!(run(&again, &feeds).unwrap(), run(&model, &feeds).unwrap());
     }
 }

@@ -37,6 +37,8 @@ pub(in crate::formats) fn non_max_suppression<'g>(
     let threshold = item(criteria.overlap).stop_gradient().cast(DType::F64);
     let chosen = g.emit(Suppression { count: count.clone() }, &[boxes, scores, candidates, threshold])[0];
     let places = index::true_positions(chosen.greater_equal(0.0));
-    let (rows, classes) = (places / super::size(g, &count), super::size(g, &classes));
+    // Other runtimes refuse a divisor of zero even if there is nothing to divide.
+    let [count, classes] = [count, classes].map(|dim| super::size(g, &dim).maximum(1.0));
+    let rows = places / count;
     Ok([rows / classes, rows % classes, chosen.reshaped(&[chosen.ty().count()]).gather(places)])
 }

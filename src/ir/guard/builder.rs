@@ -87,6 +87,8 @@ pub(super) struct Frame {
     known: FxHashMap<(Op, Values), Values>,
     /// The names of the sizes that its nodes define.
     pub(super) locals: BTreeSet<Arc<str>>,
+    /// Whether it is a `while` whose rounds all draw the same random numbers.
+    pub(super) repeats_draws: bool,
     /// The builder's floor before this was opened.
     outer_floor: FrameId,
 }

@@ -74,6 +74,32 @@ impl Guard {
         output
     }
 
+    /// Runs `build`, whose draws are the same each time that it is run with this `first_draw`. That starts as `None`.
+    #[cfg(feature = "formats")]
+    pub(crate) fn with_same_draws<R>(
+        &self,
+        first_draw: &std::cell::Cell<Option<usize>>,
+        build: impl FnOnce() -> R,
+    ) -> R {
+        let replace_count = |count: Option<usize>| {
+            let mut builder = self.builder.borrow_mut();
+            let own = builder.interface.counters.entry(Interface::DRAW_STEM.to_owned()).or_default();
+            std::mem::replace(own, count.unwrap_or(*own))
+        };
+        let before = replace_count(first_draw.get());
+        let is_repeated = first_draw.replace(first_draw.get().or(Some(before))).is_some();
+        let output = build();
+        replace_count(is_repeated.then_some(before));
+        output
+    }
+
+    /// Has all rounds of the innermost loop draw what its body would draw outside it.
+    #[cfg(feature = "formats")]
+    pub(crate) fn repeat_draws_in_each_round(&self) {
+        let frame = self.innermost();
+        self.builder.borrow_mut().frame_mut(frame).repeats_draws = true;
+    }
+
     pub(in crate::ir) fn key(&self, key: u64) -> Var<'_> {
         self.source(Fill { ty: Type::scalar(DType::U64), value: Scalar::Int(key.into()) })
     }
@@ -96,8 +122,9 @@ impl Guard {
         open.into_iter().filter_map(|frame| self.round(frame)).fold(derive(self.key(key), runs), derive)
     }
 
-    /// The number of the round, if `frame` is the body of a `while`.
+    /// The number of the round, if `frame` is the body of a `while` whose rounds draw different numbers.
     fn round(&self, frame: FrameId) -> Option<Var<'_>> {
+        (!self.builder.borrow().frame(frame).repeats_draws).then_some(())?;
         let FrameKind::While(known) = self.builder.borrow().frame(frame).kind else { return None };
         if let Some(value) = known {
             return Some(self.wrap(Some(Slot { frame, value })));

@@ -163,29 +163,42 @@ impl Import {
             origin: origin.clone(),
         };
 
-        let mut built = self.program(&source, &Revision::default());
-        if built.is_err() && !source.defaults.is_empty() {
-            // The model may need a default to be known, as for an `If` whose branches give different types.
-            source.defaults.clear();
-            built = self.program(&source, &Revision::default());
-        }
-        if built.is_err() && graph.nodes.iter().flat_map(|node| &node.attributes).any(|it| it.graph.is_some()) {
-            // A branch may not fit the types, because it is meant for other inputs than these.
-            source.decides_branches = true;
-            built = self.program(&source, &Revision::default()).or(built);
-        }
-        let (mut program, revision) = built?;
-        // A constant that is a weight may also be needed as a constant, and then the first build stands.
-        if !revision.is_empty()
-            && let Ok((revised, _)) = self.program(&source, &revision)
-        {
-            program = revised;
-        }
+        let mut program = self.first_that_builds(&mut source)?;
         readable::add_readable_names(Arc::make_mut(&mut program.graph));
         let mut imported = Model::with_initial_values(program);
         let metadata = model.metadata.iter().filter(|pair| !pair.key.starts_with("rillgraph."));
         imported.metadata = metadata.map(|pair| (pair.key.clone(), pair.value.clone())).collect_dyn();
         Ok(imported)
+    }
+
+    /// The program, or if that cannot be built, one that assumes more or less about the inputs.
+    fn first_that_builds(&self, source: &mut Source<'_>) -> Result<Program> {
+        let mut built = self.revised_program(source);
+        if built.is_err() && !source.defaults.is_empty() {
+            // The model may need a default to be known, as for an `If` whose branches give different ranks.
+            source.defaults.clear();
+            built = self.revised_program(source);
+        }
+        let has_subgraphs = source.graph.nodes.iter().flat_map(|node| &node.attributes).any(|it| it.graph.is_some());
+        if built.is_err() && has_subgraphs {
+            // A branch may not fit the types, because it is meant for other inputs than these.
+            source.decides_branches = true;
+            built = self.revised_program(source).or(built);
+        }
+        if built.is_err() && has_subgraphs && self.examples.iter().next().is_some() {
+            // The body of a loop may not fit the examples, because it has no rounds for them.
+            source.decides_branches = false;
+            built = Self { examples: Scope::new(), ..self.clone() }.revised_program(source).or(built);
+        }
+        built
+    }
+
+    /// Builds the program, and again if that has shown some constants to be weights.
+    fn revised_program(&self, source: &Source<'_>) -> Result<Program> {
+        let (program, revision) = self.program(source, &Revision::default())?;
+        // A constant that is a weight may also be needed as a constant, and then the first build stands.
+        let revised = (!revision.is_empty()).then(|| self.program(source, &revision).ok()).flatten();
+        Ok(revised.map_or(program, |(revised, _)| revised))
     }
 
     /// Builds the program and freezes what is no weight. Also returns what another build should do differently.

@@ -18,8 +18,20 @@ pub(super) enum Item<'g> {
     List(Vec<Var<'g>>),
     /// A sequence whose length is open, as a tensor with a first axis of elements.
     Stack(Var<'g>),
+    /// Likewise, with elements that differ in size along one axis.
+    Padded(PaddedStack<'g>),
     /// An optional input that is left out.
     Absent,
+}
+
+/// The elements of a sequence, each padded with zeros to the longest.
+#[derive(Clone, Copy)]
+pub(super) struct PaddedStack<'g> {
+    pub(super) stack: Var<'g>,
+    /// The axis of an element that is padded.
+    pub(super) axis: usize,
+    /// A vector with the real size of that axis in each element.
+    pub(super) lengths: Var<'g>,
 }
 
 impl<'g> From<Var<'g>> for Item<'g> {
@@ -32,7 +44,9 @@ impl<'g> Item<'g> {
     pub(super) fn tensor(&self) -> Result<Var<'g>> {
         match self {
             Item::Tensor(var) => Ok(*var),
-            Item::List(_) | Item::Stack(_) => Err(error!(Unsupported, "a sequence is not supported here")),
+            Item::List(_) | Item::Stack(_) | Item::Padded(_) => {
+                Err(error!(Unsupported, "a sequence is not supported here"))
+            }
             Item::Absent => Err(error!(Format, "an input is missing")),
         }
     }

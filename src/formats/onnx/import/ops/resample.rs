@@ -87,7 +87,7 @@ fn resize<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let sizes: Vec<_> = axes.iter().zip(&targets).map(|(&axis, it)| [x.dim(axis as isize), it.0.clone()]).collect_dyn();
     let resized = resample::order_of_axes(&sizes).into_iter().try_fold(start, |x, index| {
         let (len, scale) = &targets[index];
-        // ONNX's own cases take the fraction as the new size, and runtimes round it down.
+        // Scaling 4 elements by 0.6 aligns the corners of 2.4 elements in ONNX's own cases, and of 2 in runtimes.
         let old = x.dim(axes[index] as isize).fixed().filter(|_| mode == "align_corners");
         let is_disputed =
             matches!((old, *scale), (Some(old), Scale::Fixed(scale @ ..1.0)) if (old as f32 * scale as f32).fract() != 0.0);

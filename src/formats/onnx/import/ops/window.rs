@@ -39,17 +39,17 @@ fn globally(n: &Node<'_, '_, '_>) -> Result<ReductionAxes> {
     ReductionAxes::new(n.x(0)?, Some(&Vec::from_iter(2..n.x(0)?.ty().rank() as i64)), true)
 }
 
-/// With the padding that `pads` gives.
-fn given_slides(n: &Node<'_, '_, '_>, sizes: &[usize]) -> Result<Vec<WindowAxis>> {
+/// The window that the attributes describe, with the padding of `pads` and none of `auto_pad`.
+fn declared_window(n: &Node<'_, '_, '_>, sizes: &[usize]) -> Result<Vec<WindowAxis>> {
     let (pads, kernel) = (n.counts("pads")?, n.counts("kernel_shape")?);
     ensure!(kernel.is_empty() || kernel == sizes, Format, "`kernel_shape` is {kernel:?}, but the weight has {sizes:?}");
     let (before, after) = pads.split_at(pads.len() / 2);
     window::window_axes(sizes, [&n.counts("strides")?, &n.counts("dilations")?, before, after])
 }
 
-/// The window over `x`, and any padding that it cannot hold.
+/// The window over `x` with its automatic padding. What of that depends on an open size is among the margins.
 fn window_over(n: &Node<'_, '_, '_>, x: Var<'_>, sizes: &[usize]) -> Result<(Vec<WindowAxis>, Margins)> {
-    let mut window_axes = given_slides(n, sizes)?;
+    let mut window_axes = declared_window(n, sizes)?;
     let margins = match n.text("auto_pad").strip_prefix("SAME_") {
         Some(side) => window::pad_to_same(x, &mut window_axes, side == "UPPER")?,
         None => Margins::default(),
@@ -64,11 +64,12 @@ pub(super) fn conv<'g>(n: &Node<'_, '_, 'g>, x: Var<'g>, w: Var<'g>) -> Result<V
 
 fn conv_transpose<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let [x, w] = n.first()?;
-    let window_axes = given_slides(n, &window::window_of(w)?)?;
+    let window_axes = declared_window(n, &window::window_of(w)?)?;
     let extra = n.counts("output_padding")?;
     let wanted = n.counts("output_shape")?;
     let wanted = &wanted[wanted.len().saturating_sub(window_axes.len())..];
     let auto = n.text("auto_pad");
+    // What is cut from each end of an axis of the unpadded result. With a wanted size, that is what it has to spare.
     let cuts = |(axis, window_axis): (usize, &WindowAxis)| {
         let size = x.dim(axis as isize + 2);
         let extra = extra.get(axis).copied().unwrap_or(0);
@@ -153,7 +154,7 @@ fn max_pool<'g>(n: &Node<'_, '_, 'g>) -> Result<[Var<'g>; 2]> {
 /// The indices are into the shape that the window implies, whose ends a given one pads.
 fn unpool<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let [x, indices] = n.first()?;
-    let window_axes = given_slides(n, &n.counts("kernel_shape")?)?;
+    let window_axes = declared_window(n, &n.counts("kernel_shape")?)?;
     let mut shape = shape_from(x, 2 + window_axes.len())?;
     for (size, window_axis) in shape[2..].iter_mut().zip(&window_axes) {
         *size = window::spread_size(size, window_axis) - window_axis.padding[0] - window_axis.padding[1];
@@ -173,7 +174,7 @@ fn fold<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let g = n.g();
     let x = n.x(0)?;
     let image = n.sizes(1)?;
-    let window_axes = given_slides(n, &build::counts(&n.required("block_shape", n.integers(2)?)?)?)?;
+    let window_axes = declared_window(n, &build::counts(&n.required("block_shape", n.integers(2)?)?)?)?;
     let [batch, rows, places] = build::exact_shape(x)?;
     let axes = window_axes.len();
     ensure!(image.len() == axes, Format, "the image and the block differ in their axes");

@@ -20,15 +20,17 @@ pub(super) fn branch<'g>(n: &Node<'_, '_, 'g>) -> Result<Vec<Item<'g>>> {
         return n.importer.subgraph(n.frame, graphs[usize::from(!truth.item::<bool>()?)], Vec::new());
     }
     let is_decided_first = n.importer.decides_branches || is_optional_squeeze(graphs);
-    if is_decided_first && let Some(outputs) = decided(n, condition, graphs)? {
+    if is_decided_first && let Some(outputs) = build_assumed_branch(n, condition, graphs)? {
         return Ok(outputs);
     }
-    match both(n, condition, graphs)? {
+    match build_both(n, condition, graphs)? {
         Some(outputs) => Ok(outputs),
-        None => decided(n, condition, graphs)?.ok_or_else(|| {
+        None => build_assumed_branch(n, condition, graphs)?.ok_or_else(|| {
             let error =
                 error!(Unsupported, "its branches differ in a rank or dtype, and the sizes do not choose between them");
-            error.hint("if an input chooses, bind that to a constant")
+            error.hint(
+                "a program has one rank for each value, so the condition may depend only on sizes and on bound inputs",
+            )
         }),
     }
 }
@@ -42,22 +44,27 @@ fn is_optional_squeeze([yes, no]: [&Graph; 2]) -> bool {
 }
 
 /// Builds both branches, unless their results cannot have the same ranks.
-fn both<'a, 'g>(n: &Node<'_, 'a, 'g>, condition: Var<'g>, graphs: [&'a Graph; 2]) -> Result<Option<Vec<Item<'g>>>> {
-    let latest = [(); 2].map(|()| RefCell::new(Vec::new()));
+fn build_both<'a, 'g>(
+    n: &Node<'_, 'a, 'g>,
+    condition: Var<'g>,
+    graphs: [&'a Graph; 2],
+) -> Result<Option<Vec<Item<'g>>>> {
+    let built = [(); 2].map(|()| RefCell::new(Vec::new()));
     // For each output that is a sequence of another length in each branch, the type of an element.
     let mut elements: Vec<Option<Type>> = vec![None; graphs[0].outputs.len().max(graphs[1].outputs.len())];
+    // If the first build finds such outputs, a second makes each of them one tensor.
     for _ in 0..2 {
         let build = |side: usize| {
             let stacked = |(item, element): (Item<'g>, &Option<Type>)| match element {
                 Some(like) => Item::Stack(as_stack(n.g(), &item, like).unwrap_or_else(|error| n.g().fail(error))),
                 None => item,
             };
-            *latest[side].borrow_mut() =
+            *built[side].borrow_mut() =
                 call(n, graphs[side], Vec::new()).into_iter().zip(&elements).map(stacked).collect_dyn();
-            tensors_of(&latest[side].borrow())
+            tensors_of(&built[side].borrow())
         };
         let tensors = build::branch::branch(condition, [&|| build(0), &|| build(1)]);
-        let [yes, no] = latest.each_ref().map(RefCell::take);
+        let [yes, no] = built.each_ref().map(RefCell::take);
         if n.g().has_failed() || (yes.len() == no.len() && yes.iter().zip(&no).all(|(a, b)| are_alike(a, b))) {
             return Ok(tensors.map(|tensors| items_like(&yes, &tensors)));
         }
@@ -69,7 +76,11 @@ fn both<'a, 'g>(n: &Node<'_, 'a, 'g>, condition: Var<'g>, graphs: [&'a Graph; 2]
 }
 
 /// Builds one branch, if sizes or feeds that can be bound choose it.
-fn decided<'a, 'g>(n: &Node<'_, 'a, 'g>, condition: Var<'g>, graphs: [&'a Graph; 2]) -> Result<Option<Vec<Item<'g>>>> {
+fn build_assumed_branch<'a, 'g>(
+    n: &Node<'_, 'a, 'g>,
+    condition: Var<'g>,
+    graphs: [&'a Graph; 2],
+) -> Result<Option<Vec<Item<'g>>>> {
     let Some(truth) = n.known().size(condition).filter(|truth| !truth.is_computed() || is_optional_squeeze(graphs))
     else {
         return Ok(None);

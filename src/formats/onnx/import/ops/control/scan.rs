@@ -28,7 +28,7 @@ fn counted<'g>(
     let always = n.g().fill("bool[]", 1.0);
     let round = |round: Var<'g>, carried: &[Var<'g>]| {
         let mut carried = body(round, carried);
-        Round { goes_on: always, stacked: carried.split_off(initial.len()), carried }
+        Round { goes_on: always, stacked: carried.split_off(initial.len()), carried, padded: Vec::new() }
     };
     let mut finished =
         Loop { limit: Some(size(n.g(), count)), starts: always, initial: initial.to_vec(), body: &round }.build()?;
