@@ -56,6 +56,21 @@ fn random_windows() {
 }
 
 #[test]
+fn depthwise_rows_of_several_blocks() {
+    for (channels, taps, stride, dilation, width) in
+        [(8, 3, 1, 1, 6), (19, 5, 1, 1, 13), (40, 3, 2, 1, 22), (67, 3, 1, 2, 15), (16, 9, 1, 1, 14)]
+    {
+        let window = Window::new([taps; 2]).stride(stride).dilation(dilation).padding(taps / 2);
+        // A convolution before it puts the channels last.
+        check([&[2, channels, 9, width], &[channels, 1, taps, taps]], |x, w| {
+            let mix = w.slice(2, ..1).slice(3, ..1);
+            let x = Conv::new(channels, Window::new([1, 1])).convolve(x, mix * mix.transpose([1, 0, 2, 3]));
+            Conv::new(channels, window.clone()).groups(channels).convolve(x * 0.1, w)
+        });
+    }
+}
+
+#[test]
 fn products_of_many_blocks() {
     for (x, w) in [([2, 70, 13, 11], [9, 70, 3, 3]), ([1, 66, 7, 7], [135, 66, 3, 3]), ([5, 3, 33, 20], [20, 3, 7, 7])]
     {

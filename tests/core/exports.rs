@@ -43,7 +43,7 @@ pub(crate) fn keep(program: &Program, feeds: Feeds<'_>, outputs: &[&str]) {
     thread_local!(static COUNT: Cell<usize> = const { Cell::new(0) });
     let Some(folder) = std::env::var_os("RILLGRAPH_EXPORTS").map(PathBuf::from) else { return };
     let (model, feeds, results) = case(program, feeds, outputs);
-    // Other runtimes draw other numbers, and have neither users' ops, CTC nor our form of suppression.
+    // Other runtimes draw other numbers, and have neither users' ops nor CTC. PyTorch has no suppression.
     let is_own = |op: String| op.starts_with("custom.") || op.starts_with("ctc") || op == "non_max_suppression";
     if model.scope.get("@random").is_err() && !model.program.nodes().any(|node| is_own(node.op())) {
         let test = std::thread::current().name().unwrap().replace("::", "-");

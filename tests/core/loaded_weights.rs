@@ -7,7 +7,8 @@ use rillgraph::{Executor, Init, Predictor, Program, Scope, Tensor};
 
 use crate::support::{assert_close, build, random, vector};
 
-/// One weight is a right operand as it is, one transposed, one both that and a table, and one a convolution's.
+/// One weight is a right operand as it is, one transposed, one both that and a table, and one a convolution's. Of a
+/// stack, two matrices are operands and one is not read.
 fn layers() -> Program {
     build(|g| {
         let [plain, transposed, tied] = [("plain", [5, 70]), ("transposed", [19, 70]), ("tied", [5, 19])]
@@ -15,6 +16,8 @@ fn layers() -> Program {
         let hidden = g.input("x", "f32[n, 5]").matmul(plain).tanh().matmul(transposed.t());
         let images = hidden.pad(1, 0, 5, 0.0).reshape([hidden.dim(0), 2.into(), 3.into(), 4.into()]);
         let hidden = Conv::new(19, [3, 4]).apply(images).flatten(1);
+        let stack = g.parameter("stack", [3, 19, 19], Init::Xavier);
+        let hidden = hidden.matmul(stack.slice(0, ..1).squeeze(0)).matmul(stack.slice(0, 2..).squeeze(0).t());
         (hidden + tied.gather(g.fill("i64[]", 2.0))).matmul(tied.t()).named("out").sin().sum().named("loss");
     })
 }
