@@ -18,7 +18,7 @@ from common import Arrays, Refusal, command, compare, load, load_source, run, ru
 TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-4}
 #: The modules of tests whose programs must all run.
 REQUIRED = ("exports", "random", "source")
-PYTORCH_LACKS = r"not implemented for|ZeroDivisionError|to have non-zero size"
+PYTORCH_LACKS = r"not implemented for|ZeroDivisionError|to have non-zero size|data points \(0\)"
 
 
 class Unrunnable(Exception):
