@@ -3,7 +3,7 @@
 //! Complex numbers are *pairs* here: floats with a last axis of size 2, for the real and the imaginary part. No transform
 //! divides by its length.
 
-pub(in crate::formats) use super::pad::with_length;
+use super::pad::with_length;
 use super::{along, iota, layout, shape_from, size};
 use crate::error::Result;
 use crate::ir::ops::Fourier;

@@ -3,7 +3,8 @@
 
 use super::Node;
 use crate::error::{Result, ensure, error};
-use crate::formats::build::fourier::{as_pairs, fft, frames, irfft, rfft, with_length};
+use crate::formats::build::fourier::{as_pairs, fft, frames, irfft, rfft};
+use crate::formats::build::pad::with_length;
 use crate::formats::build::{along, axis_of, count, iota, item, layout, shape_from, size};
 use crate::ir::Var;
 use crate::tensor::DType;
