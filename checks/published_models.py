@@ -242,6 +242,17 @@ class Detections(nn.Module):
         return found["boxes"], found["scores"], found["labels"]
 
 
+def detection_error(actual: Arrays, expected: Arrays) -> float:
+    """Detections whose scores differ only by rounding may swap, also with one that is cut off."""
+    error = compare("scores", actual["scores"], expected["scores"], 1e-6)
+    is_clear = expected["scores"] > expected["scores"].min() + 1e-6
+    for box, label in zip(expected["boxes"][is_clear], expected["labels"][is_clear], strict=True):
+        namesakes = actual["boxes"][actual["labels"] == label]
+        nearest = namesakes[np.abs(namesakes - box).max(1).argmin()]
+        error = max(error, compare("a box", nearest, box, TOLERANCE))
+    return error
+
+
 def ssdlite(folder: Path) -> list[Trial]:
     import torchvision
 
@@ -258,17 +269,16 @@ def ssdlite(folder: Path) -> list[Trial]:
         path,
         dynamo=False,
         input_names=["image"],
+        output_names=["boxes", "scores", "labels"],
         dynamic_axes={"image": {1: "height", 2: "width"}},
     )
-    return [
-        against_runtime(
-            f"{size} pixels",
-            path,
-            {"image": RANDOM.random((3, *size), np.float32)},
-            is_timed=size == (480, 640),
-        )
-        for size in [(1, 1), (33, 20), (320, 320), (480, 640)]
-    ]
+
+    def trial(*size: int) -> Trial:
+        feeds: Arrays = {"image": RANDOM.random((3, *size), np.float32)}
+        expected, peer = run_unchecked_onnx(path, feeds), path if size == (480, 640) else None
+        return Trial(f"{size} pixels", path, feeds, expected, detection_error, peer=peer)
+
+    return [trial(1, 1), trial(33, 20), trial(320, 320), trial(480, 640)]
 
 
 #: Each writes any files that it makes to the given folder.
