@@ -1,7 +1,8 @@
 //! The ops of object detectors.
 
 use super::Node;
-use crate::error::{Result, ensure, error};
+use super::window::declared_window;
+use crate::error::{Result, error};
 use crate::formats::build::deform::DeformConv;
 use crate::formats::build::roi::{Regions, Sampling};
 use crate::formats::build::suppression::{Criteria, non_max_suppression};
@@ -66,15 +67,13 @@ fn suppress<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
 
 fn deform_conv<'g>(n: &Node<'_, '_, 'g>) -> Result<Var<'g>> {
     let [x, weight, offsets] = n.first()?;
-    let (sizes, kernel, pads) = (window::window_of(weight)?, n.counts("kernel_shape")?, n.counts("pads")?);
-    ensure!(kernel.is_empty() || kernel == sizes, Format, "`kernel_shape` is {kernel:?}, but the weight has {sizes:?}");
-    let (before, after) = pads.split_at(pads.len() / 2);
+    let window_axes = declared_window(n, &window::window_of(weight)?)?;
     let conv = DeformConv {
         weight,
         offsets,
         bias: n.optional(3),
         mask: n.optional(4),
-        window_axes: window::window_axes(&sizes, [&n.counts("strides")?, &n.counts("dilations")?, before, after])?,
+        window_axes,
         groups: count(n.int("group").unwrap_or(1))?,
         offset_groups: count(n.int("offset_group").unwrap_or(1))?,
     };

@@ -40,7 +40,7 @@ fn globally(n: &Node<'_, '_, '_>) -> Result<ReductionAxes> {
 }
 
 /// The window that the attributes describe, with the padding of `pads` and none of `auto_pad`.
-fn declared_window(n: &Node<'_, '_, '_>, sizes: &[usize]) -> Result<Vec<WindowAxis>> {
+pub(super) fn declared_window(n: &Node<'_, '_, '_>, sizes: &[usize]) -> Result<Vec<WindowAxis>> {
     let (pads, kernel) = (n.counts("pads")?, n.counts("kernel_shape")?);
     ensure!(kernel.is_empty() || kernel == sizes, Format, "`kernel_shape` is {kernel:?}, but the weight has {sizes:?}");
     let (before, after) = pads.split_at(pads.len() / 2);
