@@ -3,6 +3,8 @@
 use std::ops::RangeInclusive;
 use std::sync::{Arc, OnceLock};
 
+use indexmap::IndexSet;
+
 use super::nested::{Nested, exactly};
 use super::{Batch, Row};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
@@ -41,6 +43,9 @@ pub(super) struct Slot {
     /// How many sequence levels it has.
     pub(super) levels: usize,
     bounds: Option<Bounds>,
+    /// The labels that its cells have in place of the numbers of classes, if they do.
+    #[cfg_attr(not(feature = "formats"), expect(dead_code, reason = "only files have labels"))]
+    pub(super) classes: Option<Arc<IndexSet<String>>>,
 }
 
 /// The numbers that an input may have, if those are fewer than its dtype holds.
@@ -64,6 +69,7 @@ impl Feeder {
                 columns: Vec::new(),
                 default_column: name.to_owned(),
                 bounds: None,
+                classes: None,
                 inferred_columns: Arc::default(),
                 named_positions: Arc::default(),
                 levels: ty.shape()[0].levels().len(),
@@ -95,6 +101,12 @@ impl Feeder {
     #[doc(hidden)]
     pub fn within(self, input: &str, range: RangeInclusive<f64>, meaning: &str) -> Result<Self> {
         self.changing(input, |slot| slot.bounds = Some(Bounds { range, meaning: meaning.to_owned() }))
+    }
+
+    /// Has an input's cells in CSV, JSON Lines and Parquet be labels, each of which stands for its position in `labels`.
+    #[doc(hidden)]
+    pub fn classes(self, input: &str, labels: &[String]) -> Result<Self> {
+        self.changing(input, |slot| slot.classes = Some(Arc::new(labels.iter().cloned().collect())))
     }
 
     fn changing(self, input: &str, change: impl FnOnce(&mut Slot)) -> Result<Self> {

@@ -42,6 +42,19 @@ impl<'a> Nested<'a> {
         self.push(number)
     }
 
+    /// Adds the number of the class with this label.
+    #[cfg(feature = "formats")]
+    pub(super) fn label(&mut self, label: &str) -> Result<()> {
+        let labels = self.slot.classes.as_deref();
+        ensure!(!label.is_empty(), Data, "the cell is empty");
+        let unknown = || {
+            let known = labels.into_iter().flatten().map(String::as_str);
+            crate::Error::unknown_name("label", label, known).with_kind(crate::ErrorKind::Data)
+        };
+        let class = labels.and_then(|labels| labels.get_index_of(label)).ok_or_else(unknown)?;
+        self.number(class.into())
+    }
+
     fn push(&mut self, number: Scalar) -> Result<()> {
         let dtype = self.slot.ty.dtype();
         let number = exactly(number, dtype)?;

@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use super::text::excerpt;
 use crate::data::Feeder;
@@ -83,16 +84,20 @@ impl WantedNames {
     }
 }
 
+/// The position of the column that `name` is the number of, among `count` that have no names.
+pub(super) fn numbered_column(name: &str, count: usize) -> Result<usize> {
+    match name.trim().parse::<usize>() {
+        Ok(number) if (1..=count).contains(&number) => Ok(number - 1),
+        Ok(number) => Err(error!(Data, "there is no column {number}: they are numbered from 1 to {count}")),
+        Err(_) => Err(error!(Data, "there is no column named `{name}`, since the columns have no names")
+            .hint(format_args!("give its number, from 1 to {count}"))),
+    }
+}
+
 impl Slot {
     /// The positions of the columns that it was given, among `count` that have no names.
     fn numbered_columns(&self, count: usize) -> Result<Vec<usize>> {
-        let position = |name: &String| match name.trim().parse::<usize>() {
-            Ok(number) if (1..=count).contains(&number) => Ok(number - 1),
-            Ok(number) => Err(error!(Data, "there is no column {number}: they are numbered from 1 to {count}")),
-            Err(_) => Err(error!(Data, "there is no column named `{name}`, since the columns have no names")
-                .hint(format_args!("give its number, from 1 to {count}"))),
-        };
-        self.columns.iter().map(position).collect()
+        self.columns.iter().map(|name| numbered_column(name, count)).collect()
     }
 
     /// Whether it may yet take the columns that are left over.
@@ -137,6 +142,11 @@ impl Columns {
             columns.0[open] = left;
         }
         Ok(columns)
+    }
+
+    /// The position of each input's first column.
+    pub(super) fn firsts(&self) -> Arc<[usize]> {
+        self.0.iter().map(|columns| columns[0]).collect()
     }
 
     /// Those of `count` columns that no input has.

@@ -5,10 +5,12 @@
 
 use std::fmt;
 use std::io::BufReader;
+use std::sync::Arc;
 
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
+use super::cells::{Cell, Cells, Rows, Wanted, numbered_names};
 use super::columns::Columns;
 use super::text::{self, excerpt};
 use super::{Input, numbers};
@@ -119,14 +121,14 @@ fn invalid_json(why: serde_json::Error, json: &str) -> Error {
 
 /// The columns of a line, each still as text.
 #[derive(Default)]
-struct Cells<'a> {
+struct RawCells<'a> {
     /// The keys of an object. A list has none.
     names: Vec<String>,
     /// Parsing stops when these are more than the limit.
     values: Vec<&'a RawValue>,
 }
 
-impl<'a> Cells<'a> {
+impl<'a> RawCells<'a> {
     fn of(line: &'a str) -> Result<Self> {
         let mut cells = Self::default();
         let mut parser = serde_json::Deserializer::from_str(line);
@@ -141,7 +143,7 @@ impl<'a> Cells<'a> {
     }
 }
 
-impl<'de> Visitor<'de> for &mut Cells<'de> {
+impl<'de> Visitor<'de> for &mut RawCells<'de> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -168,11 +170,8 @@ impl<'de> Visitor<'de> for &mut Cells<'de> {
     }
 }
 
-/// The keys of the last line, with the columns that they gave.
-type Known = Option<(Vec<String>, Columns)>;
-
-fn record(line: &str, feeder: &Feeder, known: &mut Known) -> Result<Record> {
-    let add_column = |json: &str, nested: &mut Nested<'_>| add(json, nested, |why| invalid_json(why, json));
+/// Whether a line is a list. It is an error unless it is that or an object.
+fn is_list(line: &str) -> Result<bool> {
     let first_item = line.strip_prefix('[').map(str::trim_start);
     if line == "{" || first_item.is_some_and(|item| item.is_empty() || item.starts_with('{')) {
         return Err(error!(Format, "the file is one JSON document, but JSON Lines has one record on each line"));
@@ -181,6 +180,25 @@ fn record(line: &str, feeder: &Feeder, known: &mut Known) -> Result<Record> {
     if !is_list && !line.starts_with('{') {
         return Err(error!(Format, "expected a JSON object or list, not {}", excerpt(line)));
     }
+    Ok(is_list)
+}
+
+fn cell_of(json: &str) -> Result<Cell> {
+    match json.starts_with('"') {
+        true => serde_json::from_str(json).map(Cell::Text).map_err(|why| invalid_json(why, json)),
+        false => Ok(Cell::Json(json.to_owned())),
+    }
+}
+
+/// The keys of the last line, with the columns that they gave.
+type Known = Option<(Vec<String>, Columns)>;
+
+fn record(line: &str, feeder: &Feeder, known: &mut Known) -> Result<Record> {
+    let add_column = |json: &str, nested: &mut Nested<'_>| match nested.slot.classes {
+        Some(_) => nested.label(cell_of(json)?.text().trim()),
+        None => add(json, nested, |why| invalid_json(why, json)),
+    };
+    let is_list = is_list(line)?;
     // If the only input is ragged, a list is its sequence.
     if let [slot] = &feeder.slots[..]
         && is_list
@@ -190,7 +208,7 @@ fn record(line: &str, feeder: &Feeder, known: &mut Known) -> Result<Record> {
         let title = |_| format!("`{}`", slot.name);
         return Columns(vec![vec![0]]).record(feeder, title, |_, _, nested| add_column(line, nested));
     }
-    let Cells { names, values } = Cells::of(line)?;
+    let RawCells { names, values } = RawCells::of(line)?;
     let cell = |column: usize, _, nested: &mut Nested<'_>| add_column(values[column].get(), nested);
     if is_list {
         return Columns::in_order(feeder, values.len())?.record(feeder, |column| (column + 1).to_string(), cell);
@@ -206,19 +224,40 @@ fn record(line: &str, feeder: &Feeder, known: &mut Known) -> Result<Record> {
     columns.record(feeder, |column| format!("`{}`", names[column]), cell)
 }
 
-pub(super) fn records(input: Input, feeder: Feeder) -> Stream {
+/// What `read` makes of each line that is not blank, and of its number.
+fn map_lines<T>(input: Input, mut read: impl FnMut(&[u8], u64) -> Result<T> + Send) -> impl Iterator<Item = Result<T>> + Send {
     let mut text = BufReader::new(text::plain(input));
-    let mut known = None;
     let lines = std::iter::from_fn(move || {
         let mut line = Vec::new();
         text::read_line(&mut text, &mut line).map(|len| (len > 0).then_some(line)).transpose()
     });
-    Box::new(lines.zip(1u64..).filter_map(move |(line, number)| {
-        let record = line.and_then(|line| {
-            let line = String::from_utf8_lossy(&line);
-            let line = line.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
-            (!line.is_empty()).then(|| record(line, &feeder, &mut known)).transpose()
-        });
-        record.map_err(|error| error.context(format_args!("line {number}"))).transpose()
+    lines.zip(1u64..).filter_map(move |(line, number)| {
+        let is_blank = |line: &[u8]| trimmed(&String::from_utf8_lossy(line)).is_empty();
+        let item = line.and_then(|line| (!is_blank(&line)).then(|| read(&line, number)).transpose());
+        item.map_err(|error| error.context(format_args!("line {number}"))).transpose()
+    })
+}
+
+fn trimmed(line: &str) -> &str {
+    line.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
+}
+
+pub(super) fn records(input: Input, feeder: Feeder) -> Stream {
+    let mut known = None;
+    Box::new(map_lines(input, move |line, _| record(trimmed(&String::from_utf8_lossy(line)), &feeder, &mut known)))
+}
+
+/// The lines as rows of a table.
+pub(super) fn rows(input: Input, wanted: Wanted) -> Rows {
+    Box::new(map_lines(input, move |line, number| {
+        let line = trimmed(str::from_utf8(line).map_err(|_| error!(Format, "the text is not UTF-8"))?);
+        let is_list = is_list(line)?;
+        let RawCells { names, values } = RawCells::of(line)?;
+        let (chosen, names) = match is_list {
+            true => (wanted.numbered(values.len())?, numbered_names(values.len())),
+            false => (wanted.named(&names)?, Arc::from(names)),
+        };
+        let cells = values.iter().map(|value| cell_of(value.get())).collect::<Result<_>>()?;
+        Ok(Cells { place: ("line", number), names, cells, chosen })
     }))
 }

@@ -1,6 +1,7 @@
 //! Data files, and the order in which several are read.
 
 mod arrays;
+mod cells;
 mod columns;
 mod csv;
 mod header;
@@ -13,6 +14,7 @@ mod parquet;
 mod recordio;
 pub(crate) mod safetensors;
 mod snappy;
+mod table;
 mod text;
 pub(crate) mod whole;
 
@@ -22,8 +24,10 @@ use std::io::BufRead;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use self::cells::Cell;
 use self::input::{Input, unreadable};
 pub use self::recordio::RecordIo;
+pub use self::table::{Table, TableRow};
 use super::prefetch::prefetch;
 use super::{Feeder, Reader, Stream};
 use crate::error::{Result, ensure, error};

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
 use parquet::basic::{ConvertedType, LogicalType, Type as PhysicalType};
 use parquet::errors::ParquetError;
@@ -9,7 +10,9 @@ use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 use parquet::record::reader::RowIter;
 use parquet::schema::types::Type;
+use serde_json::Value as Json;
 
+use super::cells::{Cell, Cells, Rows, Wanted};
 use super::columns::Columns;
 use super::numbers;
 use crate::data::nested::Nested;
@@ -52,6 +55,9 @@ fn decimal(text: &str) -> Result<Scalar> {
 }
 
 fn add(field: &Field, nested: &mut Nested<'_>) -> Result<()> {
+    if nested.slot.classes.is_some() {
+        return nested.label(cell_of(field)?.text().trim());
+    }
     let number = match *field {
         Field::ListInternal(ref list) => {
             return nested.list(|nested| list.elements().iter().try_for_each(|item| add(item, nested)));
@@ -75,6 +81,39 @@ fn add(field: &Field, nested: &mut Nested<'_>) -> Result<()> {
         _ => return Err(error!(Data, "binary data is no number")),
     };
     nested.number(number)
+}
+
+/// A value in JSON. What JSON has no form for, such as a date, is a string.
+fn json_of(field: &Field) -> Json {
+    match field {
+        Field::Null => Json::Null,
+        Field::Str(text) => text.as_str().into(),
+        Field::ListInternal(list) => list.elements().iter().map(json_of).collect(),
+        Field::Group(group) => group.get_column_iter().map(|(name, field)| (name.clone(), json_of(field))).collect(),
+        other => serde_json::from_str(&other.to_string()).unwrap_or_else(|_| other.to_string().into()),
+    }
+}
+
+fn cell_of(field: &Field) -> Result<Cell> {
+    Ok(match attempt(|| Ok(json_of(field)))? {
+        Json::String(text) => Cell::Text(text),
+        other => Cell::Json(other.to_string()),
+    })
+}
+
+/// The records as rows of a table.
+pub(super) fn rows(file: File, wanted: &Wanted) -> Result<Rows> {
+    let reader = attempt(|| SerializedFileReader::new(file))?;
+    let fields = reader.metadata().file_metadata().schema().get_fields();
+    let names: Arc<[String]> = fields.iter().map(|field| field.name().to_owned()).collect();
+    let chosen = wanted.named(&names)?;
+    let mut rows = attempt(|| Ok(RowIter::from_file_into(Box::new(reader))))?;
+    let rows = std::iter::from_fn(move || attempt(|| rows.next().transpose()).transpose());
+    Ok(Box::new(rows.zip(0..).map(move |(row, number)| {
+        let cells = row.and_then(|row| row.get_column_iter().map(|(_, field)| cell_of(field)).collect());
+        let cells = cells.map_err(|error| error.context(format_args!("record {number}")))?;
+        Ok(Cells { place: ("record", number), names: Arc::clone(&names), cells, chosen: Arc::clone(&chosen) })
+    })))
 }
 
 pub(super) fn records(file: File, feeder: Feeder) -> Result<Stream> {
