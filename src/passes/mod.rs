@@ -30,6 +30,7 @@ mod shard;
 mod simplify;
 mod specialize;
 mod trim;
+mod unpad;
 mod user;
 
 pub(crate) use self::annotations::drop_annotations;
@@ -48,6 +49,7 @@ pub(crate) use self::specialize::specialize;
 pub(crate) use self::trim::drop_weights;
 #[cfg(feature = "formats")]
 pub(crate) use self::trim::trimmed;
+pub use self::unpad::Unpadded;
 pub use self::user::Site;
 use crate::error::Result;
 use crate::ir::{Block, Op, verify};

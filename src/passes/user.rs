@@ -192,12 +192,12 @@ fn replaced_value<'g>(pass: ValuePass<'_>, name: &str, old: Var<'g>, is_differen
 }
 
 /// The input or state at a position, as a run begins.
-fn declared_at(g: &Guard, position: usize) -> Var<'_> {
+pub(super) fn declared_at(g: &Guard, position: usize) -> Var<'_> {
     g.top(g.with_interface(|interface| interface.declarations[position].value))
 }
 
 /// A program with the same inputs and state, and no nodes.
-fn declarations_of(Graph { block, interface }: &Graph) -> Result<Graph> {
+pub(super) fn declarations_of(Graph { block, interface }: &Graph) -> Result<Graph> {
     let mut bare = Graph { interface: interface.clone(), ..Graph::default() };
     bare.interface.remove_gradients();
     bare.interface.labels.clear();
@@ -211,7 +211,7 @@ fn declarations_of(Graph { block, interface }: &Graph) -> Result<Graph> {
 }
 
 /// Gives the new program the handles and updates of the old one, and its labels in their old order.
-fn carry_over(g: &Guard, old: &Interface, copies: &PerValue<Option<Var<'_>>>) {
+pub(super) fn carry_over(g: &Guard, old: &Interface, copies: &PerValue<Option<Var<'_>>>) {
     let copy = |value: Value| copies[value].expect("all values have been copied");
     for (&handle, &value) in &old.handles {
         let declared = old.declaration_of(value).map(|(position, ..)| declared_at(g, position));
@@ -232,7 +232,7 @@ fn carry_over(g: &Guard, old: &Interface, copies: &PerValue<Option<Var<'_>>>) {
 }
 
 /// Drops the nodes that no name, handle or update needs.
-fn drop_unneeded(Graph { block, interface }: &mut Graph) -> Result<()> {
+pub(super) fn drop_unneeded(Graph { block, interface }: &mut Graph) -> Result<()> {
     let updates = interface.declarations.values().filter_map(|declared| declared.update);
     let roots = interface.labels.values().chain(interface.handles.values()).copied().chain(updates);
     *block = prune_to(block, roots.collect_dyn());

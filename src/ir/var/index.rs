@@ -75,7 +75,6 @@ impl Var<'_> {
 
     /// Gathers along `axis`, which must exist. The axes of `indices` replace it in the result.
     #[track_caller]
-    #[cfg_attr(not(feature = "formats"), expect(dead_code, reason = "only importers and exporters call it"))]
     pub(crate) fn gather_along(self, axis: usize, indices: Self) -> Self {
         if axis > 0 && self.ty().mentions_active() {
             return self.gather_within_rows(axis, indices);

@@ -171,6 +171,22 @@ impl DecomposedAttention {
         Some(by_head(v.guard().emit(op, &self.operands(var))[0], v))
     }
 
+    /// Like [`result`](Self::result), with the form of the op that can be saved and differentiated. A query that sees no
+    /// key gives zeros. `number` tells which values are known scalars.
+    pub(crate) fn portable_result<'g>(
+        &self,
+        var: VarOf<'_, 'g>,
+        number: &dyn Fn(Value) -> Option<Scalar>,
+    ) -> Option<Var<'g>> {
+        let replacement = match self.nan_replacement {
+            None => 0.0,
+            Some(Number::Constant(value)) => value.real(),
+            Some(Number::Value(value)) => number(value)?.real(),
+        };
+        let v = var(self.factors[2]);
+        (replacement == 0.0).then(|| by_head(v.guard().emit(Attention::new(1.0, false), &self.operands(var))[0], v))
+    }
+
     /// Builds the gradients of its [factors](Self::factors) with the fused op.
     ///
     /// A query that sees no key adds nothing to them, where the decomposed ops would give NaN. So it does not matter what
