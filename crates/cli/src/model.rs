@@ -7,7 +7,7 @@ use rillgraph::formats::{Model, load_tensors, onnx};
 use rillgraph::{Backward, Program, Scope, append_backward};
 use rillgraph_recipe::{extension, load, with_program, writer};
 
-use crate::console::warn;
+use crate::console::{note, warn};
 use crate::precision::Options;
 
 #[derive(clap::Args)]
@@ -15,6 +15,9 @@ pub(crate) struct Import {
     /// Make the ONNX inputs that this .npz or safetensors file has constants
     #[arg(long, value_name = "FILE")]
     pub(crate) bind: Vec<PathBuf>,
+    /// Skip the padding, which is where this [batch, time] input is zero; outputs are zero there
+    #[arg(long, value_name = "MASK_INPUT")]
+    pub(crate) unpad: Option<String>,
 }
 
 /// The tensors of some files, no two of which have one name.
@@ -34,14 +37,18 @@ impl Import {
     /// Loads a model of any format. An ONNX model is specialised to `feeds`, of which those that set a shape become
     /// constants.
     pub(crate) fn load(&self, path: &Path, feeds: &Scope) -> Result<Model> {
-        Ok(match extension(path).as_str() {
+        let model = match extension(path).as_str() {
             "onnx" => {
                 let import = onnx::Import::new().specialize(feeds);
                 tensors(&self.bind)?.iter().fold(import, |import, (name, value)| import.bind(name, value)).load(path)?
             }
             _ if !self.bind.is_empty() => bail!("--bind is only for ONNX models"),
             _ => load(path)?,
-        })
+        };
+        let Some(mask) = &self.unpad else { return Ok(model) };
+        let (program, report) = model.program.unpad(mask)?;
+        note(report);
+        Ok(with_program(&model, &program, &model.scope))
     }
 }
 
