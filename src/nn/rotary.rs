@@ -28,11 +28,12 @@ pub struct Rotary<'g> {
     base: f64,
     is_interleaved: bool,
     positions: Option<Var<'g>>,
+    frequencies: Option<Var<'g>>,
 }
 
 impl Default for Rotary<'_> {
     fn default() -> Self {
-        Self { base: 10_000.0, is_interleaved: false, positions: None }
+        Self { base: 10_000.0, is_interleaved: false, positions: None, frequencies: None }
     }
 }
 
@@ -46,6 +47,12 @@ impl<'g> Rotary<'g> {
     /// Sets the base of the wavelengths, which is also called theta.
     pub fn base(self, base: f64) -> Self {
         Self { base, ..self }
+    }
+
+    /// Sets the angle by which each pair turns for each position, in place of those that follow from the base. They are
+    /// floats, `[width / 2]`. Models that are stretched to longer contexts have frequencies of their own.
+    pub fn frequencies(self, frequencies: Var<'g>) -> Self {
+        Self { frequencies: Some(frequencies), ..self }
     }
 
     /// Pairs feature `2i` with `2i + 1` instead, as GPT-J does.
@@ -63,7 +70,7 @@ impl<'g> Rotary<'g> {
     /// fixed and even.
     #[track_caller]
     pub fn apply(&self, x: Var<'g>) -> Var<'g> {
-        x.compose(NAME, self.positions.as_slice(), |ty| {
+        x.compose(NAME, &[self.positions.as_slice(), self.frequencies.as_slice()].concat(), |ty| {
             let (width, base) = (features(ty)?, self.base);
             let has_heads = matches!(ty.rank(), 3 | 4);
             ensure!(has_heads, Type, "expected `[seqs/steps, heads, width]` or `[batch, steps, heads, width]`");
@@ -71,8 +78,13 @@ impl<'g> Rotary<'g> {
             ensure!(base > 0.0 && base.is_finite(), Type, "the base must be finite and above 0, not {base}");
 
             let wide = ty.dtype().widened();
-            let pairs = x.guard().source(Iota { size: (width / 2).into(), restarts: false }).cast(DType::F64);
-            let frequencies = (pairs * (-2.0 * base.ln() / width.max(1) as f64)).exp().cast(wide);
+            let frequencies = self.frequencies.unwrap_or_else(|| {
+                let pairs = x.guard().source(Iota { size: (width / 2).into(), restarts: false }).cast(DType::F64);
+                (pairs * (-2.0 * base.ln() / width.max(1) as f64)).exp()
+            });
+            let fits = frequencies.ty().require_float()?.fixed_shape().is_some_and(|shape| shape[..] == [width / 2]);
+            ensure!(fits, Type, "needs one frequency for each of the {} pairs", width / 2);
+            let frequencies = frequencies.cast(wide);
             let angles = self.positions_of(x, ty)?.cast(wide).unsqueeze(-1).unsqueeze(-1) * frequencies;
             Ok(rotate_pairs(x.cast(wide), angles.cos(), angles.sin(), self.is_interleaved)?.cast(ty.dtype()))
         })
