@@ -1,0 +1,161 @@
+//! Loading a text model from a folder, from the Hub or from a file.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use rillgraph::formats::Model;
+use rillgraph::{Program, Scope};
+
+use crate::architecture::{Architecture, Blueprint, is_of_pooler, load_onnx};
+use crate::description::{self, CONFIG, Description, IMPORTED, Metadata, TOKENIZER};
+use crate::files::{Folder, WEIGHTS, load_weights};
+use crate::model::require_weights;
+use crate::save::read_own_metadata;
+use crate::task::default_labels;
+use crate::{Task, TextModel, adapters};
+
+const USUAL_MASK: &str = "attention_mask";
+/// How many folders of adapters may stand on each other. The limit also ends a circle of them.
+const MOST_ADAPTERS: usize = 8;
+
+impl TextModel {
+    /// Loads any of these:
+    ///
+    /// - a folder in Hugging Face's layout, with safetensors, with adapters for PEFT, or with only an ONNX file
+    /// - `hf:ORG/NAME` or `hf:ORG/NAME@REVISION`, which is such a folder on the Hub
+    /// - a `.rill` file that a text model was saved as
+    /// - an `.onnx` file with a tokenizer beside it, or one folder up
+    ///
+    /// Nothing in a folder is executed, and a setting that is not implemented is an error that names it.
+    pub fn load(source: impl AsRef<Path>) -> Result<Self> {
+        Self::load_under(source.as_ref(), 0)
+    }
+
+    /// Like [`load`](Self::load), but takes the ONNX file even of a folder that has safetensors too. `mask` is the input
+    /// that says which positions are real.
+    pub fn load_onnx(source: impl AsRef<Path>, mask: &str) -> Result<Self> {
+        let source = source.as_ref();
+        let load = || match Self::is_folder(source) {
+            true => {
+                let folder = Folder::open(source)?;
+                from_onnx(&folder, &folder.onnx_file()?.context("there is no ONNX file to remove padding from")?, mask)
+            }
+            false => {
+                let path = std::path::absolute(source)?;
+                let folder = path.ancestors().skip(1).take(2).find(|folder| folder.join(TOKENIZER).exists());
+                from_onnx(&Folder::open(folder.context("there is no tokenizer.json beside it")?)?, source, mask)
+            }
+        };
+        load().with_context(|| source.display().to_string())
+    }
+
+    /// `adapters` counts the folders of adapters whose base this is.
+    fn load_under(source: &Path, adapters: usize) -> Result<Self> {
+        let extension = source.extension().unwrap_or_default().to_ascii_lowercase();
+        let in_source = || source.display().to_string();
+        let mut loaded = match extension.to_str().filter(|_| !Self::is_folder(source)) {
+            Some("onnx") => Self::load_onnx(source, USUAL_MASK)?,
+            Some("rill") => {
+                let mut model = Model::load(source)?;
+                // A checkpoint has an optimizer too.
+                model.program = model.program.without_optimizer()?;
+                Self::from_model(model).with_context(in_source)?
+            }
+            _ if source.is_file() => {
+                bail!("{}: a text model is a folder, hf:ORG/NAME, or a .rill or .onnx file", in_source())
+            }
+            _ => from_folder(source, adapters).with_context(in_source)?,
+        };
+        let name = Folder::hub_name(source).map(str::to_owned);
+        loaded.source = name.or_else(|| Some(source.canonicalize().ok()?.to_str()?.to_owned()));
+        Ok(loaded)
+    }
+}
+
+fn from_folder(source: &Path, adapters_above: usize) -> Result<TextModel> {
+    let folder = Folder::open(source)?;
+    if folder.file(CONFIG)?.is_none()
+        && let Some(config) = folder.text(adapters::CONFIG)?
+    {
+        ensure!(adapters_above < MOST_ADAPTERS, "more than {MOST_ADAPTERS} folders of adapters stand on each other");
+        return adapters::load(&folder, &config, |base| TextModel::load_under(base, adapters_above + 1));
+    }
+    let mut metadata = description::read(&folder)?;
+    // The settings are checked first, so that no weights are downloaded for nothing.
+    let architecture = Description(&metadata).architecture();
+    let weights = if architecture.is_ok() { load_weights(&folder)? } else { None };
+    let Some(weights) = weights else {
+        if let Some(path) = folder.onnx_file()? {
+            return from_onnx(&folder, &path, USUAL_MASK);
+        }
+        architecture?;
+        bail!(
+            "there is no {WEIGHTS} and no ONNX file\n  hint: pytorch_model.bin is a program and is not read; `save_pretrained` converts it"
+        );
+    };
+    metadata.extend(read_own_metadata(&folder)?);
+    let description = Description(&metadata);
+    let task = match description.modules()?.pooling_folder {
+        Some(_) => Task::Embed,
+        None => Task::of_config(&description.settings(CONFIG)?)?,
+    };
+    from_weights(&architecture?, &weights, metadata, task)
+}
+
+/// The model of an architecture, whose weights must all be there.
+pub(crate) fn from_weights(
+    architecture: &Architecture,
+    weights: &Scope,
+    metadata: Metadata,
+    task: Task,
+) -> Result<TextModel> {
+    let pooling = Description(&metadata).pooling()?;
+    let program = architecture.build(&Blueprint::plain(&task, &pooling), weights)?;
+    require_weights(&program, weights, &|_| true)?;
+    require_all_used(&program, weights, architecture.scope_in(weights))?;
+    Ok(TextModel::new(&program, weights, metadata, task))
+}
+
+/// Fails if a layer of the body has a weight that the program lacks, since the model would then compute something else.
+fn require_all_used(program: &Program, weights: &Scope, scope: &str) -> Result<()> {
+    /// Tensors that `transformers` has saved but computes again.
+    const BUFFERS: [&str; 5] = [".position_ids", ".token_type_ids", ".attn.bias", ".attn.masked_bias", ".inv_freq"];
+
+    let first_scope = |name: &'_ str| name.split('.').next().map(str::to_owned);
+    let is_of_body = |name: &str| match scope {
+        "" => program.parameters().any(|(own, _)| first_scope(own) == first_scope(name)),
+        _ => name.starts_with(scope),
+    };
+    let is_spare = |name: &str| is_of_pooler(name) || BUFFERS.iter().any(|buffer| name.ends_with(buffer));
+    match weights.iter().find(|(name, _)| program.type_of(*name).is_err() && is_of_body(name) && !is_spare(name)) {
+        Some((name, _)) => bail!("the weights have `{name}`, which the model of config.json does not use"),
+        None => Ok(()),
+    }
+}
+
+fn from_onnx(folder: &Folder, path: &Path, mask: &str) -> Result<TextModel> {
+    let mut metadata = description::read(folder)?;
+    description::insert(&mut metadata, IMPORTED, String::new());
+    let description = Description(&metadata);
+    let (Model { program, scope, .. }, unpadded) = load_onnx(path, mask)?;
+    let task = match program.type_of("logits") {
+        Err(_) => Task::Embed,
+        Ok(logits) => {
+            let classes = logits.shape().get(1).and_then(|size| size.fixed()).filter(|_| logits.rank() == 2);
+            let classes =
+                classes.with_context(|| format!("the logits are {logits}, with no fixed number of classes"))?;
+            let is_per_token = logits.shape()[0] == program.type_of(crate::INPUT_IDS)?.shape()[0];
+            match Task::of_config(&description.settings(CONFIG)?)? {
+                Task::Language if is_per_token => Task::Language,
+                known => {
+                    let labels = Some(known.labels().to_vec()).filter(|labels| labels.len() == classes);
+                    let labels = labels.unwrap_or_else(|| default_labels(classes));
+                    if is_per_token { Task::Tag(labels) } else { Task::Classify(labels) }
+                }
+            }
+        }
+    };
+    let pooling = description.pooling()?;
+    let program = Blueprint::plain(&task, &pooling).around(&program, program.type_of(task.output()).is_ok())?;
+    Ok(TextModel { unpadded: Some(unpadded), ..TextModel::new(&program, &scope, metadata, task) })
+}

@@ -1,0 +1,173 @@
+//! A text model, and giving it another task.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use rillgraph::formats::Model;
+use rillgraph::{DType, Program, Scope, Unpadded};
+
+use crate::architecture::{Blueprint, is_of_head, is_of_pooler};
+use crate::description::{self, Description, Metadata, TASK};
+use crate::{INPUT_IDS, Task, Tokenizer, adapters};
+
+/// A [`Model`] of ragged texts, whose metadata has its tokenizer, its configuration and its task.
+///
+/// So [`into_model`](Self::into_model) loses nothing, and that model can be saved as one `.rill` file. Its parameters have
+/// their published names, and the states of its last layer are named `last_hidden_state`.
+#[derive(Clone, Debug)]
+pub struct TextModel {
+    pub(crate) model: Model,
+    pub(crate) task: Task,
+    /// What it was loaded from, which adapters name as their base.
+    pub(crate) source: Option<String>,
+    pub(crate) unpadded: Option<Unpadded>,
+}
+
+/// How a model is changed by [`TextModel::adapt`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Adaptation {
+    task: Task,
+    has_pairs: bool,
+    dropout: f64,
+    seed: u64,
+    lora_rank: Option<usize>,
+}
+
+impl Adaptation {
+    /// The model is to have this task. It keeps its head if it has the same task and labels already.
+    pub fn new(task: Task) -> Self {
+        Self { task, has_pairs: false, dropout: 0.0, seed: 0, lora_rank: None }
+    }
+
+    /// Gives a model that tells the texts of a pair apart the input `token_type_ids`.
+    pub fn pairs(self) -> Self {
+        Self { has_pairs: true, ..self }
+    }
+
+    /// Drops out at this rate in training, wherever the architecture does. The default is none, whatever `config.json` has.
+    pub fn dropout(self, rate: f64) -> Self {
+        Self { dropout: rate, ..self }
+    }
+
+    /// Sets the seed of new weights and of dropout.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Adds low-rank adapters to the projections that make queries and values, with an alpha of twice the rank. Only they and
+    /// a head for classes are then trainable.
+    pub fn lora(self, rank: usize) -> Self {
+        Self { lora_rank: Some(rank), ..self }
+    }
+}
+
+impl TextModel {
+    /// Whether a path is that of a folder or `hf:ORG/NAME`, and not that of a file.
+    pub fn is_folder(source: &Path) -> bool {
+        source.is_dir() || crate::files::Folder::hub_name(source).is_some()
+    }
+
+    /// The text model that [`into_model`](Self::into_model) has given, perhaps after training, narrowing or saving.
+    pub fn from_model(model: Model) -> Result<Self> {
+        let task = Description(&model.metadata).text(TASK).context("this is no text model: it has no tokenizer")?;
+        let task = Task::from_json(task)?;
+        model.program.type_of(task.output())?;
+        let ids = model.program.type_of(INPUT_IDS)?;
+        ensure!(ids.rank() == 1, "`{INPUT_IDS}` is {ids}, but must be ragged");
+        Ok(Self { model, task, source: None, unpadded: None })
+    }
+
+    pub(crate) fn new(program: &Program, weights: &Scope, mut metadata: Metadata, task: Task) -> Self {
+        description::insert(&mut metadata, TASK, task.to_json());
+        let mut model = Model::new(program, weights);
+        model.metadata = metadata;
+        Self { model, task, source: None, unpadded: None }
+    }
+
+    /// Its program, weights and metadata.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// Likewise, so that the weights are not shared with anything else.
+    pub fn into_model(self) -> Model {
+        self.model
+    }
+
+    /// What it computes.
+    pub fn task(&self) -> &Task {
+        &self.task
+    }
+
+    /// What became of the padding, if the model has just been imported from ONNX.
+    pub fn unpadded(&self) -> Option<&Unpadded> {
+        self.unpadded.as_ref()
+    }
+
+    /// Makes its tokenizer.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        self.description().tokenizer()
+    }
+
+    /// The greatest rate of dropout that its `config.json` has.
+    pub fn published_dropout(&self) -> Result<f64> {
+        let config = self.description().settings(description::CONFIG)?;
+        let rates = config.values.iter().filter(|(key, _)| key.contains("drop") && !key.starts_with("summary_"));
+        Ok(rates.filter_map(|(_, rate)| rate.as_f64()).fold(0.0, f64::max))
+    }
+
+    pub(crate) fn description(&self) -> Description<'_> {
+        Description(&self.model.metadata)
+    }
+
+    /// The model with another task, or made ready for training. A new head has no stored weights, so an executor initialises
+    /// them.
+    pub fn adapt(self, adaptation: &Adaptation) -> Result<Self> {
+        let Adaptation { ref task, has_pairs, dropout, seed, lora_rank } = *adaptation;
+        let keeps_head = *task == self.task;
+        let is_kept = |name: &str| keeps_head || !is_of_head(name);
+        let kept = self.model.scope.iter().filter(|(name, _)| is_kept(name));
+        let weights: Scope = kept.map(|(name, tensor)| (name, tensor.clone())).collect();
+        let pooling = self.description().pooling()?;
+        let blueprint = Blueprint { task, pooling: &pooling, has_pairs, dropout, seed };
+
+        let mut metadata = self.model.metadata.clone();
+        let mut program = match self.is_plain() {
+            true => self.description().architecture()?.build(&blueprint, &weights)?,
+            false => blueprint.around(&self.model.program, keeps_head)?,
+        };
+        let may_be_new = |name: &str| !task.labels().is_empty() && (is_of_head(name) || is_of_pooler(name));
+        if self.is_plain() {
+            require_weights(&program, &weights, &|name| !may_be_new(name))?;
+        }
+        if let Some(rank) = lora_rank {
+            let config = adapters::add(&mut program, &weights, self.description(), task, rank, self.source.as_deref())?;
+            description::insert(&mut metadata, adapters::CONFIG, config);
+        }
+        Ok(Self { source: self.source, ..Self::new(&program, &weights, metadata, task.clone()) })
+    }
+
+    /// Whether its program is just that of its architecture, with no adapters and no narrow weights.
+    pub(crate) fn is_plain(&self) -> bool {
+        let Model { program, scope, .. } = &self.model;
+        let is_parameter = |name: &str| program.parameters().any(|(own, _)| own == name);
+        self.description().text(description::IMPORTED).is_none()
+            && self.description().text(adapters::CONFIG).is_none()
+            && scope.iter().all(|(name, _)| is_parameter(name) || is_of_pooler(name) || program.is_training_state(name))
+    }
+}
+
+/// Fails unless `weights` have each parameter that `is_required`, and have all that they have in the right shape.
+pub(crate) fn require_weights(program: &Program, weights: &Scope, is_required: &dyn Fn(&str) -> bool) -> Result<()> {
+    for (name, ty) in program.parameters() {
+        let Ok(tensor) = weights.get(name) else {
+            ensure!(!is_required(name), "the weights lack `{name}`");
+            continue;
+        };
+        let fits = tensor.dtype() == DType::F32
+            && ty.shape().iter().map(|size| size.fixed()).eq(tensor.shape().iter().map(|&it| Some(it)));
+        ensure!(fits, "`{name}` is {}{:?}, but config.json asks for {ty}", tensor.dtype(), tensor.shape());
+    }
+    Ok(())
+}

@@ -1,0 +1,182 @@
+//! From texts to the feeds of a program.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rillgraph::{Program, Scope, Tensor};
+use tokenizers::{EncodeOptions, Inputs, Override, TruncationDirection, TruncationParams};
+
+use crate::files::Settings;
+use crate::{INPUT_IDS, TOKEN_TYPE_IDS};
+
+/// A model's tokenizer, with its limit on the length. Threads may share one.
+#[derive(Clone)]
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// The options for a whole text, which neither pad nor cut it.
+    options: EncodeOptions,
+    truncation: TruncationParams,
+    /// How many positions the model has, if that is known.
+    positions: Option<usize>,
+    end_of_text: Option<u32>,
+    preparation: Preparation,
+}
+
+/// What sentence-transformers does to a text before it is tokenised.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Preparation {
+    pub(crate) prompt: String,
+    pub(crate) is_lowercased: bool,
+    /// Its limit on the tokens, in place of the tokenizer's.
+    pub(crate) max_length: Option<usize>,
+}
+
+/// The tokens of a text, or of a pair of texts.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Tokens {
+    /// With any special tokens.
+    pub ids: Vec<u32>,
+    /// For each token, the text of the pair that it is from, if the tokenizer tells them apart. Otherwise it is 0.
+    pub types: Vec<u8>,
+    /// Whether tokens were left out to keep within [`Tokenizer::max_length`].
+    pub is_cut: bool,
+}
+
+impl std::fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Tokenizer").field("max_length", &self.max_length()).finish_non_exhaustive()
+    }
+}
+
+impl Tokenizer {
+    /// `json` is `tokenizer.json`, `settings` are `tokenizer_config.json`, and `config` is the model's.
+    pub(crate) fn new(
+        json: &str,
+        settings: &Settings,
+        config: &Settings,
+        positions: Option<usize>,
+        preparation: Preparation,
+    ) -> Result<Self> {
+        /// For a model that states no limit.
+        const DEFAULT_LENGTH: usize = 512;
+
+        let inner = tokenizers::from_str(json).map_err(|why| anyhow!("tokenizer.json is not valid: {why}"))?;
+        // A tokenizer without a limit has 1e30.
+        let own_limit = settings.number("model_max_length")?.filter(|&limit| (1.0..1e9).contains(&limit));
+        let limits = [preparation.max_length.or(own_limit.map(|limit| limit as usize)), positions];
+        let direction = match settings.text("truncation_side")? {
+            None | Some("right") => TruncationDirection::Right,
+            Some("left") => TruncationDirection::Left,
+            Some(_) => return settings.refuse("truncation_side"),
+        };
+        let truncation = TruncationParams::new(limits.into_iter().flatten().min().unwrap_or(DEFAULT_LENGTH));
+        let mut options =
+            EncodeOptions::default().with_encode_special_tokens(settings.flag("split_special_tokens", false)?);
+        options.padding = Override::Off;
+        options.truncation = Override::Off;
+        let named = settings.get("eos_token").and_then(|token| token.get("content").unwrap_or(token).as_str());
+        let end_of_text = named.and_then(|token| inner.token_to_id(token)).or(config.id("eos_token_id")?);
+        Ok(Self {
+            inner,
+            options,
+            truncation: truncation.with_direction(direction),
+            positions,
+            end_of_text,
+            preparation,
+        })
+    }
+
+    /// The most tokens of a text or a pair, special ones included. Longer ones are cut.
+    pub fn max_length(&self) -> usize {
+        self.truncation.max_length
+    }
+
+    /// Sets that limit. It is an error if the model has fewer positions, or if only special tokens would fit.
+    pub fn with_max_length(self, max_length: usize) -> Result<Self> {
+        let positions = self.positions.unwrap_or(usize::MAX);
+        ensure!(max_length <= positions, "the model has only {positions} positions");
+        let special = self.run(("", "").into(), &self.options)?.ids.len();
+        ensure!(max_length > special, "the tokenizer needs more than {special} tokens");
+        Ok(Self { truncation: self.truncation.with_max_length(max_length), ..self })
+    }
+
+    /// The token that ends a text, if the model has one.
+    pub fn end_of_text(&self) -> Option<u32> {
+        self.end_of_text
+    }
+
+    /// The tokens of a text, which may be empty.
+    pub fn encode(&self, text: &str) -> Result<Tokens> {
+        self.within_limit(self.prepared(&self.preparation.prompt, text).into())
+    }
+
+    /// The tokens of two texts together. If they are too many, the longer text is cut first.
+    pub fn encode_pair(&self, first: &str, second: &str) -> Result<Tokens> {
+        self.within_limit((self.prepared(&self.preparation.prompt, first), self.prepared("", second)).into())
+    }
+
+    /// The tokens of a text that is given in pieces, such as words with the spaces before them, or a prompt and its
+    /// completion. No token spans two pieces.
+    ///
+    /// It also gives the position at which each piece starts, and then where the last ends. Pieces that are cut off start
+    /// there too.
+    pub fn encode_pieces(&self, pieces: impl IntoIterator<Item = impl AsRef<str>>) -> Result<(Tokens, Vec<usize>)> {
+        let plain = self.options.clone().with_add_special_tokens(false);
+        // The special tokens are those that stand around the tokens of any text.
+        let whole = self.run("a".into(), &self.options)?.ids;
+        let inner = self.run("a".into(), &plain)?.ids;
+        let start = (0..=whole.len()).find(|&start| whole[start..].starts_with(&inner));
+        let (before, rest) = whole.split_at(start.context("the tokenizer's special tokens are not around the text")?);
+        let after = &rest[inner.len()..];
+
+        let room = self.max_length().saturating_sub(after.len());
+        let mut ids = before.to_vec();
+        let mut starts = Vec::new();
+        for piece in pieces {
+            starts.push(ids.len().min(room));
+            if ids.len() <= room {
+                ids.extend(self.run(self.prepared("", piece.as_ref()).into(), &plain)?.ids);
+            }
+        }
+        let is_cut = ids.len() > room;
+        ids.truncate(room);
+        starts.push(ids.len());
+        ids.extend(after);
+        Ok((Tokens { types: vec![0; ids.len()], ids, is_cut }, starts))
+    }
+
+    fn prepared(&self, prompt: &str, text: &str) -> String {
+        let text = format!("{prompt}{text}");
+        if self.preparation.is_lowercased { text.chars().flat_map(char::to_lowercase).collect() } else { text }
+    }
+
+    fn within_limit(&self, input: Inputs) -> Result<Tokens> {
+        let whole = self.run(input.clone(), &self.options)?;
+        if whole.ids.len() <= self.max_length() {
+            return Ok(whole);
+        }
+        let mut options = self.options.clone();
+        options.truncation = Override::With(self.truncation.clone());
+        Ok(Tokens { is_cut: true, ..self.run(input, &options)? })
+    }
+
+    fn run(&self, input: Inputs, options: &EncodeOptions) -> Result<Tokens> {
+        let encodings =
+            self.inner.encode(input, options).wait().map_err(|why| anyhow!("cannot tokenise the text: {why}"))?;
+        let encoding = encodings.first().context("the tokenizer has given nothing")?;
+        let types = encoding.type_ids().map_or_else(|| vec![0; encoding.len()], <[u8]>::to_vec);
+        Ok(Tokens { ids: encoding.ids().to_vec(), types, is_cut: false })
+    }
+}
+
+/// The feeds of a text model's program for a batch.
+pub fn feeds(program: &Program, batch: &[Tokens]) -> Result<Scope> {
+    let lengths = Vec::from_iter(batch.iter().map(|tokens| tokens.ids.len()));
+    let ragged = |numbers: Vec<i64>| Tensor::new([numbers.len()], numbers)?.with_lengths(&lengths);
+    let mut feeds = Scope::new();
+    feeds.set(INPUT_IDS, ragged(batch.iter().flat_map(|tokens| &tokens.ids).map(|&id| id.into()).collect())?);
+    if program.inputs().any(|(name, _)| name == TOKEN_TYPE_IDS) {
+        feeds
+            .set(TOKEN_TYPE_IDS, ragged(batch.iter().flat_map(|tokens| &tokens.types).map(|&it| it.into()).collect())?);
+    }
+    Ok(feeds)
+}
