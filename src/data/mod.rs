@@ -35,10 +35,10 @@ mod stages;
 pub use self::batch::Batch;
 pub use self::feeder::Feeder;
 #[cfg(feature = "formats")]
-pub use self::files::{Files, RecordIo, open_files};
-#[cfg(feature = "formats")]
 #[doc(hidden)]
 pub use self::files::{Cell, Table, TableRow};
+#[cfg(feature = "formats")]
+pub use self::files::{Files, RecordIo, open_files};
 pub use self::reader::Reader;
 pub use self::row::{Datum, Row};
 use crate::error::Result;

@@ -4,10 +4,15 @@
 
 mod console;
 mod model;
+mod paths;
 mod precision;
+mod predict;
 mod run;
 mod show;
+#[cfg_attr(not(feature = "text"), path = "text/absent.rs")]
+mod text;
 mod train;
+mod usage;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -16,7 +21,8 @@ use clap::Parser;
 
 use self::console::report;
 
-/// Runs, shows, converts and trains models. A model is a .rill, .onnx or .pt2 file.
+/// Runs, shows, converts, trains and applies models. A model is a .rill, .onnx or .pt2 file, or a text model: a folder in
+/// Hugging Face's layout, or hf:ORG/NAME.
 #[derive(Parser)]
 #[command(name = "rillgraph", version)]
 enum Command {
@@ -26,10 +32,10 @@ enum Command {
     Show(show::Arguments),
     /// Write a model in the format of another extension
     Convert {
-        /// A .rill, .onnx or .pt2 file
+        /// A .rill, .onnx or .pt2 file, a folder or hf:ORG/NAME
         #[arg(value_name = "IN")]
         from: PathBuf,
-        /// A .rill or .onnx file, or a .py file of PyTorch source, whose weights go beside it
+        /// A .rill or .onnx file, or a .py file of PyTorch source, whose weights go beside it; for a text model, also a folder
         #[arg(value_name = "OUT")]
         to: PathBuf,
         /// Keep only what this value needs, in place of the model's outputs
@@ -42,6 +48,10 @@ enum Command {
     },
     /// Train a model on data files
     Train(Box<train::Arguments>),
+    /// Write a model's prediction for each row of data files
+    Predict(predict::Arguments),
+    /// Write a text model's embedding of each row of data files
+    Embed(predict::Common),
 }
 
 fn main() -> ExitCode {
@@ -52,5 +62,7 @@ fn main() -> ExitCode {
             report(model::convert(&from, &to, &keep, &precision, &import))
         }
         Command::Train(arguments) => train::train(&arguments),
+        Command::Predict(arguments) => report(predict::predict(&arguments)),
+        Command::Embed(arguments) => report(text::embed(&arguments)),
     }
 }

@@ -1,6 +1,6 @@
 //! Reading and writing models by their extensions.
 
-use std::path::{Path, PathBuf};
+use std::path::{Path, PathBuf, is_separator};
 
 use anyhow::{Result, bail};
 use rillgraph::formats::{Model, load_tensors, onnx};
@@ -9,6 +9,7 @@ use rillgraph_recipe::{extension, load, with_program, writer};
 
 use crate::console::{note, warn};
 use crate::precision::Options;
+use crate::text;
 
 #[derive(clap::Args)]
 pub(crate) struct Import {
@@ -37,6 +38,9 @@ impl Import {
     /// Loads a model of any format. An ONNX model is specialised to `feeds`, of which those that set a shape become
     /// constants.
     pub(crate) fn load(&self, path: &Path, feeds: &Scope) -> Result<Model> {
+        if text::is_folder(path) {
+            return text::load(path, self);
+        }
         let model = match extension(path).as_str() {
             "onnx" => {
                 let import = onnx::Import::new().specialize(feeds);
@@ -49,6 +53,45 @@ impl Import {
         let (program, report) = model.program.unpad(mask)?;
         note(report);
         Ok(with_program(&model, &program, &model.scope))
+    }
+}
+
+/// Whether a model that is written to this path becomes a folder.
+pub(crate) fn names_folder(path: &Path) -> bool {
+    path.extension().is_none()
+        || path.is_dir() && writer(path).is_err()
+        || path.to_string_lossy().ends_with(is_separator)
+}
+
+/// How a model is written.
+#[derive(Clone, Copy)]
+pub(crate) enum Format {
+    File(fn(&Path, &Model) -> rillgraph::Result<()>),
+    /// Hugging Face's layout.
+    Folder,
+}
+
+impl Format {
+    pub(crate) fn of(path: &Path) -> Result<Self> {
+        Ok(if names_folder(path) { Format::Folder } else { Format::File(writer(path)?) })
+    }
+
+    /// Fails if what is at `path` stands in the way of a folder.
+    pub(crate) fn check(self, path: &Path, model: &Model) -> Result<()> {
+        match self {
+            Format::File(_) => Ok(()),
+            Format::Folder if path.exists() && !path.is_dir() => {
+                bail!("it is a file, but a path without an extension is a folder")
+            }
+            Format::Folder => text::check_folder(path, model),
+        }
+    }
+
+    pub(crate) fn write(self, path: &Path, model: &Model) -> Result<()> {
+        match self {
+            Format::File(write) => Ok(write(path, model)?),
+            Format::Folder => text::save_folder(path, model),
+        }
     }
 }
 
@@ -66,7 +109,7 @@ pub(crate) fn dropped_updates(program: &Program, outputs: &[&str]) -> Result<Vec
 }
 
 pub(crate) fn convert(from: &Path, to: &Path, outputs: &[String], precision: &Options, import: &Import) -> Result<()> {
-    let write = writer(to)?;
+    let format = Format::of(to)?;
     if precision.is_quantized() && extension(to) != "rill" {
         bail!("{}: only a .rill file can hold weights in {}", to.display(), precision.precision);
     }
@@ -88,7 +131,7 @@ pub(crate) fn convert(from: &Path, to: &Path, outputs: &[String], precision: &Op
         model = with_program(&model, &model.program.without_optimizer()?, &model.scope);
     }
     precision.apply(&mut model.program, &mut model.scope)?;
-    Ok(write(to, &model)?)
+    format.write(to, &model)
 }
 
 /// Adds the gradients of the sum of `loss` for all parameters and for `also`, and gives their names.

@@ -12,7 +12,7 @@ use crate::model::{Import, differentiate, tensors, warn_if_untrained};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// A .rill, .onnx or .pt2 file
+    /// A .rill, .onnx or .pt2 file, a folder or hf:ORG/NAME
     model: PathBuf,
     /// An .npz or safetensors file of inputs by name; X.lengths groups the rows of X into sequences
     #[arg(long, value_name = "FILE")]

@@ -10,7 +10,7 @@ use crate::model::{Import, differentiate};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// A .rill, .onnx or .pt2 file
+    /// A .rill, .onnx or .pt2 file, a folder or hf:ORG/NAME
     model: PathBuf,
     /// Add the gradients of the sum of this value
     #[arg(long, value_name = "LOSS")]

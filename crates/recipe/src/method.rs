@@ -1,13 +1,13 @@
 //! Optimizers by name.
 
 use anyhow::{Result, bail};
-use rillgraph::optim::{Adagrad, Adam, AdamW, Optimizer, RmsProp, Sgd};
+use rillgraph::optim::{Adagrad, Adam, AdamW, Optimizer, RmsProp, Schedule, Sgd};
 
 /// The names that [`optimizer`] knows. `momentum` is SGD with a momentum of 0.9.
 pub const OPTIMIZERS: [&str; 6] = ["sgd", "momentum", "adam", "adamw", "rmsprop", "adagrad"];
 
 /// The optimizer of this name. The weight decay is decoupled for `adamw`, and else an L2 penalty.
-pub fn optimizer(name: &str, rate: f64, decay: Option<f64>) -> Result<Box<dyn Optimizer>> {
+pub fn optimizer(name: &str, rate: impl Into<Schedule>, decay: Option<f64>) -> Result<Box<dyn Optimizer>> {
     let chosen: Box<dyn Optimizer> = match name {
         "sgd" => Box::new(Sgd::new(rate)),
         "momentum" => Box::new(Sgd::new(rate).momentum(0.9)),

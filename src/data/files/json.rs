@@ -225,7 +225,10 @@ fn record(line: &str, feeder: &Feeder, known: &mut Known) -> Result<Record> {
 }
 
 /// What `read` makes of each line that is not blank, and of its number.
-fn map_lines<T>(input: Input, mut read: impl FnMut(&[u8], u64) -> Result<T> + Send) -> impl Iterator<Item = Result<T>> + Send {
+fn map_lines<T>(
+    input: Input,
+    mut read: impl FnMut(&[u8], u64) -> Result<T> + Send,
+) -> impl Iterator<Item = Result<T>> + Send {
     let mut text = BufReader::new(text::plain(input));
     let lines = std::iter::from_fn(move || {
         let mut line = Vec::new();

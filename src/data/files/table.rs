@@ -44,7 +44,8 @@ impl Table {
     pub fn rows(&self) -> impl Iterator<Item = Result<TableRow>> + Send + use<> {
         let Self { files, wanted } = self.clone();
         files.paths.into_iter().flat_map(move |path| {
-            let rows = rows_of(&path, &wanted, files.has_header).unwrap_or_else(|it| Box::new(std::iter::once(Err(it))));
+            let rows =
+                rows_of(&path, &wanted, files.has_header).unwrap_or_else(|it| Box::new(std::iter::once(Err(it))));
             let path = Arc::<Path>::from(path);
             rows.map(move |row| match row {
                 Ok(row) => Ok(TableRow { path: Arc::clone(&path), row }),

@@ -3,40 +3,44 @@
 use std::path::PathBuf;
 
 use clap::value_parser;
+use rillgraph::data::Files;
 use rillgraph_recipe::OPTIMIZERS;
 
 use super::weights::Selection;
 use crate::model::Import;
 
+pub(crate) const DEFAULT_LOSS: &str = "loss";
+pub(crate) const DEFAULT_TARGET: &str = "label";
+
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// A .rill, .onnx or .pt2 file, before any list of files
-    pub(super) model: PathBuf,
+    /// A .rill, .onnx or .pt2 file, a folder or hf:ORG/NAME, before any list of files
+    pub(crate) model: PathBuf,
     /// Files to train on: CSV, TSV, JSON Lines, RecordIO, .npz, safetensors or Parquet
     #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
-    pub(super) data: Vec<PathBuf>,
+    pub(crate) data: Vec<PathBuf>,
     /// Files to measure the loss on after each epoch
     #[arg(long, value_name = "FILE", num_args = 1..)]
-    pub(super) validation: Vec<PathBuf>,
+    pub(crate) validation: Vec<PathBuf>,
     /// A value of the model, or one of cross-entropy, binary-cross-entropy, mse and huber
-    #[arg(long, default_value = "loss")]
-    pub(super) loss: String,
+    #[arg(long, default_value = DEFAULT_LOSS)]
+    pub(crate) loss: String,
     /// The value that a standard loss is attached to [default: the model's only output]
     #[arg(long, value_name = "NAME")]
     pub(super) prediction: Option<String>,
     /// The column that a standard loss compares it with [default: label]
     #[arg(long, value_name = "NAME")]
-    pub(super) target: Option<String>,
+    pub(crate) target: Option<String>,
     /// The axis of the classes, for cross-entropy [default: the last]
     #[arg(long, value_name = "AXIS")]
     pub(super) class_axis: Option<usize>,
     /// Make an input of these columns, and not of the one with its name; without a header, they are numbered from 1
-    #[arg(long, value_name = "INPUT=A,B", value_parser = columns)]
+    #[arg(long, value_name = "INPUT=A,B", value_parser = parse_columns)]
     pub(super) columns: Vec<(String, Vec<String>)>,
     /// Whether CSV files have a header, where that is in doubt
     #[arg(long, value_name = "BOOL")]
-    pub(super) header: Option<bool>,
-    /// Write the trained model to this .rill, .onnx or .py file
+    pub(crate) header: Option<bool>,
+    /// Write the trained model to this .rill, .onnx or .py file; for a text model, a path without an extension is a folder
     #[arg(long, value_name = "FILE", required_unless_present = "checkpoint")]
     pub(super) out: Option<PathBuf>,
 
@@ -46,6 +50,18 @@ pub(crate) struct Arguments {
     /// The learning rate
     #[arg(long, default_value_t = 1e-3)]
     pub(super) lr: f64,
+    /// How the learning rate falls to zero over all epochs, after any warm-up
+    #[arg(long, default_value = "constant")]
+    pub(super) schedule: Decay,
+    /// Raise the learning rate evenly over so many updates, or below 1 over this share of all
+    #[arg(long, value_name = "N", default_value_t = 0.0)]
+    pub(super) warmup: f64,
+    /// Update the weights once in so many steps, and at the end of an epoch, as if their batches were one
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..=1 << 32))]
+    pub(super) accumulate: u64,
+    /// Update only the rows of embedding tables that a step looks up
+    #[arg(long, conflicts_with = "accumulate")]
+    pub(super) sparse_embeddings: bool,
     /// The weight decay: decoupled for adamw, and else an L2 penalty [default: 0.01 for adamw, else 0]
     #[arg(long, value_name = "X")]
     pub(super) weight_decay: Option<f64>,
@@ -62,12 +78,15 @@ pub(crate) struct Arguments {
     /// Records in a step, on each rank [default: 32, or the size that the model fixes]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub(super) batch_size: Option<u32>,
+    /// In place of --batch-size, as many records as have at most so many tokens or other rows
+    #[arg(long, value_name = "N", conflicts_with = "batch_size", value_parser = value_parser!(u32).range(1..))]
+    pub(super) batch_tokens: Option<u32>,
     /// How many records are shuffled at a time; 1 keeps their order
     #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = value_parser!(u32).range(1..))]
     pub(super) shuffle: u32,
-    /// The seed of the shuffling
+    /// The seed of the shuffling, and of the new weights of a text model
     #[arg(long, value_name = "N", default_value_t = 0)]
-    pub(super) seed: u64,
+    pub(crate) seed: u64,
     /// Use at most this many threads [default: all cores]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     pub(super) threads: Option<u16>,
@@ -75,6 +94,10 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     pub(super) average_every: Option<u64>,
 
+    /// Write to --out the epoch that does best on --validation, and not the last [default: loss]
+    #[arg(long, value_name = "METRIC", num_args = 0..=1, default_missing_value = "loss", value_parser = ["loss", "accuracy"])]
+    #[arg(requires_all = ["validation", "out"])]
+    pub(super) keep_best: Option<String>,
     /// Write a line of JSON for each epoch to this file, as well as to standard output
     #[arg(long, value_name = "FILE")]
     pub(super) metrics: Option<PathBuf>,
@@ -88,10 +111,61 @@ pub(crate) struct Arguments {
     #[arg(long, requires = "checkpoint")]
     pub(super) resume: bool,
     #[command(flatten)]
-    pub(super) import: Import,
+    pub(crate) import: Import,
+    #[command(flatten)]
+    pub(crate) text: TextOptions,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub(super) enum Decay {
+    /// It does not fall
+    Constant,
+    Linear,
+    Cosine,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Text models")]
+pub(crate) struct TextOptions {
+    /// What the model is to learn [default: what it does already]
+    #[arg(long, requires = "text")]
+    pub(crate) task: Option<TaskName>,
+    /// The column of the texts, or the two of a pair
+    #[arg(long, value_name = "COLUMN", num_args = 1..=2, conflicts_with_all = ["columns", "prediction", "class_axis"])]
+    pub(crate) text: Vec<String>,
+    /// Train low-rank adapters of this rank, and any head for classes, in place of all weights
+    #[arg(long, value_name = "RANK", requires = "text", value_parser = value_parser!(u16).range(1..=4096))]
+    pub(crate) lora: Option<u16>,
+    /// Cut texts to so many tokens [default: the model's limit, and at most 1024 for language]
+    #[arg(long, value_name = "N", requires = "text")]
+    pub(crate) max_length: Option<usize>,
+    /// Drop out at this rate wherever the architecture does [default: 0]
+    #[arg(long, value_name = "RATE", requires = "text")]
+    pub(crate) dropout: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum TaskName {
+    /// A label for each text or pair, or with --loss mse a number
+    Classify,
+    /// A label for each word
+    Tag,
+    /// Vectors that are alike for the two texts of a pair, or as alike as --target says
+    Embed,
+    /// The next token of a text, or of the second of two
+    Language,
+}
+
+/// The word by which a choice is given.
+fn word(choice: &impl clap::ValueEnum) -> Option<String> {
+    Some(choice.to_possible_value()?.get_name().to_owned())
 }
 
 impl Arguments {
+    pub(super) fn files(&self, paths: &[PathBuf]) -> Files {
+        self.header.into_iter().fold(Files::from(paths), Files::header)
+    }
+
     /// The options that all ranks, and a resumed run, must share.
     pub(super) fn shared_options(&self) -> serde_json::Value {
         let Self { batch_size, shuffle, seed, optimizer, loss, class_axis, .. } = self;
@@ -105,11 +179,22 @@ impl Arguments {
             "optimizer": optimizer,
             "precision": self.precision.precision.to_string(),
             "keep-f32": self.precision.keep_f32,
+            "batch-tokens": self.batch_tokens,
+            "schedule": word(&self.schedule),
+            "warmup": self.warmup,
+            "accumulate": self.accumulate,
+            "sparse-embeddings": self.sparse_embeddings.then_some(true),
+            "task": self.text.task.as_ref().and_then(word),
+            "text": (!self.text.text.is_empty()).then_some(&self.text.text),
+            "target": self.target.as_ref().filter(|_| !self.text.text.is_empty()),
+            "lora": self.text.lora,
+            "max-length": self.text.max_length,
+            "dropout": self.text.dropout,
         })
     }
 }
 
-fn columns(text: &str) -> Result<(String, Vec<String>), &'static str> {
+pub(crate) fn parse_columns(text: &str) -> Result<(String, Vec<String>), &'static str> {
     let (input, columns) = text.split_once('=').ok_or("expected an input, `=` and its columns")?;
     Ok((input.to_owned(), columns.split(',').map(Into::into).collect()))
 }

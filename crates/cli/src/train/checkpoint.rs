@@ -15,11 +15,12 @@ use super::provenance::Provenance;
 use crate::console::warn;
 
 /// The keys of a checkpoint's metadata: the totals of its epoch so far, the options that a resumed run must share, and
-/// its [`Provenance`], which older checkpoints lack.
+/// its [`Provenance`], which older checkpoints lack. With `--keep-best`, it also has the best epoch so far.
 const TOTALS: &str = "train.totals";
 const OPTIONS: &str = "train.options";
 const PROVENANCE: &str = "train.provenance";
-pub(super) const KEYS: [&str; 3] = [TOTALS, OPTIONS, PROVENANCE];
+const BEST: &str = "train.best";
+pub(super) const KEYS: [&str; 4] = [TOTALS, OPTIONS, PROVENANCE, BEST];
 
 /// The file of `--checkpoint`, and what this run records in it about itself.
 pub(super) struct CheckpointFile<'a> {
@@ -39,6 +40,7 @@ impl Trainer<'_> {
         let Some(CheckpointFile { path, provenance }) = &self.checkpoint else { return Ok(()) };
         let mut checkpoint = with_program(self.model, &self.data.program, self.executor.scope());
         checkpoint.positions.values_mut().for_each(|position| position.batches = self.batches);
+        checkpoint.metadata.extend(self.best.as_ref().map(|best| (BEST.to_owned(), best.to_text())));
         Ok(checkpoint
             .with_metadata(TOTALS, json!(self.totals.to_numbers()).to_string())
             .with_metadata(OPTIONS, self.arguments.shared_options().to_string())
@@ -93,6 +95,9 @@ impl Trainer<'_> {
         let position = checkpoint.positions.values().next();
         self.data.reader.seek(*position.with_context(|| format!("{path} has no position in its data"))?);
         self.totals.set_numbers(&totals);
+        if let Some((best, recorded)) = self.best.as_mut().zip(checkpoint.metadata.get(BEST)) {
+            best.resume(recorded)?;
+        }
         self.executor.scope_mut().set_all(&checkpoint.scope);
         self.require_finite().with_context(|| format!("cannot resume from {path}"))?;
         Ok(true)

@@ -53,7 +53,8 @@ pub(super) fn explain(error: Error, setup: &Setup, dataset: &Dataset<'_>, state:
 /// The reader's complaint about the first such number in the records that have been read.
 fn place(suspicion: &Suspicion, setup: &Setup, dataset: &Dataset<'_>) -> Option<String> {
     let Suspicion { inputs, range, meaning } = suspicion;
-    let strict = inputs.iter().try_fold(setup.feeder.clone(), |it, input| it.within(input, range.clone(), meaning));
+    let strict =
+        inputs.iter().try_fold(setup.source.feeder.clone(), |it, input| it.within(input, range.clone(), meaning));
     let complaint = dataset.read_again(&strict.ok()?).ok()?.find_map(Result::err)?.to_string();
     // Any other fault is in a record that no step has had yet.
     complaint.ends_with(meaning).then_some(complaint)

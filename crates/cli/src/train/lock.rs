@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use same_file::Handle;
 
-use super::outputs::{cannot_write, destination};
 use crate::console::warn;
+use crate::paths::{cannot_write, destination};
 
 /// An advisory lock of the operating system, which ends with the process however that ends.
 ///

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::Value as Json;
 
-use super::outputs::cannot_write;
+use crate::paths::cannot_write;
 
 pub(super) struct MetricsFile<'a> {
     path: &'a Path,

@@ -1,11 +1,14 @@
 //! `rillgraph train`.
 
 mod arguments;
+mod best;
 mod checkpoint;
 mod dataset;
 mod diagnosis;
 mod finite;
+mod labels;
 mod lock;
+mod method;
 mod metrics;
 mod mixing;
 mod outputs;
@@ -24,12 +27,17 @@ use rillgraph::distributed::World;
 use rillgraph::{ErrorKind, Scope};
 use rillgraph_recipe::{extension, message, with_program};
 
-pub(crate) use self::arguments::Arguments;
+pub(crate) use self::arguments::{Arguments, parse_columns};
 use self::lock::Lock;
 use self::metrics::MetricsFile;
 use self::setup::Setup;
 use self::trainer::Trainer;
-use crate::console;
+#[cfg(feature = "text")]
+pub(crate) use self::{
+    arguments::{DEFAULT_LOSS, DEFAULT_TARGET, TaskName},
+    labels::{in_natural_order, shown_labels},
+};
+use crate::{console, text};
 
 /// Trains, alone or as one rank of a job. Whichever rank fails, only rank 0 prints the error.
 pub(crate) fn train(arguments: &Arguments) -> ExitCode {
@@ -58,10 +66,15 @@ fn train_on_this_rank(arguments: &Arguments, world: &World) -> Result<()> {
         [&arguments.out, &arguments.checkpoint, &arguments.metrics].map(|path| path.as_deref().filter(|_| is_first));
     let _lock = checkpoint.map(Lock::take).transpose()?;
 
-    let mut model = arguments.import.load(&arguments.model, &Scope::new())?;
+    let (mut model, examples) = match arguments.text.text.is_empty() {
+        true => (arguments.import.load(&arguments.model, &Scope::new())?, None),
+        false => text::prepare(arguments, is_first).map(|(model, examples)| (model, Some(examples)))?,
+    };
+    let needs_text = examples.is_none() && arguments.loss == arguments::DEFAULT_LOSS && text::has_tokenizer(&model);
+    ensure!(!needs_text, "this is a text model, so say what it is to learn with --task and --text");
     model.metadata.retain(|key, _| !checkpoint::KEYS.contains(&key.as_str()));
     model = with_program(&model, &model.program.without_optimizer()?, &model.scope);
-    let setup = Setup::new(arguments, &mut model)?;
+    let setup = Setup::new(arguments, world, &mut model, examples)?;
     out.map(|path| outputs::check_export(path, &model)).transpose()?;
     if is_first {
         console::note(&setup.summary);
@@ -73,10 +86,7 @@ fn train_on_this_rank(arguments: &Arguments, world: &World) -> Result<()> {
     trainer.try_validation()?;
     let finished_epochs = is_resumed.then(|| trainer.finished_epochs());
     let mut metrics = metrics.map(|path| MetricsFile::open(path, finished_epochs)).transpose()?;
-    let write_out = |trainer: &Trainer<'_>| {
-        let trained = with_program(&model, &model.program, trainer.executor.scope());
-        out.map_or(Ok(()), |path| outputs::write_or_rescue(path, &trained))
-    };
+    let best = |trainer: &Trainer<'_>| trainer.best.as_ref()?.summary();
     while trainer.finished_epochs() < arguments.epochs {
         let outcome = trainer.epoch(|line| {
             let line = format!("{line}\n");
@@ -86,12 +96,19 @@ fn train_on_this_rank(arguments: &Arguments, world: &World) -> Result<()> {
             metrics.iter_mut().try_for_each(|file| file.add(&line))
         });
         // An epoch whose validation or report has failed must not be lost.
-        if let Some(path) = out.filter(|_| outcome.is_err() && trainer.has_unsaved_epoch) {
-            write_out(&trainer)?;
+        if let Some(path) = out.filter(|_| outcome.is_err() && trainer.has_unsaved_epoch && best(&trainer).is_none()) {
+            trainer.write_out()?;
             let epoch = trainer.finished_epochs() + 1;
             console::note(format_args!("{} has the weights after epoch {epoch}", path.display()));
         }
         outcome?;
     }
-    write_out(&trainer)
+    match out.zip(best(&trainer)) {
+        Some((path, best)) => {
+            ensure!(path.exists(), "{} is gone, and only it had the weights of {best}", path.display());
+            console::note(format_args!("{} has the weights of {best}", path.display()));
+            Ok(())
+        }
+        None => trainer.write_out(),
+    }
 }

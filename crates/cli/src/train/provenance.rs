@@ -27,9 +27,11 @@ impl Provenance {
         let weights = model.scope.iter().map(|(name, it)| (name.to_owned(), crc32fast::hash(it.as_bytes()).into()));
         // The name of the target's input depends on which names the model has taken.
         let key = |input| if setup.objective.target.as_deref() == Some(input) { "--target" } else { input };
-        let columns = setup.feeder.sources().map(|(input, columns)| (key(input).to_owned(), json!(columns)));
+        let columns = setup.source.feeder.sources().map(|(input, columns)| (key(input).to_owned(), json!(columns)));
+        // A folder is known by its weights alone.
+        let file = std::slice::from_ref(&arguments.model).iter().filter(|path| !crate::text::is_folder(path));
         Ok(Self(json!({
-            "model": files(&[std::slice::from_ref(&arguments.model), &arguments.import.bind].concat())?,
+            "model": files(&Vec::from_iter(file.chain(&arguments.import.bind).cloned()))?,
             "weights": Map::from_iter(weights),
             "prediction": setup.objective.prediction,
             "columns": Map::from_iter(columns),

@@ -11,14 +11,18 @@ use rillgraph::ParallelExecutor;
 use rillgraph::data::Position;
 use rillgraph::distributed::World;
 use rillgraph::formats::Model;
+use rillgraph_recipe::with_program;
 use serde_json::{Map, Value as Json, json};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
+use super::best::Best;
 use super::checkpoint::CheckpointFile;
 use super::dataset::Dataset;
 use super::diagnosis::explain;
 use super::finite::{NotFinite, require_finite};
+use super::method::end_accumulation;
 use super::mixing::Mixing;
+use super::outputs::write_or_rescue;
 use super::provenance::Provenance;
 use super::ranks::Ranks;
 use super::totals::Totals;
@@ -44,6 +48,9 @@ pub(super) struct Trainer<'a> {
     pub(super) batches: u64,
     /// How many steps the last epoch had.
     steps: Option<u64>,
+    /// With `--accumulate`, how many steps this rank takes in this epoch.
+    own_steps: Option<u64>,
+    pub(super) best: Option<Best>,
     /// For each of the setup's labels, how well it is shuffled. Only rank 0 measures that, and only for one epoch.
     mixing: Vec<Mixing>,
     /// Whether there has been a step since the optimizer's state was last averaged.
@@ -75,6 +82,8 @@ impl<'a> Trainer<'a> {
             totals: Totals::new(objective),
             batches: 0,
             steps: None,
+            own_steps: None,
+            best: arguments.keep_best.as_deref().map(|metric| Best::new(metric, objective)).transpose()?,
             mixing: labels.iter().filter(|_| is_first).map(|_| Mixing::default()).collect(),
             has_stepped: false,
             has_unsaved_epoch: false,
@@ -127,6 +136,9 @@ impl<'a> Trainer<'a> {
         }
         line.extend(self.validate()?);
         line.insert("seconds".to_owned(), json!(started.elapsed().as_millis() as f64 / 1e3));
+        if self.best.as_mut().is_some_and(|best| best.add(epoch, &line)) {
+            self.write_out()?;
+        }
         if let Err(error) = report(&line.into()) {
             return self.write_checkpoint().and(Err(error));
         }
@@ -136,9 +148,20 @@ impl<'a> Trainer<'a> {
         self.write_checkpoint()
     }
 
+    /// Writes the model with its present weights to any `--out`. Only rank 0 does.
+    pub(super) fn write_out(&self) -> Result<()> {
+        let Some(path) = self.arguments.out.as_ref().filter(|_| self.ranks.world.rank() == 0) else { return Ok(()) };
+        write_or_rescue(path, &with_program(self.model, &self.model.program, self.executor.scope()))
+    }
+
     /// Takes the remaining steps of the epoch, and checks that they leave finite state.
     fn train(&mut self) -> Result<()> {
         let epoch = self.finished_epochs() + 1;
+        if self.arguments.accumulate > 1 {
+            let batches = self.setup.source.count_batches(self.arguments, epoch - 1)?;
+            self.steps = Some(self.ranks.steps(batches));
+            self.own_steps = self.ranks.local_steps.map_or(self.steps, |_| Some(self.ranks.own_batches(batches)));
+        }
         let bar = self.progress_bar(epoch)?;
         let mut before = self.ranks.steps(self.batches);
         while let Some(is_stopped) = self.round()? {
@@ -201,7 +224,10 @@ impl<'a> Trainer<'a> {
     fn round(&mut self) -> Result<Option<bool>> {
         let Setup { objective, labels, training, .. } = self.setup;
         let mut own = Totals::new(objective);
-        for _ in 0..self.ranks.local_steps.unwrap_or(1) {
+        for step in (self.ranks.steps(self.batches) + 1..).take(self.ranks.local_steps.unwrap_or(1) as usize) {
+            if self.own_steps == Some(step) {
+                end_accumulation(self.arguments, training, self.executor.scope_mut())?;
+            }
             let Some(labels) = own.step(&mut self.executor, &self.data.program, objective, labels)? else { break };
             self.mixing.iter_mut().zip(&labels).try_for_each(|(mixing, batch)| mixing.add(batch))?;
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail};
 use rillgraph::optim::Optimizer;
-use rillgraph::{Dim, Handle, Program, Type, append_backward};
+use rillgraph::{Backward, Dim, Program, Type, append_backward};
 
 /// How many names a line of the summary shows.
 const NAMES_SHOWN: usize = 3;
@@ -37,9 +37,9 @@ pub(super) fn minimize(
     optimizer: impl Optimizer,
     model: &Program,
     training: &mut Program,
-    loss: Handle,
+    loss: Backward<'_>,
 ) -> Result<String> {
-    let error = match optimizer.minimize(training, loss) {
+    let error = match optimizer.minimize(training, loss.clone()) {
         Ok(gradients) => return Ok(summary(model, training, gradients.unreached())),
         Err(error) => error,
     };

@@ -69,8 +69,13 @@ impl Row {
 fn rows(text: impl Read, delimiter: u8, has_quoting: bool) -> impl Iterator<Item = Result<Row>> {
     let text = text.chain(&b"\n"[..]).chain(END).chain(&b"\n"[..]).take(0);
     let mut builder = csv::ReaderBuilder::new();
-    let mut reader =
-        builder.delimiter(delimiter).quoting(has_quoting).has_headers(false).flexible(true).buffer_capacity(BUFFER).from_reader(text);
+    let mut reader = builder
+        .delimiter(delimiter)
+        .quoting(has_quoting)
+        .has_headers(false)
+        .flexible(true)
+        .buffer_capacity(BUFFER)
+        .from_reader(text);
     let mut next = move || loop {
         let mut cells = csv::ByteRecord::new();
         let line = reader.position().line();

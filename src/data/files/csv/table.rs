@@ -15,7 +15,12 @@ use crate::error::{Error, Result, error};
 /// The delimiter of a file with one column, so that its texts need no quotes around commas or semicolons.
 const UNIT_SEPARATOR: u8 = 0x1f;
 
-pub(in crate::data::files) fn rows(path: &Path, input: Input, wanted: &Wanted, has_header: Option<bool>) -> Result<Rows> {
+pub(in crate::data::files) fn rows(
+    path: &Path,
+    input: Input,
+    wanted: &Wanted,
+    has_header: Option<bool>,
+) -> Result<Rows> {
     let opened = Opened::new(input)?;
     let layout = match wanted {
         Wanted::Inputs(feeder) => Layout::of(&opened.start, feeder, has_header)?,
@@ -31,7 +36,8 @@ pub(in crate::data::files) fn rows(path: &Path, input: Input, wanted: &Wanted, h
     let cells = move |row: Row| {
         // A lone text may well be the name of its column.
         let is_lone_text = layout.delimiter == UNIT_SEPARATOR && row.len == 1;
-        let is_record = is_lone_text || layout.is_record(&row).map_err(|e| e.context(format_args!("line {}", row.line)))?;
+        let is_record =
+            is_lone_text || layout.is_record(&row).map_err(|e| e.context(format_args!("line {}", row.line)))?;
         Ok(is_record.then(|| Cells {
             place: ("line", row.line),
             names: Arc::clone(&names),
@@ -54,7 +60,8 @@ fn layout_of_text(start: &[u8], wanted: &Wanted, has_header: Option<bool>) -> Re
         let rows = first_rows(start, delimiter);
         for (index, row) in rows.iter().enumerate().take(if is_headless { 1 } else { usize::MAX }) {
             let width = row.cells.len();
-            let is_usual = 2 * rows[index..].iter().filter(|other| other.cells.len() == width).count() > rows.len() - index;
+            let is_usual =
+                2 * rows[index..].iter().filter(|other| other.cells.len() == width).count() > rows.len() - index;
             let rank = (is_usual, width, Reverse(row.line));
             let len = if is_headless { width } else { row.len };
             let names = if is_headless { Vec::new() } else { row.names() };
@@ -73,7 +80,9 @@ fn layout_of_text(start: &[u8], wanted: &Wanted, has_header: Option<bool>) -> Re
     let failure = failures.into_iter().min_by_key(|(rank, _)| Reverse(*rank));
     match (candidates.into_iter().min_by_key(|(rank, _)| Reverse(*rank)), failure) {
         (None, Some((_, error))) if is_headless => Err(error),
-        (None, Some((_, error))) => Err(error.note("without a header, columns go by their numbers; say so with `Files::header`")),
+        (None, Some((_, error))) => {
+            Err(error.note("without a header, columns go by their numbers; say so with `Files::header`"))
+        }
         (best, _) => Ok(best.map(|(_, layout)| layout)),
     }
 }

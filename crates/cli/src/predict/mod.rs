@@ -1,0 +1,116 @@
+//! `rillgraph predict`, and what `rillgraph embed` shares with it.
+
+mod numeric;
+mod output;
+mod reading;
+mod sheet;
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::value_parser;
+use indicatif::{ProgressBar, ProgressStyle};
+use rillgraph::Predictor;
+use rillgraph::data::{Files, Table};
+use rillgraph::formats::Model;
+use rillgraph_recipe::{first_state, with_program};
+
+pub(crate) use self::output::Output;
+pub(crate) use self::reading::Reading;
+pub(crate) use self::sheet::Sheet;
+use crate::model::{Import, warn_if_untrained};
+use crate::text;
+
+#[derive(clap::Args)]
+pub(crate) struct Common {
+    /// A .rill, .onnx or .pt2 file, a folder or hf:ORG/NAME, before any list of files
+    pub(crate) model: PathBuf,
+    /// Files with a row for each result: CSV, TSV, JSON Lines or Parquet
+    #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
+    pub(crate) data: Vec<PathBuf>,
+    /// The column of the texts, or for predict those of a pair [default: those that the model was trained on]
+    #[arg(long, value_name = "COLUMN", num_args = 1..=2)]
+    pub(crate) text: Vec<String>,
+    /// Whether CSV files have a header, where that is in doubt
+    #[arg(long, value_name = "BOOL")]
+    pub(crate) header: Option<bool>,
+    /// The file to write: .csv, .tsv or .jsonl for predict, and .npy, .safetensors or .jsonl for embed
+    #[arg(long, value_name = "FILE")]
+    pub(crate) out: PathBuf,
+    /// Cut texts to so many tokens [default: the model's limit]
+    #[arg(long, value_name = "N")]
+    pub(crate) max_length: Option<usize>,
+    /// The most tokens in a batch of texts, unless one text has more
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = value_parser!(u32).range(1..))]
+    pub(crate) batch_tokens: u32,
+    /// Use at most this many threads [default: all cores]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    pub(crate) threads: Option<u16>,
+    #[command(flatten)]
+    pub(crate) precision: crate::precision::Options,
+    #[command(flatten)]
+    pub(crate) import: Import,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    #[command(flatten)]
+    pub(crate) common: Common,
+    /// Make an input of a numeric model of these columns [default: those that it was trained on, or the one of its name]
+    #[arg(long, value_name = "INPUT=A,B", value_parser = crate::train::parse_columns, conflicts_with = "text")]
+    columns: Vec<(String, Vec<String>)>,
+    /// The value of a numeric model to write [default: the one that it was trained on, or its only output]
+    #[arg(long, value_name = "NAME", conflicts_with = "text")]
+    prediction: Option<String>,
+    /// Write the model's numbers as they are, and not the likeliest class
+    #[arg(long)]
+    pub(crate) raw: bool,
+}
+
+pub(crate) fn predict(arguments: &Arguments) -> Result<()> {
+    let Common { model, text, out, import, .. } = &arguments.common;
+    Sheet::check_extension(out)?;
+    let output = Output::create(&arguments.common)?;
+    if !text.is_empty() || text::is_folder(model) {
+        return text::predict(arguments, text::load(model, import)?, output);
+    }
+    let model = import.load(model, &rillgraph::Scope::new())?;
+    // With `--columns`, a text model is given the ids of its tokens, like any other.
+    if text::has_tokenizer(&model) && arguments.columns.is_empty() {
+        ensure!(arguments.prediction.is_none(), "--prediction is only for numeric models");
+        return text::predict(arguments, model, output);
+    }
+    numeric::predict(arguments, model, output)
+}
+
+impl Common {
+    pub(crate) fn files(&self) -> Files {
+        self.header.into_iter().fold(Files::from(&self.data[..]), Files::header)
+    }
+
+    /// The predictor of one value, in the chosen precision. Nothing else then holds the model's weights.
+    pub(crate) fn predictor(&self, model: Model, value: &str) -> Result<Predictor> {
+        let mut pruned = with_program(&model, &model.program.without_optimizer()?.pruned([value])?, &model.scope);
+        drop(model);
+        warn_if_untrained(&pruned);
+        if pruned.program.parameters().any(|(name, _)| pruned.scope.get(name).is_err()) {
+            pruned.scope = first_state(&pruned.program, &pruned.scope)?;
+        }
+        self.precision.apply(&mut pruned.program, &mut pruned.scope)?;
+        let predictor = Predictor::new(&pruned.program, &pruned.scope, [value])?;
+        Ok(self.threads.map(usize::from).into_iter().fold(predictor, Predictor::with_threads))
+    }
+}
+
+/// A bar over the rows of a table. They are counted only if the bar will be seen.
+pub(crate) fn progress_bar(table: Option<&Table>) -> Result<ProgressBar> {
+    let (bar, template) = match table.filter(|_| std::io::stderr().is_terminal()) {
+        Some(table) => {
+            let count = table.rows().try_fold(0, |count, row| row.map(|_| count + 1))?;
+            (ProgressBar::new(count), "{bar:30} {human_pos}/{human_len} rows, {eta} left")
+        }
+        None => (ProgressBar::no_length(), "{spinner} {human_pos} rows"),
+    };
+    Ok(bar.with_style(ProgressStyle::with_template(template)?))
+}
