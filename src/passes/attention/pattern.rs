@@ -54,6 +54,8 @@ type VarOf<'a, 'g> = &'a dyn Fn(Value) -> Var<'g>;
 struct Matcher<'a> {
     block: &'a Block,
     producers: PerValue<Option<&'a Node>>,
+    /// Whether the stack of scores may be regrouped on the way, as from `[batch*heads, ..]` to `[batch, heads, ..]`.
+    crosses_reshapes: bool,
 }
 
 impl Matcher<'_> {
@@ -64,6 +66,13 @@ impl Matcher<'_> {
     /// Whether the fused op, which computes in f32, is at least as precise as this value.
     fn is_narrow_float(&self, value: Value) -> bool {
         has_fast_kernels(self.block.types[value].dtype().widened())
+    }
+
+    /// Whether a reshape may be followed, and leaves each matrix of a stack as it is.
+    fn regroups(&self, source: Value, result: Value) -> bool {
+        let [from, to] = [source, result].map(|value| &self.block.types[value]);
+        let has_same_matrices = from.shape().last_chunk::<2>() == to.shape().last_chunk::<2>();
+        self.crosses_reshapes && has_same_matrices && from.count() == to.count()
     }
 
     /// The one number that all elements of a value are.
@@ -89,7 +98,12 @@ impl Matcher<'_> {
         let scores = loop {
             (self.is_narrow_float(weights) && inner.len() <= MAX_STEPS).then_some(())?;
             let (source, reads) = match self.producer(weights)? {
-                (&Op::Softmax(Softmax { axis, log: false }), &[scores]) if axis + 1 == shape.len() => break scores,
+                (&Op::Softmax(Softmax { axis, log: false }), &[scores])
+                    if axis + 1 == self.block.types[scores].rank() =>
+                {
+                    break scores;
+                }
+                (Op::Reshape(_), &[source]) if self.regroups(source, weights) => (source, 1),
                 (Op::Cast(_), &[source]) => (source, 1),
                 (Op::Select(_), &[is_nan, replacement, source]) if nan_replacement.is_none() => {
                     (self.producer(is_nan)? == (&Op::Compare(Compare::NotEqual), &[source, source][..]))
@@ -126,6 +140,7 @@ impl Matcher<'_> {
                 inner: Vec::new(),
             }),
             (Op::Cast(_), &[source]) => after(source, None),
+            (Op::Reshape(_), &[source]) if self.regroups(source, scores) => after(source, None),
             (Op::Binary(Binary::Div), &[a, b]) => scaled(a, Binary::Div, b),
             (Op::Binary(Binary::Mul), &[a, b]) => scaled(a, Binary::Mul, b).or_else(|| scaled(b, Binary::Mul, a)),
             (Op::Binary(Binary::Add), &[a, b]) => after(a, Some(Step::Add(b))).or_else(|| after(b, Some(Step::Add(a)))),
@@ -141,10 +156,20 @@ impl Matcher<'_> {
 impl DecomposedAttention {
     /// Each attention of a block, by its result.
     pub(crate) fn all_in(block: &Block) -> FxHashMap<Value, Self> {
+        Self::find_all(block, false)
+    }
+
+    /// Like [`all_in`](Self::all_in), and also those that regroup their scores. Their masks must then be stored for each
+    /// head, and only their [`portable_result`](Self::portable_result) can be built.
+    pub(crate) fn all_across_reshapes_in(block: &Block) -> FxHashMap<Value, Self> {
+        Self::find_all(block, true)
+    }
+
+    fn find_all(block: &Block, crosses_reshapes: bool) -> FxHashMap<Value, Self> {
         if !block.nodes.iter().any(|node| matches!(node.op, Op::Softmax(_))) {
             return FxHashMap::default();
         }
-        let matcher = Matcher { block, producers: block.producers() };
+        let matcher = Matcher { block, producers: block.producers(), crosses_reshapes };
         block.nodes.iter().filter_map(|node| Some((*node.results.first()?, matcher.attention(node)?))).collect_dyn()
     }
 
@@ -214,10 +239,13 @@ impl DecomposedAttention {
     /// The operands of the fused op. Scales are applied to the queries, so that they need not be constants.
     fn operands<'g>(&self, var: VarOf<'_, 'g>) -> Vars<'g> {
         let [q, k, v] = self.factors.map(var);
+        let stack = v.ty().shape()[..v.ty().rank() - 2].to_vec();
+        let regrouped = |x: Var<'g>| x.reshaped(&[&stack[..], &[x.dim(-2), x.dim(-1)]].concat());
+        let [q, k] = [q, k].map(regrouped);
         let k = if self.are_keys_columns { swap_last(k) } else { k };
         let mut operands: Vars<'g> = [self.scaled(by_step(q), var), by_step(k), by_step(v)].into_iter().collect_dyn();
 
-        let small = |value: Value| before_broadcast(var(value));
+        let small = |value: Value| before_broadcast(regrouped(var(value)));
         let (mut terms, mut keeps) = (None::<Var<'g>>, None::<Var<'g>>);
         for &step in &self.steps {
             match step {

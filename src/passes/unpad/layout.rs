@@ -1,7 +1,7 @@
 //! Where the batch and time axes of the mask are in a padded value.
 
 use crate::erased::IteratorExt;
-use crate::ir::Dim;
+use crate::ir::{Dim, Type};
 
 /// The two sizes of the mask.
 #[derive(Clone, Debug)]
@@ -88,6 +88,11 @@ pub(super) fn factors(shape: &[Dim], places: &[(Option<&Place>, &Dim)]) -> Optio
 }
 
 impl Grid {
+    /// `mask` has two axes.
+    pub(super) fn of(mask: &Type) -> Self {
+        Self { batch: mask.shape()[0].clone(), time: mask.shape()[1].clone() }
+    }
+
     /// The layout with the batch and time on two axes of their own.
     pub(super) fn on_axes(&self, batch: usize, time: usize) -> Layout {
         Layout { batch: (!self.batch.is_one()).then(|| Place::whole(batch)), time: Some(Place::whole(time)) }
@@ -108,9 +113,12 @@ impl Grid {
         self.batch.clone() * &self.time
     }
 
-    /// Whether a shape has a number of elements for each position of the mask.
-    pub(super) fn divides(&self, shape: &[Dim]) -> bool {
-        Dim::product(shape).divide(&self.positions()).is_some()
+    /// Whether a shape seems to have elements for each position of the mask. Only the report depends on this.
+    pub(super) fn has_positions(&self, shape: &[Dim]) -> bool {
+        match self.time.fixed() {
+            Some(_) => !self.candidates(shape).is_empty(),
+            None => Dim::product(shape).divide(&self.positions()).is_some(),
+        }
     }
 
     /// Whether a layout tells both the sequence and the time step of an element.

@@ -18,6 +18,7 @@ mod reads;
 mod rebuild;
 mod report;
 mod results;
+mod sizes;
 mod sources;
 mod tokens;
 
@@ -71,12 +72,16 @@ impl Program {
             let roots = |graph: &Graph| -> Vec<Value> {
                 result_values(graph, &names).into_iter().chain(updates(graph)).collect_dyn()
             };
-            let mut graph = prepare::join_attention(&self.graph, mask, &roots(&self.graph))?;
+            let graph = prepare::unify_sizes(&self.graph, mask)?;
+            let mut graph = prepare::join_attention(&graph, mask, &roots(&graph))?;
             graph.block = prune_to(&graph.block, roots(&graph));
             graph.interface.outputs = self.outputs().into_iter().map(str::to_owned).collect_dyn();
-            without_padding(&graph, mask, &names, &origin)
+            let (mut graph, report) = without_padding(&graph, mask, &names, &origin)?;
+            sizes::restore_types(&mut graph, &self.graph, &origin);
+            drop_unneeded(&mut graph)?;
+            verify_graph(&graph).map(|()| (graph, report))
         };
-        let (graph, report) = unpad().map_err(|error| error.context("cannot remove padding"))?;
+        let (graph, report) = unpad().map_err(|error: Error| error.context("cannot remove padding"))?;
         Ok((Program { graph: Arc::new(graph) }, report))
     }
 }
@@ -139,7 +144,5 @@ fn without_padding(old: &Graph, mask: &str, results: &[String], origin: &Origin)
             assumption.applies = Applies::Always;
         }
     }
-    drop_unneeded(&mut graph)?;
-    verify_graph(&graph)?;
     Ok((graph, Unpadded::new(&sources, &needs, &forms)))
 }

@@ -7,7 +7,7 @@ use super::prover::{Pair, Prover};
 use super::reads::Read;
 use super::sources::{Sources, is_movement};
 use crate::erased::IteratorExt;
-use crate::ir::ops::{Reduce, Reduction, RightLayout, Unary};
+use crate::ir::ops::{Binary, Reduce, Reduction, RightLayout, Unary};
 use crate::ir::{Node, Op, PerValue, Value};
 
 /// Says that the padded positions of a value, in one layout, need not be right.
@@ -79,12 +79,13 @@ impl Needs {
             }
             if slack.first().is_some_and(Vec::is_empty)
                 && sources.is_data[node.operands[0]]
+                && sources.is_fed[node.operands[0]]
                 && let Some((read, layout)) = Read::of(sources, node)
             {
                 needs.reads.push((index, read));
                 slack[0].push(Slack::free(layout));
             }
-            let has_positions = node.results.iter().any(|&it| sources.grid.divides(block.types[it].shape()));
+            let has_positions = node.results.iter().any(|&it| sources.grid.has_positions(block.types[it].shape()));
             let blame = if need.slack.is_empty() && has_positions { need.blame } else { Blame::Node(index) };
             for (&operand, slack) in node.operands.iter().zip(slack) {
                 needs.demand(sources, operand, slack, blame);
@@ -97,7 +98,7 @@ impl Needs {
         self.values[value].as_ref().map_or(&[], |need| &need.slack)
     }
 
-    /// Whether an attention op needs only the keys and values of real positions.
+    /// Whether a node is an attention op that needs only the keys and values of real positions.
     pub(super) fn has_real_keys(&self, attention: &Node) -> bool {
         self.with_real_keys.contains(&attention.results[0])
     }
@@ -234,9 +235,12 @@ impl Site<'_> {
         let has_rows = self.sources.block.types[mask].shape()[2] == self.sources.grid.time;
         let pair =
             Pair { key: &layouts.mask_keys, query: (has_real_queries && has_rows).then_some(&layouts.mask_queries) };
-        // In causal attention, a query that is padding may come before all real keys.
+        // Self-attention whose padded queries matter needs all positions of its input anyway. And in causal attention,
+        // such a query may come before all real keys.
         let is_causal = matches!(self.node.op, Op::Attention(op) if op.is_causal);
-        if (has_real_queries || !is_causal) && self.prover.hides_padding(mask, pair) {
+        let is_cross =
+            !is_causal && self.sources.block.types[self.node.operands[0]].shape()[1] != self.sources.grid.time;
+        if (has_real_queries || is_cross) && self.prover.hides_padding(mask, pair) {
             self.needs_real_position |= !has_real_queries;
             slack[1..3].iter_mut().for_each(|slack| slack.push(Slack::free(layouts.keys.clone())));
             slack[3].push(Slack { layout: layouts.mask_keys, stays_low: true });
@@ -261,6 +265,7 @@ impl Site<'_> {
             let is_low = own.is_some() && finding.fact.is_low();
             let is_decided = is_low || matches!(finding.fact, Fact::Number(_));
             let facts: Vec<_> = node.operands.iter().map(|&it| prover.at_padding(it, pair)).collect_dyn();
+            let is_times_zero = node.op == Op::Binary(Binary::Mul) && finding.fact.is_zero();
             let unselected = match (&node.op, &facts[0].fact) {
                 (Op::Select(_), Fact::Number(truth)) => Some(1 + usize::from(truth.is_true())),
                 _ => None,
@@ -269,12 +274,7 @@ impl Site<'_> {
                 let stays_low = match own.fact {
                     _ if unselected == Some(operand) => false,
                     Fact::Ordinary if is_decided => false,
-                    // This operand matters nowhere if it is a factor beside a zero.
-                    Fact::Unknown
-                        if finding.fact.is_zero() && facts.iter().any(|it| it.fact.is_zero()) && facts.len() == 2 =>
-                    {
-                        false
-                    }
+                    Fact::Unknown if is_times_zero => false,
                     _ if own.fact.is_low() && (is_low || node.op == Op::Unary(Unary::Exp)) => true,
                     _ => continue,
                 };

@@ -70,11 +70,22 @@ impl<'a, 'g> Rebuilder<'a, 'g> {
                 let operands = [&operands[..], &self.attention_masks(node)].concat();
                 self.padded[node.results[0]] = Some(g.emit(node.op.clone(), &operands)[0]);
             }
+            (_, Op::Slice(slice)) if slice.axis == 1 && self.has_leading_tokens(node.operands[0]) => {
+                let shape = self.sources.block.types[node.results[0]].shape();
+                let rows = self.ragged[node.operands[0]].as_ref().map(|&(_, rows)| rows);
+                self.padded[node.results[0]] = rows.map(|rows| self.tokens.slice(rows, slice).reshaped(shape));
+            }
             _ => {
                 node.operands.iter().for_each(|&operand| _ = self.whole(operand));
                 self.copier.node(self.sources.block, node, &mut self.padded);
             }
         });
+    }
+
+    /// Whether a value is ragged, and was `[batch, time, ..]`.
+    fn has_leading_tokens(&self, value: Value) -> bool {
+        let leading = self.sources.grid.leading(self.sources.block.types[value].shape());
+        self.ragged[value].as_ref().is_some_and(|(layout, _)| Some(layout) == leading.as_ref())
     }
 
     /// The masks of an attention op. One that is not learned gets no gradient, which lets the op have its fused one.
@@ -92,6 +103,9 @@ impl<'a, 'g> Rebuilder<'a, 'g> {
             false => self.rows(value, layout),
         };
         let operands: Vars<'g> = node.operands.iter().zip(layouts).map(operand).collect_dyn();
+        if self.tokens.steps.guard().has_failed() {
+            return Vars::from_elem(self.tokens.steps, node.results.len());
+        }
         ragged::apply(&self.tokens, self.sources.block, node, (layout, layouts), &operands)
     }
 

@@ -43,7 +43,7 @@ impl Counts {
         let Sources { block, grid, is_fed, .. } = sources;
         let has_positions = |operand: usize| {
             let value = node.operands[operand];
-            is_fed[value] && grid.divides(block.types[value].shape())
+            is_fed[value] && grid.has_positions(block.types[value].shape())
         };
         let has_weights = |operand: usize| has_positions(1 - operand) && !is_fed[node.operands[operand]];
         let is_outer_product = || node.op.as_matmul(&block.types_of(&node.operands)).is_some_and(|it| it.1[1].is_one());
@@ -86,7 +86,8 @@ impl Unpadded {
             }
             let need = needs.of_node(node, index);
             let (culprit, reason) = match need.blame {
-                _ if !need.slack.is_empty() => (Some(index), reason_for_own_form(needs, node, form)),
+                _ if needs.has_real_keys(node) => (Some(index), "has queries from another sequence"),
+                _ if !need.slack.is_empty() => (Some(index), reason_for_own_form(node, form)),
                 Blame::Node(reader) => (Some(reader), reason_for_reading(&nodes[reader].op)),
                 Blame::Result => (None, "the time axis is not found in a result, or state is assigned all positions"),
             };
@@ -99,9 +100,8 @@ impl Unpadded {
 }
 
 /// Why a node stays padded, although only its real positions are needed.
-fn reason_for_own_form(needs: &Needs, node: &Node, form: &Form) -> &'static str {
+fn reason_for_own_form(node: &Node, form: &Form) -> &'static str {
     match (&node.op, form) {
-        (Op::Attention(_), _) if needs.has_real_keys(node) => "has queries that are not the tokens of the mask",
         (Op::Softmax(_), Form::Pairwise) => "is part of an attention that the fused kernel cannot compute",
         (Op::MatMul(_), _) => "has no form with a row for each token",
         (op, _) => reason_for_reading(op),
@@ -130,6 +130,9 @@ impl fmt::Display for Counts {
 impl fmt::Display for Unpadded {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { ragged, all, .. } = self;
+        if all.matmuls + all.attentions == 0 {
+            return f.write_str("no matmul or attention has the two axes of the mask, so none skips its padding");
+        }
         write!(f, "{} of {} matmuls with weights", ragged.matmuls, all.matmuls)?;
         write!(f, " and {} of {} attentions run on real tokens alone", ragged.attentions, all.attentions)?;
         for (&(_, reason), cause) in &self.causes {

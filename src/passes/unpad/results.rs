@@ -6,7 +6,7 @@ use super::flow::operand_layouts;
 use super::layout::Layout;
 use super::sources::Sources;
 use crate::erased::IteratorExt;
-use crate::ir::{Graph, Program, Value};
+use crate::ir::{Graph, Node, Op, Program, Value};
 
 /// The labels that must stay: the outputs, and the unread values that a user has added to an imported model.
 pub(super) fn result_names(program: &Program) -> Vec<String> {
@@ -57,7 +57,14 @@ fn comes_from_input(sources: &Sources<'_>, value: Value, layout: &Layout) -> boo
         if !is_fed[value] || !grid.is_complete(&layout) || !seen.insert(value) {
             continue;
         }
-        match producers[value] {
+        // An input may have been stretched to the sizes of the mask.
+        let is_of_input = |node: &&Node| {
+            matches!(node.op, Op::Broadcast(_))
+                && producers[node.operands[0]].is_none()
+                && layout.batch.is_some()
+                && block.types[node.operands[0]].rank() == block.types[value].rank()
+        };
+        match producers[value].filter(|node| !is_of_input(node)) {
             None if grid.leading(block.types[value].shape()) == Some(layout.clone()) => return true,
             None => {}
             Some(node) => {

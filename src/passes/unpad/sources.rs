@@ -12,7 +12,7 @@ pub(super) struct Sources<'a> {
     pub(super) producers: PerValue<Option<&'a Node>>,
     pub(super) mask: Value,
     pub(super) grid: Grid,
-    /// The frozen scalar parameters, with their initial values. Exporters store the constants of masks in those.
+    /// The frozen scalar parameters that were declared with a value. Exporters store the constants of masks in those.
     pub(super) scalars: FxHashMap<Value, Scalar>,
     /// Whether a value depends on any other input or state than the mask and those scalars.
     pub(super) is_data: PerValue<bool>,
@@ -26,17 +26,11 @@ impl<'a> Sources<'a> {
     /// `mask` is the name of an input of two axes.
     pub(super) fn new(Graph { block, interface }: &'a Graph, mask: &str) -> Self {
         let mask = interface.declarations[mask].value;
-        let shape = block.types[mask].shape();
         let frozen = interface.declarations.iter().filter(|(name, _)| interface.frozen.contains(*name));
         let scalars = frozen.filter(|(_, declared)| declared.update.is_none()).filter_map(|(_, declared)| {
-            let ty = &block.types[declared.value];
-            let number = match declared.kind.init().filter(|_| ty.count().is_one())? {
-                Init::Zeros => Scalar::of(ty.dtype(), 0.0),
-                &Init::Constant(number) => Scalar::of(ty.dtype(), number),
-                Init::Value(tensor) => tensor.scalars().next()?,
-                _ => return None,
-            };
-            Some((declared.value, number))
+            let Init::Value(tensor) = declared.kind.init()? else { return None };
+            block.types[declared.value].count().is_one().then_some(())?;
+            Some((declared.value, tensor.scalars().next()?))
         });
         let scalars: FxHashMap<_, _> = scalars.collect_dyn();
         let data = block.params.iter().copied().filter(|param| *param != mask && !scalars.contains_key(param));
@@ -51,7 +45,7 @@ impl<'a> Sources<'a> {
             block,
             producers: block.producers(),
             mask,
-            grid: Grid { batch: shape[0].clone(), time: shape[1].clone() },
+            grid: Grid::of(&block.types[mask]),
             is_data: block.descendants(data),
             is_fed: block.descendants(inputs.map(|declared| declared.value)),
             is_masked,

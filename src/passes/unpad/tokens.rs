@@ -2,7 +2,7 @@
 
 use super::layout::{Factor, Grid, Layout};
 use crate::erased::IteratorExt;
-use crate::ir::ops::{Measure, Sizing, Take, Transpose};
+use crate::ir::ops::{Measure, Sizing, Slice, Take, Transpose};
 use crate::ir::{Dim, Var};
 use crate::tensor::DType;
 
@@ -64,6 +64,9 @@ impl<'g> Tokens<'g> {
 
     /// A row of a padded value for each token. If the layout lacks the batch or time, tokens share rows.
     pub(super) fn unpad(&self, padded: Var<'g>, layout: &Layout) -> Var<'g> {
+        if padded.guard().has_failed() {
+            return padded;
+        }
         let ty = padded.ty();
         let (factors, Transpose { order }) = self.split(layout, ty.shape());
         let table = padded.reshaped(&factors).permuted(order);
@@ -84,6 +87,11 @@ impl<'g> Tokens<'g> {
         let (factors, order) = self.split(layout, shape);
         let ordered: Vec<_> = order.order.iter().map(|&factor| factors[factor].clone()).collect_dyn();
         padded.reshaped(&ordered).permuted(order.inverse().order).reshaped(shape)
+    }
+
+    /// A slice along time of the padded form `[batch, time, ..]` of a ragged value, without making all of that.
+    pub(super) fn slice(&self, rows: Var<'g>, slice: &Slice) -> Var<'g> {
+        take(rows, [1, 0], self.slots.apply(slice.clone()))
     }
 }
 
