@@ -1,5 +1,6 @@
 //! `--unpad` on `run`, `show`, `convert` and `train`.
 
+#[allow(dead_code, reason = "these tests write no text file")]
 mod folder;
 
 use rillgraph::formats::{Model, load_tensors, save_tensors};

@@ -53,12 +53,12 @@ impl Program {
     /// let mut program = Program::new();
     /// program.guard(|g| {
     ///     g.input("mask", "bool[batch, time]");
-    ///     fc(g.input("x", "f32[batch, time, 1]"), 1).exp().named("y");
+    ///     fc(g.input("x", "f32[batch, time, 2]"), 1).exp().named("y");
     /// })?;
     /// let (unpadded, report) = program.unpad("mask")?;
     /// assert!(report.to_string().starts_with("1 of 1 matmuls"));
     ///
-    /// let (x, mask) = (Tensor::new([1, 2, 1], [0f32, 0.0])?, Tensor::new([1, 2], [true, false])?);
+    /// let (x, mask) = (Tensor::new([1, 2, 2], [0f32; 4])?, Tensor::new([1, 2], [true, false])?);
     /// let [y] = Executor::new().run(&unpadded, [("x", &x), ("mask", &mask)], ["y"])?;
     /// assert_eq!(y.as_slice::<f32>()?, [1.0, 0.0]);
     /// # Ok::<(), rillgraph::Error>(())
