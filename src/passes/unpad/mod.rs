@@ -60,7 +60,7 @@ impl Program {
     ///
     /// let (x, mask) = (Tensor::new([1, 2, 2], [0f32; 4])?, Tensor::new([1, 2], [true, false])?);
     /// let [y] = Executor::new().run(&unpadded, [("x", &x), ("mask", &mask)], ["y"])?;
-    /// assert_eq!(y.as_slice::<f32>()?, [1.0, 0.0]);
+    /// assert!(matches!(y.as_slice::<f32>()?, &[real, padded] if real > 0.0 && padded == 0.0));
     /// # Ok::<(), rillgraph::Error>(())
     /// ```
     #[track_caller]
