@@ -12,7 +12,7 @@ use crate::tokenizer::{Preparation, Tokenizer};
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-const TRANSFORMER_MODULE: &str = "sentence_bert_config.json";
+pub(crate) const TRANSFORMER_MODULE: &str = "sentence_bert_config.json";
 const SENTENCE_MODEL: &str = "config_sentence_transformers.json";
 
 /// The files of the tokenizer, and others that `transformers` keeps beside the weights.
@@ -102,6 +102,8 @@ impl<'a> Description<'a> {
     fn preparation(self) -> Result<Preparation> {
         let module = self.settings(TRANSFORMER_MODULE)?;
         module.require_off(&["model_args", "config_args", "tokenizer_args", "processing_kwargs", "query_expansion"])?;
+        // With this, sentence-transformers puts each text into the chat template.
+        module.nested("modality_config")?.require_off(&["message"])?;
         let model = self.settings(SENTENCE_MODEL)?;
         let prompts = model.nested("prompts")?;
         let prompt = match model.text("default_prompt_name")? {

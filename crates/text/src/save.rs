@@ -8,7 +8,7 @@ use rillgraph::formats::save_tensors;
 use serde_json::json;
 
 use crate::architecture::{MODULES, POOLING};
-use crate::description::{COMPANION_FILES, CONFIG, Metadata, PREFIX, SENTENCE_FILES};
+use crate::description::{COMPANION_FILES, CONFIG, Metadata, PREFIX, SENTENCE_FILES, TRANSFORMER_MODULE};
 use crate::files::{Folder, Settings, WEIGHTS, WEIGHTS_INDEX, write_file};
 use crate::{HIDDEN_STATES, Task, TextModel, adapters};
 
@@ -93,6 +93,7 @@ impl TextModel {
         let text = |name| match name {
             MODULES => Some(modules.as_str()),
             POOLING => description.text(name).or(Some(&pooling)),
+            TRANSFORMER_MODULE => description.text(name).or(Some("{}\n")),
             _ => description.text(name),
         };
         Ok(SENTENCE_FILES.into_iter().filter_map(|name| Some((name, text(name)?.to_owned()))).collect())

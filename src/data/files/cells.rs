@@ -57,6 +57,11 @@ impl Wanted {
         }
     }
 
+    /// Whether a column is wanted by a number, which a cell of any row may have too.
+    pub(super) fn has_numbers(&self) -> bool {
+        matches!(self, Wanted::Columns(names) if names.iter().any(|name| name.parse::<usize>().is_ok()))
+    }
+
     /// Their positions among `count` columns without names.
     pub(super) fn numbered(&self, count: usize) -> Result<Arc<[usize]>> {
         match self {

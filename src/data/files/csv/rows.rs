@@ -11,6 +11,8 @@ use crate::limits::{COLUMNS, TEXT_RECORD};
 pub(super) const MOST_ABOVE: usize = 50;
 /// Reading ahead, for the header or for the decimal mark, stops early once it has this many bytes.
 pub(super) const MOST_AHEAD: usize = 1 << 24;
+/// The delimiter of a file with one column of text, which then needs no quotes around commas or semicolons.
+pub(super) const NO_DELIMITER: u8 = 0x1f;
 /// How many bytes the parser reads at a time.
 const BUFFER: usize = 1 << 13;
 /// A last line of our own. It goes missing if a quote is never closed, which the parser does not report.
@@ -95,7 +97,8 @@ fn rows(text: impl Read, delimiter: u8, has_quoting: bool) -> impl Iterator<Item
         let mut row = Row { line: reader.position().line() - lines - u64::from(!is_unclosed), cells, len: 0 };
         ensure!(!is_unclosed, Format, "line {}: a quote is never closed", row.line);
         row.len = (0..row.cells.len()).rfind(|&index| !row.cell(index).is_empty()).map_or(0, |last| last + 1);
-        row.len += usize::from(row.is_quoted_blank());
+        // A text of spaces is a row too, where there is no other column to show it.
+        row.len = row.len.max(usize::from(row.is_quoted_blank() || delimiter == NO_DELIMITER));
         if row.len > COLUMNS {
             return Err(text::too_wide().context(format_args!("line {}", row.line)));
         }

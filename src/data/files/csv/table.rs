@@ -6,14 +6,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::layout::Layout;
-use super::rows::{Opened, Row, first_rows};
+use super::rows::{NO_DELIMITER, Opened, Row, first_rows};
 use crate::data::files::cells::{Cell, Cells, Rows, Wanted, numbered_names};
 use crate::data::files::columns::Columns;
 use crate::data::files::{Input, text, unreadable};
 use crate::error::{Error, Result, error};
-
-/// The delimiter of a file with one column, so that its texts need no quotes around commas or semicolons.
-const UNIT_SEPARATOR: u8 = 0x1f;
 
 pub(in crate::data::files) fn rows(
     path: &Path,
@@ -35,7 +32,7 @@ pub(in crate::data::files) fn rows(
     let rows = opened.rows(layout.delimiter, has_quoting).skip(layout.above);
     let cells = move |row: Row| {
         // A lone text may well be the name of its column.
-        let is_lone_text = layout.delimiter == UNIT_SEPARATOR && row.len == 1;
+        let is_lone_text = layout.delimiter == NO_DELIMITER && row.len == 1;
         let is_record =
             is_lone_text || layout.is_record(&row).map_err(|e| e.context(format_args!("line {}", row.line)))?;
         Ok(is_record.then(|| Cells {
@@ -50,24 +47,31 @@ pub(in crate::data::files) fn rows(
 
 /// Finds the delimiter and the header of a file of texts, which may have any delimiter in them.
 ///
-/// Any of the first rows that has the wanted columns under some delimiter may be the header. One that is as wide as most
-/// rows wins, then the widest, and then the first.
+/// Any of the first rows that has the wanted columns under some delimiter may be the header, if the rows above it are
+/// narrower. One that is as wide as most rows wins, then the widest, and then the first.
 fn layout_of_text(start: &[u8], wanted: &Wanted, has_header: Option<bool>) -> Result<Option<Layout>> {
     let is_headless = has_header == Some(false);
+    if has_header.is_none() && wanted.has_numbers() {
+        let error = error!(Data, "a number may be the place of a column, or its name in a header");
+        return Err(error.hint("say which with `Files::header`"));
+    }
     let mut candidates = Vec::new();
     let mut failures = Vec::<(_, Error)>::new();
-    for delimiter in [b',', b'\t', b';', b'|'] {
+    for delimiter in [b',', b'\t', b';', b'|', NO_DELIMITER] {
         let rows = first_rows(start, delimiter);
         for (index, row) in rows.iter().enumerate().take(if is_headless { 1 } else { usize::MAX }) {
             let width = row.cells.len();
+            if delimiter != NO_DELIMITER && rows[..index].iter().any(|above| above.len >= row.len) {
+                continue;
+            }
             let is_usual =
                 2 * rows[index..].iter().filter(|other| other.cells.len() == width).count() > rows.len() - index;
             let rank = (is_usual, width, Reverse(row.line));
             let len = if is_headless { width } else { row.len };
             let names = if is_headless { Vec::new() } else { row.names() };
             match if is_headless { wanted.numbered(len) } else { wanted.named(&names) } {
+                Ok(_) if width == 1 && delimiter != NO_DELIMITER => {}
                 Ok(chosen) => {
-                    let delimiter = if width == 1 { UNIT_SEPARATOR } else { delimiter };
                     let above = index + usize::from(!is_headless);
                     let columns = Columns(chosen.iter().map(|&column| vec![column]).collect());
                     candidates.push((rank, Layout { delimiter, above, names, len, columns }));
@@ -92,7 +96,7 @@ fn layout_of_text(start: &[u8], wanted: &Wanted, has_header: Option<bool>) -> Re
 fn has_quoting(path: &Path, delimiter: u8) -> Result<bool> {
     let Some(line) = line_of_stray_quote(text::plain(Input::open(path)?), delimiter)? else { return Ok(true) };
     let is_csv = path.to_string_lossy().to_lowercase().trim_end_matches(".gz").ends_with(".csv");
-    if b",;".contains(&delimiter) || (delimiter == UNIT_SEPARATOR && is_csv) {
+    if b",;".contains(&delimiter) || (delimiter == NO_DELIMITER && is_csv) {
         let error = error!(Format, "line {line}: a cell starts with a quote, but goes on after the closing one");
         return Err(error.hint("put the whole cell in quotes, and double those in its text"));
     }
