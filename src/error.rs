@@ -63,13 +63,23 @@ struct Report {
     message: String,
     origin: Option<Origin>,
     notes: Vec<String>,
+    /// A name that is unknown, and those that are known. The nearest are found only if the error is shown, since that is
+    /// slow, and callers also look up names just to see whether they exist.
+    misspelling: Option<(String, Vec<String>)>,
     /// Which outermost sequence or row of a value is at fault, so that a loop can tell its step.
     item: Option<usize>,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Report { kind, message: message.into(), origin: None, notes: Vec::new(), item: None }))
+        Self(Box::new(Report {
+            kind,
+            message: message.into(),
+            origin: None,
+            notes: Vec::new(),
+            misspelling: None,
+            item: None,
+        }))
     }
 
     /// What [`error!`] calls. It is kept out of line so that each of the many checks compiles to one cold call.
@@ -86,19 +96,9 @@ impl Error {
 
     #[cold]
     fn unknown_among(what: &str, name: &str, known: DynIter<'_, &str>) -> Self {
-        let wanted = name.to_lowercase();
-        let distance = |candidate: &str| {
-            let candidate = candidate.to_lowercase();
-            let unscoped = candidate.strip_suffix(&wanted).is_some_and(|rest| rest.ends_with('.'));
-            if unscoped { 0 } else { strsim::damerau_levenshtein(&wanted, &candidate) }
-        };
-        let limit = name.chars().count().div_ceil(3).min(name.chars().count().saturating_sub(1));
-        let mut near: Vec<_> = known.map(|known| (distance(known), known)).collect();
-        near.retain(|&(distance, _)| distance <= limit);
-        near.sort_dyn_by_key(|&(distance, _)| distance);
-        let near: Vec<_> = near.iter().take(3).map(|(_, name)| format!("`{name}`")).collect_dyn();
-        let error = Self::new(ErrorKind::Name, format!("there is no {what} named `{name}`"));
-        if near.is_empty() { error } else { error.hint(format!("did you mean {}?", near.join(" or "))) }
+        let mut error = Self::new(ErrorKind::Name, format!("there is no {what} named `{name}`"));
+        error.0.misspelling = Some((name.to_owned(), known.map(str::to_owned).collect()));
+        error
     }
 
     /// Locates the error, unless it already is.
@@ -145,9 +145,13 @@ impl Error {
     /// Adds a line of detail, above any hints.
     #[cold]
     pub(crate) fn note(mut self, note: impl Into<String>) -> Self {
-        let at = self.0.notes.partition_point(|note| !note.starts_with("hint: "));
+        let at = self.first_hint();
         self.0.notes.insert(at, note.into());
         self
+    }
+
+    fn first_hint(&self) -> usize {
+        self.0.notes.partition_point(|note| !note.starts_with("hint: "))
     }
 
     /// Adds a line that suggests a remedy.
@@ -174,8 +178,26 @@ impl fmt::Display for Error {
         if let Some(location) = self.location() {
             write!(f, "\n  at {location}")?;
         }
-        self.0.notes.iter().try_for_each(|note| write!(f, "\n  {note}"))
+        let (notes, hints) = self.0.notes.split_at(self.first_hint());
+        let suggestion = self.0.misspelling.as_ref().and_then(|(name, known)| suggestion(name, known));
+        notes.iter().chain(&suggestion).chain(hints).try_for_each(|note| write!(f, "\n  {note}"))
     }
+}
+
+/// The hint with the known names that are nearest to `name`, if any are near.
+fn suggestion(name: &str, known: &[String]) -> Option<String> {
+    let wanted = name.to_lowercase();
+    let distance = |candidate: &str| {
+        let candidate = candidate.to_lowercase();
+        let unscoped = candidate.strip_suffix(&wanted).is_some_and(|rest| rest.ends_with('.'));
+        if unscoped { 0 } else { strsim::damerau_levenshtein(&wanted, &candidate) }
+    };
+    let limit = name.chars().count().div_ceil(3).min(name.chars().count().saturating_sub(1));
+    let mut near: Vec<_> = known.iter().map(|known| (distance(known), known)).collect();
+    near.retain(|&(distance, _)| distance <= limit);
+    near.sort_dyn_by_key(|&(distance, _)| distance);
+    let near: Vec<_> = near.iter().take(3).map(|(_, name)| format!("`{name}`")).collect_dyn();
+    (!near.is_empty()).then(|| format!("hint: did you mean {}?", near.join(" or ")))
 }
 
 /// The same as `Display`, since `unwrap` and a failing `main` print this.
