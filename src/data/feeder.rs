@@ -44,7 +44,6 @@ pub(super) struct Slot {
     pub(super) levels: usize,
     bounds: Option<Bounds>,
     /// The labels that its cells have in place of the numbers of classes, if they do.
-    #[cfg_attr(not(feature = "formats"), expect(dead_code, reason = "only files have labels"))]
     pub(super) classes: Option<Arc<IndexSet<String>>>,
 }
 

@@ -4,6 +4,7 @@
 //! and the interpreter need. The rules here find the matmuls and lookups that can read the narrow form instead.
 
 use rillgraph_kernels::matmul::narrow::{Format, Layout};
+use rillgraph_kernels::quantize::Encoding;
 use rustc_hash::FxHashMap;
 
 use super::decompose::is_half;
@@ -11,7 +12,7 @@ use super::rewrite::{one, rewrite, rewrite_with};
 use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::ir::ops::{
-    Barrier, Cast, Constant, DecodeRows, Dequantize, Fill, Gather, Iota, MatMul, PackNarrow, RightLayout,
+    Barrier, Cast, Constant, DecodeRows, Dequantize, EncodeRows, Fill, Gather, Iota, MatMul, PackNarrow, RightLayout,
 };
 use crate::ir::{Block, Op, Var, Vars};
 use crate::tensor::{DType, Scalar};
@@ -46,13 +47,14 @@ pub(super) fn has_cast_from(block: &Block, dtypes: &[DType]) -> bool {
 ///
 /// ```text
 /// x·dequantize(q)ᵀ            becomes   x·pack(q)
-/// dy·dequantize(q)            becomes   dy·decode(pack(q)), which is decoded in each run
+/// dy·dequantize(q: 8 bits)    becomes   dy·pack(quantize(decode(pack(q))ᵀ)), which is quantised once
+/// dy·dequantize(q: 4 bits)    becomes   dy·decode(pack(q)), which is decoded in each run
 /// cast(a: u8)·cast(b: i8)     becomes   cast(a·pack(b))
 /// gather(dequantize(q), ids)  becomes   decode(q, ids)
 /// gather(cast(table), ids)    becomes   cast(gather(table, ids))
 /// ```
 ///
-/// Only the first changes any value, by quantising `x`. What is left of `dequantize` is decoded whole.
+/// Only the first two change any value, by quantising. What is left of `dequantize` is decoded whole.
 pub(super) fn choose_narrow_kernels(block: &Block) -> Result<Block> {
     let chosen = rewrite(block, |site| match (site.op, site.operands) {
         (&Op::MatMul(matmul), &[a, b]) => encoded_matmul(matmul, a, b).or_else(|| byte_matmul(matmul, a, b)).map(one),
@@ -83,12 +85,36 @@ fn encoded_matmul<'g>(matmul: MatMul, a: Var<'g>, b: Var<'g>) -> Option<Var<'g>>
             a.apply_with(MatMul { right: RightLayout::Narrow(layout.format, layout.shape), ..matmul }, packed),
         );
     }
+    if op.encoding == Encoding::Int8 && layout.shape[1] > 0 {
+        return Some(across_rows(if matmul.transpose_left { a.t() } else { a }, packed, layout));
+    }
     // The barrier keeps the floats from being precomputed, so that only one weight's are alive at a time. A scan would
     // decode them in each step, so there they are kept.
     let rows = all_rows(words, layout);
     let rows = if a.ty().mentions_active() { rows } else { rows.apply_with(Barrier, a) };
     let floats = packed.apply_with(DecodeRows { layout, is_packed: true, is_checked: false }, rows);
     Some(a.apply_with(matmul.transposing(matmul.transpose_left, false), floats))
+}
+
+/// Multiplies `a` by weights of 8 bits so that the sums run across their rows, as those of a gradient do. The integer kernel
+/// sums along rows, so the transpose of the weights is quantised too.
+///
+/// The gradient of a vocabulary's logits has a few large elements and a long tail, which one scale would round to zero. So
+/// long rows of `a` are cut into pieces, each of which gets its own scale.
+fn across_rows<'g>(a: Var<'g>, packed: Var<'g>, layout: Layout) -> Var<'g> {
+    const MAX_PIECE: usize = 2048;
+
+    let [columns, rows] = layout.shape;
+    let product = |start: usize| {
+        let piece = start..rows.min(start + MAX_PIECE);
+        let own = Layout { shape: [piece.len(), columns], ..layout };
+        let decode = DecodeRows { layout, is_packed: true, is_checked: false };
+        let floats = packed.apply_with(decode, all_rows(packed, layout).slice(0, piece.clone()));
+        let weights = floats.t().apply(EncodeRows { depth: piece.len() }).apply(PackNarrow(own));
+        a.slice(-1, piece)
+            .apply_with(MatMul { right: RightLayout::Narrow(own.format, own.shape), ..MatMul::PLAIN }, weights)
+    };
+    (MAX_PIECE..rows).step_by(MAX_PIECE).fold(product(0), |sum, start| sum + product(start))
 }
 
 /// If a matrix is made of dequantised rows: their op, their words, and whether they are its rows or else its columns.

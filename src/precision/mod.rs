@@ -131,10 +131,16 @@ impl Narrowed {
 
 impl fmt::Display for Narrowed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const MOST_SHOWN: usize = 6;
+
         write!(f, "{}: {} of {} weights", self.precision, self.narrowed().count(), self.weights.len())?;
         let mut by_reason = IndexMap::<_, Vec<_>>::new();
         self.kept()
             .for_each(|(name, reason)| by_reason.entry(reason).or_default().push(name.escape_debug().to_string()));
-        by_reason.iter().try_for_each(|(reason, names)| write!(f, "\n  unchanged ({reason}): {}", names.join(", ")))
+        by_reason.iter().try_for_each(|(reason, names)| {
+            let (shown, others) = names.split_at(names.len().min(MOST_SHOWN));
+            write!(f, "\n  unchanged ({reason}): {}", shown.join(", "))?;
+            if others.is_empty() { Ok(()) } else { write!(f, " and {} more", others.len()) }
+        })
     }
 }

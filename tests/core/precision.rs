@@ -293,6 +293,25 @@ fn bf16_trains_f32_weights_with_narrow_matmuls_in_both_passes() {
 }
 
 #[test]
+fn a_gradient_keeps_the_long_tail_of_a_softmax() {
+    const CLASSES: usize = 9000;
+
+    let mut program = Program::new();
+    // The weights have a common part, which adds up over the tail.
+    let build = |g: &Guard| {
+        let logits = g.input("x", "f32[n, 64]").matmul(g.parameter("w", [CLASSES, 64], Init::Normal(0.1, 0.02)).t());
+        (logits.logsumexp(1) - logits.slice(1, 0..1).squeeze(1) * 0.5).sum().named("loss");
+    };
+    program.guard(build).unwrap();
+    let (narrow, ..) = narrowed(&program, &Narrowing::new(Precision::Int8));
+    let program = differentiated(narrow, Backward::new("loss").also("x"));
+    let x = Tensor::new([1, 64], [0.01f32; 64]).unwrap();
+    let [expected] = Interpreter::new().run(&program, [("x", &x)], ["x@GRAD"]).unwrap();
+    let [actual] = Executor::new().run(&program, [("x", &x)], ["x@GRAD"]).unwrap();
+    assert!(relative_error(&actual, &expected) < ACTIVATION_ERROR, "{}", relative_error(&actual, &expected));
+}
+
+#[test]
 fn gradients_flow_through_quantised_weights() {
     let (x, target) = (ragged(0, &[2, 1], 32), ragged(1, &[2, 1], 4));
     let feeds = [("x", &x), ("target", &target)];

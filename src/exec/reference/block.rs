@@ -85,6 +85,7 @@ pub(crate) fn evaluate(op: &Op, operands: &[Tensor]) -> Option<Tensor> {
             | Op::Dequantize(_)
             | Op::PackNarrow(_)
             | Op::DecodeRows(_)
+            | Op::EncodeRows(_)
             | Op::Im2col(_)
             | Op::Col2im(_)
             | Op::Convolve(_)

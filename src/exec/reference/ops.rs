@@ -210,6 +210,7 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
         | Op::Pack(_)
         | Op::PackNarrow(_)
         | Op::DecodeRows(_)
+        | Op::EncodeRows(_)
         | Op::Im2col(_)
         | Op::Col2im(_)
         | Op::Convolve(_)

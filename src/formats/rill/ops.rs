@@ -145,7 +145,8 @@ macro_rules! ops {
 }
 
 ops! {
-    internal: Fused, Pack, PackNarrow, DecodeRows, Im2col, Col2im, Convolve, ConvolveTransposed, Depthwise,
+    internal: Fused, Pack, PackNarrow, DecodeRows, EncodeRows, Im2col, Col2im, Convolve, ConvolveTransposed,
+        Depthwise,
         GatherAlong, NanCheck, Collective;
 
     "constant" Constant { tensor: TensorName = 0 }

@@ -57,7 +57,7 @@ pub(crate) use self::movement::{Broadcast, Concat, Conform, Reshape, Slice, SumT
 pub(crate) use self::nan::NanCheck;
 #[cfg(feature = "formats")]
 pub(crate) use self::narrow::encoding_name;
-pub(crate) use self::narrow::{DecodeRows, Dequantize, ENCODINGS, PackNarrow};
+pub(crate) use self::narrow::{DecodeRows, Dequantize, ENCODINGS, EncodeRows, PackNarrow};
 pub(crate) use self::normalize::{Normalize, Orthonormalize, Softmax};
 pub(crate) use self::order::{ArgSort, TopK};
 pub(crate) use self::random::{Distribution, Random};
@@ -235,7 +235,7 @@ macro_rules! all_ops {
             Reshape, Conform, Broadcast, SumTo, Transpose, Slice, Concat,
             Gather, GatherAlong, ScatterAdd, Scatter, OneHot, Take, Spread, ArgSort, TopK, Suppression,
             Reduce, ArgMax, Cumulative, Softmax, Normalize, Orthonormalize, Fourier,
-            MatMul, Pack, Dequantize, PackNarrow, DecodeRows, Attention, AttentionGrad,
+            MatMul, Pack, Dequantize, PackNarrow, DecodeRows, EncodeRows, Attention, AttentionGrad,
             Conv, WindowPool, Unpool, Im2col, Col2im, Convolve, ConvolveTransposed, Depthwise,
             SegmentReduce, SegmentMask, SegmentExpand, Ctc,
             Custom, Collective;
@@ -310,6 +310,7 @@ macro_rules! without_sizes {
             | Op::Dequantize(_)
             | Op::PackNarrow(_)
             | Op::DecodeRows(_)
+            | Op::EncodeRows(_)
             | Op::Attention(_)
             | Op::AttentionGrad(_)
             | Op::WindowPool(_)

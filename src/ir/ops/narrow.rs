@@ -166,3 +166,25 @@ impl OpDef for DecodeRows {
         Ok([indices.with_shape(indices.shape().iter().chain([&depth])).with_dtype(DType::F32)].into())
     }
 }
+
+/// Quantises each row of a matrix of floats, as [`Encoding::Int8`]. It is added after gradients are taken.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct EncodeRows {
+    /// The elements of a row.
+    pub(crate) depth: usize,
+}
+
+impl OpDef for EncodeRows {
+    fn name(&self) -> &'static str {
+        "quantize"
+    }
+
+    fn describe(&self) -> Description {
+        describe_reading_weights(Failure::Never)
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Types> {
+        let [floats] = exactly(operands)?;
+        Ok([floats.with_dim(1, Encoding::Int8.row_words(self.depth)).with_dtype(DType::U32)].into())
+    }
+}

@@ -6,6 +6,8 @@
 pub(crate) mod activations;
 mod hadamard;
 
+use std::cell::LazyCell;
+
 use pulp::{Simd, WithSimd};
 
 use crate::Isa;
@@ -83,7 +85,7 @@ impl Encoding {
         let row_words = self.row_words(depth);
         let mut words = vec![0; matrix.len() / depth * row_words];
         let mut rotated = vec![0.0; depth.next_multiple_of(BLOCK)];
-        let nearest_codes = nearest_int4_codes();
+        let nearest_codes = LazyCell::new(nearest_int4_codes);
         for (row, words) in matrix.chunks_exact(depth).zip(words.chunks_exact_mut(row_words)) {
             hadamard::rotate(isa, row, &mut rotated);
             let greatest = Some(greatest_magnitude(&rotated)).filter(|greatest| greatest.is_finite())?;

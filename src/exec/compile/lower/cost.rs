@@ -62,6 +62,7 @@ pub(super) fn estimate_cost(block: &Block, node: &Node) -> Dim {
         }
         Op::MatMul(matmul) if !has_fast_kernels(result.dtype()) && !matmul.is_of_bytes() => flops(block, node) * 3,
         Op::DecodeRows(_) => result.count() * (4 * VECTOR_ELEMENT),
+        Op::EncodeRows(_) => result.count() * (16 * VECTOR_ELEMENT),
         Op::Reshape(_) | Op::Conform(_) => 0.into(),
         Op::Transpose(_) => bytes(&node.results) * (4 * BYTE),
         Op::Slice(_) => bytes(&node.results) * (2 * BYTE),
