@@ -111,7 +111,8 @@ fn files_as_people_save_them_train_alike() {
         |row: &str| row.rsplit_once(',').map(|(x, label)| format!("{{\"label\": {label}, \"x\": [{x}]}}\r\n\r\n"));
     folder.write("rows.jsonl", &format!("\u{feff}{}", String::from_iter(clean.lines().skip(1).filter_map(object))));
     // The files record different columns.
-    let [own, expected] = [folder.trained("--data rows.jsonl"), expected].map(|it| Model::from_bytes(&it).unwrap().scope);
+    let [own, expected] =
+        [folder.trained("--data rows.jsonl"), expected].map(|it| Model::from_bytes(&it).unwrap().scope);
     assert!(own.iter().eq(expected.iter()));
 
     folder.write("bad.csv", &clean.replacen("1.25", "high", 1));
@@ -150,7 +151,8 @@ fn several_processes_need_the_feature_mpi() {
 /// Flags are kept for good, so a change here may only add or reword.
 #[test]
 fn help() {
-    let pages = ["", "run ", "show ", "convert ", "train ", "predict ", "embed "].map(|name| sums().call(&format!("{name}--help"), 0));
+    let pages = ["", "run ", "show ", "convert ", "train ", "predict ", "embed "]
+        .map(|name| sums().call(&format!("{name}--help"), 0));
     insta::assert_snapshot!(pages.join("\n"));
 }
 

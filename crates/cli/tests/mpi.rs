@@ -3,6 +3,7 @@
 #![cfg(feature = "mpi")]
 
 mod folder;
+mod tiny;
 
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -189,4 +190,36 @@ fn ranks_that_differ_are_told_so() {
         assert_eq!(output.status.code(), Some(code), "{output:?}");
         assert!(str::from_utf8(&output.stderr).unwrap().contains(message), "{output:?}");
     }
+}
+
+#[test]
+fn text_models_train_on_several_ranks() {
+    let folder = Folder::new(|_| {});
+    tiny::write_bert(&folder.path("bert"));
+    tiny::write_llama(&folder.path("llama"));
+    let row =
+        |n: usize| format!("{} film,very {},{},A B,0.{n}\n", tiny::WORDS[4 + n % 4], tiny::WORDS[4 + n % 3], n % 2);
+    folder.write("texts.csv", &format!("text,other,label,tags,score\n{}", String::from_iter((0..9).map(row))));
+    let last_loss = |command: Command| {
+        let [lines, _] = folder.printed(command, 0);
+        lines.lines().last().unwrap().parse::<Json>().unwrap()["loss"].as_f64().unwrap()
+    };
+    let line = |options: &str, size: usize| {
+        format!(
+            "train {options} --data texts.csv --epochs 3 --optimizer sgd --lr 0.1 --batch-size {size} --threads 1 --out out.rill"
+        )
+    };
+    for options in [
+        "bert --task classify --text text other --sparse-embeddings",
+        "bert --task tag --text text --target tags --accumulate 2 --schedule linear",
+        "bert --task embed --text text other --target score",
+        "llama --task language --text text --lora 2",
+    ] {
+        let alone = last_loss(folder.command(&line(options, 4)));
+        let shared = last_loss(mpirun(&folder, &vec![line(options, 2); 2]));
+        assert!((alone - shared).abs() < 1e-4, "{options}: {alone} and {shared}");
+    }
+    // Each rank has its own negatives here, so that a batch of one has no loss.
+    assert_eq!(last_loss(mpirun(&folder, &vec![line("bert --task embed --text text other", 1); 2])), 0.0);
+    assert!(last_loss(mpirun(&folder, &vec![line("bert --task embed --text text other", 2); 2])) > 0.0);
 }

@@ -22,6 +22,10 @@ impl Examples {
         match *self {}
     }
 
+    pub(crate) fn compares_records(&self) -> bool {
+        match *self {}
+    }
+
     pub(crate) fn reader(&self, _: &[PathBuf], _: &Feeder) -> Reader {
         match *self {}
     }

@@ -59,11 +59,7 @@ impl<'a> Job<'a> {
         let threads = self.arguments.threads.map_or(cores, usize::from).min(cores);
         // Threads that have a batch each never wait for one another. With too few batches, they share each one instead.
         let enough = BATCHES_PER_THREAD * threads;
-        let workers = if self.batches(&table).take(enough).count() < enough || std::env::var("SHARE").is_ok() {
-            1
-        } else {
-            threads
-        };
+        let workers = if self.batches(&table).take(enough).count() < enough { 1 } else { threads };
         self.predictor = self.predictor.with_threads(threads / workers);
 
         let [mut token_count, mut cut_count] = [0, 0];

@@ -18,6 +18,11 @@ const TEMPERATURE: f64 = 0.05;
 type Measures = (Vec<Metric>, Handle);
 
 impl Examples {
+    /// Whether the loss of a record depends on the others of its batch.
+    pub(crate) fn compares_records(&self) -> bool {
+        matches!(self.0.kind, Kind::Embed { has_scores: false })
+    }
+
     /// Adds the loss to a program, and gives the feeder for its inputs.
     pub(crate) fn attach(&self, program: &mut Program) -> Result<(Objective, Feeder)> {
         let model = program.clone();

@@ -190,6 +190,7 @@ impl Arguments {
             "lora": self.text.lora,
             "max-length": self.text.max_length,
             "dropout": self.text.dropout,
+            "unpad": self.import.unpad,
         })
     }
 }

@@ -33,6 +33,11 @@ impl Source {
         }
     }
 
+    /// Whether the loss of a record depends on the others of its batch.
+    pub(super) fn compares_records(&self) -> bool {
+        self.examples.as_ref().is_some_and(Examples::compares_records)
+    }
+
     /// The size of a batch, if the model takes only one.
     fn fixed_batch_size(&self) -> Option<usize> {
         self.feeder.inputs().next().and_then(|(_, ty)| ty.shape()[0].fixed())

@@ -1,5 +1,6 @@
 //! Finds NaN and infinity in the state of a run, so that they are never saved.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use anyhow::{Result, bail};
@@ -22,7 +23,9 @@ impl std::error::Error for NotFinite {}
 /// been so from the start, such as `-inf` in an attention mask, is no fault. `weights` are those that it started with.
 pub(super) fn require_finite(state: &Scope, program: &Program, weights: &Scope) -> Result<()> {
     let mut suspects = Vec::new();
-    for (name, tensor) in state.iter() {
+    // Reading a frozen weight would unpack it, and keep that copy beside the prepacked one.
+    let frozen = &BTreeSet::from_iter(program.parameters().map(|(name, _)| name)) - &program.trainable().collect();
+    for (name, tensor) in state.iter().filter(|(name, tensor)| !frozen.contains(name) && !tensor.dtype().is_integer()) {
         if !is_finite(tensor)? {
             suspects.push((name, tensor));
         }

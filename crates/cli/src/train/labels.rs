@@ -25,7 +25,7 @@ pub(crate) fn shown_labels(labels: &[String]) -> String {
     let shown = Vec::from_iter(labels.iter().take(MOST_SHOWN).map(|label| format!("{label:?}"))).join(", ");
     match labels.len() {
         0 => "none".to_owned(),
-        ..=MOST_SHOWN => shown,
+        1..=MOST_SHOWN => shown,
         count => format!("{shown} and {} more", count - MOST_SHOWN),
     }
 }

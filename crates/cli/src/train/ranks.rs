@@ -8,6 +8,7 @@ use rillgraph::{BuildStrategy, ExecutionStrategy, ParallelExecutor, Program, Sco
 use rillgraph_recipe::first_state;
 
 use super::Arguments;
+use super::dataset::Source;
 use super::totals::Totals;
 
 /// The processes of a training job, and how they synchronise.
@@ -19,14 +20,16 @@ pub(super) struct Ranks<'a> {
 
 impl<'a> Ranks<'a> {
     /// Checks that this rank has the same options as rank 0.
-    pub(super) fn new(arguments: &Arguments, world: &'a World) -> Result<Self> {
+    pub(super) fn new(arguments: &Arguments, world: &'a World, source: &Source) -> Result<Self> {
         let own = arguments.shared_options().to_string();
         let digest = f64::from(BuildHasherDefault::<DefaultHasher>::new().hash_one(&own) as u32);
         // Only rank 0 adds to the sum, which so broadcasts its digest.
         let mut first = [if world.rank() == 0 { digest } else { 0.0 }];
         world.sum(&mut first)?;
         ensure!(first == [digest], "it has the options {own}, but rank 0 has others");
-        Ok(Self { world, local_steps: arguments.average_every.filter(|_| world.size() > 1) })
+        // Ranks cannot share a step whose loss compares each record with all others.
+        let local_steps = arguments.average_every.or(source.compares_records().then_some(1));
+        Ok(Self { world, local_steps: local_steps.filter(|_| world.size() > 1) })
     }
 
     /// The executor of this rank, which starts from the weights of rank 0.

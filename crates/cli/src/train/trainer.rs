@@ -64,7 +64,7 @@ impl<'a> Trainer<'a> {
     pub(super) fn new(arguments: &'a Arguments, world: &'a World, model: &'a Model, setup: &'a Setup) -> Result<Self> {
         let Setup { training, objective, labels, .. } = setup;
         let is_first = world.rank() == 0;
-        let ranks = Ranks::new(arguments, world)?;
+        let ranks = Ranks::new(arguments, world, &setup.source)?;
         let data = Dataset::training(arguments, world, setup)?;
         let validation = Dataset::validation(arguments, world, setup)?;
         let file =

@@ -5,8 +5,8 @@ use rillgraph::nn::{Attention, Rotary};
 use rillgraph::{Pool, Tensor, Var};
 
 use super::layers::{
-    Activation, activation, dropout, embedding, into_heads, layer_norm, linear, linear_without_bias, rms_norm,
-    transposed_linear,
+    Activation, activate, activation, dropout, embedding, into_heads, layer_norm, linear, linear_without_bias,
+    rms_norm, transposed_linear,
 };
 use super::rotary;
 use crate::files::Settings;
@@ -147,7 +147,7 @@ impl Decoder {
         let x = x + dropout(transposed_linear(attention.apply(q, k, v).flatten(-2), "attn.c_proj", self.width), rate);
 
         let inner = transposed_linear(layer_norm(x, "ln_2", self.epsilon), "mlp.c_fc", self.inner_width);
-        x + dropout(transposed_linear((self.activation)(inner), "mlp.c_proj", self.width), rate)
+        x + dropout(transposed_linear(activate(inner, self.activation), "mlp.c_proj", self.width), rate)
     }
 
     fn llama_layer<'g>(&self, x: Var<'g>, attention: Attention<'g>) -> Var<'g> {
@@ -173,7 +173,7 @@ impl Decoder {
         let normal = rms_norm(x, "post_attention_layernorm", self.epsilon);
         let linear = linear(self.biases.feed_forward);
         let [gate, up] = ["mlp.gate_proj", "mlp.up_proj"].map(|name| linear(normal, name, self.inner_width));
-        x + linear((self.activation)(gate) * up, "mlp.down_proj", self.width)
+        x + linear(x.guard().recompute(|| (self.activation)(gate) * up), "mlp.down_proj", self.width)
     }
 
     /// The logits of the token after each one. `scope` is that of the decoder's own parameters.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use rillgraph::nn::Attention;
 use rillgraph::{DType, Pool, Tensor, Var};
 
-use super::layers::{Activation, activation, dropout, embedding, into_heads, layer_norm, linear};
+use super::layers::{Activation, activate, activation, dropout, embedding, into_heads, layer_norm, linear};
 use crate::files::Settings;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -122,17 +122,34 @@ impl Encoder {
         vec![query, value]
     }
 
-    /// The states of the last layer. `rate` is that of dropout.
-    pub(super) fn states<'g>(&self, ids: Var<'g>, types: Option<Var<'g>>, rate: f64) -> Var<'g> {
+    /// The states of the last layer, and those of each text's first token alone. `rate` is that of dropout.
+    ///
+    /// The latter are computed by themselves from the last attention on. So a run that needs only them, as a classifier's
+    /// does, spares most of a layer.
+    pub(super) fn states<'g>(
+        &self,
+        ids: Var<'g>,
+        types: Option<Var<'g>>,
+        rate: f64,
+    ) -> (Var<'g>, impl FnOnce() -> Var<'g>) {
         let g = ids.guard();
         let mut attention = Attention::new().dropout(rate);
         if self.kind == Kind::MpNet {
             attention = attention.mask(self.relative_bias(ids));
         }
+        let scope = |index: usize| format!("{}.{index}", self.names().layers);
         let embedded = dropout(g.name_scope("embeddings", || self.embed(ids, types)), rate);
-        (0..self.layers).fold(embedded, |x, index| {
-            g.name_scope(&format!("{}.{index}", self.names().layers), || self.layer(x, attention, rate))
-        })
+        let x = (0..self.layers - 1).fold(embedded, |x, index| {
+            g.name_scope(&scope(index), || self.feed_forward(x, self.attend(x, attention), rate))
+        });
+        let last = scope(self.layers - 1);
+        let attended = g.name_scope(&last, || self.attend(x, attention));
+        let all = g.name_scope(&last, || self.feed_forward(x, attended, rate));
+        let first = move || {
+            let [x, attended] = [x, attended].map(|rows| rows.sequence_pool(Pool::First));
+            g.name_scope(&last, || self.feed_forward(x, attended, rate))
+        };
+        (all, first)
     }
 
     fn embed<'g>(&self, ids: Var<'g>, types: Option<Var<'g>>) -> Var<'g> {
@@ -149,20 +166,19 @@ impl Encoder {
         layer_norm(sum, "LayerNorm", self.epsilon)
     }
 
-    fn layer<'g>(&self, x: Var<'g>, attention: Attention<'g>, rate: f64) -> Var<'g> {
-        let Names {
-            attention: [query, key, value, output],
-            attention_norm,
-            feed_forward: [up, down],
-            feed_forward_norm,
-            ..
-        } = *self.names();
+    fn attend<'g>(&self, x: Var<'g>, attention: Attention<'g>) -> Var<'g> {
+        let [query, key, value, _] = self.names().attention;
         let [q, k, v] =
             [query, key, value].map(|name| into_heads(linear(x, name, self.width), self.heads, self.head_width));
-        let attended = linear(attention.apply(q, k, v).flatten(-2), output, self.width);
-        let x = layer_norm(x + dropout(attended, rate), attention_norm, self.epsilon);
+        attention.apply(q, k, v).flatten(-2)
+    }
 
-        let inner = (self.activation)(linear(x, up, self.inner_width));
+    /// The rest of a layer after its attention, which treats each token by itself.
+    fn feed_forward<'g>(&self, x: Var<'g>, attended: Var<'g>, rate: f64) -> Var<'g> {
+        let Names { attention: [.., output], attention_norm, feed_forward: [up, down], feed_forward_norm, .. } =
+            *self.names();
+        let x = layer_norm(x + dropout(linear(attended, output, self.width), rate), attention_norm, self.epsilon);
+        let inner = activate(linear(x, up, self.inner_width), self.activation);
         layer_norm(x + dropout(linear(inner, down, self.width), rate), feed_forward_norm, self.epsilon)
     }
 
@@ -180,11 +196,10 @@ impl Encoder {
     }
 
     /// The logits of each text, from the state of its first token. `scope` is that of the encoder's own parameters.
-    pub(super) fn classify<'g>(&self, states: Var<'g>, scope: &str, classes: usize, rate: f64) -> Var<'g> {
-        let first = states.sequence_pool(Pool::First);
+    pub(super) fn classify<'g>(&self, first: Var<'g>, scope: &str, classes: usize, rate: f64) -> Var<'g> {
         let (hidden, name) = match self.kind {
             Kind::Bert => {
-                (states.guard().name_scope(scope, || linear(first, "pooler.dense", self.width)).tanh(), "classifier")
+                (first.guard().name_scope(scope, || linear(first, "pooler.dense", self.width)).tanh(), "classifier")
             }
             Kind::DistilBert => (linear(first, "pre_classifier", self.width).relu(), "classifier"),
             Kind::Roberta | Kind::MpNet => {

@@ -21,6 +21,11 @@ pub(super) fn activation(config: &Settings, key: &str, default: &str) -> Result<
     })
 }
 
+/// Applies an activation. Its intermediate values are wide and cheap, so a backward pass computes them again.
+pub(super) fn activate(x: Var<'_>, activation: Activation) -> Var<'_> {
+    x.guard().recompute(|| activation(x))
+}
+
 /// The matrix `NAME.weight`.
 pub(super) fn matrix<'g>(g: &'g Guard, name: &str, shape: [Dim; 2]) -> Var<'g> {
     g.shared_parameter(&format!("{name}.weight"), Type::new(DType::F32, shape), MATRIX)
@@ -52,11 +57,11 @@ fn row_type(x: Var<'_>) -> Type {
 }
 
 fn with_bias<'g>(x: Var<'g>, name: &str) -> Var<'g> {
-    x.guard().name_scope(name, || x + x.guard().parameter("bias", row_type(x), Init::Zeros))
+    x.guard().name_scope(name, || x + x.guard().shared_parameter("bias", row_type(x), Init::Zeros))
 }
 
 fn with_gain<'g>(x: Var<'g>, name: &str) -> Var<'g> {
-    x.guard().name_scope(name, || x * x.guard().parameter("weight", row_type(x), Init::Constant(1.0)))
+    x.guard().name_scope(name, || x * x.guard().shared_parameter("weight", row_type(x), Init::Constant(1.0)))
 }
 
 pub(super) fn layer_norm<'g>(x: Var<'g>, name: &str, epsilon: f64) -> Var<'g> {

@@ -191,17 +191,23 @@ impl Architecture {
         let mut program = Program::with_seed(seed);
         program.guard(|g| {
             let ids = g.input(INPUT_IDS, RAGGED_IDS);
-            let states = match &self.family {
+            let has_types = matches!(&self.family, Family::Encoder(encoder) if encoder.token_types.is_some());
+            let types = has_types.then(|| blueprint.token_types(ids));
+            let mut first_states = None;
+            let states = g.name_scope(scope, || match &self.family {
                 Family::Encoder(encoder) => {
-                    let types = encoder.token_types.map(|_| blueprint.token_types(ids));
-                    g.name_scope(scope, || encoder.states(ids, types, rate))
+                    let (all, first) = encoder.states(ids, types, rate);
+                    first_states = matches!(task, Task::Classify(_)).then(first);
+                    all
                 }
-                Family::Decoder(decoder) => g.name_scope(scope, || decoder.states(ids, rate)),
-            };
+                Family::Decoder(decoder) => decoder.states(ids, rate),
+            });
             let states = states.named(HIDDEN_STATES);
             let output = match (task, &self.family) {
                 (Task::Classify(labels), Family::Encoder(encoder)) => {
-                    encoder.classify(states, scope, labels.len(), rate)
+                    // A named value that nothing reads would count as an output.
+                    _ = states.stop_gradient();
+                    encoder.classify(first_states.expect("they are made for this task"), scope, labels.len(), rate)
                 }
                 (Task::Classify(labels), Family::Decoder(decoder)) => decoder.classify(ids, states, labels.len()),
                 (Task::Tag(labels), _) => linear(dropout(states, rate), "classifier", labels.len()),
