@@ -10,7 +10,9 @@ import re
 import sys
 from pathlib import Path
 
-DOCS = Path(__file__).parents[1] / "target/doc/rillgraph"
+DOCS = Path(__file__).parents[1] / "target/doc"
+#: Each crate, and what stands before the paths of its items.
+CRATES = {"rillgraph": "", "rillgraph_text": "rillgraph_text::"}
 SNAPSHOT = Path(__file__).with_name("api.txt")
 PART = re.compile(
     r'<(pre) class="rust item-decl">(.*?)</pre>|<(h[34]) class="code-header">(.*?)</h', re.S
@@ -46,9 +48,11 @@ def signatures(page: Path) -> set[str]:
 
 def current() -> set[str]:
     lines = set()
-    for link in re.findall(r'<li><a href="([^"#]+\.html)">', (DOCS / "all.html").read_text()):
-        path = re.sub(r"\w+\.(\w+)\.html", r"\1", link).replace("/", "::")
-        lines |= {f"{path}: {text}" for text in signatures(DOCS / link)}
+    for crate, prefix in CRATES.items():
+        index = (DOCS / crate / "all.html").read_text()
+        for link in re.findall(r'<li><a href="([^"#]+\.html)">', index):
+            path = re.sub(r"\w+\.(\w+)\.html", r"\1", link).replace("/", "::")
+            lines |= {f"{prefix}{path}: {text}" for text in signatures(DOCS / crate / link)}
     return lines
 
 

@@ -34,6 +34,10 @@ pub use self::model::{Adaptation, TextModel};
 pub use self::task::Task;
 pub use self::tokenizer::{Tokenizer, Tokens, feeds};
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/text-models.md")]
+struct Manual;
+
 /// The ids of the tokens, `i64[texts/tokens]`.
 pub const INPUT_IDS: &str = "input_ids";
 /// Which text of a pair each token is from. It is an input only of a model that was adapted to pairs.
