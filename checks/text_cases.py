@@ -49,7 +49,10 @@ class Case:
 
     def save(self, folder: Path, auto_class: Any, **settings: Any) -> Path:
         """Saves a model with a head of this class, and with no parameter at its usual start."""
-        tokenizer = transformers.AutoTokenizer.from_pretrained(self.tokenizer)
+        # Qwen's way to split texts is put on a smaller vocabulary than its own.
+        is_qwen = self.model_type.startswith("qwen")
+        tokenizer_class = transformers.Qwen2Tokenizer if is_qwen else transformers.AutoTokenizer
+        tokenizer = tokenizer_class.from_pretrained(self.tokenizer)
         tokenizer.model_max_length = POSITIONS - 2
         # sentence-transformers would put each text into it.
         tokenizer.chat_template = None

@@ -210,6 +210,9 @@ impl Architecture {
                     encoder.classify(first_states.expect("they are made for this task"), scope, labels.len(), rate)
                 }
                 (Task::Classify(labels), Family::Decoder(decoder)) => decoder.classify(ids, states, labels.len()),
+                (Task::Tag(labels), Family::Decoder(decoder)) if decoder.kind != decoder::Kind::Gpt2 => {
+                    linear(dropout(states, rate), "score", labels.len())
+                }
                 (Task::Tag(labels), _) => linear(dropout(states, rate), "classifier", labels.len()),
                 (Task::Language, Family::Decoder(decoder)) => decoder.next_token(states, scope),
                 (Task::Embed | Task::Language, _) => {
