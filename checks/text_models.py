@@ -18,6 +18,7 @@ import torch
 import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
+from tokenizers import Tokenizer
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
@@ -29,6 +30,7 @@ from transformers import (
 from common import TOLERANCE, compare, run
 from text_cases import (
     CASES,
+    SMOLLM,
     TEXTS,
     Case,
     call,
@@ -52,7 +54,7 @@ PUBLISHED = [
     "FacebookAI/roberta-base",
     "FacebookAI/xlm-roberta-base",
     "distilbert/distilgpt2",
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    SMOLLM,
 ]
 
 
@@ -73,6 +75,10 @@ def check_embeddings(source: Path | str, folder: Path, texts: list[str] = TEXTS)
         str(source), model_kwargs={"dtype": torch.float32}, processor_kwargs={"chat_template": None}
     )
     model.tokenizer.pad_token = model.tokenizer.pad_token or model.tokenizer.eos_token
+    if source == SMOLLM:
+        # `transformers` drops this model's step that splits digits. We follow `tokenizer.json`.
+        published = Tokenizer.from_pretrained(SMOLLM)
+        model.tokenizer.backend_tokenizer.pre_tokenizer = published.pre_tokenizer
     expected = model.encode(texts, batch_size=1)
     actual = embed(ours(source), write_csv(folder / "texts.csv", text=texts))
     return compare("embeddings", actual, expected, TOLERANCE)
@@ -106,10 +112,10 @@ def check_tags(source: Path | str, folder: Path) -> None:
     texts = ["Angela Merkel met Microsoft's unbelievable engineers in Paris .", "x"]
     rows = predict(ours(source), write_csv(folder / "words.csv", text=texts), "--text", "text")
     for text, row in zip(texts, rows, strict=True):
-        batch = tokenizer(text, return_tensors="pt")
+        batch = tokenizer(f" {text}", return_tensors="pt")
         # A word starts with the first token that ends after the word before it.
         token_ends = [end for _, end in batch.encodings[0].offsets]
-        word_ends = [0, *[word.end() for word in re.finditer(r"\S+", text)][:-1]]
+        word_ends = [0, *(word.end() for word in re.finditer(r"\S+", f" {text}"))][:-1]
         firsts = [int(np.argmax(np.array(token_ends) > end)) for end in word_ends]
         best = model(**batch).logits[0, firsts].softmax(-1).max(-1)
         assert row["prediction"] == [model.config.id2label[int(it)] for it in best.indices]
@@ -185,6 +191,24 @@ def check_pooling(folder: Path) -> float:
     return max(*errors, check_embeddings(saved, folder))
 
 
+def check_tokenizer_settings(folder: Path) -> float:
+    """Settings that `transformers` puts over those of `tokenizer.json`, and a bare vocabulary."""
+    errors = []
+    for name, changes in (
+        ("roberta", {"add_prefix_space": True}),
+        ("bert", {"strip_accents": False, "tokenize_chinese_chars": False}),
+        ("bert", {"do_lower_case": False}),
+    ):
+        base = CASES[name].save(folder / name, AutoModel)
+        settings = base / "tokenizer_config.json"
+        settings.write_text(json.dumps(json.loads(settings.read_text()) | changes))
+        errors.append(check_embeddings(base, folder))
+    vocabulary = AutoTokenizer.from_pretrained(base).get_vocab()
+    (base / "vocab.txt").write_text("\n".join(sorted(vocabulary, key=vocabulary.get)), "utf-8")
+    (base / "tokenizer.json").unlink()
+    return max(*errors, check_embeddings(base, folder))
+
+
 def check_published(name: str, folder: Path, corpus: list[str]) -> float:
     (class_name,) = transformers.AutoConfig.from_pretrained(name).architectures
     check_token_count(name, folder, corpus)
@@ -205,6 +229,7 @@ def main() -> None:
     args = parser.parse_args()
     quieten()
     others = {"storage": check_storage, "pooling": check_pooling}
+    others |= {"tokenizer": check_tokenizer_settings}
     for name in args.names or (PUBLISHED if args.published else [*CASES, *others]):
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(temporary)

@@ -15,6 +15,7 @@ import numpy as np
 import peft
 import torch
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 from torch import Tensor
 from torch.nn import functional
 from transformers import (
@@ -121,6 +122,17 @@ def check_embed(folder: Path) -> None:
     compare("embeddings", embed(folder / "stepped", folder / "data.csv"), expected, TOLERANCE)
 
 
+def check_embed_adapters(folder: Path) -> None:
+    """A folder of adapters has the pooling of its base."""
+    encoder = str(CASES["bert"].save(folder / "encoder", AutoModel))
+    layers = [modules.Transformer(encoder), modules.Pooling(32, "cls")]
+    SentenceTransformer(modules=layers).save(str(folder / "base"))
+    options = ["--task", "embed", "--text", "text", "second", "--lora", "2", "--epochs", "3"]
+    train(folder / "base", folder / "adapters", *options)
+    expected = SentenceTransformer(str(folder / "adapters")).encode(FIRST)
+    compare("embeddings", embed(folder / "adapters", folder / "data.csv"), expected, TOLERANCE)
+
+
 def check_language(folder: Path) -> None:
     start = CASES["qwen3"].save(folder / "decoder", AutoModelForCausalLM)
     tokenizer = AutoTokenizer.from_pretrained(start)
@@ -178,10 +190,17 @@ def check_language_adapters(folder: Path) -> None:
         ours, theirs = folder / f"{name}-ours", folder / f"{name}-theirs"
         train(base, ours, "--task", "language", "--text", "text", "--lora", "2", "--epochs", "3")
         settings = {"target_modules": "all-linear", "init_lora_weights": False, "use_rslora": True}
-        config = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=name == "gpt2", **settings)
-        peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(
-            theirs
+        # GPT-2's output layer is tied, until PEFT trains it by itself.
+        config = peft.LoraConfig(
+            modules_to_save=["lm_head"],
+            task_type="CAUSAL_LM",
+            fan_in_fan_out=name == "gpt2",
+            **settings,
         )
+        adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+        with torch.no_grad():
+            adapted.lm_head.weight.mul_(1.5)
+        adapted.save_pretrained(theirs)
 
         ids = torch.tensor([5, 300, 17, 4000])
         unadapted = AutoModelForCausalLM.from_pretrained(base)(ids[None]).logits[0]
@@ -204,10 +223,33 @@ def check_onnx_folder(folder: Path) -> None:
     assert list(raw_predictions(folder / "trained.rill", data).argmax(1)) == [1, 2, 0, 0]
 
 
+def check_onnx_decoder(folder: Path) -> None:
+    """This classifier finds the end of a text by the token that it is padded with."""
+    auto_class = AutoModelForSequenceClassification
+    saved = CASES["gpt2"].save(folder / "decoder", auto_class, use_cache=False)
+    model = auto_class.from_pretrained(saved)
+    batch = AutoTokenizer.from_pretrained(saved)(FIRST, padding=True, return_tensors="pt")
+    inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
+    shapes = {name: {0: "batch", 1: "time"} for name in inputs}
+    path = saved / "model.onnx"
+    torch.onnx.export(
+        model,
+        (),
+        path,
+        kwargs=inputs,
+        output_names=["logits"],
+        dynamic_shapes=shapes,
+        verbose=False,
+    )
+    require_same_classes(path, model, saved)
+
+
 CHECKS = [
     check_classify,
     check_tag,
     check_embed,
+    check_embed_adapters,
+    check_onnx_decoder,
     check_language,
     check_new_heads,
     check_language_adapters,

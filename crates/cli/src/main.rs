@@ -12,7 +12,7 @@ mod show;
 #[cfg_attr(not(feature = "text"), path = "text/absent.rs")]
 mod text;
 mod train;
-mod usage;
+mod training_record;
 
 use std::path::PathBuf;
 use std::process::ExitCode;

@@ -114,6 +114,12 @@ fn files_as_people_save_them_give_the_same_texts() {
     folder.write("headless.csv", "1,\"good, é\"\n2,\"\"\"bad\"\" film\"\n3,\n4, \n");
     assert_eq!(folder.embedded("bert --data headless.csv --text 2 --header false"), expected);
 
+    folder.write("lines.txt", "\"good, film\nbad, book\"\n");
+    folder.write("lines.jsonl", "[\"\\\"good, film\"]\n[\"bad, book\\\"\"]");
+    let [plain, json] =
+        ["txt", "jsonl"].map(|kind| folder.embedded(&format!("bert --data lines.{kind} --text 1 --header false")));
+    assert_eq!(plain, json);
+
     folder.refuses("embed bert --data headless.csv --text 2 --out e.npy", "--header");
     folder.refuses("embed bert --data reviews.csv --text glad --out e.npy", "no column named `glad`");
     folder.write("stray.csv", "text,id\n\"good,1\nbad,2\n\"film\",3\n");
@@ -139,6 +145,9 @@ fn a_classifier_learns_and_predicts_from_one_file_or_a_folder() {
         folder.path("adapters/adapter_model.safetensors").exists() && !folder.path("adapters/config.json").exists()
     );
     folder.refuses(&format!("{TRAIN} --lora 2 --out whole"), "another kind of model");
+    folder.refuses("convert llama whole", "another kind of model");
+    let again = TRAIN.replace("bert", "adapters");
+    folder.refuses(&format!("{again} --lora 2 --out adapters"), "fit no base model");
 
     folder.write("odd.csv", "=id,text,prediction\n-1.5,=1+1,x\n@a,\"-good\n\"\"film\"\"\",y\n");
     folder.run("predict mood.rill --data odd.csv --out odd-out.csv");
@@ -175,10 +184,16 @@ fn the_other_tasks_learn() {
     assert_eq!(folder.predicted("pairs.rill --data words.jsonl", "prediction"), json!(["A N", "A A N"]));
     assert_eq!(folder.embedded("embedder --data words.jsonl").shape(), [2, WIDTH]);
 
+    folder.write("pandas.csv", "words,tags\n\"['good', \"\"it's\"\"]\",['A' 'N']\n");
+    folder.run("train tagger.rill --text words --target tags --data pandas.csv --max-length 4 --out short.rill");
+    let [_, report] = folder.run("predict short.rill --data words.jsonl --out short.jsonl");
+    assert!(report.contains("1 of 2 texts were cut to 4 tokens"), "{report}");
+
     folder.write("short.csv", "words,tags\ngood film,A N\nvery bad film,A N\n");
     let line = "train bert --task tag --text words --target tags --data short.csv --out never.rill";
     folder.refuses(line, "line 3: column `tags`: there are 2 tags for 3 words");
     folder.refuses("train bert --task language --text text --data reviews.csv --out never.rill", "use a decoder");
+    folder.printed(folder.command("train model.rill --data short.csv --columns x=a --lora 2 --out never.rill"), 2);
     folder.refuses("predict bert --text text --data reviews.csv --out never.csv", "no head for classes");
 }
 
@@ -190,6 +205,13 @@ fn a_resumed_run_equals_an_unbroken_one() {
     folder.run(&format!("{train} --epochs 1 --checkpoint state.rill"));
     folder.run(&format!("{train} --epochs 3 --checkpoint state.rill --resume --out resumed.rill"));
     assert_eq!(fs::read(folder.path("unbroken.rill")).unwrap(), fs::read(folder.path("resumed.rill")).unwrap());
+
+    let train = train.replace(" --dropout 0.1", "");
+    folder.run(&format!("{train} --epochs 3 --out unbroken.rill"));
+    folder.run(&format!("{train} --epochs 1 --checkpoint state.rill"));
+    let from_checkpoint = train.replace("bert", "state.rill");
+    folder.run(&format!("{from_checkpoint} --epochs 3 --checkpoint state.rill --resume --out resumed.rill"));
+    assert_eq!(folder.embedded("unbroken.rill --data reviews.csv"), folder.embedded("resumed.rill --data reviews.csv"));
     assert_eq!(folder.embedded("state.rill --data reviews.csv"), folder.embedded("resumed.rill --data reviews.csv"));
 }
 

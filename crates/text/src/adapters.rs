@@ -8,7 +8,7 @@ use rillgraph::lora::Lora;
 use rillgraph::{Executor, Program, Scope, Tensor};
 use serde_json::json;
 
-use crate::architecture::{Architecture, is_of_head, is_of_pooler};
+use crate::architecture::{Architecture, OUTPUT_LAYER, is_of_head, is_of_pooler};
 use crate::description::{self, Description, IMPORTED, Metadata, TASK};
 use crate::files::{Folder, Settings, load_safetensors};
 use crate::load::from_weights;
@@ -32,7 +32,6 @@ pub(crate) fn add(
     rank: usize,
     base: Option<&str>,
 ) -> Result<String> {
-    ensure!(description.text(CONFIG).is_none(), "the model has adapters already, and training goes on with those");
     // An ONNX file of a known architecture has its names too.
     let architecture =
         Architecture::new(&description.settings(description::CONFIG)?).context("cannot choose layers to adapt")?;
@@ -72,19 +71,38 @@ pub(crate) fn add(
     Ok(format!("{config:#}\n"))
 }
 
+/// The rank in the text of a [`CONFIG`].
+pub(crate) fn rank(config: &str) -> Result<usize> {
+    Settings::parse(CONFIG, Some(config))?.size("r")
+}
+
+/// The text of a [`CONFIG`] for adapters that cannot be saved by themselves.
+pub(crate) fn without_base(rank: usize) -> String {
+    json!({ "r": rank }).to_string()
+}
+
 /// The folder of a model's adapters, and of the head that was trained with them.
 pub(crate) fn contents(text: &TextModel, config: &str) -> Result<Contents> {
     let architecture = text.description().architecture().context("only a .rill file can hold these adapters")?;
     let settings = Settings::parse(CONFIG, Some(config))?;
+    ensure!(
+        settings.get("base_model_name_or_path").is_some(),
+        "these adapters fit no base model that is stored, since the model had adapters before\n  \
+         hint: write a .rill file, or first make a base model of the earlier adapters with `convert`"
+    );
     let modules = settings.texts("modules_to_save")?.unwrap_or_default();
     let is_in_module = |name: &str| name.split('.').take(2).any(|scope| modules.contains(&scope));
     let mut weights = Scope::new();
-    for name in text.model.program.trainable() {
+    let trainable = BTreeSet::from_iter(text.model.program.trainable());
+    for (name, _) in text.model.program.parameters() {
         let factor = FACTORS.iter().find_map(|(ours, theirs)| Some(format!("{}{theirs}", name.strip_suffix(ours)?)));
-        ensure!(
-            factor.is_some() || is_in_module(name),
-            "a folder of adapters cannot hold the trained `{name}`; use a .rill file"
-        );
+        if factor.is_none() && !is_in_module(name) {
+            ensure!(
+                !trainable.contains(name),
+                "a folder of adapters cannot hold the trained `{name}`; use a .rill file"
+            );
+            continue;
+        }
         let Ok(tensor) = text.model.scope.get(name) else { continue };
         // PEFT's factors are `[outputs, inputs]`, whatever the weight is.
         let needs_transpose = factor.is_some() && architecture.has_transposed_weights();
@@ -118,6 +136,7 @@ pub(crate) fn load(
     let (mut weights, mut metadata) = (model.scope, model.metadata);
     metadata.retain(|key, _| key.starts_with(description::PREFIX));
     metadata.remove(&format!("{}{TASK}", description::PREFIX));
+    description::read_into(&mut metadata, folder)?;
     metadata.extend(read_own_metadata(folder)?);
     let task = match Description(&metadata).text(TASK) {
         Some(task) => Task::from_json(task)?,
@@ -126,8 +145,17 @@ pub(crate) fn load(
 
     let scope = architecture.scope_in(&weights);
     let own_name = |name: &str| architecture.in_scope(scope, name.strip_prefix(PEFT_SCOPE).unwrap_or(name));
+    // PEFT changes a table or the output layer alone, so that they are tied no longer.
+    if let Some(table) = architecture.tied_table(&weights).filter(|_| weights.get(OUTPUT_LAYER).is_err())
+        && stored.iter().any(|(name, _)| own_name(name) == table || own_name(name).starts_with("lm_head."))
+    {
+        weights.set(OUTPUT_LAYER, weights.get(&table)?.clone());
+    }
     let [(_, first), (_, second)] = FACTORS;
-    for (name, tensor) in stored.iter() {
+    let mut in_order = Vec::from_iter(stored.iter());
+    // A weight that is replaced must be so before its adapter is added.
+    in_order.sort_by_key(|(name, _)| name.ends_with(first));
+    for (name, tensor) in in_order {
         if let Some(layer) = name.strip_suffix(first) {
             let own = format!("{}.weight", own_name(layer));
             let is_transposed = architecture.has_transposed_weights() && !is_of_head(&own);
@@ -137,7 +165,9 @@ pub(crate) fn load(
         } else if let Some(layer) = name.strip_suffix(second) {
             stored.get(&format!("{layer}{first}"))?;
         } else {
-            let own = own_name(name);
+            ensure!(!name.contains(".lora_embedding_"), "`{name}`: adapters of embeddings are not implemented");
+            // Beside the adapter of an output layer, PEFT saves that layer too.
+            let own = own_name(&name.replace(".base_layer.", "."));
             ensure!(
                 is_of_head(&own) || is_of_pooler(&own) || weights.get(&own).is_ok(),
                 "`{name}` is no weight of the base model"
@@ -145,7 +175,7 @@ pub(crate) fn load(
             weights.set(&own, tensor.clone());
         }
     }
-    from_weights(&architecture, &weights, metadata, task)
+    from_weights(&architecture, weights, metadata, task)
 }
 
 /// What the product of the factors is multiplied by.
@@ -153,6 +183,7 @@ fn scale(config: &Settings) -> Result<f64> {
     config.require("peft_type", "LORA")?;
     config.require_off(&[
         "use_dora",
+        "ensure_weight_tying",
         "use_qalora",
         "lora_bias",
         "rank_pattern",

@@ -7,10 +7,9 @@ use rillgraph::Pool;
 
 use crate::architecture::{Architecture, MODULES, Modules, POOLING, Pooling};
 use crate::files::{Folder, Settings};
-use crate::tokenizer::{Preparation, Tokenizer};
+use crate::tokenizer::{Preparation, TOKENIZER, Tokenizer, read_definition};
 
 pub(crate) const CONFIG: &str = "config.json";
-pub(crate) const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(crate) const TRANSFORMER_MODULE: &str = "sentence_bert_config.json";
 const SENTENCE_MODEL: &str = "config_sentence_transformers.json";
@@ -36,25 +35,29 @@ pub(crate) fn insert(metadata: &mut Metadata, name: &str, text: String) {
 /// The metadata with the files of a folder.
 pub(crate) fn read(folder: &Folder) -> Result<Metadata> {
     let mut metadata = Metadata::new();
-    let mut copy = |name: &str, source: &str| {
-        let text = folder.text(source)?;
-        text.iter().for_each(|text| insert(&mut metadata, name, text.clone()));
-        anyhow::Ok(text)
-    };
-    for name in [CONFIG].into_iter().chain(COMPANION_FILES) {
-        let text = copy(name, name)?;
-        ensure!(
-            text.is_some() || name != TOKENIZER,
-            "there is no {TOKENIZER}; a fast tokenizer of `transformers` saves one"
-        );
-    }
-    let modules = Modules::parse(copy(MODULES, MODULES)?.as_deref())?;
-    copy(TRANSFORMER_MODULE, TRANSFORMER_MODULE)?;
-    copy(SENTENCE_MODEL, SENTENCE_MODEL)?;
-    if let Some(own) = &modules.pooling_folder {
-        copy(POOLING, &format!("{own}/{CONFIG}"))?.with_context(|| format!("there is no {own}/{CONFIG}"))?;
-    }
+    read_into(&mut metadata, folder)?;
+    ensure!(
+        Description(&metadata).text(TOKENIZER).is_some(),
+        "there is no {TOKENIZER}; `save_pretrained` of its tokenizer writes one"
+    );
     Ok(metadata)
+}
+
+/// Adds the files that a folder has, in place of any of their names.
+pub(crate) fn read_into(metadata: &mut Metadata, folder: &Folder) -> Result<()> {
+    let names = [CONFIG].into_iter().chain(COMPANION_FILES).chain(SENTENCE_FILES);
+    let mut files = BTreeMap::new();
+    for name in names.filter(|name| ![TOKENIZER, POOLING].contains(name)) {
+        files.extend(folder.text(name)?.map(|text| (name, text)));
+    }
+    let settings = Settings::parse(TOKENIZER_CONFIG, files.get(TOKENIZER_CONFIG).map(String::as_str))?;
+    files.extend(read_definition(folder, &settings)?.map(|text| (TOKENIZER, text)));
+    if let Some(own) = Modules::parse(files.get(MODULES).map(String::as_str))?.pooling_folder {
+        let name = format!("{own}/{CONFIG}");
+        files.insert(POOLING, folder.text(&name)?.with_context(|| format!("there is no {name}"))?);
+    }
+    files.into_iter().for_each(|(name, text)| insert(metadata, name, text));
+    Ok(())
 }
 
 /// What a model's metadata says about it.
@@ -89,14 +92,16 @@ impl<'a> Description<'a> {
         Pooling::new(&self.modules()?, &self.settings(POOLING)?, width, default)
     }
 
-    pub(crate) fn tokenizer(self) -> Result<Tokenizer> {
+    /// The settings of sentence-transformers apply only to a model that `embeds`.
+    pub(crate) fn tokenizer(self, embeds: bool) -> Result<Tokenizer> {
         let config = self.settings(CONFIG)?;
         let positions = match Architecture::new(&config) {
             Ok(architecture) => Some(architecture.positions()),
             Err(_) => config.optional_size("max_position_embeddings").unwrap_or_default(),
         };
+        let preparation = if embeds { self.preparation()? } else { Preparation::default() };
         let json = self.text(TOKENIZER).context("the model has no tokenizer")?;
-        Tokenizer::new(json, &self.settings(TOKENIZER_CONFIG)?, &config, positions, self.preparation()?)
+        Tokenizer::new(json, &self.settings(TOKENIZER_CONFIG)?, &config, positions, preparation)
     }
 
     fn preparation(self) -> Result<Preparation> {

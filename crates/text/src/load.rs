@@ -6,17 +6,16 @@ use anyhow::{Context, Result, bail, ensure};
 use rillgraph::formats::Model;
 use rillgraph::{Program, Scope};
 
-use crate::architecture::{Architecture, Blueprint, is_of_pooler, load_onnx};
-use crate::description::{self, CONFIG, Description, IMPORTED, Metadata, TOKENIZER};
+use crate::architecture::{Architecture, Blueprint, OUTPUT_LAYER, is_of_pooler, load_onnx};
+use crate::description::{self, CONFIG, Description, IMPORTED, Metadata};
 use crate::files::{Folder, WEIGHTS, load_weights};
 use crate::model::require_weights;
 use crate::save::read_own_metadata;
 use crate::task::default_labels;
+use crate::tokenizer::TOKENIZER;
 use crate::{Task, TextModel, adapters};
 
 const USUAL_MASK: &str = "attention_mask";
-/// How many folders of adapters may stand on each other. The limit also ends a circle of them.
-const MOST_ADAPTERS: usize = 8;
 
 impl TextModel {
     /// Loads any of these:
@@ -28,7 +27,7 @@ impl TextModel {
     ///
     /// Nothing in a folder is executed, and a setting that is not implemented is an error that names it.
     pub fn load(source: impl AsRef<Path>) -> Result<Self> {
-        Self::load_under(source.as_ref(), 0)
+        Self::load_source(source.as_ref(), false)
     }
 
     /// Like [`load`](Self::load), but takes the ONNX file even of a folder that has safetensors too. `mask` is the input
@@ -49,8 +48,8 @@ impl TextModel {
         load().with_context(|| source.display().to_string())
     }
 
-    /// `adapters` counts the folders of adapters whose base this is.
-    fn load_under(source: &Path, adapters: usize) -> Result<Self> {
+    /// `is_base` says that this is the base model of a folder of adapters.
+    fn load_source(source: &Path, is_base: bool) -> Result<Self> {
         let extension = source.extension().unwrap_or_default().to_ascii_lowercase();
         let in_source = || source.display().to_string();
         let mut loaded = match extension.to_str().filter(|_| !Self::is_folder(source)) {
@@ -59,12 +58,25 @@ impl TextModel {
                 let mut model = Model::load(source)?;
                 // A checkpoint has an optimizer too.
                 model.program = model.program.without_optimizer()?;
+                model.scope = Model::new(&model.program, &model.scope).scope;
                 Self::from_model(model).with_context(in_source)?
             }
             _ if source.is_file() => {
                 bail!("{}: a text model is a folder, hf:ORG/NAME, or a .rill or .onnx file", in_source())
             }
-            _ => from_folder(source, adapters).with_context(in_source)?,
+            _ => {
+                let folder = Folder::open(source).with_context(in_source)?;
+                let has_config = folder.file(CONFIG).with_context(in_source)?.is_some();
+                if let Some(config) =
+                    if has_config { None } else { folder.text(adapters::CONFIG).with_context(in_source)? }
+                {
+                    ensure!(!is_base, "{}: a folder of adapters cannot be the base of another", in_source());
+                    // The merged weights are in no folder, so they have no source for further adapters to name.
+                    return adapters::load(&folder, &config, |base| Self::load_source(base, true))
+                        .with_context(in_source);
+                }
+                from_folder(&folder).with_context(in_source)?
+            }
         };
         let name = Folder::hub_name(source).map(str::to_owned);
         loaded.source = name.or_else(|| Some(source.canonicalize().ok()?.to_str()?.to_owned()));
@@ -72,43 +84,41 @@ impl TextModel {
     }
 }
 
-fn from_folder(source: &Path, adapters_above: usize) -> Result<TextModel> {
-    let folder = Folder::open(source)?;
-    if folder.file(CONFIG)?.is_none()
-        && let Some(config) = folder.text(adapters::CONFIG)?
-    {
-        ensure!(adapters_above < MOST_ADAPTERS, "more than {MOST_ADAPTERS} folders of adapters stand on each other");
-        return adapters::load(&folder, &config, |base| TextModel::load_under(base, adapters_above + 1));
-    }
-    let mut metadata = description::read(&folder)?;
+fn from_folder(folder: &Folder) -> Result<TextModel> {
+    let mut metadata = description::read(folder)?;
     // The settings are checked first, so that no weights are downloaded for nothing.
     let architecture = Description(&metadata).architecture();
-    let weights = if architecture.is_ok() { load_weights(&folder)? } else { None };
+    let weights = if architecture.is_ok() { load_weights(folder)? } else { None };
     let Some(weights) = weights else {
         if let Some(path) = folder.onnx_file()? {
-            return from_onnx(&folder, &path, USUAL_MASK);
+            return from_onnx(folder, &path, USUAL_MASK);
         }
         architecture?;
         bail!(
             "there is no {WEIGHTS} and no ONNX file\n  hint: pytorch_model.bin is a program and is not read; `save_pretrained` converts it"
         );
     };
-    metadata.extend(read_own_metadata(&folder)?);
+    metadata.extend(read_own_metadata(folder)?);
     let description = Description(&metadata);
     let task = match description.modules()?.pooling_folder {
         Some(_) => Task::Embed,
         None => Task::of_config(&description.settings(CONFIG)?)?,
     };
-    from_weights(&architecture?, &weights, metadata, task)
+    from_weights(&architecture?, weights, metadata, task)
 }
 
 /// The model of an architecture, whose weights must all be there.
 pub(crate) fn from_weights(
     architecture: &Architecture,
-    weights: &Scope,
+    mut weights: Scope,
     metadata: Metadata,
     task: Task,
 ) -> Result<TextModel> {
+    let tied = architecture.tied_table(&weights).zip(weights.get(OUTPUT_LAYER).ok());
+    if tied.is_some_and(|(table, layer)| weights.get(&table).is_ok_and(|table| table == layer)) {
+        weights.remove(OUTPUT_LAYER);
+    }
+    let weights = &weights;
     let pooling = Description(&metadata).pooling()?;
     let program = architecture.build(&Blueprint::plain(&task, &pooling), weights)?;
     require_weights(&program, weights, &|_| true)?;
@@ -137,7 +147,8 @@ fn from_onnx(folder: &Folder, path: &Path, mask: &str) -> Result<TextModel> {
     let mut metadata = description::read(folder)?;
     description::insert(&mut metadata, IMPORTED, String::new());
     let description = Description(&metadata);
-    let (Model { program, scope, .. }, unpadded) = load_onnx(path, mask)?;
+    let padding = description.settings(CONFIG)?.id("pad_token_id")?;
+    let (Model { program, scope, .. }, unpadded) = load_onnx(path, mask, padding.unwrap_or(0))?;
     let task = match program.type_of("logits") {
         Err(_) => Task::Embed,
         Ok(logits) => {
@@ -156,6 +167,6 @@ fn from_onnx(folder: &Folder, path: &Path, mask: &str) -> Result<TextModel> {
         }
     };
     let pooling = description.pooling()?;
-    let program = Blueprint::plain(&task, &pooling).around(&program, program.type_of(task.output()).is_ok())?;
+    let program = Blueprint::plain(&task, &pooling).wrap(&program, program.type_of(task.output()).is_ok())?;
     Ok(TextModel { unpadded: Some(unpadded), ..TextModel::new(&program, &scope, metadata, task) })
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rillgraph::formats::Model;
 use rillgraph::{DType, Program, Scope, Unpadded};
 
@@ -56,7 +56,7 @@ impl Adaptation {
     }
 
     /// Adds low-rank adapters to the projections that make queries and values, with an alpha of twice the rank. Only they and
-    /// a head for classes are then trainable.
+    /// a head for classes are then trainable. A model that has adapters of this rank goes on with those.
     pub fn lora(self, rank: usize) -> Self {
         Self { lora_rank: Some(rank), ..self }
     }
@@ -90,7 +90,7 @@ impl TextModel {
         &self.model
     }
 
-    /// Likewise, so that the weights are not shared with anything else.
+    /// Gives up its program, weights and metadata, so that narrowing can free the weights.
     pub fn into_model(self) -> Model {
         self.model
     }
@@ -107,14 +107,12 @@ impl TextModel {
 
     /// Makes its tokenizer.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        self.description().tokenizer()
+        self.description().tokenizer(self.task == Task::Embed)
     }
 
-    /// The greatest rate of dropout that its `config.json` has.
-    pub fn published_dropout(&self) -> Result<f64> {
-        let config = self.description().settings(description::CONFIG)?;
-        let rates = config.values.iter().filter(|(key, _)| key.contains("drop") && !key.starts_with("summary_"));
-        Ok(rates.filter_map(|(_, rate)| rate.as_f64()).fold(0.0, f64::max))
+    /// The text of its `config.json`, if it has one.
+    pub fn config(&self) -> Option<&str> {
+        self.description().text(description::CONFIG)
     }
 
     pub(crate) fn description(&self) -> Description<'_> {
@@ -133,18 +131,34 @@ impl TextModel {
         let blueprint = Blueprint { task, pooling: &pooling, has_pairs, dropout, seed };
 
         let mut metadata = self.model.metadata.clone();
-        let mut program = match self.is_plain() {
-            true => self.description().architecture()?.build(&blueprint, &weights)?,
-            false => blueprint.around(&self.model.program, keeps_head)?,
-        };
-        let may_be_new = |name: &str| !task.labels().is_empty() && (is_of_head(name) || is_of_pooler(name));
-        if self.is_plain() {
+        let earlier_rank = self.description().text(adapters::CONFIG).map(adapters::rank).transpose()?;
+        let own = &self.model.program;
+        let mut program = if self.is_plain() {
+            let program = self.description().architecture()?.build(&blueprint, &weights)?;
+            let may_be_new = |name: &str| !task.labels().is_empty() && (is_of_head(name) || is_of_pooler(name));
             require_weights(&program, &weights, &|name| !may_be_new(name))?;
-        }
-        if let Some(rank) = lora_rank {
-            let config = adapters::add(&mut program, &weights, self.description(), task, rank, self.source.as_deref())?;
-            description::insert(&mut metadata, adapters::CONFIG, config);
-        }
+            program
+        } else {
+            let has_dropout = own.matching("@random").is_ok();
+            ensure!(
+                dropout == 0.0 || has_dropout,
+                "dropout cannot be added to a model that is imported, narrowed or has adapters"
+            );
+            let body = if dropout == 0.0 && has_dropout { &own.for_evaluation() } else { own };
+            // The program of a checkpoint has the inputs of a loss too, which a call leaves behind.
+            let is_ready = keeps_head && !has_pairs && own.inputs().map(|(name, _)| name).eq([INPUT_IDS]);
+            if is_ready { body.clone() } else { blueprint.wrap(body, keeps_head)? }
+        };
+        let config = match (earlier_rank, lora_rank) {
+            (Some(earlier), Some(rank)) if earlier != rank => bail!("the model has adapters of rank {earlier} already"),
+            // The new head is not that of the architecture, so no base model fits the adapters any more.
+            (Some(rank), _) if !keeps_head => Some(adapters::without_base(rank)),
+            (None, Some(rank)) => {
+                Some(adapters::add(&mut program, &weights, self.description(), task, rank, self.source.as_deref())?)
+            }
+            _ => None,
+        };
+        config.into_iter().for_each(|config| description::insert(&mut metadata, adapters::CONFIG, config));
         Ok(Self { source: self.source, ..Self::new(&program, &weights, metadata, task.clone()) })
     }
 

@@ -7,7 +7,7 @@ use rillgraph::Scope;
 use rillgraph::formats::save_tensors;
 use serde_json::json;
 
-use crate::architecture::{MODULES, POOLING};
+use crate::architecture::{MODULES, OUTPUT_LAYER, POOLING};
 use crate::description::{COMPANION_FILES, CONFIG, Metadata, PREFIX, SENTENCE_FILES, TRANSFORMER_MODULE};
 use crate::files::{Folder, Settings, WEIGHTS, WEIGHTS_INDEX, write_file};
 use crate::{HIDDEN_STATES, Task, TextModel, adapters};
@@ -53,13 +53,19 @@ impl TextModel {
         contents
             .texts
             .extend(COMPANION_FILES.iter().filter_map(|&name| Some((name, description.text(name)?.to_owned()))));
+        if self.task == Task::Embed {
+            contents.texts.extend(self.sentence_files()?);
+        }
         let others = self.model.metadata.iter().filter(|(key, _)| !key.starts_with(PREFIX));
         contents.own_metadata.extend(others.map(|(key, value)| (key.clone(), value.clone())));
 
         let meaningful =
             [CONFIG, WEIGHTS, WEIGHTS_INDEX, adapters::CONFIG].into_iter().chain(COMPANION_FILES).chain(SENTENCE_FILES);
         let is_written = |name: &str| name == contents.weights.0 || contents.texts.iter().any(|(own, _)| *own == name);
-        match meaningful.into_iter().find(|name| !is_written(name) && folder.join(name).exists()) {
+        let model_type = |text: Option<&str>| Settings::parse(CONFIG, text).ok()?.get("model_type").cloned();
+        let earlier = std::fs::read_to_string(folder.join(CONFIG)).ok();
+        let is_alike = earlier.is_none() || model_type(earlier.as_deref()) == model_type(description.text(CONFIG));
+        match meaningful.into_iter().find(|name| !(is_alike && is_written(name)) && folder.join(name).exists()) {
             Some(name) => bail!("{} has the {name} of another kind of model; choose another folder", folder.display()),
             None => Ok(contents),
         }
@@ -78,10 +84,10 @@ impl TextModel {
             config.values.entry(key).and_modify(|dtype| *dtype = json!("float32"));
         }
         self.task.write_labels(&mut config);
-        let mut texts = vec![(CONFIG, config.to_text())];
-        if self.task == Task::Embed {
-            texts.extend(self.sentence_files()?);
+        if self.model.scope.get(OUTPUT_LAYER).is_ok() {
+            config.values.insert("tie_word_embeddings".to_owned(), false.into());
         }
+        let texts = vec![(CONFIG, config.to_text())];
         Ok(Contents { weights: (WEIGHTS, weights), texts, own_metadata: Metadata::new() })
     }
 

@@ -1,9 +1,9 @@
 //! `rillgraph predict`, and what `rillgraph embed` shares with it.
 
+mod decoder;
 mod numeric;
 mod output;
-mod reading;
-mod sheet;
+mod row_writer;
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
@@ -16,9 +16,9 @@ use rillgraph::data::{Files, Table};
 use rillgraph::formats::Model;
 use rillgraph_recipe::{first_state, with_program};
 
+pub(crate) use self::decoder::OutputDecoder;
 pub(crate) use self::output::Output;
-pub(crate) use self::reading::Reading;
-pub(crate) use self::sheet::Sheet;
+pub(crate) use self::row_writer::RowWriter;
 use crate::model::{Import, warn_if_untrained};
 use crate::text;
 
@@ -70,7 +70,7 @@ pub(crate) struct Arguments {
 
 pub(crate) fn predict(arguments: &Arguments) -> Result<()> {
     let Common { model, text, out, import, .. } = &arguments.common;
-    Sheet::check_extension(out)?;
+    RowWriter::check_extension(out)?;
     let output = Output::create(&arguments.common)?;
     if !text.is_empty() || text::is_folder(model) {
         return text::predict(arguments, text::load(model, import)?, output);

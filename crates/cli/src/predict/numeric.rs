@@ -6,8 +6,8 @@ use rillgraph::formats::Model;
 use rillgraph::{DType, Program, Scope, Tensor};
 use serde_json::Value as Json;
 
-use super::{Arguments, Output, Reading, Sheet, progress_bar};
-use crate::usage::Usage;
+use super::{Arguments, Output, OutputDecoder, RowWriter, progress_bar};
+use crate::training_record::TrainingRecord;
 
 /// The records of a batch, unless the model fixes that.
 const BATCH_SIZE: usize = 256;
@@ -15,16 +15,16 @@ const BATCH_SIZE: usize = 256;
 pub(super) fn predict(arguments: &Arguments, model: Model, output: Output) -> Result<()> {
     let common = &arguments.common;
     ensure!(common.max_length.is_none(), "--max-length is only for text models");
-    let usage = Usage::of(&model)?;
-    let trained = usage.prediction.as_deref().filter(|name| model.program.type_of(*name).is_ok());
-    let value = match (arguments.prediction.as_deref().or(trained), &model.program.outputs()[..]) {
+    let trained = TrainingRecord::of(&model)?;
+    let trained_on = trained.prediction.as_deref().filter(|name| model.program.type_of(*name).is_ok());
+    let value = match (arguments.prediction.as_deref().or(trained_on), &model.program.outputs()[..]) {
         (Some(name), _) | (None, &[name]) => name.to_owned(),
         (None, outputs) => bail!("say with --prediction which value to write; the outputs are {outputs:?}"),
     };
-    let reading = reading(&model.program, &value, &usage, arguments.raw)?;
+    let decoder = decoder(&model.program, &value, &trained, arguments.raw)?;
     let predictor = common.predictor(model, &value)?;
     let program = predictor.program();
-    let feeder = feeder(program, &usage, &arguments.columns)?;
+    let feeder = feeder(program, &trained, &arguments.columns)?;
     let fixed_size = program.inputs().next().and_then(|(_, ty)| ty.shape()[0].fixed());
     // Without a ragged type, records of different sizes cannot share a batch.
     let has_open_rows = program.inputs().any(|(_, ty)| ty.shape()[1..].iter().any(|size| size.fixed().is_none()));
@@ -35,7 +35,7 @@ pub(super) fn predict(arguments: &Arguments, model: Model, output: Output) -> Re
         common.data.iter().all(|path| Table::can_read(path)).then(|| Table::for_inputs(common.files(), &feeder));
     let bar = progress_bar(table.as_ref())?;
     let mut rows = table.iter().flat_map(Table::rows);
-    let mut sheet = Sheet::new(output, reading.columns());
+    let mut writer = RowWriter::new(output, decoder.columns());
     for batch in batches {
         let batch = batch?;
         let count = records(&batch.as_ref()[0]);
@@ -45,37 +45,37 @@ pub(super) fn predict(arguments: &Arguments, model: Model, output: Output) -> Re
         for record in 0..count {
             let row = rows.next().transpose()?;
             let place = || row.as_ref().map_or_else(|| format!("record {}", bar.position()), |row| row.place());
-            sheet.write(row.as_ref(), &read(&reading, &results, record).with_context(place)?)?;
+            writer.write(row.as_ref(), &read(&decoder, &results, record).with_context(place)?)?;
             bar.inc(1);
         }
     }
     bar.finish_and_clear();
-    sheet.finish()
+    writer.finish()
 }
 
 /// A model that was trained here is read as its loss has read it. In any other, several floats are the scores of classes.
-fn reading(program: &Program, value: &str, usage: &Usage, is_raw: bool) -> Result<Reading> {
+fn decoder(program: &Program, value: &str, trained: &TrainingRecord, is_raw: bool) -> Result<OutputDecoder> {
     let ty = program.type_of(value)?;
     ensure!(ty.rank() > 0, "`{value}` is one number for a whole batch; name a value for each record with --prediction");
     let width = if ty.rank() == 1 { Some(1) } else { ty.shape()[ty.rank() - 1].fixed() };
     let activation = program.final_activation(value)?.map(|(name, _)| name);
-    let is_trained = usage.prediction.as_deref().is_none_or(|name| name == value);
-    let labels = if is_trained { usage.labels.clone() } else { Vec::new() };
-    Ok(match (usage.loss.as_deref().filter(|_| is_trained), width) {
-        _ if !ty.dtype().is_float() => Reading::Integers,
-        _ if is_raw || ty.rank() > 2 => Reading::Floats,
-        (Some("binary-cross-entropy"), Some(1)) => Reading::Binary { labels, is_logit: activation.is_none() },
-        (None, Some(1)) if activation == Some("sigmoid") => Reading::Binary { labels, is_logit: false },
+    let is_trained = trained.prediction.as_deref().is_none_or(|name| name == value);
+    let labels = if is_trained { trained.labels.clone() } else { Vec::new() };
+    Ok(match (trained.loss.as_deref().filter(|_| is_trained), width) {
+        _ if !ty.dtype().is_float() => OutputDecoder::Integers,
+        _ if is_raw || ty.rank() > 2 => OutputDecoder::Floats,
+        (Some("binary-cross-entropy"), Some(1)) => OutputDecoder::Binary { labels, is_logit: activation.is_none() },
+        (None, Some(1)) if activation == Some("sigmoid") => OutputDecoder::Binary { labels, is_logit: false },
         (Some("cross-entropy") | None, Some(2..)) if activation != Some("sigmoid") => {
-            Reading::Classes { labels, are_logits: activation.is_none() }
+            OutputDecoder::Classes { labels, are_logits: activation.is_none() }
         }
-        _ => Reading::Floats,
+        _ => OutputDecoder::Floats,
     })
 }
 
-fn feeder(program: &Program, usage: &Usage, given: &[(String, Vec<String>)]) -> Result<Feeder> {
-    let trained = usage.columns.iter().filter(|(input, _)| program.inputs().any(|(own, _)| own == *input));
-    let columns = trained.chain(given.iter().map(|(input, columns)| (input, columns)));
+fn feeder(program: &Program, trained: &TrainingRecord, given: &[(String, Vec<String>)]) -> Result<Feeder> {
+    let known = trained.columns.iter().filter(|(input, _)| program.inputs().any(|(own, _)| own == *input));
+    let columns = known.chain(given.iter().map(|(input, columns)| (input, columns)));
     Ok(columns
         .into_iter()
         .try_fold(Feeder::new(program.inputs())?, |feeder, (input, columns)| feeder.columns(input, columns))?)
@@ -100,14 +100,14 @@ fn records(batch: &Tensor) -> usize {
 }
 
 /// The values of the columns for one record of the results, which are f64. A sequence gives lists.
-fn read(reading: &Reading, results: &Tensor, record: usize) -> Result<Vec<Json>> {
+fn read(decoder: &OutputDecoder, results: &Tensor, record: usize) -> Result<Vec<Json>> {
     let width = results.shape()[1..].iter().product::<usize>();
     let numbers = results.as_slice::<f64>()?;
     let row = |row: usize| &numbers[row * width..][..width];
     if results.offsets().is_empty() {
-        return reading.of_item(row(record));
+        return decoder.of_item(row(record));
     }
     let [start, end] =
         [record, record + 1].map(|edge| results.offsets().iter().fold(edge, |edge, offsets| offsets[edge]));
-    reading.of_items((start..end).map(row))
+    decoder.of_items((start..end).map(row))
 }

@@ -12,7 +12,7 @@ use rillgraph_text::{Adaptation, Task, TextModel, Tokenizer, Tokens, feeds};
 use super::{tokenizer, warn_if_cut, words};
 use crate::console;
 use crate::predict::{Common, progress_bar};
-use crate::usage::Usage;
+use crate::training_record::TrainingRecord;
 
 /// The rows of a batch, each with its tokens.
 #[derive(Default)]
@@ -34,9 +34,12 @@ pub(super) struct Job<'a> {
 
 impl<'a> Job<'a> {
     pub(super) fn new(arguments: &'a Common, mut text: TextModel, task: Task) -> Result<Self> {
-        let mut trained_on = Usage::of(text.model())?.texts;
+        let TrainingRecord { texts: mut trained_on, max_length, .. } = TrainingRecord::of(text.model())?;
         // Both sides of the pairs that an embedding was trained on are texts of their own.
         trained_on.truncate(if matches!(task, Task::Classify(_)) { 2 } else { 1 });
+        if trained_on.len() > arguments.text.len() && !arguments.text.is_empty() {
+            console::warn("the model was trained on pairs of texts, but --text has one column");
+        }
         let columns = if arguments.text.is_empty() { trained_on } else { arguments.text.clone() };
         match (columns.len(), &task) {
             (0, _) => bail!("say with --text which column has the texts"),
@@ -45,7 +48,7 @@ impl<'a> Job<'a> {
             _ if *text.task() != task => text = text.adapt(&Adaptation::new(task.clone()))?,
             _ => {}
         }
-        let tokenizer = tokenizer(&text, arguments.max_length)?;
+        let tokenizer = tokenizer(&text, arguments.max_length.or(max_length))?;
         let predictor = arguments.predictor(text.into_model(), task.output())?;
         Ok(Self { arguments, predictor, tokenizer, task, columns })
     }
@@ -103,23 +106,22 @@ impl<'a> Job<'a> {
             anyhow::Ok((self.encode(&row).with_context(|| row.place())?, row))
         };
         let mut rows = table.rows().map(encoded).peekable();
+        // An empty text counts as a token, so that a batch cannot grow without end.
+        let cost = |tokens: &Tokens| tokens.ids.len().max(1);
         let mut has_failed = false;
         std::iter::from_fn(move || {
             let mut batch = Batch::default();
-            let mut used = 0;
-            // An empty text counts as a token, so that a batch cannot grow without end.
-            let mut fits = |tokens: &Tokens| {
-                used += tokens.ids.len().max(1);
-                used <= self.arguments.batch_tokens as usize
-            };
+            let mut room = self.arguments.batch_tokens as usize;
             while !has_failed
-                && let Some(next) =
-                    rows.next_if(|next| next.as_ref().is_ok_and(|((it, _), _)| fits(it)) || batch.rows.is_empty())
+                && let Some(next) = rows
+                    .next_if(|next| batch.rows.is_empty() || next.as_ref().is_ok_and(|((it, _), _)| cost(it) <= room))
             {
-                let ((tokens, word_starts), row) = match next.inspect_err(|_| has_failed = true) {
+                has_failed = next.is_err();
+                let ((tokens, word_starts), row) = match next {
                     Ok(encoded) => encoded,
                     Err(error) => return Some(Err(error)),
                 };
+                room = room.saturating_sub(cost(&tokens));
                 batch.rows.push(row);
                 batch.tokens.push(tokens);
                 batch.word_starts.push(word_starts);

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::batches::Job;
 use super::load_text;
 use crate::paths::cannot_write;
-use crate::predict::{Common, Output, Reading, Sheet};
+use crate::predict::{Common, Output, OutputDecoder, RowWriter};
 
 const NAME: &str = "embedding";
 /// The bytes before the numbers of an array. They are written again at the end, once the rows are counted.
@@ -30,14 +30,14 @@ pub(crate) fn embed(arguments: &Common) -> Result<()> {
     let width = width.filter(|&width| width > 0).context("the model's embeddings have no fixed width")?;
 
     let Some(header) = header else {
-        let mut sheet = Sheet::new(output, &[NAME]);
+        let mut writer = RowWriter::new(output, &[NAME]);
         job.run(|batch, vectors| {
             let mut rows = batch.rows.iter().zip(vectors.as_slice::<f32>()?.chunks(width));
             rows.try_for_each(|(row, vector)| {
-                sheet.write(Some(row), &[vector.iter().copied().map(Reading::float).collect()])
+                writer.write(Some(row), &[vector.iter().copied().map(OutputDecoder::float).collect()])
             })
         })?;
-        return sheet.finish();
+        return writer.finish();
     };
     let failure = || cannot_write(path);
     let mut rows = 0;

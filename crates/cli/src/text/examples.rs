@@ -52,10 +52,10 @@ impl Classes {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Examples(pub(super) Arc<Recipe>);
+pub(crate) struct Examples(pub(super) Arc<RowEncoder>);
 
 #[derive(Debug)]
-pub(super) struct Recipe {
+pub(super) struct RowEncoder {
     pub(super) kind: Kind,
     pub(super) tokenizer: Tokenizer,
     /// The columns of the texts, and then any of the target.
@@ -79,11 +79,11 @@ pub(super) fn table(paths: &[PathBuf], columns: &[String], has_header: Option<bo
 impl Examples {
     /// The records of some files, for the feeder that [`attach`](Self::attach) has given.
     pub(crate) fn reader(&self, paths: &[PathBuf], feeder: &Feeder) -> Reader {
-        let recipe = Arc::clone(&self.0);
-        let table = table(paths, &recipe.columns, recipe.has_header);
+        let encoder = Arc::clone(&self.0);
+        let table = table(paths, &encoder.columns, encoder.has_header);
         let records = move || {
-            let recipe = Arc::clone(&recipe);
-            table.rows().map(move |row| recipe.example(&row?).map(|example| example.tensors))
+            let encoder = Arc::clone(&encoder);
+            table.rows().map(move |row| encoder.example(&row?).map(|example| example.tensors))
         };
         // A reader keeps only the text of an error, and not its causes.
         let flat = |error: anyhow::Error| format!("{error:#}");
@@ -109,7 +109,7 @@ impl Examples {
     }
 }
 
-impl Recipe {
+impl RowEncoder {
     fn example(&self, row: &TableRow) -> Result<Example> {
         let text = |index| row.wanted(index).text();
         let in_row = || row.place();

@@ -13,6 +13,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use rillgraph::formats::Model;
 use rillgraph_text::{TextModel, Tokenizer};
+use serde_json::{Map, Value as Json};
 
 pub(crate) use self::embed::embed;
 pub(crate) use self::examples::Examples;
@@ -61,6 +62,16 @@ pub(crate) fn save_folder(path: &Path, model: &Model) -> Result<()> {
 /// The model's tokenizer, with any limit of `--max-length`.
 fn tokenizer(text: &TextModel, max_length: Option<usize>) -> Result<Tokenizer> {
     max_length.into_iter().try_fold(text.tokenizer()?, Tokenizer::with_max_length).context("--max-length")
+}
+
+/// The settings of the model's `config.json`, which loading has checked.
+fn config(text: &TextModel) -> Map<String, Json> {
+    text.config().and_then(|config| serde_json::from_str(config).ok()).unwrap_or_default()
+}
+
+/// Whether the model was published to predict numbers, and not classes.
+fn is_regression(text: &TextModel) -> bool {
+    config(text).get("problem_type").is_some_and(|kind| kind == "regression")
 }
 
 fn warn_if_cut(cut: u64, rows: u64, tokenizer: &Tokenizer) {

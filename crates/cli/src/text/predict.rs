@@ -6,25 +6,28 @@ use rillgraph::formats::Model;
 use rillgraph_text::{Task, TextModel};
 
 use super::batches::Job;
-use crate::predict::{Arguments, Output, Reading, Sheet};
-use crate::usage::Usage;
+use super::is_regression;
+use crate::predict::{Arguments, Output, OutputDecoder, RowWriter};
+use crate::training_record::TrainingRecord;
 
 pub(crate) fn predict(arguments: &Arguments, model: Model, output: Output) -> Result<()> {
-    let is_binary = Usage::of(&model)?.loss.as_deref() == Some("binary-cross-entropy");
+    let loss = TrainingRecord::of(&model)?.loss;
     let text = TextModel::from_model(model)?;
     let task = text.task().clone();
-    let reading = match task.labels() {
+    let decoder = match task.labels() {
         [] => {
             bail!("the model has no head for classes\n  hint: give it one with `train --task classify`, or use `embed`")
         }
-        _ if arguments.raw => Reading::Floats,
-        [_] if is_binary => Reading::Binary { labels: Vec::new(), is_logit: true },
-        [_] => Reading::Floats,
-        labels => Reading::Classes { labels: labels.to_vec(), are_logits: true },
+        _ if arguments.raw || (loss.is_none() && is_regression(&text)) => OutputDecoder::Floats,
+        [_] if loss.as_deref() == Some("binary-cross-entropy") => {
+            OutputDecoder::Binary { labels: Vec::new(), is_logit: true }
+        }
+        [_] => OutputDecoder::Floats,
+        labels => OutputDecoder::Classes { labels: labels.to_vec(), are_logits: true },
     };
     let width = task.labels().len();
     let is_per_word = matches!(task, Task::Tag(_));
-    let mut sheet = Sheet::new(output, reading.columns());
+    let mut writer = RowWriter::new(output, decoder.columns());
     Job::new(&arguments.common, text, task)?.run(|batch, logits| {
         let logits = logits.cast(DType::F64)?;
         let numbers = logits.as_slice::<f64>()?;
@@ -34,15 +37,15 @@ pub(crate) fn predict(arguments: &Arguments, model: Model, output: Output) -> Re
             let values = match logits.offsets().first().filter(|_| is_per_word) {
                 Some(offsets) => {
                     let items = tagged_tokens(word_starts).into_iter().map(|token| item(offsets[index] + token));
-                    reading.of_items(items.collect::<Result<Vec<_>>>()?.into_iter())
+                    decoder.of_items(items.collect::<Result<Vec<_>>>()?.into_iter())
                 }
-                None => reading.of_item(item(index)?),
+                None => decoder.of_item(item(index)?),
             };
-            sheet.write(Some(row), &values.with_context(|| row.place())?)?;
+            writer.write(Some(row), &values.with_context(|| row.place())?)?;
         }
         Ok(())
     })?;
-    sheet.finish()
+    writer.finish()
 }
 
 /// The token whose tag each word gets. A word without tokens takes that of the next word, so that the tags stay in step

@@ -7,11 +7,11 @@ use anyhow::{Result, bail, ensure};
 use rillgraph::formats::Model;
 use rillgraph_text::{Adaptation, TOKEN_TYPE_IDS, Task, TextModel};
 
-use super::examples::{Classes, Examples, Kind, Recipe, Target, table};
-use super::{load_text, tokenizer, words};
+use super::examples::{Classes, Examples, Kind, RowEncoder, Target, table};
+use super::{config, is_regression, load_text, tokenizer, words};
 use crate::console;
 use crate::train::{Arguments, DEFAULT_LOSS, DEFAULT_TARGET, TaskName, in_natural_order, shown_labels};
-use crate::usage::Usage;
+use crate::training_record::TrainingRecord;
 
 /// The logits of a text take memory for each token and each word of the vocabulary, so long contexts are not the default.
 const LANGUAGE_LENGTH: usize = 1024;
@@ -33,25 +33,33 @@ pub(crate) fn prepare(arguments: &Arguments, reports: bool) -> Result<(Model, Ex
     let columns = Vec::from_iter(options.text.iter().cloned().chain(target));
     let (task, kind) = task(arguments, name, &text, &columns)?;
 
-    let mut tokenizer = tokenizer(&text, options.max_length)?;
-    if task == Task::Language && options.max_length.is_none() && tokenizer.max_length() > LANGUAGE_LENGTH {
-        tokenizer = tokenizer.with_max_length(LANGUAGE_LENGTH)?;
-    }
     if reports {
-        report(&text, &task, options.dropout)?;
+        report(&text, &task, options.dropout);
     }
     let has_pairs = name == TaskName::Classify && options.text.len() == 2;
     let mut adaptation = Adaptation::new(task).dropout(options.dropout.unwrap_or(0.0)).seed(arguments.seed);
     adaptation = if has_pairs { adaptation.pairs() } else { adaptation };
     adaptation = options.lora.map(usize::from).into_iter().fold(adaptation, Adaptation::lora);
-    let mut model = text.adapt(&adaptation)?.into_model();
+    let text = text.adapt(&adaptation)?;
+    let mut tokenizer = tokenizer(&text, options.max_length)?;
+    if name == TaskName::Language && options.max_length.is_none() && tokenizer.max_length() > LANGUAGE_LENGTH {
+        tokenizer = tokenizer.with_max_length(LANGUAGE_LENGTH)?;
+    }
+    let mut model = text.into_model();
 
     let loss = if let Kind::Classify { loss, .. } = &kind { Some(loss.clone()) } else { None };
-    Usage { texts: options.text.clone(), loss, ..Usage::default() }.record_in(&mut model);
+    TrainingRecord { texts: options.text.clone(), max_length: options.max_length, loss, ..TrainingRecord::default() }
+        .record_in(&mut model);
     let has_types = model.program.inputs().any(|(input, _)| input == TOKEN_TYPE_IDS);
     let text_count = options.text.len();
-    let examples =
-        Examples(Arc::new(Recipe { kind, tokenizer, columns, text_count, has_header: arguments.header, has_types }));
+    let examples = Examples(Arc::new(RowEncoder {
+        kind,
+        tokenizer,
+        columns,
+        text_count,
+        has_header: arguments.header,
+        has_types,
+    }));
     if reports {
         examples.check(&arguments.data)?;
         examples.check(&arguments.validation)?;
@@ -59,17 +67,20 @@ pub(crate) fn prepare(arguments: &Arguments, reports: bool) -> Result<(Model, Ex
     Ok((model, examples))
 }
 
-fn report(text: &TextModel, task: &Task, dropout: Option<f64>) -> Result<()> {
+fn report(text: &TextModel, task: &Task, dropout: Option<f64>) {
     if task != text.task() && !task.labels().is_empty() {
         console::note(format_args!("the model gets a new head for {}", shown_labels(task.labels())));
     }
-    let published = text.published_dropout()?;
+    if task.labels().iter().any(|label| label.parse::<f64>().is_ok_and(|number| number.fract() != 0.0)) {
+        console::warn("each number of the target is taken for a class; to predict numbers, use --loss mse");
+    }
+    let rates = config(text).into_iter().filter(|(key, _)| key.contains("drop") && !key.starts_with("summary_"));
+    let published = rates.filter_map(|(_, rate)| rate.as_f64()).fold(0.0, f64::max);
     if dropout.is_none() && published > 0.0 && text.unpadded().is_none() {
         console::note(format_args!(
             "there is no dropout; for that of the model's configuration, use --dropout {published}"
         ));
     }
-    Ok(())
 }
 
 /// `columns` are those of the texts, and then any of the target.
@@ -101,9 +112,12 @@ fn task(arguments: &Arguments, name: TaskName, text: &TextModel, columns: &[Stri
         TaskName::Classify => {
             let has_one_score = own_labels.len() == 1;
             let score = if has_one_score { own_labels.to_vec() } else { columns[text_count..].to_vec() };
-            let trained_with = Usage::of(text.model())?.loss.filter(|_| has_one_score);
-            let default =
-                trained_with.as_deref().unwrap_or(if has_one_score { "binary-cross-entropy" } else { "cross-entropy" });
+            let trained_with = TrainingRecord::of(text.model())?.loss.filter(|_| has_one_score);
+            let default = trained_with.as_deref().unwrap_or(match has_one_score {
+                true if is_regression(text) => "mse",
+                true => "binary-cross-entropy",
+                false => "cross-entropy",
+            });
             let loss = if loss == DEFAULT_LOSS { default } else { loss }.to_owned();
             let (labels, target) = match loss.as_str() {
                 "cross-entropy" => classes().map(|classes| (classes.labels.clone(), Target::Class(classes)))?,

@@ -126,12 +126,13 @@ pub(super) enum Decay {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Text models")]
+#[group(conflicts_with_all = ["columns", "prediction", "class_axis"])]
 pub(crate) struct TextOptions {
     /// What the model is to learn [default: what it does already]
     #[arg(long, requires = "text")]
     pub(crate) task: Option<TaskName>,
     /// The column of the texts, or the two of a pair
-    #[arg(long, value_name = "COLUMN", num_args = 1..=2, conflicts_with_all = ["columns", "prediction", "class_axis"])]
+    #[arg(long, value_name = "COLUMN", num_args = 1..=2)]
     pub(crate) text: Vec<String>,
     /// Train low-rank adapters of this rank, and any head for classes, in place of all weights
     #[arg(long, value_name = "RANK", requires = "text", value_parser = value_parser!(u16).range(1..=4096))]

@@ -25,8 +25,13 @@ pub(super) fn optimizer(
         chosen = Box::new(chosen.clip_by_global_norm(limit));
     }
     if arguments.accumulate > 1 {
-        program.guard(|g| _ = g.var(count).named(COUNT))?;
-        chosen = Box::new(chosen.accumulate(arguments.accumulate, COUNT));
+        // A model that is a checkpoint has the name already.
+        let mut name = COUNT.to_owned();
+        while program.type_of(&name).is_ok() {
+            name.push('_');
+        }
+        program.guard(|g| _ = g.var(count).named(&name))?;
+        chosen = Box::new(chosen.accumulate(arguments.accumulate, &name));
     }
     Ok(chosen)
 }

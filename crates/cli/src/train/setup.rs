@@ -12,7 +12,7 @@ use super::dataset::Source;
 use super::{labels, method};
 use crate::run::levels;
 use crate::text::Examples;
-use crate::usage::Usage;
+use crate::training_record::TrainingRecord;
 
 pub(super) struct Setup {
     /// The model with its loss and its optimizer.
@@ -74,7 +74,7 @@ impl Setup {
 
 /// Lets the data have words in place of the numbers of classes, and records in the model how it is read.
 fn with_labels(arguments: &Arguments, objective: &Objective, mut feeder: Feeder, model: &mut Model) -> Result<Feeder> {
-    let earlier = Usage::of(model)?;
+    let earlier = TrainingRecord::of(model)?;
     let target = objective.target.as_deref().or(arguments.target.as_deref()).unwrap_or(DEFAULT_TARGET);
     let has_classes = |(name, ty): (&str, &rillgraph::Type)| {
         name == target && levels(ty).is_empty() && (ty.dtype().is_integer() || arguments.loss == "binary-cross-entropy")
@@ -89,14 +89,14 @@ fn with_labels(arguments: &Arguments, objective: &Objective, mut feeder: Feeder,
     // Opening the files settles which columns an input takes if it has none of its name. Any fault is reported later.
     _ = rillgraph::data::open_files(arguments.files(&arguments.data), &feeder);
     let renamed = feeder.sources().filter(|(input, columns)| *input != target && **columns != [*input]);
-    let usage = Usage {
+    let record = TrainingRecord {
         columns: renamed.map(|(input, columns)| (input.to_owned(), columns.to_vec())).collect(),
         loss: objective.target.as_ref().map(|_| arguments.loss.clone()).filter(|_| arguments.class_axis.is_none()),
         prediction: objective.prediction.clone(),
-        labels: if labels.is_empty() { earlier.labels } else { labels },
-        texts: earlier.texts,
+        labels: if labels.is_empty() { earlier.labels.clone() } else { labels },
+        ..earlier
     };
-    usage.record_in(model);
+    record.record_in(model);
     Ok(feeder)
 }
 

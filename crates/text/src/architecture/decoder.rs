@@ -36,7 +36,7 @@ pub(super) struct Decoder {
     windows: Vec<Option<usize>>,
     biases: Biases,
     /// Whether the output layer is the table of tokens.
-    is_tied: bool,
+    pub(super) is_tied: bool,
     padding: Option<u32>,
     activation: Activation,
     epsilon: f64,
@@ -177,8 +177,10 @@ impl Decoder {
     }
 
     /// The logits of the token after each one. `scope` is that of the decoder's own parameters.
-    pub(super) fn next_token<'g>(&self, states: Var<'g>, scope: &str) -> Var<'g> {
-        match self.is_tied {
+    ///
+    /// As in `transformers`, an output layer that is stored is used even if the configuration ties it.
+    pub(super) fn next_token<'g>(&self, states: Var<'g>, scope: &str, has_own_layer: bool) -> Var<'g> {
+        match self.is_tied && !has_own_layer {
             true => states.guard().name_scope(scope, || linear_without_bias(states, self.table(), self.vocabulary)),
             false => linear_without_bias(states, "lm_head", self.vocabulary),
         }

@@ -19,7 +19,9 @@ const OUTPUTS: [(&str, &str); 4] = [
 
 /// Loads the model, removes its padding, and calls it from a program whose input is ragged. Its outputs are those of
 /// `last_hidden_state`, `embedding` and `logits` that the model has.
-pub(crate) fn load_onnx(path: &Path, mask: &str) -> Result<(Model, Unpadded)> {
+///
+/// The ids are padded with the token `padding`, by which some models find the end of a text.
+pub(crate) fn load_onnx(path: &Path, mask: &str, padding: u32) -> Result<(Model, Unpadded)> {
     let padded = onnx::load(path)?;
     let (unpadded, report) = padded.program.unpad(mask)?;
     let known = [INPUT_IDS, mask, TOKEN_TYPE_IDS, "position_ids"];
@@ -40,7 +42,7 @@ pub(crate) fn load_onnx(path: &Path, mask: &str) -> Result<(Model, Unpadded)> {
         let ids = g.input(INPUT_IDS, RAGGED_IDS);
         let arguments = unpadded.inputs().map(|(name, ty)| {
             let argument = match name {
-                INPUT_IDS => ids.sequence_pad(0.0),
+                INPUT_IDS => ids.sequence_pad(padding.into()),
                 TOKEN_TYPE_IDS => ids.fill_like(0.0).named(TOKEN_TYPE_IDS).sequence_pad(0.0),
                 "position_ids" => ids.sequence_positions().sequence_pad(0.0),
                 _ => ids.sequence_mask(),

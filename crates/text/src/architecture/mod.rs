@@ -19,6 +19,8 @@ use crate::files::Settings;
 use crate::{HIDDEN_STATES, INPUT_IDS, TOKEN_TYPE_IDS, Task};
 
 const RAGGED_IDS: &str = "i64[texts/tokens]";
+/// The weight that gives a decoder's logits, unless that is its table of tokens.
+pub(crate) const OUTPUT_LAYER: &str = "lm_head.weight";
 const MOST_LAYERS: usize = 1024;
 /// The name scopes of the heads. All other parameters are the body's.
 const HEADS: [&str; 4] = ["classifier", "pre_classifier", "score", "lm_head"];
@@ -55,11 +57,10 @@ impl<'a> Blueprint<'a> {
     /// A program that calls `body`, which has the inputs and the names of a text model but is not known otherwise.
     ///
     /// With `keeps_head`, its output is that of `body`. Otherwise it has a new head, which classifies the mean state.
-    pub(crate) fn around(&self, body: &Program, keeps_head: bool) -> Result<Program> {
+    pub(crate) fn wrap(&self, body: &Program, keeps_head: bool) -> Result<Program> {
         let has_states = body.type_of(HIDDEN_STATES).is_ok();
         ensure!(keeps_head || has_states, "the model does not give `{HIDDEN_STATES}`, so it cannot have another head");
         ensure!(keeps_head || *self.task != Task::Language, "the model has no head that predicts the next token");
-        ensure!(self.dropout == 0.0, "dropout cannot be added to a model that is imported, narrowed or has adapters");
         let mut program = Program::with_seed(self.seed);
         program.guard(|g| {
             let ids = g.input(INPUT_IDS, RAGGED_IDS);
@@ -171,6 +172,12 @@ impl Architecture {
         if weights.iter().any(|(name, _)| name.starts_with(&prefix)) { self.usual_scope } else { "" }
     }
 
+    /// The name of the table of tokens among these weights, if the configuration ties the output layer to it.
+    pub(crate) fn tied_table(&self, weights: &Scope) -> Option<String> {
+        let Family::Decoder(decoder) = &self.family else { return None };
+        decoder.is_tied.then(|| self.in_scope(self.scope_in(weights), &format!("{}.weight", decoder.table())))
+    }
+
     /// The name of a weight in the class that has this task's head. `name` may be that in any class.
     pub(crate) fn name_for(&self, task: &Task, name: &str) -> String {
         self.in_scope(if *task == Task::Embed { "" } else { self.usual_scope }, name)
@@ -214,7 +221,9 @@ impl Architecture {
                     linear(dropout(states, rate), "score", labels.len())
                 }
                 (Task::Tag(labels), _) => linear(dropout(states, rate), "classifier", labels.len()),
-                (Task::Language, Family::Decoder(decoder)) => decoder.next_token(states, scope),
+                (Task::Language, Family::Decoder(decoder)) => {
+                    decoder.next_token(states, scope, weights.get(OUTPUT_LAYER).is_ok())
+                }
                 (Task::Embed | Task::Language, _) => {
                     keep_pooler(g, weights);
                     pooling.apply(states)

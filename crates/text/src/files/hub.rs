@@ -17,8 +17,8 @@ use ureq::{Agent, Body};
 
 use super::paths::{is_inside, temporary_file_in, write_file};
 
-/// Every model has a tokenizer, and every folder of adapters has this configuration instead.
-const FILES_THAT_NAME_THE_COMMIT: [&str; 2] = ["tokenizer.json", "adapter_config.json"];
+/// Every model has one of these.
+const FILES_THAT_NAME_THE_COMMIT: [&str; 3] = ["config.json", "adapter_config.json", "tokenizer.json"];
 const MOST_REDIRECTS: usize = 5;
 
 /// One commit of a model's repository.
@@ -149,7 +149,7 @@ impl Client {
                     .to_owned());
             }
         }
-        bail!("the Hub has no such model or revision, or the model has no tokenizer.json")
+        bail!("the Hub has no such model or revision, or it has no config.json")
     }
 
     /// What the Hub itself says about a file, or None if there is no such file. It redirects to another host for the

@@ -21,7 +21,7 @@ pub(in crate::data::files) fn rows(
     let opened = Opened::new(input)?;
     let layout = match wanted {
         Wanted::Inputs(feeder) => Layout::of(&opened.start, feeder, has_header)?,
-        Wanted::Columns(_) => layout_of_text(&opened.start, wanted, has_header)?,
+        Wanted::Columns(_) => layout_of_text(&opened.start, wanted, has_header, has_extension(path, "txt"))?,
     };
     let Some(layout) = layout else {
         return opened.rows(b',', true).next().transpose().map(|_| Box::new(std::iter::empty()) as Rows);
@@ -49,7 +49,7 @@ pub(in crate::data::files) fn rows(
 ///
 /// Any of the first rows that has the wanted columns under some delimiter may be the header, if the rows above it are
 /// narrower. One that is as wide as most rows wins, then the widest, and then the first.
-fn layout_of_text(start: &[u8], wanted: &Wanted, has_header: Option<bool>) -> Result<Option<Layout>> {
+fn layout_of_text(start: &[u8], wanted: &Wanted, has_header: Option<bool>, is_txt: bool) -> Result<Option<Layout>> {
     let is_headless = has_header == Some(false);
     if has_header.is_none() && wanted.has_numbers() {
         let error = error!(Data, "a number may be the place of a column, or its name in a header");
@@ -58,6 +58,10 @@ fn layout_of_text(start: &[u8], wanted: &Wanted, has_header: Option<bool>) -> Re
     let mut candidates = Vec::new();
     let mut failures = Vec::<(_, Error)>::new();
     for delimiter in [b',', b'\t', b';', b'|', NO_DELIMITER] {
+        // With no header to show otherwise, the commas of plain lines are text.
+        if is_txt && is_headless && ![b'\t', NO_DELIMITER].contains(&delimiter) {
+            continue;
+        }
         let rows = first_rows(start, delimiter);
         for (index, row) in rows.iter().enumerate().take(if is_headless { 1 } else { usize::MAX }) {
             let width = row.cells.len();
@@ -91,12 +95,18 @@ fn layout_of_text(start: &[u8], wanted: &Wanted, has_header: Option<bool>) -> Re
     }
 }
 
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.to_string_lossy().to_lowercase().trim_end_matches(".gz").rsplit('.').next() == Some(extension)
+}
+
 /// Whether quotes enclose cells. Many programs write TSV and plain lines with no quoting, so that quotes are mere text. One
 /// quote that closes in the middle of a cell shows that. In CSV it is a mistake, by which whole rows could be lost.
 fn has_quoting(path: &Path, delimiter: u8) -> Result<bool> {
+    if delimiter == NO_DELIMITER && has_extension(path, "txt") {
+        return Ok(false);
+    }
     let Some(line) = line_of_stray_quote(text::plain(Input::open(path)?), delimiter)? else { return Ok(true) };
-    let is_csv = path.to_string_lossy().to_lowercase().trim_end_matches(".gz").ends_with(".csv");
-    if b",;".contains(&delimiter) || (delimiter == NO_DELIMITER && is_csv) {
+    if b",;".contains(&delimiter) || (delimiter == NO_DELIMITER && has_extension(path, "csv")) {
         let error = error!(Format, "line {line}: a cell starts with a quote, but goes on after the closing one");
         return Err(error.hint("put the whole cell in quotes, and double those in its text"));
     }

@@ -1,9 +1,12 @@
 //! From texts to the feeds of a program.
 
+mod definition;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use rillgraph::{Program, Scope, Tensor};
 use tokenizers::{EncodeOptions, Inputs, Override, TruncationDirection, TruncationParams};
 
+pub(crate) use self::definition::{TOKENIZER, read_definition};
 use crate::files::Settings;
 use crate::{INPUT_IDS, TOKEN_TYPE_IDS};
 
@@ -17,6 +20,8 @@ pub struct Tokenizer {
     /// How many positions the model has, if that is known.
     positions: Option<usize>,
     end_of_text: Option<u32>,
+    /// Whether the model is told which text of a pair a token is from.
+    has_types: bool,
     preparation: Preparation,
 }
 
@@ -73,6 +78,7 @@ impl Tokenizer {
             EncodeOptions::default().with_encode_special_tokens(settings.flag("split_special_tokens", false)?);
         options.padding = Override::Off;
         options.truncation = Override::Off;
+        let has_types = settings.texts("model_input_names")?.is_none_or(|names| names.contains(&TOKEN_TYPE_IDS));
         let named = settings.get("eos_token").and_then(|token| token.get("content").unwrap_or(token).as_str());
         let end_of_text = named.and_then(|token| inner.token_to_id(token)).or(config.id("eos_token_id")?);
         Ok(Self {
@@ -81,6 +87,7 @@ impl Tokenizer {
             truncation: truncation.with_direction(direction),
             positions,
             end_of_text,
+            has_types,
             preparation,
         })
     }
@@ -128,13 +135,19 @@ impl Tokenizer {
         let (before, rest) = whole.split_at(start.context("the tokenizer's special tokens are not around the text")?);
         let after = &rest[inner.len()..];
 
+        // Some tokenizers put a space before each text, which then serves as that of the piece.
+        let spaced = self.run(" a".into(), &plain)?.ids;
+        let adds_space = spaced.len() > inner.len() && spaced.ends_with(&inner);
+
         let room = self.max_length().saturating_sub(after.len());
         let mut ids = before.to_vec();
         let mut starts = Vec::new();
         for piece in pieces {
             starts.push(ids.len().min(room));
             if ids.len() <= room {
-                ids.extend(self.run(self.prepared("", piece.as_ref()).into(), &plain)?.ids);
+                let piece = piece.as_ref();
+                let piece = piece.strip_prefix(' ').filter(|_| adds_space).unwrap_or(piece);
+                ids.extend(self.run(self.prepared("", piece).into(), &plain)?.ids);
             }
         }
         let is_cut = ids.len() > room;
@@ -163,7 +176,8 @@ impl Tokenizer {
         let encodings =
             self.inner.encode(input, options).wait().map_err(|why| anyhow!("cannot tokenise the text: {why}"))?;
         let encoding = encodings.first().context("the tokenizer has given nothing")?;
-        let types = encoding.type_ids().map_or_else(|| vec![0; encoding.len()], <[u8]>::to_vec);
+        let types =
+            encoding.type_ids().filter(|_| self.has_types).map_or_else(|| vec![0; encoding.len()], <[u8]>::to_vec);
         Ok(Tokens { ids: encoding.ids().to_vec(), types, is_cut: false })
     }
 }

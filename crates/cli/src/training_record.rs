@@ -7,13 +7,15 @@ use rillgraph::formats::Model;
 use serde_json::{Value as Json, json};
 
 /// The key of the metadata.
-const KEY: &str = "train.usage";
+const KEY: &str = "train.record";
 
 /// How a model was trained. All of it is empty for a model that `train` has not written.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Usage {
+pub(crate) struct TrainingRecord {
     /// The columns of its texts.
     pub(crate) texts: Vec<String>,
+    /// Any `--max-length` of its texts.
+    pub(crate) max_length: Option<usize>,
     /// The columns of each input that did not have the one of its own name.
     pub(crate) columns: BTreeMap<String, Vec<String>>,
     /// The standard loss, and the value that it was attached to.
@@ -23,13 +25,14 @@ pub(crate) struct Usage {
     pub(crate) labels: Vec<String>,
 }
 
-impl Usage {
+impl TrainingRecord {
     pub(crate) fn of(model: &Model) -> Result<Self> {
         let Some(text) = model.metadata.get(KEY) else { return Ok(Self::default()) };
         let read = || {
             let mut entries: Json = serde_json::from_str::<serde_json::Map<_, _>>(text)?.into();
             serde_json::Result::Ok(Self {
                 texts: serde_json::from_value(entries["texts"].take())?,
+                max_length: serde_json::from_value(entries["max-length"].take())?,
                 columns: serde_json::from_value(entries["columns"].take())?,
                 loss: serde_json::from_value(entries["loss"].take())?,
                 prediction: serde_json::from_value(entries["prediction"].take())?,
@@ -40,9 +43,8 @@ impl Usage {
     }
 
     pub(crate) fn record_in(&self, model: &mut Model) {
-        let Self { texts, columns, loss, prediction, labels } = self;
-        let entries =
-            json!({ "texts": texts, "columns": columns, "loss": loss, "prediction": prediction, "labels": labels });
+        let Self { texts, max_length, columns, loss, prediction, labels } = self;
+        let entries = json!({ "texts": texts, "max-length": max_length, "columns": columns, "loss": loss, "prediction": prediction, "labels": labels });
         model.metadata.insert(KEY.to_owned(), entries.to_string());
     }
 }

@@ -12,7 +12,7 @@ use serde_json::Value as Json;
 use super::Output;
 use crate::paths::cannot_write;
 
-pub(crate) struct Sheet {
+pub(crate) struct RowWriter {
     output: Output,
     /// None for JSON Lines.
     delimiter: Option<u8>,
@@ -22,7 +22,7 @@ pub(crate) struct Sheet {
     header: Option<Vec<String>>,
 }
 
-impl Sheet {
+impl RowWriter {
     pub(crate) fn check_extension(path: &Path) -> Result<()> {
         let is_known = ["csv", "tsv", "jsonl", "ndjson"].contains(&extension(path).as_str());
         ensure!(is_known, "{}: predictions are written as .csv, .tsv or .jsonl", path.display());
@@ -89,7 +89,7 @@ impl Sheet {
         let mut builder = csv::WriterBuilder::new();
         let mut line =
             builder.delimiter(self.delimiter.unwrap_or(b',')).buffer_capacity(BUFFER).from_writer(Vec::new());
-        line.write_record(texts.map(inert))?;
+        line.write_record(texts.map(escape_formula))?;
         self.output.writer.write_all(&line.into_inner()?).with_context(|| cannot_write(&self.output.path))
     }
 
@@ -104,11 +104,11 @@ impl Sheet {
     }
 }
 
-/// A list has spaces between its items, as data files may have.
+/// Tags have spaces between them, as in data files. Any other list is JSON.
 fn cell_text(value: &Json) -> String {
     match value {
         Json::String(text) => text.clone(),
-        Json::Array(items) if !items.iter().any(Json::is_array) => {
+        Json::Array(items) if items.iter().all(Json::is_string) => {
             Vec::from_iter(items.iter().map(cell_text)).join(" ")
         }
         other => other.to_string(),
@@ -116,7 +116,7 @@ fn cell_text(value: &Json) -> String {
 }
 
 /// Puts an apostrophe before text that a spreadsheet would take for a formula. A negative number stays one.
-fn inert(text: Cow<'_, str>) -> String {
+fn escape_formula(text: Cow<'_, str>) -> String {
     let is_number = text.ends_with(|c: char| c.is_ascii_digit()) && text.replace(',', ".").parse::<f64>().is_ok();
     let is_formula = text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']);
     if is_formula && !is_number { format!("'{text}") } else { text.into_owned() }

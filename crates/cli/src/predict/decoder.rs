@@ -5,7 +5,7 @@ use serde_json::Value as Json;
 
 /// What the numbers of one item mean. Classes without labels go by their numbers.
 #[derive(Clone, Debug)]
-pub(crate) enum Reading {
+pub(crate) enum OutputDecoder {
     /// A score for each class.
     Classes {
         labels: Vec<String>,
@@ -21,12 +21,12 @@ pub(crate) enum Reading {
     Integers,
 }
 
-impl Reading {
+impl OutputDecoder {
     /// The names of the columns that it gives.
     pub(crate) fn columns(&self) -> &'static [&'static str] {
         match self {
-            Reading::Classes { .. } | Reading::Binary { .. } => &["prediction", "probability"],
-            Reading::Floats | Reading::Integers => &["prediction"],
+            OutputDecoder::Classes { .. } | OutputDecoder::Binary { .. } => &["prediction", "probability"],
+            OutputDecoder::Floats | OutputDecoder::Integers => &["prediction"],
         }
     }
 
@@ -38,18 +38,18 @@ impl Reading {
         };
         let one_or_all = |mut values: Vec<Json>| vec![if values.len() == 1 { values.remove(0) } else { values.into() }];
         Ok(match self {
-            Reading::Classes { labels, are_logits } => {
+            OutputDecoder::Classes { labels, are_logits } => {
                 let greatest = numbers.iter().copied().fold(f64::NEG_INFINITY, f64::max);
                 let best = numbers.iter().position(|&score| score == greatest).unwrap_or_default();
                 let softmax = || numbers.iter().map(|score| (score - greatest).exp()).sum::<f64>().recip();
                 class(labels, best, if *are_logits { softmax() } else { greatest })
             }
-            Reading::Binary { labels, is_logit } => {
+            OutputDecoder::Binary { labels, is_logit } => {
                 let second = if *is_logit { (1.0 + (-numbers[0]).exp()).recip() } else { numbers[0] };
                 class(labels, usize::from(second > 0.5), second.max(1.0 - second))
             }
-            Reading::Floats => one_or_all(numbers.iter().map(|&number| Self::float(number as f32)).collect()),
-            Reading::Integers => one_or_all(numbers.iter().map(|&number| (number as i64).into()).collect()),
+            OutputDecoder::Floats => one_or_all(numbers.iter().map(|&number| Self::float(number as f32)).collect()),
+            OutputDecoder::Integers => one_or_all(numbers.iter().map(|&number| (number as i64).into()).collect()),
         })
     }
 
