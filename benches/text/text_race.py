@@ -1,8 +1,8 @@
 """Races the `rillgraph` command against tuned peers, on real sentences and published models.
 
-`python benches/text/text_race.py TREEBANK [CONTESTANT...]`, where the folder TREEBANK has the English
-Web Treebank's `en_ewt-ud-dev.conllu.gz` and `en_ewt-ud-test.conllu.gz`. A contestant may be a
-pattern, such as `embed/*`.
+`python benches/text/text_race.py TREEBANK [CONTESTANT...]`, where the folder TREEBANK has the
+English Web Treebank's `en_ewt-ud-dev.conllu.gz` and `en_ewt-ud-test.conllu.gz`. A contestant may
+be a pattern, such as `embed/*`.
 
 Our clock includes reading and tokenising. For `embed` it also includes compiling, prepacking,
 pooling and writing, and for training it is that of a second epoch.
