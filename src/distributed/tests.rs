@@ -1,4 +1,4 @@
-//! Jobs whose ranks are threads. `.ci/mpi` has those on MPI.
+//! Jobs whose ranks are threads. `.ci/features` has those on MPI.
 
 use std::sync::{Arc, Barrier, Mutex};
 

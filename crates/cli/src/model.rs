@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf, is_separator};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use rillgraph::formats::{Model, load_tensors, onnx};
 use rillgraph::{Backward, Program, Scope, append_backward};
 use rillgraph_recipe::{extension, load, with_program, writer};
@@ -73,7 +73,12 @@ pub(crate) enum Format {
 
 impl Format {
     pub(crate) fn of(path: &Path) -> Result<Self> {
-        Ok(if names_folder(path) { Format::Folder } else { Format::File(writer(path)?) })
+        if names_folder(path) {
+            return Ok(Format::Folder);
+        }
+        writer(path)
+            .map(Format::File)
+            .map_err(|error| anyhow!("{error}\n  hint: for a text model's folder, end the path with /"))
     }
 
     /// Fails if what is at `path` stands in the way of a folder.

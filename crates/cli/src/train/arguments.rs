@@ -167,7 +167,7 @@ impl Arguments {
         self.header.into_iter().fold(Files::from(paths), Files::header)
     }
 
-    /// The options that all ranks, and a resumed run, must share.
+    /// The options that all ranks, and a resumed run, must share. One that is not in use is null.
     pub(super) fn shared_options(&self) -> serde_json::Value {
         let Self { batch_size, shuffle, seed, optimizer, loss, class_axis, .. } = self;
         let batch_size = batch_size.unwrap_or(32);
@@ -181,9 +181,9 @@ impl Arguments {
             "precision": self.precision.precision.to_string(),
             "keep-f32": self.precision.keep_f32,
             "batch-tokens": self.batch_tokens,
-            "schedule": word(&self.schedule),
-            "warmup": self.warmup,
-            "accumulate": self.accumulate,
+            "schedule": word(&self.schedule).filter(|_| self.schedule != Decay::Constant),
+            "warmup": (self.warmup != 0.0).then_some(self.warmup),
+            "accumulate": (self.accumulate > 1).then_some(self.accumulate),
             "sparse-embeddings": self.sparse_embeddings.then_some(true),
             "task": self.text.task.as_ref().and_then(word),
             "text": (!self.text.text.is_empty()).then_some(&self.text.text),

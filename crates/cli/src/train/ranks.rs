@@ -21,7 +21,9 @@ pub(super) struct Ranks<'a> {
 impl<'a> Ranks<'a> {
     /// Checks that this rank has the same options as rank 0.
     pub(super) fn new(arguments: &Arguments, world: &'a World, source: &Source) -> Result<Self> {
-        let own = arguments.shared_options().to_string();
+        let mut options = arguments.shared_options();
+        options.as_object_mut().into_iter().for_each(|options| options.retain(|_, value| !value.is_null()));
+        let own = options.to_string();
         let digest = f64::from(BuildHasherDefault::<DefaultHasher>::new().hash_one(&own) as u32);
         // Only rank 0 adds to the sum, which so broadcasts its digest.
         let mut first = [if world.rank() == 0 { digest } else { 0.0 }];
