@@ -102,14 +102,12 @@ fn encoded_matmul<'g>(matmul: MatMul, a: Var<'g>, b: Var<'g>) -> Option<Var<'g>>
 /// The gradient of a vocabulary's logits has a few large elements and a long tail, which one scale would round to zero. So
 /// long rows of `a` are cut into pieces, each of which gets its own scale.
 fn across_rows<'g>(a: Var<'g>, packed: Var<'g>, layout: Layout) -> Var<'g> {
-    const LONGEST_WHOLE: usize = 2048;
-    /// The rotation spreads a large element over this many, so none of a piece is left to be rounded away.
-    const PIECE: usize = 512;
+    /// Shorter pieces keep the tail better, but with 512 a run of SmolLM2-135M takes a third more memory.
+    const MAX_PIECE: usize = 2048;
 
     let [columns, rows] = layout.shape;
-    let length = if rows <= LONGEST_WHOLE { rows } else { PIECE };
     let product = |start: usize| {
-        let piece = start..rows.min(start + length);
+        let piece = start..rows.min(start + MAX_PIECE);
         let own = Layout { shape: [piece.len(), columns], ..layout };
         let decode = DecodeRows { layout, is_packed: true, is_checked: false };
         let floats = packed.apply_with(decode, all_rows(packed, layout).slice(0, piece.clone()));
@@ -117,7 +115,7 @@ fn across_rows<'g>(a: Var<'g>, packed: Var<'g>, layout: Layout) -> Var<'g> {
         a.slice(-1, piece)
             .apply_with(MatMul { right: RightLayout::Narrow(own.format, own.shape), ..MatMul::PLAIN }, weights)
     };
-    (length..rows).step_by(length).fold(product(0), |sum, start| sum + product(start))
+    (MAX_PIECE..rows).step_by(MAX_PIECE).fold(product(0), |sum, start| sum + product(start))
 }
 
 /// If a matrix is made of dequantised rows: their op, their words, and whether they are its rows or else its columns.
