@@ -1,10 +1,16 @@
-//! Where a file would be written, and whether it can be.
+//! The files of the command line: how data files are opened, and where and whether a file can be written.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::{Result, bail, ensure};
+use rillgraph::data::Files;
 use tempfile::TempDir;
+
+/// Data files, with what `--header` says about them.
+pub(crate) fn data_files(paths: &[PathBuf], has_header: Option<bool>) -> Files {
+    has_header.into_iter().fold(Files::from(paths), Files::header)
+}
 
 pub(crate) fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())

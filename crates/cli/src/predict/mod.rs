@@ -20,6 +20,7 @@ pub(crate) use self::decoder::OutputDecoder;
 pub(crate) use self::output::Output;
 pub(crate) use self::row_writer::RowWriter;
 use crate::model::{Import, warn_if_untrained};
+use crate::paths::data_files;
 use crate::text;
 
 #[derive(clap::Args)]
@@ -86,7 +87,7 @@ pub(crate) fn predict(arguments: &Arguments) -> Result<()> {
 
 impl Common {
     pub(crate) fn files(&self) -> Files {
-        self.header.into_iter().fold(Files::from(&self.data[..]), Files::header)
+        data_files(&self.data, self.header)
     }
 
     /// The predictor of one value, in the chosen precision. Nothing else then holds the model's weights.

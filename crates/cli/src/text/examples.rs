@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rillgraph::Tensor;
-use rillgraph::data::{Feeder, Files, Reader, Table, TableRow};
+use rillgraph::data::{Feeder, Reader, Table, TableRow};
 use rillgraph_text::{Tokenizer, Tokens};
 
 use super::{warn_if_cut, words};
+use crate::paths::data_files;
 use crate::train::shown_labels;
 
 /// The label of a token that the loss leaves out, as in `transformers`.
@@ -73,7 +74,7 @@ struct Example {
 }
 
 pub(super) fn table(paths: &[PathBuf], columns: &[String], has_header: Option<bool>) -> Table {
-    Table::new(has_header.into_iter().fold(Files::from(paths), Files::header), columns)
+    Table::new(data_files(paths, has_header), columns)
 }
 
 impl Examples {

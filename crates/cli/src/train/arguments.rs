@@ -8,6 +8,7 @@ use rillgraph_recipe::OPTIMIZERS;
 
 use super::weights::Selection;
 use crate::model::Import;
+use crate::paths::data_files;
 
 pub(crate) const DEFAULT_LOSS: &str = "loss";
 pub(crate) const DEFAULT_TARGET: &str = "label";
@@ -164,7 +165,7 @@ fn word(choice: &impl clap::ValueEnum) -> Option<String> {
 
 impl Arguments {
     pub(super) fn files(&self, paths: &[PathBuf]) -> Files {
-        self.header.into_iter().fold(Files::from(paths), Files::header)
+        data_files(paths, self.header)
     }
 
     /// The options that all ranks, and a resumed run, must share. One that is not in use is null.

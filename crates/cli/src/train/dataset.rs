@@ -4,11 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use rillgraph::Program;
-use rillgraph::data::{Batch, Feeder, Files, Position, Reader, open_files};
+use rillgraph::data::{Batch, Feeder, Position, Reader, open_files};
 use rillgraph::distributed::World;
 
 use super::{Arguments, Setup};
 use crate::console::warn;
+use crate::paths::data_files;
 use crate::text::Examples;
 
 const DEFAULT_BATCH_SIZE: usize = 32;
@@ -29,7 +30,7 @@ impl Source {
     fn records(&self, paths: &[PathBuf], feeder: &Feeder) -> Result<Reader> {
         match &self.examples {
             Some(examples) => Ok(examples.reader(paths, feeder)),
-            None => Ok(open_files(self.has_header.into_iter().fold(Files::from(paths), Files::header), feeder)?),
+            None => Ok(open_files(data_files(paths, self.has_header), feeder)?),
         }
     }
 
