@@ -9,7 +9,7 @@ EXEC = Path(__file__).resolve().parent.parent / "src" / "exec"
 # Each may import only from those after it. docs/architecture.md has the same list.
 ORDER = [
     "executor",
-    "predictor",
+    "serving",
     "parallel",
     "inspect",
     "session",

@@ -36,7 +36,7 @@ pub use self::cancel::CancelToken;
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::exec::{
     BuildStrategy, ExecutionStrategy, Executor, Explanation, Fetches, GradientCheck, Interpreter, NO_FEEDS, NO_FETCHES,
-    ParallelExecutor, Predictor, Profile, ProfileRow, Scope,
+    ParallelExecutor, Predictor, Profile, ProfileRow, Scope, Steps, Stream, Streamer,
 };
 pub use self::ir::{
     Bundle, Diagram, Dim, Guard, Handle, Init, IntoType, Key, Memory, Operand, Pool, Program, Rnn, Type, Var,

@@ -4,7 +4,8 @@
 //!
 //! | module | its job |
 //! | --- | --- |
-//! | `executor`, `predictor` | the public entry points for one replica |
+//! | `executor` | the public entry point for one replica |
+//! | `serving` | predictors and streams: fixed weights that many threads share |
 //! | `parallel` | several replicas: splitting a batch, collectives, ranks |
 //! | `inspect` | explanations, profiles, optimised diagrams, the gradient check |
 //! | `session` | one run: the plan cache, links to state, host ops and segments |
@@ -19,10 +20,10 @@ mod cpu;
 mod executor;
 mod inspect;
 mod parallel;
-mod predictor;
 mod reference;
 mod request;
 mod scope;
+mod serving;
 mod session;
 mod settings;
 
@@ -30,10 +31,10 @@ pub use self::executor::Executor;
 pub use self::inspect::{Explanation, GradientCheck, Profile, ProfileRow};
 pub use self::parallel::{BuildStrategy, ExecutionStrategy, ParallelExecutor};
 pub(crate) use self::parallel::{Ranks, Transport};
-pub use self::predictor::Predictor;
 pub use self::reference::Interpreter;
 pub(crate) use self::request::require_state;
 pub use self::request::{Fetches, NO_FEEDS, NO_FETCHES};
 pub use self::scope::Scope;
+pub use self::serving::{Predictor, Steps, Stream, Streamer};
 #[cfg(feature = "formats")]
 pub(crate) use self::{reference::evaluate, request::require_exact_state};

@@ -72,6 +72,12 @@ impl Scope {
         self.entries.get(name).map(|entry| &entry.tensor)
     }
 
+    /// Exchanges the value of a name with that in another scope. Links to either scope stay valid, so both must have the
+    /// name, with the same type.
+    pub(super) fn swap_value(&mut self, other: &mut Scope, name: &str) {
+        std::mem::swap(&mut self.entries[name], &mut other.entries[name]);
+    }
+
     pub(super) fn index_of(&self, name: &str) -> Option<usize> {
         self.entries.get_index_of(name)
     }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use super::ops::{Binary, Control, Fill, Reshape, Role};
-use super::{Block, Declaration, Graph, Key, Op, Program, StateRole, Values};
+use super::{Block, Declaration, Graph, Key, Op, Program, StateRole, Value, Values};
 use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::origin::Origin;
@@ -43,16 +43,47 @@ impl Program {
         let mut block = block.clone();
         fix_mode(&mut block, true, &[]);
         let is_read = block.ancestors(roots);
-        let is_dropped = |declared: &Declaration| {
-            declared.kind.role() == Some(StateRole::Model) && declared.update.is_some() && is_read[declared.value]
-        };
-        let dropped = interface.declarations.iter().filter(|(_, declared)| is_dropped(declared));
+        let dropped = interface.declarations.iter().filter(|(_, it)| model_update(it).is_some() && is_read[it.value]);
         Ok(dropped.map(|(name, _)| name.as_str()).collect_dyn())
     }
 
     /// The contents of a new copy for evaluation.
     pub(crate) fn evaluation_graph(&self) -> Graph {
         let mut graph = self.without_updates();
+        fix_mode(&mut graph.block, false, &[]);
+        graph
+    }
+
+    /// The contents of a copy for evaluation that keeps the [dropped updates](Self::dropped_updates) of these values, and
+    /// those of the updates themselves.
+    pub(crate) fn evaluation_graph_with_updates(&self, roots: &[Value]) -> Graph {
+        let declarations = &self.graph.interface.declarations;
+        let mut training = self.graph.block.clone();
+        fix_mode(&mut training, true, &[]);
+        let mut kept: Vec<&Declaration> = Vec::new();
+        loop {
+            let is_read = training.ancestors(roots.iter().copied().chain(kept.iter().filter_map(|it| it.update)));
+            let read = declarations.values().filter(|it| model_update(it).is_some() && is_read[it.value]);
+            let known = std::mem::replace(&mut kept, read.collect_dyn()).len();
+            if kept.len() == known {
+                break;
+            }
+        }
+
+        let mut graph = Graph::clone(&self.graph);
+        let is_kept = |state: Value| kept.iter().any(|declared| declared.value == state);
+        graph.interface.declarations.values_mut().filter(|it| !is_kept(it.value)).for_each(|it| it.update = None);
+        // Reading assigned state by its name selects by the mode, and must give the new value here as it does in training.
+        for (node, in_training) in graph.block.nodes.iter_mut().zip(&training.nodes) {
+            let reads_assigned = |declared: &&Declaration| {
+                declared.value == node.operands[2]
+                    && declared.update != Some(node.results[0])
+                    && training.ancestors(declared.update)[node.operands[1]]
+            };
+            if matches!(node.op, Op::Select(_)) && kept.iter().any(reads_assigned) {
+                *node = in_training.clone();
+            }
+        }
         fix_mode(&mut graph.block, false, &[]);
         graph
     }
@@ -64,6 +95,11 @@ impl Program {
         }
         graph
     }
+}
+
+/// What the program assigns to a declaration, if that is state of the model.
+fn model_update(declared: &Declaration) -> Option<Value> {
+    declared.update.filter(|_| declared.kind.role() == Some(StateRole::Model))
 }
 
 /// Makes `training` a constant, and cuts off what is then never selected or run, so that its inputs are not

@@ -44,6 +44,17 @@ impl Program {
     }
 }
 
+/// Like [`Program::pruned`], but keeps the assignments that that would drop, and whatever those need in turn. Also returns
+/// the values of the outputs.
+pub(crate) fn keeping_updates(program: &Program, outputs: &[Key<'_>]) -> Result<(Program, Vec<Value>)> {
+    let fetches: Vec<_> = outputs.iter().map(|&key| program.graph.interface.value(key)).collect_dyn::<Result<_>>()?;
+    let mut graph = program.evaluation_graph_with_updates(&fetches);
+    graph.interface.outputs = outputs.iter().filter_map(|output| output.name()).map(Into::into).collect_dyn();
+    let updates = graph.interface.declarations.values().filter_map(|declared| Some([declared.value, declared.update?]));
+    let roots = fetches.iter().copied().chain(updates.flatten()).collect_dyn();
+    Ok((Program { graph: Arc::new(trimmed(graph, roots)?) }, fetches))
+}
+
 /// Drops those of the named declarations and constants that no longer take part in computing anything from the inputs.
 /// The names of values that were computed from them alone go with them, unless they are among `outputs`.
 pub(crate) fn drop_weights(graph: Graph, names: &[&str], outputs: &[&str]) -> Result<Graph> {

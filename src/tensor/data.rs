@@ -12,9 +12,10 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use rillgraph_kernels::{AlignedBytes, Isa};
 use rustc_hash::FxBuildHasher;
+use smallvec::SmallVec;
 
-use super::{DType, Packing, Tensor};
-use crate::error::Result;
+use super::{DType, Packing, Tensor, byte_count};
+use crate::error::{Result, error};
 
 pub(super) enum Data {
     Plain(AlignedBytes),
@@ -86,7 +87,7 @@ impl Data {
 
     /// The bytes for writing. They are copied first if anything shares them.
     #[inline]
-    pub(super) fn make_mut(this: &mut Arc<Data>) -> &mut [u8] {
+    pub(super) fn make_mut(this: &mut Arc<Data>) -> &mut AlignedBytes {
         if let Data::Loaded(loaded) = &**this {
             let bytes = Arc::clone(loaded.plain());
             // If this was the only reference, dropping it leaves the bytes unshared.
@@ -123,6 +124,16 @@ impl Tensor {
     pub(crate) fn from_aligned(dtype: DType, shape: &[usize], bytes: AlignedBytes) -> Self {
         debug_assert_eq!(bytes.len(), shape.iter().product::<usize>() * dtype.size());
         Self { dtype, shape: shape.into(), levels: Vec::new(), data: Arc::new(Data::Plain(bytes)) }
+    }
+
+    /// Gives a tensor that is refilled for each run another shape, and keeps its memory if that is large enough. Returns
+    /// its bytes, which may have any value, and its levels. The caller must make both valid.
+    pub(crate) fn refill(&mut self, shape: impl Iterator<Item = usize>) -> Result<(&mut [u8], &mut Vec<Vec<usize>>)> {
+        let shape: SmallVec<[usize; 4]> = shape.collect();
+        let len = byte_count(self.dtype, &shape)?;
+        Data::make_mut(&mut self.data).try_resize(len).ok_or_else(|| error!(Memory, "cannot allocate {len} bytes"))?;
+        self.shape = shape;
+        Ok((Data::make_mut(&mut self.data), &mut self.levels))
     }
 
     /// Its memory for another use, unless another tensor shares it.

@@ -45,6 +45,11 @@ impl Tensor {
         Self { levels, ..self }
     }
 
+    /// Leaves plain rows.
+    pub(crate) fn drop_levels(&mut self) {
+        self.levels.clear();
+    }
+
     /// How many items a new level would group, and what they are.
     fn outermost(&self) -> Result<(usize, &'static str)> {
         match (self.levels.first(), self.shape.first()) {

@@ -54,6 +54,8 @@ mod sequences;
 mod serving;
 mod sizes;
 mod source;
+mod streamed_programs;
+mod streams;
 mod support;
 mod suppression;
 mod tensor;

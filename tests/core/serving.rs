@@ -4,7 +4,7 @@ use rillgraph::nn::{BatchNorm, Crf, Embedding, Recurrent, SequenceConv, Transfor
 use rillgraph::optim::{Adam, Optimizer};
 use rillgraph::{ErrorKind, Executor, Init, NO_FEEDS, NO_FETCHES, Predictor, Program, Scope, Tensor};
 
-use crate::support::{build, ids, vector};
+use crate::support::{assert_close, build, floats, ids, vector};
 
 fn batch(seed: u64, lengths: impl IntoIterator<Item = usize>) -> Tensor {
     let mut rng = fastrand::Rng::with_seed(seed);
@@ -120,4 +120,38 @@ fn a_head_that_is_added_after_the_optimizer_sees_no_update() {
     program.guard(|g| _ = (g.var("w") * 2.0).named("y")).unwrap();
     let predictor = Predictor::new(&program, &Scope::from_iter([("w", vector([3.0]))]), ["y"]).unwrap();
     assert_eq!(predictor.run(NO_FEEDS).unwrap(), [vector([6.0])]);
+}
+
+#[test]
+fn each_caller_can_keep_the_state_that_the_program_assigns() {
+    let program = build(|g| {
+        let (rows, count) = (g.state("rows", "f32[3, 2]", Init::Zeros), g.state("count", "i64[1]", Init::Zeros));
+        let x = BatchNorm::new().apply(g.input("x", "f32[1, 2]")).dropout(0.5);
+        g.assign(rows.gather(count), x);
+        g.assign(count, count + 1.0);
+        g.var("rows").sum_axis(0).named("total");
+    });
+    let mut executor = Executor::new();
+    executor.run(&program.startup(), NO_FEEDS, NO_FETCHES).unwrap();
+    let predictor = Predictor::keeping_state(&program, executor.scope(), ["total"]).unwrap();
+    assert!(predictor.initial_state().iter().map(|(name, _)| name).eq(["rows", "count"]));
+    std::thread::scope(|threads| {
+        for caller in 1..4 {
+            let (predictor, x) = (&predictor, floats([1, 2], [caller as f32, -1.0]));
+            threads.spawn(move || {
+                let mut state = predictor.initial_state();
+                for runs in 1..=3 {
+                    let total = predictor.run_with_state(&mut state, [("x", &x)], None).unwrap();
+                    let scale = f64::from(runs) / (1.0 + 1e-5f64).sqrt();
+                    assert_close(&total[0], [f64::from(caller) * scale, -scale]);
+                }
+                let full = state.clone();
+                assert_eq!(predictor.run_with_state(&mut state, [("x", &x)], None).unwrap_err().kind(), ErrorKind::Run);
+                assert_eq!(state, full);
+                assert_eq!(predictor.run([("x", &x)]).unwrap(), predictor.run([("x", &x)]).unwrap());
+                let error = predictor.run_with_state(&mut Scope::new(), [("x", &x)], None).unwrap_err();
+                assert!(error.to_string().contains("initial_state"));
+            });
+        }
+    });
 }

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::sizes::{LevelId, SizeId};
 use crate::ir::Op;
-use crate::ir::ops::{Attention, Custom, MatMul, Reduction, WindowAxis};
+use crate::ir::ops::{Attention, CachedAttention, Custom, MatMul, Reduction, WindowAxis};
 use crate::tensor::DType;
 
 /// A fused region, whose operands are the inputs and outputs of the call.
@@ -141,6 +141,16 @@ pub(crate) struct AttentionArgs {
     pub(crate) mask_shape: Option<[SizeId; 4]>,
     /// Whether truth values follow the mask.
     pub(crate) has_keeps: bool,
+}
+
+/// Attention to a cache.
+pub(crate) struct CachedAttentionArgs {
+    pub(crate) op: CachedAttention,
+    /// The level of the new steps.
+    pub(crate) steps: LevelId,
+    pub(crate) heads: SizeId,
+    /// The mask's heads and keys, if there is a mask.
+    pub(crate) mask_shape: Option<[SizeId; 2]>,
 }
 
 /// Which rows of an operand of attention belong to each sequence.

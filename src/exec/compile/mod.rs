@@ -25,8 +25,9 @@ mod slots;
 mod verify;
 
 pub(crate) use self::arguments::{
-    AttentionArgs, BroadcastKind, ChannelwiseArgs, Col2imArgs, CustomArgs, GenericArgs, Im2colArgs, MatmulArgs,
-    PlanarArgs, RegionArgs, RegionOperand, RowMap, SequenceRows, TensorLayout, WindowArgs, element_kind, reduce_op,
+    AttentionArgs, BroadcastKind, CachedAttentionArgs, ChannelwiseArgs, Col2imArgs, CustomArgs, GenericArgs,
+    Im2colArgs, MatmulArgs, PlanarArgs, RegionArgs, RegionOperand, RowMap, SequenceRows, TensorLayout, WindowArgs,
+    element_kind, reduce_op,
 };
 pub(crate) use self::compiler::{Compilation, Observer, compile};
 pub(crate) use self::host_program::{

@@ -9,7 +9,8 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::arguments::{
-    AttentionArgs, ChannelwiseArgs, Col2imArgs, CustomArgs, GenericArgs, MatmulArgs, PlanarArgs, RegionArgs,
+    AttentionArgs, CachedAttentionArgs, ChannelwiseArgs, Col2imArgs, CustomArgs, GenericArgs, MatmulArgs, PlanarArgs,
+    RegionArgs,
 };
 use super::sizes::{LevelId, SizeId, SizeTable};
 use crate::exec::request::SizeCheck;
@@ -237,6 +238,10 @@ pub(crate) enum Kernel {
     Planar(Box<PlanarArgs>),
     /// Attention, or its gradient.
     Attention(Box<AttentionArgs>),
+    /// Writes keys and values to the cache with this index. `steps` is the level of its operands.
+    CacheAppend { cache: usize, steps: LevelId },
+    /// Attention to a cache.
+    CachedAttention(Box<CachedAttentionArgs>),
     /// Replaces rows of its first input. It can do so in place.
     Scatter { row_bytes: SizeId },
     /// A loop over the time steps of a batch of sequences.

@@ -10,6 +10,7 @@ use super::budget::MemoryBudget;
 use super::dispatch::run_call;
 use super::frame::Frame;
 use super::invocation::{Cooperation, Invocation};
+use super::pages::PagedCache;
 use super::part::Part;
 use super::raw_buffer::RawBuffer;
 use super::recorder::Recorder;
@@ -46,6 +47,10 @@ pub(crate) struct CpuBackend {
     params: Vec<RawBuffer>,
     results: Vec<RawBuffer>,
     rollback: Rollback,
+    /// The caches of each sequence, which streams lend for a run.
+    pub(crate) caches: Vec<Vec<PagedCache>>,
+    /// Results of the latest run that no one needs any more. The next one reuses those of the right shape.
+    pub(crate) spare_results: Vec<Tensor>,
 }
 
 /// What a backend keeps for one plan from run to run, so that a run does not allocate it.
@@ -112,6 +117,8 @@ impl CpuBackend {
             params: Vec::new(),
             results: Vec::new(),
             rollback: Rollback::default(),
+            caches: Vec::new(),
+            spare_results: Vec::new(),
         })
     }
 
@@ -158,8 +165,9 @@ impl CpuBackend {
         check_cancelled(cancel)?;
         let budget = if new_results.is_empty() {
             let budget = budget.after(new_result_bytes(plan, bindings))?;
+            new_results.reserve(plan.new_result_types.len());
             for ty in &plan.new_result_types {
-                new_results.push(zeros(ty, bindings)?.with_levels(bindings.levels(ty)));
+                new_results.push(self.new_result(ty, bindings)?.with_levels(bindings.levels(ty)));
             }
             frame.start_run(plan, bindings)?;
             budget
@@ -181,9 +189,11 @@ impl CpuBackend {
             // SAFETY: the frame has just been bound to memory that is borrowed for this call, and no call has begun.
             cancellation = Cancellation { token: cancel, calls: unsafe { self.rollback.save(plan, frame) } };
         }
-        let bound = BoundPlan { plan, frame, scans, cancellation };
+        let caches = std::mem::take(&mut self.caches);
+        let bound = BoundPlan { plan, frame, scans, caches: &caches, cancellation };
         // SAFETY: the frame has just been bound to our arena, which only the plan's calls use.
         let outcome = unsafe { frame.with_arena_check(plan, || self.run_calls(bound)) };
+        self.caches = caches;
         if outcome.is_err() {
             // SAFETY: the state that was logged or saved in this run is still borrowed, and all calls have ended.
             unsafe {
@@ -196,8 +206,20 @@ impl CpuBackend {
         outcome
     }
 
+    /// Memory for a result. Kernels write all of it, so it need not be zero.
+    fn new_result(&mut self, ty: &Type, bindings: &Bindings<'_>) -> Result<Tensor> {
+        let fits = |spare: &Tensor| {
+            spare.dtype() == ty.dtype()
+                && spare.shape().iter().copied().eq(ty.shape().iter().map(|it| bindings.size(it)))
+        };
+        match self.spare_results.iter().position(fits) {
+            Some(index) => Ok(self.spare_results.swap_remove(index)),
+            None => zeros(ty, bindings),
+        }
+    }
+
     fn run_calls(&mut self, bound: BoundPlan<'_>) -> Result<()> {
-        let BoundPlan { plan, frame, scans, cancellation } = bound;
+        let BoundPlan { plan, frame, scans, caches, cancellation } = bound;
         let threads = self.thresholds.threads_for(plan, frame, self.thread_count);
         if threads > 1 {
             // New threads inherit the floating-point mode, so they are started before denormals are flushed.
@@ -213,6 +235,7 @@ impl CpuBackend {
                 plan,
                 frame,
                 call,
+                caches,
                 row_indices: RowIndices::default(),
                 part: Part::WHOLE,
                 cancel,

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::fast::{attention, channelwise, matmul, region};
+use super::fast::{attention, cached_attention, channelwise, matmul, region};
 use super::invocation::Invocation;
 use super::scan::{self, ScanStates};
 use super::thread_state::ThreadState;
@@ -33,6 +33,8 @@ pub(super) fn run_call(invocation: &Invocation<'_>, scans: &ScanStates, thread: 
         Kernel::Planar(args) => channelwise::run_planar(invocation, args, thread.isa, &mut thread.planar_scratch),
         Kernel::Channelwise(args) => channelwise::run(invocation, args, thread.isa),
         Kernel::Attention(args) => attention::run(invocation, args, thread),
+        &Kernel::CacheAppend { cache, steps } => cached_attention::append(invocation, cache, steps, thread),
+        Kernel::CachedAttention(args) => cached_attention::attend(invocation, args, thread),
         Kernel::Scan(args) => scan::run(invocation, args, scans, thread, run_call)?,
         Kernel::Custom(args) => generic::run_custom(invocation, args).map_err(in_op)?,
         &Kernel::CheckIndices { dtype, rows } => {

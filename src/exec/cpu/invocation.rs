@@ -13,6 +13,7 @@ use std::ops::Range;
 use rillgraph_kernels::{ElementKind, RowIndices, View};
 
 use super::frame::Frame;
+use super::pages::PagedCache;
 use super::part::Part;
 use super::raw_buffer::RawBuffer;
 use super::team::Team;
@@ -25,6 +26,8 @@ pub(super) struct Invocation<'a> {
     pub(super) plan: &'a Plan,
     pub(super) frame: &'a Frame,
     pub(super) call: &'a KernelCall,
+    /// In the run of a stream, the caches of each sequence.
+    pub(super) caches: &'a [Vec<PagedCache>],
     /// In a scan, the row of each stack that each running sequence is at.
     pub(super) row_indices: RowIndices<'a>,
     pub(super) part: Part,

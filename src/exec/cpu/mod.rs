@@ -18,6 +18,7 @@ mod frame;
 mod generic;
 mod invocation;
 mod load_balancer;
+mod pages;
 mod part;
 mod raw_buffer;
 mod recorder;
@@ -32,6 +33,7 @@ mod undo;
 mod wait;
 
 pub(crate) use self::backend::{Argument, CpuBackend, PlanRun, PlanState, new_result_bytes, working_bytes, zeros};
-pub(crate) use self::budget::MemoryBudget;
+pub(crate) use self::budget::{Charge, MemoryBudget, SharedBudget};
+pub(crate) use self::pages::PagedCache;
 pub(crate) use self::recorder::{CallTotal, Recorder};
 pub(crate) use self::scheduler::thread_pool;

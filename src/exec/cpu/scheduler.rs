@@ -18,6 +18,7 @@ use super::arena::Arena;
 use super::dispatch::run_call;
 use super::frame::Frame;
 use super::invocation::{Cooperation, Invocation};
+use super::pages::PagedCache;
 use super::raw_buffer::RawBuffer;
 use super::rollback::Cancellation;
 use super::scan::ScanStates;
@@ -45,6 +46,7 @@ pub(super) struct BoundPlan<'a> {
     pub(super) plan: &'a Plan,
     pub(super) frame: &'a Frame,
     pub(super) scans: &'a ScanStates,
+    pub(super) caches: &'a [Vec<PagedCache>],
     /// A task that is cancelled fails like any other, so no later stage begins.
     pub(super) cancellation: Cancellation<'a>,
 }
@@ -177,7 +179,7 @@ impl Progress<'_> {
     }
 
     fn run_task(&self, task: &Task, state: &mut ThreadState) {
-        let BoundPlan { plan, frame, scans, cancellation } = self.bound;
+        let BoundPlan { plan, frame, scans, caches, cancellation } = self.bound;
         let run = |cooperation: Cooperation<'_>, state: &mut ThreadState| {
             let (call, cancel) = (&plan.calls[task.call], cancellation.during(task.call));
             check_cancelled(cancel)?;
@@ -185,6 +187,7 @@ impl Progress<'_> {
                 plan,
                 frame,
                 call,
+                caches,
                 row_indices: RowIndices::default(),
                 part: task.part,
                 cancel,

@@ -206,6 +206,8 @@ pub(super) fn apply(env: &Env<'_>, op: &Op, x: &[&Array], types: &[&Type], ty: &
         | Op::Collective(_)
         | Op::Attention(_)
         | Op::AttentionGrad(_)
+        | Op::CacheAppend(_)
+        | Op::CachedAttention(_)
         | Op::Fused(_)
         | Op::Pack(_)
         | Op::PackNarrow(_)

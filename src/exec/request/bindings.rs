@@ -13,8 +13,10 @@ use crate::tensor::Tensor;
 /// The value of each named size. The feeds bind most of them, and host ops define the rest as the run goes.
 #[derive(Clone, Default)]
 pub(crate) struct Bindings<'a> {
-    /// There are few, so a list is faster than a map.
-    fed: Vec<FedSize<'a>>,
+    /// There are few, so a list is faster than a map. The first of them are held inline, so that a run need not allocate.
+    /// A `SmallVec` would make this type invariant in its lifetime.
+    fed: [Option<FedSize<'a>>; 8],
+    more_fed: Vec<FedSize<'a>>,
     defined: FxHashMap<Arc<str>, DefinedSize>,
     /// The levels whose greatest length does not follow from their offsets, because these cover only a part of a batch.
     longest_overrides: Vec<(Arc<str>, usize)>,
@@ -90,8 +92,13 @@ impl<'a> Bindings<'a> {
                 return Ok(());
             }
         };
-        let Some(known) = self.fed.iter_mut().find(|known| known.name == &**name) else {
-            self.fed.push(FedSize { name, size, offsets, input });
+        let mut all = self.fed.iter_mut().flatten().chain(&mut self.more_fed);
+        let Some(known) = all.find(|known| known.name == &**name) else {
+            let new = FedSize { name, size, offsets, input };
+            match self.fed.iter_mut().find(|slot| slot.is_none()) {
+                Some(slot) => *slot = Some(new),
+                None => self.more_fed.push(new),
+            }
             return Ok(());
         };
         let FedSize { input: other, size: expected, .. } = *known;
@@ -125,7 +132,8 @@ impl<'a> Bindings<'a> {
     }
 
     fn find_fed(&self, name: &str) -> &FedSize<'a> {
-        self.fed.iter().find(|known| known.name == name).expect("a pruned program has feeds for all its sizes")
+        let mut all = self.fed.iter().flatten().chain(&self.more_fed);
+        all.find(|known| known.name == name).expect("a pruned program has feeds for all its sizes")
     }
 
     /// The value of a symbol, or the total length of a level.

@@ -146,8 +146,7 @@ macro_rules! ops {
 
 ops! {
     internal: Fused, Pack, PackNarrow, DecodeRows, EncodeRows, Im2col, Col2im, Convolve, ConvolveTransposed,
-        Depthwise,
-        GatherAlong, NanCheck, Collective;
+        Depthwise, GatherAlong, NanCheck, Collective, CacheAppend, CachedAttention;
 
     "constant" Constant { tensor: TensorName = 0 }
     "omitted" Omitted { r#type: Type = ty, checksum: u32 = checksum }

@@ -14,8 +14,8 @@ impl Guard {
     /// The target can also be some rows, `state.gather(ids)`. A run then writes only those, on top
     /// of any earlier assignments. Nothing can be assigned inside a `while_loop` or `cond`.
     ///
-    /// Only executors apply assignments. A copy for evaluation, a [`Predictor`](crate::Predictor) and an ONNX export
-    /// [drop them](crate::Program::dropped_updates).
+    /// A copy for evaluation and an ONNX export [drop assignments](crate::Program::dropped_updates). So does a predictor,
+    /// unless it [keeps state](crate::Predictor::keeping_state) for each caller.
     #[track_caller]
     pub fn assign<'g>(&'g self, state: Var<'g>, mut value: Var<'g>) {
         if self.builder.borrow().floor != FrameId::ROOT {

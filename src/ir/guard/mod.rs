@@ -104,6 +104,11 @@ impl Guard {
         Ok(Block { results, ..guard.finish()?.block })
     }
 
+    /// From now on, makes a node only if the guard has not made an equal one.
+    pub(crate) fn merge_equal_nodes(&self) {
+        self.builder.borrow_mut().merges = true;
+    }
+
     /// Records a failure of the caller's own, such as a layer's. Returns a placeholder value.
     #[cold]
     #[track_caller]

@@ -5,6 +5,7 @@
 mod annotation;
 mod attention;
 mod bitcast;
+mod cache;
 mod collective;
 mod control;
 mod ctc;
@@ -25,6 +26,7 @@ mod order;
 mod random;
 mod reduce;
 mod requirement;
+mod rowwise;
 mod scan;
 mod segment;
 mod sizing;
@@ -41,6 +43,7 @@ use smallvec::SmallVec;
 pub(crate) use self::annotation::{Barrier, CustomGradient, Recompute};
 pub(crate) use self::attention::{Attention, AttentionGrad, CompiledForm};
 pub(crate) use self::bitcast::BitCast;
+pub(crate) use self::cache::{CacheAppend, CachedAttention};
 pub(crate) use self::collective::{Collective, Merge};
 pub(crate) use self::control::{Control, Rounds, While};
 pub(crate) use self::ctc::Ctc;
@@ -63,6 +66,7 @@ pub(crate) use self::order::{ArgSort, TopK};
 pub(crate) use self::random::{Distribution, Random};
 pub(crate) use self::reduce::{ArgMax, Cumulative, Reduce, Reduction};
 pub(crate) use self::requirement::{Relation, Requirement};
+pub(crate) use self::rowwise::Items;
 pub(crate) use self::scan::{Scan, Span};
 pub(crate) use self::segment::{Pooling, SegmentExpand, SegmentMask, SegmentReduce};
 pub(crate) use self::sizing::{Measure, Sizing};
@@ -236,6 +240,7 @@ macro_rules! all_ops {
             Gather, GatherAlong, ScatterAdd, Scatter, OneHot, Take, Spread, ArgSort, TopK, Suppression,
             Reduce, ArgMax, Cumulative, Softmax, Normalize, Orthonormalize, Fourier,
             MatMul, Pack, Dequantize, PackNarrow, DecodeRows, EncodeRows, Attention, AttentionGrad,
+            CacheAppend, CachedAttention,
             Conv, WindowPool, Unpool, Im2col, Col2im, Convolve, ConvolveTransposed, Depthwise,
             SegmentReduce, SegmentMask, SegmentExpand, Ctc,
             Custom, Collective;
@@ -274,6 +279,7 @@ macro_rules! with_size {
             | Op::TopK(TopK { count: $size, .. })
             | Op::Suppression(Suppression { count: $size })
             | Op::OneHot(OneHot { classes: $size })
+            | Op::CachedAttention(CachedAttention { keys: $size, .. })
             | Op::SegmentExpand(SegmentExpand { level: $size })
     };
 }
@@ -313,6 +319,7 @@ macro_rules! without_sizes {
             | Op::EncodeRows(_)
             | Op::Attention(_)
             | Op::AttentionGrad(_)
+            | Op::CacheAppend(_)
             | Op::WindowPool(_)
             | Op::Unpool(_)
             | Op::Im2col(_)

@@ -4,9 +4,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::description::{AxisFlow, Mixed, Splitting};
-use super::{Loop, LoopKind, Reduction, Relation, Role, Yield};
+use super::{Items, Loop, LoopKind, Reduction, Role, Yield};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Atom, Block, Dim, Node, Op, Type, Value};
+
+/// The sequences that are running in a step.
+const RUNNING: Items<'static> = Items(&Atom::Active);
 
 /// The sequences that a scan runs over.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -48,7 +51,7 @@ impl Span {
 
     /// The type outside of a body value that has one item per running sequence.
     pub(crate) fn outer_type(&self, ty: &Type, role: Role) -> Option<Type> {
-        let rows = ty.shape().first().filter(|rows| *rows.root() == Dim::active() && has_rows(ty))?;
+        let rows = ty.shape().first().filter(|rows| *rows.root() == Dim::active() && RUNNING.have_rows_in(ty))?;
         Some(ty.with_dim(0, self.outer_dim(rows, role)?))
     }
 }
@@ -118,17 +121,6 @@ impl LoopKind for Span {
     }
 }
 
-/// Whether the first axis, and no other, holds consecutive rows for each running sequence.
-fn has_rows(ty: &Type) -> bool {
-    let Some((rows, rest)) = ty.shape().split_first() else { return false };
-    let terms = rows.terms();
-    let [term] = &terms[..] else { return false };
-    let mut own = term.factors.iter().map(|atom| Dim::from(atom.clone())).filter(Dim::mentions_active);
-    own.next().is_some_and(|unit| *unit.root() == Dim::active())
-        && own.next().is_none()
-        && !rest.iter().any(Dim::mentions_active)
-}
-
 /// Runs `body` once per step on the sequences that have that step, as `active` rows.
 ///
 /// The body treats each sequence apart, except in values that it yields as sums. So the result is
@@ -143,20 +135,6 @@ impl Scan {
 
     /// Whether a node of a body gives each sequence a result that depends on that sequence alone.
     pub(crate) fn is_rowwise(body: &Block, node: &Node) -> bool {
-        let operands = body.types_of(&node.operands);
-        let flow = node.op.describe().axes;
-        let mixes_rows =
-            |(operand, ty): (usize, &&Type)| ty.mentions_active() && flow.mixes_axis(operand, 0, ty.rank());
-        let counts_rows = |(index, dim): (usize, &Dim)| dim.mentions_active() && flow.mixes_size(index);
-        let reads_size = node.op.def().requirements(&operands).iter().any(|requirement| {
-            let [a, b] = &requirement.sizes;
-            let levels = a.is_ragged() && b.is_ragged() && a.root() == b.root();
-            (a.mentions_active() || b.mentions_active()) && !(levels && requirement.relation != Relation::Stretches)
-        });
-        node.results.iter().all(|&result| has_rows(&body.types[result]))
-            && operands.iter().all(|ty| has_rows(ty) || !ty.mentions_active())
-            && !operands.iter().enumerate().any(mixes_rows)
-            && !node.op.dims().iter().enumerate().any(counts_rows)
-            && !reads_size
+        RUNNING.are_kept_apart_by(body, node)
     }
 }

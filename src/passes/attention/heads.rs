@@ -3,8 +3,12 @@
 use crate::ir::ops::{Binary, OpDef};
 use crate::ir::{Dim, Op, Var};
 
-/// An operand of attention before each of its heads was repeated, if they were.
-pub(super) fn unrepeated(x: Var<'_>) -> Option<Var<'_>> {
+/// Keys and values before each of their heads was repeated, if both were repeated equally often.
+pub(in crate::passes) fn unrepeated_pair<'g>(k: Var<'g>, v: Var<'g>) -> Option<(Var<'g>, Var<'g>)> {
+    unrepeated(k).zip(unrepeated(v)).filter(|(k, v)| k.dim(-2) == v.dim(-2))
+}
+
+fn unrepeated(x: Var<'_>) -> Option<Var<'_>> {
     /// The most transposes, casts and scales that are followed.
     const MAX_DEPTH: usize = 8;
 
@@ -27,6 +31,7 @@ fn along(x: Var<'_>, axis: usize, max_depth: usize) -> Option<Var<'_>> {
             };
             Some(heads.apply_with(op, factor))
         }
+        Op::Reshape(_) if operands[0].ty() == ty => along(operands[0], axis, max_depth),
         // All heads are one.
         Op::Broadcast(_) => (operands[0].ty() == ty.with_dim(axis, 1)).then_some(operands[0]),
         // The heads are merged with an axis after them, along which they were broadcast.

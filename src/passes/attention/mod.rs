@@ -5,6 +5,7 @@ mod causal;
 mod heads;
 mod pattern;
 
+pub(super) use self::heads::unrepeated_pair;
 pub(super) use self::pattern::DecomposedAttention;
 use super::rewrite::{one, rewrite, rewrite_with};
 use crate::erased::IteratorExt;
@@ -42,7 +43,7 @@ pub(super) fn compact_attention(block: &Block) -> Result<Block> {
         let (forward, dy) = site.operands.split_at(site.operands.len() - usize::from(is_gradient));
         let (&[q, k, v], masks) = forward.split_first_chunk()?;
 
-        let shared = heads::unrepeated(k).zip(heads::unrepeated(v)).filter(|(k, v)| k.dim(-2) == v.dim(-2));
+        let shared = unrepeated_pair(k, v);
         let split = causal::split(masks).filter(|_| q.ty().rank() == 4);
         let mut form = op.form;
         (form.shares_heads, form.has_limits) = (shared.is_some(), split.is_some());

@@ -64,6 +64,15 @@ pub(crate) struct Tile<'a> {
 /// that the loop was chosen for. The target must be writable.
 pub(crate) type Loop = unsafe fn(Isa, &Tile<'_>);
 
+/// Converts the bits of `f16`s to as many floats.
+pub(crate) fn widen_f16(isa: Isa, halves: &[u16], floats: &mut [f32]) {
+    assert_eq!(halves.len(), floats.len(), "the lengths differ");
+    let (from, to) = ([halves.as_ptr().cast_mut().cast()], [floats.as_mut_ptr().cast()]);
+    let [source, target] = [&from, &to].map(|addresses| Rows { addresses, offset: 0, advance_mask: usize::MAX });
+    // SAFETY: each slice is one row of as many elements, and only the floats are written.
+    unsafe { f16c::widen(isa, &Tile { target, sources: [source; 3], rows: 1, cols: halves.len() }) }
+}
+
 /// A function of one to three elements.
 trait Function {
     type In: Pod;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use pulp::{Simd, WithSimd};
 
 use super::microkernel::{Strip, TILE_ROWS, panel_width};
-use super::{Operand, PrefetchQueue, RightOperand, narrow, pack, packed_width};
+use super::{Operand, PrefetchQueue, RightOperand, Scratch, narrow, pack, packed_width};
 use crate::{AlignedBytes, Isa, View};
 
 /// The maximum number of rows in a group.
@@ -128,6 +128,26 @@ pub(super) fn multiply_group(
         b_stride: 0,
     };
     isa.with_token(PanelLoop { strip: &mut strip, b, cols: c.cols, queue });
+}
+
+/// A small packed matrix that has room for `depth` rows, of which a matmul may use only the first few.
+#[derive(Clone, Copy)]
+pub(crate) struct PackedRows<'a> {
+    pub(crate) data: &'a [f32],
+    pub(crate) depth: usize,
+}
+
+impl PackedRows<'_> {
+    /// Computes `c = a · self`, or `c += a · self` if `accumulate` is set, for a single group of rows.
+    pub(crate) fn multiply(self, isa: Isa, a: View<'_>, c: View<'_>, accumulate: bool, scratch: &mut Scratch) {
+        assert!(
+            c.writable && c.kind == a.kind && a.rows == c.rows && a.cols <= self.depth,
+            "the operands do not match"
+        );
+        let panels = Panels::Packed { data: self.data, depth: self.depth, rows: 0..a.cols, prefetch_next: true };
+        let Scratch { row_pointers, prefetch_queue, .. } = scratch;
+        multiply_group(isa, Operand::new(a, false), &panels, c, accumulate, row_pointers, prefetch_queue);
+    }
 }
 
 /// Runs the microkernel on each panel of `b`. Only [`multiply_group`] constructs this.

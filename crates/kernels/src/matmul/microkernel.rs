@@ -21,7 +21,7 @@ pub(super) const fn panel_width<S: Simd>() -> usize {
 
 /// [`panel_width`] for an instruction set that is chosen at run time.
 #[inline]
-pub(super) fn panel_width_of(isa: Isa) -> usize {
+pub(crate) fn panel_width_of(isa: Isa) -> usize {
     struct PanelWidth;
 
     impl WithSimd for PanelWidth {

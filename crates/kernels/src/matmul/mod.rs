@@ -25,6 +25,8 @@ pub use pack::{pack, pack_rows, packed_width, unpack};
 pub use prefetch::PrefetchQueue;
 
 use self::left::LeftOperand;
+pub(crate) use self::macrokernel::PackedRows;
+pub(crate) use self::microkernel::panel_width_of;
 use crate::{AlignedBytes, ElementKind, Isa, View};
 
 /// A packed operand can be split at multiples of this many columns.

@@ -82,6 +82,11 @@ pub(super) fn estimate_cost(block: &Block, node: &Node) -> Dim {
             let [scores, labels] = [0, 1].map(|operand| &block.types[node.operands[operand]].shape()[0]);
             (labels.longest() + 1) * scores * (10 * SCALAR_ELEMENT) + bytes(&node.results) * BYTE
         }
+        Op::CachedAttention(op) => {
+            let sequences = result.shape()[0].root();
+            let cached_bytes = sequences.clone() * (2 * op.key_heads * op.value_width * size_of::<f32>());
+            (result.count() * 4 + cached_bytes * BYTE) * &op.keys
+        }
         Op::Barrier(_) => bytes(&node.results) * (2 * BYTE),
         _ => flops(block, node) + (bytes(&node.operands) + bytes(&node.results)) * BYTE,
     }

@@ -5,8 +5,8 @@ use smallvec::{SmallVec, smallvec};
 use super::builder::{KernelChoice, PlanBuilder};
 use crate::erased::IteratorExt;
 use crate::exec::compile::arguments::{
-    AttentionArgs, ChannelwiseArgs, Col2imArgs, CustomArgs, GenericArgs, Im2colArgs, MatmulArgs, PlanarArgs,
-    SequenceRows, TensorLayout, WindowArgs,
+    AttentionArgs, CachedAttentionArgs, ChannelwiseArgs, Col2imArgs, CustomArgs, GenericArgs, Im2colArgs, MatmulArgs,
+    PlanarArgs, SequenceRows, TensorLayout, WindowArgs,
 };
 use crate::exec::compile::plan::{Access, Kernel};
 use crate::exec::compile::sizes::LevelId;
@@ -47,6 +47,13 @@ pub(super) fn choose_kernel(builder: &mut PlanBuilder<'_>, node: &Node) -> Kerne
         }
         Op::Attention(op) => attention(builder, *op, operands),
         Op::AttentionGrad(gradient) => attention(builder, gradient.0, &operands[..operands.len() - 1]),
+        Op::CacheAppend(op) => Kernel::CacheAppend { cache: op.cache, steps: builder.level(&types[result].shape()[0]) },
+        Op::CachedAttention(op) => Kernel::CachedAttention(Box::new(CachedAttentionArgs {
+            op: op.clone(),
+            steps: builder.level(&types[result].shape()[0]),
+            heads: builder.size(&types[result].shape()[1]),
+            mask_shape: operands.get(2).map(|&mask| [1, 2].map(|axis| builder.size(&types[mask].shape()[axis]))),
+        })),
         Op::Scatter(_) => Kernel::Scatter { row_bytes: builder.row_bytes(&types[result]) },
         Op::Custom(op) => Kernel::Custom(Box::new(CustomArgs {
             op: op.clone(),

@@ -177,7 +177,7 @@ impl<'a> Verifier<'a> {
                 Kernel::Custom(custom) => (true, !custom.op.is_rowwise()),
                 Kernel::CheckIndices { .. } => (true, true),
                 Kernel::Scan(scan) => (true, scan.has_shared_sum()),
-                Kernel::Scatter { .. } => (false, true),
+                Kernel::Scatter { .. } | Kernel::CacheAppend { .. } => (false, true),
                 _ => (false, false),
             };
             let is_checked_elsewhere = call.checked_indices().is_some_and(|indices| checked.contains(&indices));

@@ -2,6 +2,7 @@
 //! of the operands for it.
 
 pub(super) mod attention;
+pub(super) mod cached_attention;
 pub(super) mod channelwise;
 pub(super) mod geometry;
 pub(super) mod matmul;

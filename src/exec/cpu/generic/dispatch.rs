@@ -63,4 +63,4 @@ no_generic_kernel!(Constant, StopGradient, Reshape, Conform);
 no_generic_kernel!(Unary, Binary, Compare, Select, Cast);
 // These always have a kernel of their own.
 no_generic_kernel!(Scan, Fused, Scatter, MatMul, Pack, Attention, AttentionGrad, Custom);
-no_generic_kernel!(Conv, Convolve, ConvolveTransposed, Depthwise);
+no_generic_kernel!(Conv, Convolve, ConvolveTransposed, Depthwise, CacheAppend, CachedAttention);

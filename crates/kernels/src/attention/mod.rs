@@ -3,6 +3,8 @@
 //! Queries are processed in blocks, so the attention weights of only one block exist at a time, and
 //! they stay in cache. The backward pass recomputes them.
 
+pub mod paged;
+
 use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
@@ -117,6 +119,10 @@ pub struct Gradients<'a> {
 pub struct Scratch {
     weights: AlignedBytes,
     gradients: AlignedBytes,
+    /// For paged attention: a block's queries and results, and a page of halves once it is widened.
+    queries: AlignedBytes,
+    results: AlignedBytes,
+    widened: AlignedBytes,
 }
 
 /// A range of queries, and the number of keys that they can attend to.
@@ -288,28 +294,33 @@ impl WithSimd for Softmax<'_> {
                 }
                 None => visible.iter_mut().for_each(|score| *score *= scale),
             }
-            let (row, _) = S::as_mut_simd_f32s(row);
-            let mut max = s.splat_f32s(f32::NEG_INFINITY);
-            for &scores in &*row {
-                max = s.max_f32s(max, scores);
-            }
-            // The hardware's maximum may drop a NaN, but the NaN still reaches the total below.
-            let max = Some(s.reduce_max_f32s(max)).filter(|&max| max != f32::NEG_INFINITY).unwrap_or(0.0);
-            let mut total = s.splat_f32s(0.0);
-            for scores in &mut *row {
-                [*scores] = (single(s, *scores) - max).exp().vectors;
-                total = s.add_f32s(total, *scores);
-            }
-            let total = s.reduce_sum_f32s(total);
-            if total.is_nan() && undefined == Undefined::Zeros {
-                row.fill(s.splat_f32s(0.0));
-                continue;
-            }
-            let factor = s.splat_f32s(if total == 0.0 && undefined != Undefined::Nan { 0.0 } else { total.recip() });
-            for weights in row {
-                *weights = s.mul_f32s(*weights, factor);
-            }
+            softmax_row(s, row, undefined);
         }
+    }
+}
+
+/// Applies softmax to a row of whole vectors. Its bits do not depend on how many vectors of `-inf` begin or end it.
+#[inline(always)]
+fn softmax_row<S: Simd>(s: S, row: &mut [f32], undefined: Undefined) {
+    let (row, _) = S::as_mut_simd_f32s(row);
+    let mut max = s.splat_f32s(f32::NEG_INFINITY);
+    for &scores in &*row {
+        max = s.max_f32s(max, scores);
+    }
+    // The hardware's maximum may drop a NaN, but the NaN still reaches the total below.
+    let max = Some(s.reduce_max_f32s(max)).filter(|&max| max != f32::NEG_INFINITY).unwrap_or(0.0);
+    let mut total = s.splat_f32s(0.0);
+    for scores in &mut *row {
+        [*scores] = (single(s, *scores) - max).exp().vectors;
+        total = s.add_f32s(total, *scores);
+    }
+    let total = s.reduce_sum_f32s(total);
+    if total.is_nan() && undefined == Undefined::Zeros {
+        return row.fill(s.splat_f32s(0.0));
+    }
+    let factor = s.splat_f32s(if total == 0.0 && undefined != Undefined::Nan { 0.0 } else { total.recip() });
+    for weights in row {
+        *weights = s.mul_f32s(*weights, factor);
     }
 }
 
