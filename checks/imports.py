@@ -1,4 +1,7 @@
-"""Checks that the modules of `src/exec` import each other in the documented order, in no cycle."""
+"""Checks that the modules of `src/exec` import each other in the documented order, in no cycle.
+
+It also checks that `src/generate` uses only the crate's public names, and its errors.
+"""
 
 import re
 import sys
@@ -41,7 +44,16 @@ def imports_of(module: Module, source: str, modules: set[Module]) -> set[Module]
     return imported - {module}
 
 
+def check_public_use(folder: Path) -> None:
+    for file in folder.rglob("*.rs"):
+        for module in set(re.findall(r"\bcrate::([a-z_]+)::", file.read_text())) - {"error"}:
+            sys.exit(
+                f"{folder.name}/{file.name} imports from `{module}`, not from the crate's root"
+            )
+
+
 def main() -> None:
+    check_public_use(EXEC.parent / "generate")
     files = {}
     for file in EXEC.rglob("*.rs"):
         parts = file.relative_to(EXEC).with_suffix("").parts

@@ -17,6 +17,7 @@ mod exec;
 pub mod extend;
 #[cfg(feature = "formats")]
 pub mod formats;
+pub mod generate;
 mod ir;
 mod limits;
 pub mod lora;

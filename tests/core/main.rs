@@ -17,6 +17,7 @@ mod exports;
 mod fluid;
 mod founding;
 mod fourier;
+mod generation;
 mod gradients;
 mod in_place;
 mod inspection;
