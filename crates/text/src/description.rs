@@ -10,13 +10,16 @@ use crate::files::{Folder, Settings};
 use crate::tokenizer::{Preparation, TOKENIZER, Tokenizer, read_definition};
 
 pub(crate) const CONFIG: &str = "config.json";
-const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(crate) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const TRANSFORMER_MODULE: &str = "sentence_bert_config.json";
 const SENTENCE_MODEL: &str = "config_sentence_transformers.json";
 
 /// The files of the tokenizer, and others that `transformers` keeps beside the weights.
 pub(crate) const COMPANION_FILES: [&str; 5] =
-    [TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", "chat_template.jinja", "generation_config.json"];
+    [TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, GENERATION_CONFIG];
 /// The files of sentence-transformers.
 pub(crate) const SENTENCE_FILES: [&str; 4] = [MODULES, POOLING, TRANSFORMER_MODULE, SENTENCE_MODEL];
 
@@ -92,13 +95,19 @@ impl<'a> Description<'a> {
         Pooling::new(&self.modules()?, &self.settings(POOLING)?, width, default)
     }
 
+    /// How many tokens a text may have, if that is known.
+    pub(crate) fn positions(self) -> Result<Option<usize>> {
+        let config = self.settings(CONFIG)?;
+        Ok(match Architecture::new(&config) {
+            Ok(architecture) => Some(architecture.positions()),
+            Err(_) => config.optional_size("max_position_embeddings").unwrap_or_default(),
+        })
+    }
+
     /// The settings of sentence-transformers apply only to a model that `embeds`.
     pub(crate) fn tokenizer(self, embeds: bool) -> Result<Tokenizer> {
         let config = self.settings(CONFIG)?;
-        let positions = match Architecture::new(&config) {
-            Ok(architecture) => Some(architecture.positions()),
-            Err(_) => config.optional_size("max_position_embeddings").unwrap_or_default(),
-        };
+        let positions = self.positions()?;
         let preparation = if embeds { self.preparation()? } else { Preparation::default() };
         let json = self.text(TOKENIZER).context("the model has no tokenizer")?;
         Tokenizer::new(json, &self.settings(TOKENIZER_CONFIG)?, &config, positions, preparation)

@@ -22,17 +22,21 @@
 
 mod adapters;
 mod architecture;
+mod chat;
 mod description;
 mod files;
+mod generation;
 mod load;
 mod model;
 mod save;
 mod task;
 mod tokenizer;
 
+pub use self::chat::ChatTemplate;
+pub use self::generation::TextGenerator;
 pub use self::model::{Adaptation, TextModel};
 pub use self::task::Task;
-pub use self::tokenizer::{Tokenizer, Tokens, feeds};
+pub use self::tokenizer::{TextDecoder, Tokenizer, Tokens, feeds};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/text-models.md")]

@@ -44,6 +44,20 @@ impl Settings {
         Ok(id.and_then(|id| id.try_into().ok()))
     }
 
+    /// A list of the ids of tokens, or one alone. Any that is negative is left out.
+    pub(crate) fn ids(&self, key: &str) -> Result<Vec<u32>> {
+        let ids = self.read(key, "the id of a token, or a list of them", |value| match value {
+            Json::Array(items) => items.iter().map(Json::as_i64).collect(),
+            alone => Some(vec![alone.as_i64()?]),
+        })?;
+        Ok(ids.into_iter().flatten().filter_map(|id| id.try_into().ok()).collect())
+    }
+
+    /// The text of a special token, which may be given as an object with options.
+    pub(crate) fn token(&self, key: &str) -> Option<&str> {
+        self.get(key).and_then(|token| token.get("content").unwrap_or(token).as_str())
+    }
+
     pub(crate) fn number(&self, key: &str) -> Result<Option<f64>> {
         self.read(key, "a number that is not negative", |value| value.as_f64().filter(|&number| number >= 0.0))
     }

@@ -79,8 +79,7 @@ fn word_piece(words: &str, settings: &Settings) -> Result<Json> {
     settings.require_off(&["never_split"])?;
     let vocabulary = Map::from_iter(words.lines().zip(0u32..).map(|(word, id)| (word.to_owned(), id.into())));
     let special = |role: &str| {
-        let named =
-            settings.get(&format!("{role}_token")).and_then(|token| token.get("content").unwrap_or(token).as_str());
+        let named = settings.token(&format!("{role}_token"));
         let token = named.map_or_else(|| format!("[{}]", role.to_uppercase()), str::to_owned);
         let id = vocabulary.get(&token).and_then(Json::as_u64).with_context(|| format!("{VOCABULARY} lacks {token}"));
         id.map(|id| (token, id as u32))

@@ -1,11 +1,13 @@
-//! From texts to the feeds of a program.
+//! From texts to the feeds of a program, and from tokens back to text.
 
+mod decoder;
 mod definition;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rillgraph::{Program, Scope, Tensor};
-use tokenizers::{EncodeOptions, Inputs, Override, TruncationDirection, TruncationParams};
+use tokenizers::{DecodeOptions, EncodeOptions, Inputs, Override, TruncationDirection, TruncationParams};
 
+pub use self::decoder::TextDecoder;
 pub(crate) use self::definition::{TOKENIZER, read_definition};
 use crate::files::Settings;
 use crate::{INPUT_IDS, TOKEN_TYPE_IDS};
@@ -79,7 +81,7 @@ impl Tokenizer {
         options.padding = Override::Off;
         options.truncation = Override::Off;
         let has_types = settings.texts("model_input_names")?.is_none_or(|names| names.contains(&TOKEN_TYPE_IDS));
-        let named = settings.get("eos_token").and_then(|token| token.get("content").unwrap_or(token).as_str());
+        let named = settings.token("eos_token");
         let end_of_text = named.and_then(|token| inner.token_to_id(token)).or(config.id("eos_token_id")?);
         Ok(Self {
             inner,
@@ -116,6 +118,28 @@ impl Tokenizer {
         self.within_limit(self.prepared(&self.preparation.prompt, text).into())
     }
 
+    /// The ids of a text that a language model is to continue. They start with any special token that the tokenizer puts
+    /// before a text, but lack any that it puts after one, and they are never cut.
+    pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        let (before, _) = self.special_tokens_around()?;
+        Ok([before, self.encode_verbatim(text)?].concat())
+    }
+
+    /// The ids of a text, with no special tokens but those that it spells out.
+    pub(crate) fn encode_verbatim(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.run(text.into(), &self.options.clone().with_add_special_tokens(false))?.ids)
+    }
+
+    /// The text of some tokens. Special tokens and unknown ids are left out, and a broken character becomes U+FFFD.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, &DecodeOptions::default()).map_err(|why| anyhow!("cannot decode the tokens: {why}"))
+    }
+
+    /// The special token that is spelt like this, such as `<|im_start|>`, if there is one.
+    pub fn special_token(&self, text: &str) -> Option<u32> {
+        self.inner.token_to_id(text).filter(|&id| self.inner.decode_tokens(&[id], &DecodeOptions::default()).is_empty())
+    }
+
     /// The tokens of two texts together. If they are too many, the longer text is cut first.
     pub fn encode_pair(&self, first: &str, second: &str) -> Result<Tokens> {
         self.within_limit((self.prepared(&self.preparation.prompt, first), self.prepared("", second)).into())
@@ -127,27 +151,21 @@ impl Tokenizer {
     /// It also gives the position at which each piece starts, and then where the last ends. Pieces that are cut off start
     /// there too.
     pub fn encode_pieces(&self, pieces: impl IntoIterator<Item = impl AsRef<str>>) -> Result<(Tokens, Vec<usize>)> {
-        let plain = self.options.clone().with_add_special_tokens(false);
-        // The special tokens are those that stand around the tokens of any text.
-        let whole = self.run("a".into(), &self.options)?.ids;
-        let inner = self.run("a".into(), &plain)?.ids;
-        let start = (0..=whole.len()).find(|&start| whole[start..].starts_with(&inner));
-        let (before, rest) = whole.split_at(start.context("the tokenizer's special tokens are not around the text")?);
-        let after = &rest[inner.len()..];
+        let (before, after) = self.special_tokens_around()?;
 
         // Some tokenizers put a space before each text, which then serves as that of the piece.
-        let spaced = self.run(" a".into(), &plain)?.ids;
+        let [inner, spaced] = [self.encode_verbatim("a")?, self.encode_verbatim(" a")?];
         let adds_space = spaced.len() > inner.len() && spaced.ends_with(&inner);
 
         let room = self.max_length().saturating_sub(after.len());
-        let mut ids = before.to_vec();
+        let mut ids = before;
         let mut starts = Vec::new();
         for piece in pieces {
             starts.push(ids.len().min(room));
             if ids.len() <= room {
                 let piece = piece.as_ref();
                 let piece = piece.strip_prefix(' ').filter(|_| adds_space).unwrap_or(piece);
-                ids.extend(self.run(self.prepared("", piece).into(), &plain)?.ids);
+                ids.extend(self.encode_verbatim(&self.prepared("", piece))?);
             }
         }
         let is_cut = ids.len() > room;
@@ -155,6 +173,15 @@ impl Tokenizer {
         starts.push(ids.len());
         ids.extend(after);
         Ok((Tokens { types: vec![0; ids.len()], ids, is_cut }, starts))
+    }
+
+    /// The special tokens that the tokenizer puts before any text, and those after it.
+    fn special_tokens_around(&self) -> Result<(Vec<u32>, Vec<u32>)> {
+        let whole = self.run("a".into(), &self.options)?.ids;
+        let inner = self.encode_verbatim("a")?;
+        let start = (0..=whole.len()).find(|&start| whole[start..].starts_with(&inner));
+        let (before, rest) = whole.split_at(start.context("the tokenizer's special tokens are not around the text")?);
+        Ok((before.to_vec(), rest[inner.len()..].to_vec()))
     }
 
     fn prepared(&self, prompt: &str, text: &str) -> String {

@@ -1,0 +1,117 @@
+//! Chat templates: the Jinja text with which a model turns a conversation into its prompt.
+
+mod json;
+
+use std::fmt::Write;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{Environment, Error, ErrorKind, Value, context};
+use serde_json::Value as Json;
+
+use crate::description::{CHAT_TEMPLATE, Description, SPECIAL_TOKENS, TOKENIZER_CONFIG};
+use crate::{TextModel, Tokenizer};
+
+const NAME: &str = "template";
+/// The bytes of a template. Published ones have up to about 20,000.
+const MOST_SOURCE: usize = 1 << 20;
+/// The work that one rendering may do. An instruction costs one unit, and so do 64 bytes that are read or made. So this
+/// limits both its time and its memory.
+const FUEL: u64 = 2_000_000;
+/// How deeply macros may call each other. It keeps a template within the stack of any thread.
+const MOST_DEPTH: usize = 100;
+const TOKEN_NAMES: [&str; 7] =
+    ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
+
+/// A model's chat template, which is rendered as `transformers` renders it.
+///
+/// A template can read no files, and fails if it takes too much time or memory.
+#[derive(Clone, Debug)]
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+}
+
+impl TextModel {
+    /// Its chat template, from `chat_template.jinja` or else from `tokenizer_config.json`. It is an error if it has none.
+    pub fn chat_template(&self) -> Result<ChatTemplate> {
+        ChatTemplate::new(self.description())
+    }
+}
+
+impl ChatTemplate {
+    fn new(description: Description<'_>) -> Result<Self> {
+        let settings = description.settings(TOKENIZER_CONFIG)?;
+        let source = match (description.text(CHAT_TEMPLATE), settings.get("chat_template")) {
+            (Some(source), _) => source,
+            (None, Some(Json::String(source))) => source,
+            (None, Some(Json::Array(named))) => {
+                let default = named.iter().find(|entry| entry["name"] == "default");
+                let source = default.and_then(|entry| entry["template"].as_str());
+                source.context("none of the model's chat templates is named `default`")?
+            }
+            (None, Some(_)) => bail!("{TOKENIZER_CONFIG}: `chat_template` must be a string, or a list of named ones"),
+            (None, None) => bail!("the model has no chat template"),
+        };
+        ensure!(source.len() <= MOST_SOURCE, "the chat template has more than {} MiB", MOST_SOURCE >> 20);
+
+        let mut environment = Environment::new();
+        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        environment.set_fuel(Some(FUEL));
+        environment.set_recursion_limit(MOST_DEPTH);
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_filter("tojson", json::tojson);
+        environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
+        environment.add_function("strftime_now", strftime_now);
+        let older_settings = description.settings(SPECIAL_TOKENS)?;
+        for name in TOKEN_NAMES {
+            if let Some(token) = settings.token(name).or(older_settings.token(name)) {
+                environment.add_global(name, token);
+            }
+        }
+        // Jinja reads any line ending as a line feed.
+        let source = without_generation_tags(&source.replace("\r\n", "\n"));
+        environment.add_template_owned(NAME, source).map_err(|why| anyhow!("the chat template is not valid: {why}"))?;
+        Ok(Self { environment })
+    }
+
+    /// The text of a conversation, up to where the assistant's reply starts. Each message is a role, such as `system`,
+    /// `user` or `assistant`, and its content.
+    pub fn render(&self, messages: &[(&str, &str)]) -> Result<String> {
+        ensure!(!messages.is_empty(), "a conversation needs at least one message");
+        let messages = Value::from_iter(messages.iter().map(|&(role, content)| context! { role, content }));
+        let variables = context! { messages, add_generation_prompt => true, tools => (), documents => () };
+        self.environment.get_template(NAME)?.render(variables).map_err(|why| match why.kind() {
+            ErrorKind::OutOfFuel => anyhow!("the chat template takes too much time or memory"),
+            _ => anyhow!("the chat template has failed: {why}"),
+        })
+    }
+
+    /// The ids of that text. The template writes the special tokens that the model needs, so the tokenizer adds none.
+    pub fn encode(&self, tokenizer: &Tokenizer, messages: &[(&str, &str)]) -> Result<Vec<u32>> {
+        tokenizer.encode_verbatim(&self.render(messages)?)
+    }
+}
+
+fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.into())
+}
+
+fn strftime_now(format: &str) -> Result<String, Error> {
+    let mut text = String::new();
+    let written = write!(text, "{}", chrono::Local::now().format(format));
+    written.map(|()| text).map_err(|_| invalid(format!("{format:?} is no format of a date")))
+}
+
+/// Replaces the `{% generation %}` blocks of `transformers`, which only mark the assistant's text for training, with
+/// blocks that do nothing.
+fn without_generation_tags(source: &str) -> String {
+    let replace = |piece: &str| {
+        let tag = piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
+        match tag {
+            Some(name @ "generation") => piece.replacen(name, "with", 1),
+            Some(name @ "endgeneration") => piece.replacen(name, "endwith", 1),
+            _ => piece.to_owned(),
+        }
+    };
+    Vec::from_iter(source.split("{%").map(replace)).join("{%")
+}
