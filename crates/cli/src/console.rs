@@ -23,9 +23,15 @@ const ADVICE: [(&str, &str); 8] = [
 
 /// Writes to standard output. A closed pipe, as after `| head`, is no error.
 pub(crate) fn print(text: impl Display) -> Result<()> {
-    match write!(io::stdout().lock(), "{text}") {
+    print_now(text).map(drop)
+}
+
+/// Like [`print`], and says whether anyone still reads. It does not wait for the end of a line.
+pub(crate) fn print_now(text: impl Display) -> Result<bool> {
+    let mut stdout = io::stdout().lock();
+    match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
+        written => Ok(written.is_ok()),
     }
 }
 

@@ -3,6 +3,7 @@
 #![warn(clippy::print_stdout, clippy::print_stderr, reason = "they panic on a closed pipe, unlike `console`")]
 
 mod console;
+mod generate;
 mod model;
 mod paths;
 mod precision;
@@ -52,6 +53,8 @@ enum Command {
     Predict(predict::Arguments),
     /// Write a text model's embedding of each row of data files
     Embed(predict::Common),
+    /// Continue a prompt, or each row of data files, with a language model
+    Generate(Box<generate::Arguments>),
 }
 
 fn main() -> ExitCode {
@@ -64,5 +67,6 @@ fn main() -> ExitCode {
         Command::Train(arguments) => train::train(&arguments),
         Command::Predict(arguments) => report(predict::predict(&arguments)),
         Command::Embed(arguments) => report(text::embed(&arguments)),
+        Command::Generate(arguments) => report(text::generate(&arguments)),
     }
 }

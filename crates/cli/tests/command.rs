@@ -151,7 +151,7 @@ fn several_processes_need_the_feature_mpi() {
 /// Flags are kept for good, so a change here may only add or reword.
 #[test]
 fn help() {
-    let pages = ["", "run ", "show ", "convert ", "train ", "predict ", "embed "]
+    let pages = ["", "run ", "show ", "convert ", "train ", "predict ", "embed ", "generate "]
         .map(|name| sums().call(&format!("{name}--help"), 0));
     insta::assert_snapshot!(pages.join("\n"));
 }

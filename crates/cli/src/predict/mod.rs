@@ -106,11 +106,14 @@ impl Common {
 
 /// A bar over the rows of a table. They are counted only if the bar will be seen.
 pub(crate) fn progress_bar(table: Option<&Table>) -> Result<ProgressBar> {
-    let (bar, template) = match table.filter(|_| std::io::stderr().is_terminal()) {
-        Some(table) => {
-            let count = table.rows().try_fold(0, |count, row| row.map(|_| count + 1))?;
-            (ProgressBar::new(count), "{bar:30} {human_pos}/{human_len} rows, {eta} left")
-        }
+    let count = |table: &Table| table.rows().try_fold(0, |count, row| row.map(|_| count + 1));
+    bar_of_rows(table.filter(|_| std::io::stderr().is_terminal()).map(count).transpose()?)
+}
+
+/// A bar over so many rows, or a counter if their number is not known.
+pub(crate) fn bar_of_rows(count: Option<u64>) -> Result<ProgressBar> {
+    let (bar, template) = match count {
+        Some(count) => (ProgressBar::new(count), "{bar:30} {human_pos}/{human_len} rows, {eta} left"),
         None => (ProgressBar::no_length(), "{spinner} {human_pos} rows"),
     };
     Ok(bar.with_style(ProgressStyle::with_template(template)?))

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::BufWriter;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
@@ -20,15 +20,19 @@ pub(crate) struct Output {
 impl Output {
     /// Fails if the file cannot be written, or is one that the run reads.
     pub(crate) fn create(arguments: &Common) -> Result<Self> {
-        let path = &arguments.out;
+        let inputs = arguments.data.iter().chain(&arguments.import.bind).chain([&arguments.model]);
+        Self::apart_from(&arguments.out, &Vec::from_iter(inputs))
+    }
+
+    /// Fails if the file cannot be written, or is one of the `inputs`, which may also be the folders of models.
+    pub(crate) fn apart_from(path: &Path, inputs: &[&PathBuf]) -> Result<Self> {
         let create = || {
             let target = destination(path)?;
             // A model's folder has weights in safetensors, as embeddings may be.
-            let in_folder = fs::read_dir(&arguments.model).into_iter().flatten().flatten().map(|entry| entry.path());
+            let in_folder = inputs.iter().flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path());
             let weights =
                 in_folder.filter(|file| file.file_name().is_some_and(|name| name.to_string_lossy().contains("model")));
-            let inputs = arguments.data.iter().chain(&arguments.import.bind).chain([&arguments.model]).cloned();
-            for input in inputs.chain(weights) {
+            for input in inputs.iter().copied().cloned().chain(weights) {
                 let is_other = !destination(&input).is_ok_and(|read| is_same_file(&target, &read));
                 ensure!(is_other, "it would overwrite {}, which is read", input.display());
             }
@@ -38,7 +42,7 @@ impl Output {
             if let Ok(earlier) = fs::metadata(&target) {
                 file.as_file().set_permissions(earlier.permissions())?;
             }
-            Ok(Self { path: path.clone(), target, writer: BufWriter::new(file) })
+            Ok(Self { path: path.to_owned(), target, writer: BufWriter::new(file) })
         };
         create().with_context(|| cannot_write(path))
     }

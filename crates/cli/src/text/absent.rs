@@ -9,7 +9,7 @@ use rillgraph::formats::Model;
 use rillgraph_recipe::Objective;
 
 use crate::model::Import;
-use crate::{predict, train};
+use crate::{generate, predict, train};
 
 fn absent<T>() -> Result<T> {
     bail!("text models need a command that is built with the feature `text`")
@@ -52,6 +52,10 @@ pub(crate) fn save_folder(_: &Path, _: &Model) -> Result<()> {
 }
 
 pub(crate) fn embed(_: &predict::Common) -> Result<()> {
+    absent()
+}
+
+pub(crate) fn generate(_: &generate::Arguments) -> Result<()> {
     absent()
 }
 

@@ -3,6 +3,7 @@
 mod batches;
 mod embed;
 mod examples;
+mod generate;
 mod losses;
 mod predict;
 mod prepare;
@@ -17,6 +18,7 @@ use serde_json::{Map, Value as Json};
 
 pub(crate) use self::embed::embed;
 pub(crate) use self::examples::Examples;
+pub(crate) use self::generate::generate;
 pub(crate) use self::predict::predict;
 pub(crate) use self::prepare::prepare;
 use crate::console;

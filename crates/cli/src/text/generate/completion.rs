@@ -1,0 +1,42 @@
+//! The tokens and the text that follow one prompt.
+
+use anyhow::Result;
+use rillgraph::generate::End;
+use rillgraph_text::TextDecoder;
+
+pub(super) struct Completion<'t> {
+    /// None once the completion is finished.
+    decoder: Option<TextDecoder<'t>>,
+    pub(super) prompt_length: usize,
+    /// All that were generated, with the end token or those of a stop text.
+    pub(super) tokens: Vec<u32>,
+    pub(super) text: String,
+    /// Whether it has ended only because the model has no more positions.
+    pub(super) is_cut: bool,
+}
+
+impl<'t> Completion<'t> {
+    pub(super) fn new(decoder: TextDecoder<'t>, prompt_length: usize) -> Self {
+        Self { decoder: Some(decoder), prompt_length, tokens: Vec::new(), text: String::new(), is_cut: false }
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        self.decoder.is_none()
+    }
+
+    /// Adds a token, unless the completion is finished. `end` is the reason if the token is the last.
+    pub(super) fn push(&mut self, id: u32, end: Option<End>) -> Result<()> {
+        let Some(mut decoder) = self.decoder.take() else { return Ok(()) };
+        self.tokens.push(id);
+        if end != Some(End::StopToken) {
+            self.text += &decoder.push(id)?;
+        }
+        self.is_cut = end == Some(End::MaxLength) && !decoder.is_stopped();
+        if end.is_some() || decoder.is_stopped() {
+            self.text += &decoder.finish()?;
+        } else {
+            self.decoder = Some(decoder);
+        }
+        Ok(())
+    }
+}
