@@ -313,7 +313,7 @@ fn a_failed_step_changes_nothing() {
     let mut generator = Generator::new(&streamer).unwrap();
     generator.add(Request::new([0; 20], 2)).unwrap();
     generator.step().unwrap();
-    let small = model.streamer().with_cache_limit(streamer.cache_bytes());
+    let small = model.streamer().with_cache_limit(streamer.cache_bytes() * 3 / 2);
     let mut generator = Generator::new(&small).unwrap();
     let request = generator.add(sampled(3, &[1, 2, 3], 10)).unwrap();
     let mut texts = Texts::new();
