@@ -51,6 +51,7 @@ pub use self::tensor::{DType, Element, Padded, Tensor};
 #[doc = include_str!("../docs/debugging.md")]
 #[doc = include_str!("../docs/training.md")]
 #[doc = include_str!("../docs/parallel.md")]
+#[doc = include_str!("../docs/streams.md")]
 #[cfg_attr(feature = "formats", doc = include_str!("../docs/tutorial.md"))]
 #[cfg_attr(feature = "formats", doc = include_str!("../docs/data.md"))]
 #[cfg_attr(feature = "formats", doc = include_str!("../docs/saving.md"))]

@@ -1,11 +1,13 @@
-//! What a training step allocates. It counts on all threads, so this binary has one test.
+//! What a training step and a streamed token allocate. It counts on all threads, so this binary has one test.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use rillgraph::nn::{Embedding, LayerNorm, Recurrent, fc, softmax_cross_entropy};
+use rillgraph::nn::{
+    Attention, Embedding, LayerNorm, Recurrent, Rotary, SequenceConv, TransformerLayer, fc, softmax_cross_entropy,
+};
 use rillgraph::optim::{Adam, Optimizer};
-use rillgraph::{Executor, Program, Tensor};
+use rillgraph::{Executor, NO_FEEDS, NO_FETCHES, Program, Steps, Streamer, Tensor};
 
 /// What a step may allocate beyond the elements and offsets of its results. On more than one thread
 /// that includes the pool's queue, which takes 1.5 KB every 63 runs.
@@ -54,6 +56,11 @@ fn batch(lengths: &[usize]) -> Tensor {
 }
 
 #[test]
+fn runs_allocate_little_beyond_their_results() {
+    a_step_allocates_its_results_and_a_small_constant();
+    a_token_allocates_its_results_and_now_and_then_a_page();
+}
+
 fn a_step_allocates_its_results_and_a_small_constant() {
     let mut rng = fastrand::Rng::with_seed(0);
     for (layers, threads, longest) in [(1, 1, 5), (1, 1, 200), (4, 1, 40), (1, 2, 200), (4, 3, 40), (1, 8, 100)] {
@@ -70,5 +77,30 @@ fn a_step_allocates_its_results_and_a_small_constant() {
             assert!(calls < MOST_CALLS + threads && extra <= MOST_BYTES, "{calls} calls, {extra} bytes: {setting}");
         }
         assert_eq!(executor.plans_compiled(), 1);
+    }
+}
+
+fn a_token_allocates_its_results_and_now_and_then_a_page() {
+    /// The list of results, and the logits: their elements, the count of references to those, and their two lists of offsets.
+    const RESULT_CALLS: usize = 5;
+
+    let mut program = Program::new();
+    let built = program.guard(|g| {
+        let x = Embedding::new(50, 16).apply(g.input("words", "i64[seqs/words]"));
+        let x = Recurrent::lstm(16).layers(5).apply(SequenceConv::new(16, 3).causal().apply(x)).steps;
+        let attention = Attention::new().causal().rotary(Rotary::new());
+        fc(TransformerLayer::new(2, 32).attention(attention).apply(x), 50).named("logits");
+    });
+    built.unwrap();
+    let mut executor = Executor::new();
+    executor.run(&program.startup(), NO_FEEDS, NO_FETCHES).unwrap();
+    let streamer = Streamer::new(&program, executor.scope(), ["logits"]).unwrap().with_threads(1);
+    let mut streams = Vec::from_iter((0..20).map(|_| streamer.open(NO_FEEDS).unwrap()));
+    let words = batch(&[1; 20]);
+    for step in 0..200 {
+        let before = CALLS.load(Relaxed);
+        streamer.run(&mut streams, [("words", &words)], Steps::All).unwrap();
+        let calls = CALLS.load(Relaxed) - before;
+        assert!(calls <= RESULT_CALLS || step % 64 == 0, "{calls} calls in step {step}");
     }
 }

@@ -55,10 +55,10 @@ impl<'g> Attention<'g> {
     }
 
     /// Lets query `i` of a sequence see only the keys less than `size` steps from `i`. If it is also
-    /// [`causal`](Self::causal), those are key `i` and the `size - 1` before it. Queries and keys both count from 0,
-    /// so new queries over a cache of keys need a [`key_mask`](Self::key_mask) instead.
+    /// [`causal`](Self::causal), those are key `i` and the `size - 1` before it. Queries and keys both count from 0.
     ///
-    /// The window is a mask as large as the longest sequence squared, so it saves no time.
+    /// Over whole sequences, the window is a mask as large as the longest squared, and saves no time. A
+    /// [stream](crate::Streamer) keeps and reads only the keys in it.
     #[doc(alias = "local")]
     pub fn sliding_window(self, size: usize) -> Self {
         Self { window: Some(size), ..self }

@@ -8,8 +8,8 @@
 // pointer to a pointer is yours until you pass it, once, to the rg_..._free of its type, which also takes null.
 //
 // Threads. Any thread may call any function. Calls on one network take turns, so give each thread its own
-// for speed. Any number of threads may use a data set at once. Nothing may be freed or written to while
-// another call uses it.
+// for speed. Any number of threads may use a data set or a streamer at once. Nothing may be freed or written
+// to while another call uses it.
 
 #ifndef RILLGRAPH_H
 #define RILLGRAPH_H
@@ -76,11 +76,22 @@ typedef enum RgMode {
   RG_TRAIN = 1,
 } RgMode;
 
+// Which of a run's new steps to compute the outputs for.
+typedef enum RgSteps {
+  // All of them. Each result is ragged, with the lengths of the feeds.
+  RG_ALL_STEPS = 0,
+  // The last of each stream, which must have one. Each result has a row for each stream.
+  RG_LAST_STEP = 1,
+} RgSteps;
+
 // Images with a label each, in memory.
 typedef struct RgDataset RgDataset;
 
 // A model with its weights, and with any loss and optimizer.
 typedef struct RgNetwork RgNetwork;
+
+// The step-by-step form of a causal model, with its open streams.
+typedef struct RgStreamer RgStreamer;
 
 // How a network is trained. It keeps these members; any further options will be functions.
 typedef struct RgTraining {
@@ -131,6 +142,21 @@ typedef struct RgTensors {
   // They last as long as the list.
   const struct RgTensor *tensors;
 } RgTensors;
+
+// The options of a streamer, where 0 is always the default. It keeps these members.
+typedef struct RgStreaming {
+  // The most threads that a run uses, which is all cores by default.
+  size_t threads;
+  // The most bytes that all its streams may hold.
+  size_t cache_limit;
+  // The most steps that a stream may have. A model with a table of positions has a limit by itself.
+  size_t max_length;
+  // Unless it is 0, cached keys and values are rounded to f16.
+  uint32_t f16_cache;
+} RgStreaming;
+
+// One open sequence of a streamer. No number is given out twice, and none is 0.
+typedef uint64_t RgStream;
 
 // A parameter, or other state of a model such as a running mean.
 typedef struct RgWeight {
@@ -273,7 +299,52 @@ const char *rg_last_error(void);
 // The library's version, such as "1.2.3". The text is static.
 const char *rg_version(void);
 
-// Frees the results of rg_network_run, with all that they point to.
+// Derives the step-by-step form of some outputs of a network, with the weights that this has now. Each output must have a row
+// for each step of a ragged input, and depend on no later step. `options` may be null. The network may then be freed.
+RgStatus rg_streamer_new(const struct RgNetwork *network,
+                         const char *const *outputs,
+                         size_t output_count,
+                         const struct RgStreaming *options,
+                         struct RgStreamer **out);
+
+// Frees a streamer, and closes its streams.
+void rg_streamer_free(struct RgStreamer *streamer);
+
+// Opens a sequence that has had no steps. `feeds` are the inputs that are given once, such as an encoder's source, each as a
+// batch of one sequence.
+RgStatus rg_stream_open(struct RgStreamer *streamer,
+                        const struct RgTensor *feeds,
+                        size_t feed_count,
+                        RgStream *out);
+
+// Gives each of `stream_count` streams its new steps, and computes the streamer's outputs. Each ragged feed has one sequence
+// for each stream, in their order. `steps` is an RgSteps. Runs on different streams may overlap.
+RgStatus rg_streamer_run(struct RgStreamer *streamer,
+                         const RgStream *streams,
+                         size_t stream_count,
+                         const struct RgTensor *feeds,
+                         size_t feed_count,
+                         uint32_t steps,
+                         struct RgTensors **out);
+
+// Opens a stream with the same steps as another, which goes on independently. The two share their cached keys and values.
+RgStatus rg_stream_fork(struct RgStreamer *streamer,
+                        RgStream stream,
+                        RgStream *out);
+
+// Forgets all but the first `length` steps. A model with a recurrent cell or a convolution cannot, and one with a sliding
+// window may only be able to undo its latest run.
+RgStatus rg_stream_rewind(struct RgStreamer *streamer,
+                          RgStream stream,
+                          size_t length);
+
+// Gives the number of steps that a stream has had.
+RgStatus rg_stream_length(const struct RgStreamer *streamer, RgStream stream, size_t *length);
+
+// Frees a stream's memory. Any later use of its number is an error.
+RgStatus rg_stream_close(struct RgStreamer *streamer, RgStream stream);
+
+// Frees the results of a run, with all that they point to.
 void rg_tensors_free(struct RgTensors *tensors);
 
 // Makes a list of zeros with the names and shapes of a network's weights.

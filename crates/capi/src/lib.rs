@@ -9,12 +9,14 @@ mod model;
 mod network;
 mod pointers;
 mod status;
+mod streams;
 mod tensors;
 mod weights;
 
 pub use self::dataset::*;
 pub use self::network::*;
 pub use self::status::*;
+pub use self::streams::*;
 pub use self::tensors::*;
 pub use self::weights::*;
 

@@ -3,7 +3,7 @@
 use std::ffi::{CString, c_char};
 use std::sync::{Mutex, MutexGuard};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use rillgraph::formats::Model;
 use rillgraph::precision::Narrowing;
 use rillgraph_recipe::{Loss, from_bytes, load, writer};
@@ -12,7 +12,7 @@ use crate::batch::Batch;
 use crate::model::{Network, Training, mnist};
 use crate::pointers::{self, Buffer, free, give, item, items, optional_text, text};
 use crate::status::{RgStatus, c_string, guarded};
-use crate::tensors::{RgTensor, RgTensors};
+use crate::tensors::{RgTensor, RgTensors, read_feeds};
 
 /// A model with its weights, and with any loss and optimizer.
 pub struct RgNetwork(Mutex<Network>);
@@ -224,8 +224,7 @@ pub unsafe extern "C" fn rg_network_run(
             if !trains && mode != RgMode::RG_EVALUATE as u32 {
                 bail!("{mode} is no RgMode");
             }
-            let feed = |(index, feed): (_, &RgTensor)| feed.read().with_context(|| format!("feed {index}"));
-            let feeds = items("feeds", feeds, feed_count)?.iter().enumerate().map(feed).collect::<Result<Vec<_>>>()?;
+            let feeds = read_feeds(feeds, feed_count)?;
             let names = items("fetches", fetches, fetch_count)?.iter().map(|&name| text("a fetch", name));
             let names = names.collect::<Result<Vec<_>>>()?;
             let results = locked(network)?.run(trains, &feeds, names.iter().map(|&name| name.into()).collect())?;

@@ -77,7 +77,7 @@ pub struct RgTensors {
 
 impl RgTensor {
     /// Its pointers must be valid.
-    pub(crate) unsafe fn read<'a>(&self) -> Result<(&'a str, Tensor)> {
+    unsafe fn read<'a>(&self) -> Result<(&'a str, Tensor)> {
         let dtype = *DTYPES.get(self.dtype as usize).with_context(|| format!("{} is no RgDtype", self.dtype))?;
         // SAFETY: the caller vouches for them.
         unsafe {
@@ -89,6 +89,15 @@ impl RgTensor {
             }
             Ok((text("name", self.name)?, tensor))
         }
+    }
+}
+
+/// Copies a list of feeds, whose pointers must be valid.
+pub(crate) unsafe fn read_feeds<'a>(feeds: *const RgTensor, count: usize) -> Result<Vec<(&'a str, Tensor)>> {
+    // SAFETY: the caller vouches for them.
+    unsafe {
+        let read = |(index, feed): (_, &RgTensor)| feed.read().with_context(|| format!("feed {index}"));
+        items("feeds", feeds, count)?.iter().enumerate().map(read).collect()
     }
 }
 
@@ -132,7 +141,7 @@ impl RgTensors {
     }
 }
 
-/// Frees the results of rg_network_run, with all that they point to.
+/// Frees the results of a run, with all that they point to.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rg_tensors_free(tensors: *mut RgTensors) {
     // SAFETY: it came of `boxed`, by the header's contract.

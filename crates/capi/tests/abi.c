@@ -1,4 +1,5 @@
-// The ABI as a C program uses and misuses it. `abi FIXTURES` writes its files to the current folder.
+// The ABI as a C program uses and misuses it. `abi FIXTURES MODEL` writes its files to the current folder.
+// The model is the one that the example `dates` trains.
 
 #include <assert.h>
 #include <math.h>
@@ -255,13 +256,69 @@ static void partitions(void) {
     rg_dataset_free(data);
 }
 
+// Gives one stream some bytes, and returns the likeliest next byte.
+static char next_byte(RgStreamer *streamer, RgStream stream, const char *bytes) {
+    size_t count = strlen(bytes), best = 0;
+    RgTensor feed = {"previous", RG_U8, 1, &count, bytes, count, 1, &(RgLevel){1, &count}};
+    RgTensors *results;
+    OK(rg_streamer_run(streamer, &stream, 1, &feed, 1, RG_LAST_STEP, &results));
+    const float *logits = results->tensors->data;
+    assert(results->tensors->shape[0] == 1 && results->tensors->depth == 0);
+    for (size_t at = 0; at < results->tensors->shape[1]; at++) best = logits[at] > logits[best] ? at : best;
+    rg_tensors_free(results);
+    return (char)best;
+}
+
+static void streams(const char *model) {
+    RgNetwork *network;
+    RgStreamer *streamer, *small;
+    const char *logits[] = {"logits"};
+    OK(rg_network_load(model, NULL, &network));
+    FAILS(RG_UNSUPPORTED, "cannot stream `loss`", rg_streamer_new(network, (const char *[]){"loss"}, 1, NULL, &small));
+    OK(rg_streamer_new(network, logits, 1, &(RgStreaming){.threads = 1, .max_length = 11}, &streamer));
+    OK(rg_streamer_new(network, logits, 1, &(RgStreaming){.threads = 1, .cache_limit = 100}, &small));
+    rg_network_free(network);
+
+    size_t count = 13, length;
+    RgTensor source = {"source", RG_U8, 1, &count, "March 5, 2021", count, 1, &(RgLevel){1, &count}};
+    RgStream stream, fork;
+    REFUSED("needs the input `source`", rg_stream_open(streamer, NULL, 0, &stream));
+    FAILS(RG_OUT_OF_MEMORY, "of the 100 allowed", rg_stream_open(small, &source, 1, &stream));
+    OK(rg_stream_open(streamer, &source, 1, &stream));
+    char text[12] = "\n";
+    for (int at = 0; at < 10; at++) text[at + 1] = next_byte(streamer, stream, &text[at]);
+    assert(strcmp(text, "\n2021-03-05") == 0);
+
+    OK(rg_stream_fork(streamer, stream, &fork));
+    OK(rg_stream_rewind(streamer, fork, 3));
+    assert(next_byte(streamer, fork, "21-0") == '3');
+    OK(rg_stream_length(streamer, fork, &length));
+    assert(length == 7);
+
+    RgTensors *results;
+    RgTensor feed = {"previous", RG_U8, 1, (size_t[]){3}, "5\n3", 3, 1, &(RgLevel){2, (size_t[]){2, 1}}};
+    FAILS(RG_RUN_FAILED, "only 11 positions", rg_streamer_run(streamer, (RgStream[]){stream, fork}, 2, &feed, 1, 0, &results));
+    REFUSED("listed twice", rg_streamer_run(streamer, (RgStream[]){fork, fork}, 2, &feed, 1, 0, &results));
+    REFUSED("no RgSteps", rg_streamer_run(streamer, (RgStream[]){fork, stream}, 2, &feed, 1, 2, &results));
+    OK(rg_streamer_run(streamer, (RgStream[]){fork, stream}, 2, &feed, 1, RG_ALL_STEPS, &results));
+    assert(results->tensors->shape[0] == 3 && results->tensors->levels->lengths[0] == 2);
+    rg_tensors_free(results);
+
+    OK(rg_stream_close(streamer, fork));
+    REFUSED("is closed", rg_stream_close(streamer, fork));
+    REFUSED("is closed", rg_stream_rewind(streamer, fork, 0));
+    REFUSED("not of this streamer", rg_stream_length(small, stream, &length));
+    rg_streamer_free(streamer), rg_streamer_free(small);
+}
+
 int main(int argc, char **argv) {
-    assert(argc == 2 && *rg_last_error() == 0);
+    assert(argc == 3 && *rg_last_error() == 0);
     for (int at = 0; at < 2 * PIXELS; at++) images[at] = (at * at % 97) / 97.0f;
     a_step_follows_the_gradient();
     misuse_changes_nothing();
     saved_networks_load();
     ragged_feeds(argv[1]);
+    streams(argv[2]);
     averages();
     precisions();
     partitions();

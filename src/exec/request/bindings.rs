@@ -169,8 +169,10 @@ impl<'a> Bindings<'a> {
 
     /// The offsets of each level of a tensor of type `ty`, outermost first.
     pub(crate) fn levels(&self, ty: &Type) -> Vec<Vec<usize>> {
-        let levels = ty.shape().first().filter(|rows| rows.is_ragged()).map(Dim::levels).unwrap_or_default();
-        levels.into_iter().map(|level| self.offsets(level).to_vec()).collect()
+        let inner_first = std::iter::successors(ty.shape().first(), |dim| dim.parent()).filter(|dim| dim.is_ragged());
+        let mut levels: Vec<_> = inner_first.map(|level| self.offsets(level).to_vec()).collect();
+        levels.reverse();
+        levels
     }
 }
 
