@@ -209,6 +209,11 @@ fn templates_that_fail_or_never_end_are_errors() {
         let error = folder.rendered(&template).unwrap_err();
         assert!(error.contains(cause), "{template}: {error}");
     }
+    let nested = "{% set ns = namespace(x=1) %}{% for _ in range(99999) %}{% set ns.x = [[[[ns.x]]]] %}{% endfor %}";
+    assert!(folder.rendered(nested).unwrap_err().contains("too much time"));
+    // Only the deadline ends this one, so it gets a process of its own.
+    folder.write("llama/chat_template.jinja", &doubled("[ns.x, ns.x]", "ns.x"));
+    folder.refuses("generate llama --chat --prompt good", &[], "too much time");
 }
 
 #[test]

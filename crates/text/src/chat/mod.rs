@@ -3,6 +3,9 @@
 mod json;
 
 use std::fmt::Write;
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use minijinja::syntax::SyntaxConfig;
@@ -15,20 +18,26 @@ use crate::{TextModel, Tokenizer};
 const NAME: &str = "template";
 /// The bytes of a template. Published ones have up to about 20,000.
 const MOST_SOURCE: usize = 1 << 20;
-/// The work that one rendering may do. An instruction costs one unit, and so do 64 bytes that are read or made. So this
-/// limits both its time and its memory.
-const FUEL: u64 = 2_000_000;
-/// How deeply macros may call each other. It keeps a template within the stack of any thread.
+/// The work that one rendering may do. An instruction costs one unit, and so do 64 bytes that are read or made.
+const FUEL: u64 = 500_000;
+/// Fuel is not charged for comparing or printing nested lists, which can take exponential time. So there is a deadline too.
+const DEADLINE: Duration = Duration::from_secs(5);
+/// The stack of the thread that renders, enough to drop lists that are nested as deeply as the fuel allows. Only the part
+/// that is used takes memory.
+const STACK: usize = 256 << 20;
+/// How deeply macros may call each other, and values may be nested for `tojson`.
 const MOST_DEPTH: usize = 100;
 const TOKEN_NAMES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
 /// A model's chat template, which is rendered as `transformers` renders it.
 ///
-/// A template can read no files, and fails if it takes too much time or memory.
+/// A template can read no files, and fails if it takes too much time or memory. That is no sandbox against a hostile one:
+/// a rendering that has missed its deadline goes on in the background, and printing a namespace that contains itself
+/// overflows the stack.
 #[derive(Clone, Debug)]
 pub struct ChatTemplate {
-    environment: Environment<'static>,
+    environment: Arc<Environment<'static>>,
 }
 
 impl TextModel {
@@ -71,7 +80,7 @@ impl ChatTemplate {
         // Jinja reads any line ending as a line feed.
         let source = without_generation_tags(&source.replace("\r\n", "\n"));
         environment.add_template_owned(NAME, source).map_err(|why| anyhow!("the chat template is not valid: {why}"))?;
-        Ok(Self { environment })
+        Ok(Self { environment: environment.into() })
     }
 
     /// The text of a conversation, up to where the assistant's reply starts. Each message is a role, such as `system`,
@@ -80,10 +89,19 @@ impl ChatTemplate {
         ensure!(!messages.is_empty(), "a conversation needs at least one message");
         let messages = Value::from_iter(messages.iter().map(|&(role, content)| context! { role, content }));
         let variables = context! { messages, add_generation_prompt => true, tools => (), documents => () };
-        self.environment.get_template(NAME)?.render(variables).map_err(|why| match why.kind() {
-            ErrorKind::OutOfFuel => anyhow!("the chat template takes too much time or memory"),
-            _ => anyhow!("the chat template has failed: {why}"),
-        })
+        let environment = Arc::clone(&self.environment);
+        let (sender, receiver) = mpsc::channel();
+        let render = move || _ = sender.send(environment.get_template(NAME).and_then(|it| it.render(variables)));
+        thread::Builder::new()
+            .stack_size(STACK)
+            .spawn(render)
+            .context("cannot start a thread for the chat template")?;
+        match receiver.recv_timeout(DEADLINE) {
+            Ok(Ok(text)) => Ok(text),
+            Ok(Err(why)) if why.kind() != ErrorKind::OutOfFuel => bail!("the chat template has failed: {why}"),
+            Err(mpsc::RecvTimeoutError::Disconnected) => bail!("the chat template has failed"),
+            _ => bail!("the chat template takes too much time or memory"),
+        }
     }
 
     /// The ids of that text. The template writes the special tokens that the model needs, so the tokenizer adds none.
