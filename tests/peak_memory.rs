@@ -77,7 +77,9 @@ fn a_loaded_weight_is_held_once() -> Result<()> {
         assert!(ratio < 1.2, "{format} takes {ratio} times its weights");
     }
 
-    for (precision, most) in [(Precision::Bf16, 0.65), (Precision::Int8, 0.35), (Precision::Int4, 0.24)] {
+    // On Linux, quantised weights are mapped apart from the allocator. All that it sees is then a copy.
+    let (int8, int4) = if cfg!(target_os = "linux") { (0.1, 0.1) } else { (0.35, 0.24) };
+    for (precision, most) in [(Precision::Bf16, 0.65), (Precision::Int8, int8), (Precision::Int4, int4)] {
         let mut narrow = model.clone();
         Narrowing::new(precision).apply(&mut narrow.program, &mut narrow.scope)?;
         narrow.save(&rill)?;

@@ -107,7 +107,11 @@ impl Tensor {
 
     /// A matrix of encoded weights with this many rows, which is held once as a [loaded](Self::loaded) one is.
     pub(crate) fn from_words(rows: usize, words: &[u32]) -> Result<Self> {
-        Self::new([rows, words.len() / rows.max(1)], words)?.into_loaded()
+        let len = size_of_val(words);
+        let mut bytes =
+            AlignedBytes::try_zeroed_for_weight(len).ok_or_else(|| error!(Memory, "cannot allocate {len} bytes"))?;
+        bytes.copy_from_slice(bytemuck::cast_slice(words));
+        Self::loaded(DType::U32, &[rows, words.len() / rows.max(1)], bytes.into())
     }
 
     /// The same tensor, in a state in which prepacking replaces its bytes, unless another tensor shares those.

@@ -1,6 +1,6 @@
 //! Prepacking a stored weight for matmuls, and getting it back.
 
-use rillgraph_kernels::matmul::narrow::Layout;
+use rillgraph_kernels::matmul::narrow::{Format, Layout};
 use rillgraph_kernels::matmul::{self, COLUMN_MULTIPLE, Operand, packed_width};
 use rillgraph_kernels::{AlignedBytes, Isa, View};
 
@@ -67,11 +67,19 @@ impl Packing {
         Ok(packed)
     }
 
-    /// Like [`pack`](Self::pack), for bytes that are no longer needed. Floats are packed a piece at a time from the end,
-    /// and each piece is freed, so that even one huge matrix is not held twice.
+    /// Like [`pack`](Self::pack), for bytes that are no longer needed, so that even one huge matrix is not held twice.
+    /// Quantised weights are packed in place. Floats are packed a piece at a time from the end, and each piece is freed.
     pub(super) fn pack_and_free(&self, isa: Isa, plain: &mut AlignedBytes) -> Result<Tensor> {
         const PIECE_BYTES: usize = 32 << 20;
 
+        if let (None, PackedForm::Narrow(layout @ Layout { format: Format::Encoded(_), .. })) =
+            (&self.permutation, self.form)
+        {
+            let len = self.bytes();
+            plain.try_resize(len).ok_or_else(|| error!(Memory, "cannot allocate {len} bytes for prepacked weights"))?;
+            layout.pack_in_place(isa, elements_mut(plain));
+            return Ok(Tensor::from_aligned(DType::U32, &[len / size_of::<u32>()], std::mem::take(plain)));
+        }
         let (None, PackedForm::Floats { shape, is_transposed }) = (&self.permutation, self.form) else {
             return self.pack(isa, plain);
         };

@@ -2,6 +2,8 @@
 
 use std::ops::{Deref, DerefMut};
 
+use crate::slab::Piece;
+
 /// A zero-initialised byte buffer aligned to 64 bytes, so that no vector load straddles two cache lines.
 ///
 /// It over-allocates a plain vector because the system allocator hands out untouched zero pages
@@ -11,6 +13,8 @@ pub struct AlignedBytes {
     words: Vec<u64>,
     start: usize,
     len: usize,
+    /// If present, this has the bytes in place of `words`.
+    piece: Option<Box<Piece>>,
 }
 
 impl AlignedBytes {
@@ -30,7 +34,15 @@ impl AlignedBytes {
         let count = len.checked_add(Self::ALIGN)?.div_ceil(size_of::<u64>());
         let words: Vec<u64> = bytemuck::allocation::try_zeroed_vec(count).ok()?;
         let start = words.as_ptr().addr().wrapping_neg() % Self::ALIGN;
-        Some(Self { words, start, len })
+        Some(Self { words, start, len, piece: None })
+    }
+
+    /// Likewise, for a weight that stays as long as its model. It may share huge pages with others.
+    pub fn try_zeroed_for_weight(len: usize) -> Option<Self> {
+        match Piece::new(len) {
+            Some(piece) => Some(Self { len, piece: Some(Box::new(piece)), ..Self::default() }),
+            None => Self::try_zeroed(len),
+        }
     }
 
     /// Allocates `len` zero bytes.
@@ -53,6 +65,15 @@ impl AlignedBytes {
     ///
     /// Returns `None` if the system refuses the memory.
     pub fn try_resize(&mut self, len: usize) -> Option<()> {
+        if let Some(piece) = &self.piece {
+            if len > piece.bytes().len() {
+                let mut larger = Self::try_zeroed_for_weight(len)?;
+                larger[..self.len].copy_from_slice(self);
+                *self = larger;
+            }
+            self.len = len;
+            return Some(());
+        }
         let count = len.checked_add(Self::ALIGN)?.div_ceil(size_of::<u64>());
         if count > self.words.len() {
             self.words.try_reserve(count - self.words.len()).ok()?;
@@ -94,7 +115,7 @@ impl AlignedBytes {
 /// time of loading a model.
 #[cfg(target_os = "linux")]
 fn ask_for_huge_pages(words: &[u64]) {
-    const HUGE_PAGE: usize = 2 << 20;
+    use crate::slab::HUGE_PAGE;
 
     if size_of_val(words) >= 2 * HUGE_PAGE {
         let before_first = words.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
@@ -117,13 +138,19 @@ impl Deref for AlignedBytes {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &bytemuck::cast_slice(&self.words)[self.start..self.start + self.len]
+        match &self.piece {
+            Some(piece) => &piece.bytes()[..self.len],
+            None => &bytemuck::cast_slice(&self.words)[self.start..self.start + self.len],
+        }
     }
 }
 
 impl DerefMut for AlignedBytes {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut bytemuck::cast_slice_mut(&mut self.words)[self.start..self.start + self.len]
+        match &mut self.piece {
+            Some(piece) => &mut piece.bytes_mut()[..self.len],
+            None => &mut bytemuck::cast_slice_mut(&mut self.words)[self.start..self.start + self.len],
+        }
     }
 }

@@ -33,6 +33,8 @@ pub mod quantize;
 mod reduce;
 pub mod region;
 mod simd;
+#[cfg_attr(not(target_os = "linux"), path = "no_slab.rs")]
+mod slab;
 mod strided;
 mod transpose;
 mod vectors;

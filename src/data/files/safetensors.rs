@@ -156,7 +156,12 @@ impl<'a> File<'a> {
             let dtype =
                 dtype.ok_or_else(|| error!(Format, "`{name}` is of {}, which is not supported", entry.dtype))?;
             let (start, end) = entry.data_offsets;
-            let bytes = self.contents.aligned_at((self.head.len() + start) as u64, end - start)?;
+            // Quantised weights are words, which are prepacked in place and so keep this memory.
+            let allocate =
+                if dtype == DType::U32 { AlignedBytes::try_zeroed_for_weight } else { AlignedBytes::try_zeroed };
+            let mut bytes =
+                allocate(end - start).ok_or_else(|| error!(Memory, "cannot allocate {} bytes", end - start))?;
+            self.contents.read_at((self.head.len() + start) as u64, &mut bytes)?;
             let tensor = Tensor::loaded(dtype, &entry.shape, bytes.into())
                 .map_err(|error| error.with_kind(crate::ErrorKind::Format).context(format_args!("`{name}`")))?;
             tensors.insert(name, tensor);

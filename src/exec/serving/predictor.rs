@@ -131,7 +131,7 @@ impl Predictor {
     }
 
     /// Refuses a run that needs more bytes than this, as
-    /// [`Executor::with_memory_limit`](super::Executor::with_memory_limit) does. Runs that overlap each have the limit.
+    /// [`Executor::with_memory_limit`](crate::Executor::with_memory_limit) does. Runs that overlap each have the limit.
     pub fn with_memory_limit(self, bytes: usize) -> Self {
         Self { workers: self.workers.with(|settings| settings.memory_limit = bytes), ..self }
     }

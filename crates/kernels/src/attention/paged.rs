@@ -10,7 +10,7 @@ use pulp::{Simd, WithSimd};
 use super::{Scratch, Undefined, softmax_row};
 use crate::lanewise::halves::to_f16;
 use crate::lanewise::widen_f16;
-use crate::matmul::{self, COLUMN_MULTIPLE, PackedRows, ROW_MULTIPLE, packed_width, panel_width_of};
+use crate::matmul::{self, COLUMN_MULTIPLE, PackedRows, Prefetch, ROW_MULTIPLE, packed_width, panel_width_of};
 use crate::{AlignedBytes, Isa, View, elements, elements_mut};
 
 /// The number of steps in a page.
@@ -34,7 +34,11 @@ pub struct PageLayout {
 impl PageLayout {
     /// The size of a page.
     pub fn bytes(self) -> usize {
-        self.heads * self.head_len() * if self.is_f16 { size_of::<u16>() } else { size_of::<f32>() }
+        self.heads * self.head_len() * self.element_size()
+    }
+
+    fn element_size(self) -> usize {
+        if self.is_f16 { size_of::<u16>() } else { size_of::<f32>() }
     }
 
     fn head_len(self) -> usize {
@@ -90,13 +94,13 @@ impl PageLayout {
         }
     }
 
-    /// Some elements of a page as floats. Halves are widened into `scratch`.
-    fn floats<'a>(self, isa: Isa, page: &'a [u8], range: Range<usize>, scratch: &'a mut AlignedBytes) -> &'a [f32] {
+    /// A part of a page as floats. Halves are widened into `scratch`.
+    fn floats<'a>(self, isa: Isa, part: &'a [u8], scratch: &'a mut AlignedBytes) -> &'a [f32] {
         if !self.is_f16 {
-            return &elements(page)[range];
+            return elements(part);
         }
-        let floats = scratch.floats(range.len());
-        widen_f16(isa, &elements(page)[range], floats);
+        let floats = scratch.floats(part.len() / size_of::<u16>());
+        widen_f16(isa, elements(part), floats);
         floats
     }
 }
@@ -181,10 +185,25 @@ impl Group<'_> {
         let count = rows.len();
         let first_page = self.visibility.keys(rows.start / self.heads).start / PAGE_STEPS;
         let keys = first_page * PAGE_STEPS..self.visibility.keys((rows.end - 1) / self.heads).end;
-        // Each page, with its keys counted from the block's first.
-        let pages = (0..keys.len())
-            .step_by(PAGE_STEPS)
-            .map(|start| ((self.page)(first_page + start / PAGE_STEPS), start..keys.len().min(start + PAGE_STEPS)));
+        let page_count = keys.len().div_ceil(PAGE_STEPS);
+        // The keys of a page, counted from the block's first.
+        let keys_of = |page: usize| page * PAGE_STEPS..keys.len().min((page + 1) * PAGE_STEPS);
+        // The keys of all pages are read first, and then their values. Each such part is prefetched during the one before.
+        let part = |index: usize| {
+            let elements = if index < page_count { layout.keys(key_head) } else { layout.values(key_head) };
+            let size = layout.element_size();
+            &(self.page)(first_page + index % page_count)[elements.start * size..elements.end * size]
+        };
+        let mut multiply = |index: usize, depth: usize, a: View<'_>, c: View<'_>, accumulate: bool| {
+            let prefetch = match index + 1 < 2 * page_count {
+                true => {
+                    Prefetch::Other { address: part(index + 1).as_ptr().addr(), element_size: layout.element_size() }
+                }
+                false => Prefetch::Nothing,
+            };
+            let data = layout.floats(isa, part(index), widened);
+            PackedRows { data, depth, prefetch }.multiply(isa, a, c, accumulate, matmul_scratch);
+        };
 
         let q = View::new_mut(queries.floats(count * key_width), [count, key_width]);
         for (index, row) in rows.clone().enumerate() {
@@ -193,22 +212,24 @@ impl Group<'_> {
         // An odd number of cache lines keeps the rows in different sets of the cache.
         let stride = keys.len().next_multiple_of(PAGE_STEPS) + packed_width(1);
         let weights = weights.floats(count * stride);
-        for (page, own) in pages.clone() {
+        for page in 0..page_count {
             // The keys are packed in whole panels. The scores of those that are not written yet are ignored.
-            let cols = own.len().next_multiple_of(panel_width_of(isa));
-            let data = layout.floats(isa, page, layout.keys(key_head), widened);
-            let scores = View::new_mut(weights, [count, stride]).cols(own.start..own.start + cols);
-            PackedRows { data, depth: key_width }.multiply(isa, q, scores, false, matmul_scratch);
+            let own = keys_of(page).start..keys_of(page).end.next_multiple_of(panel_width_of(isa));
+            multiply(page, key_width, q, View::new_mut(weights, [count, stride]).cols(own), false);
         }
         isa.dispatch(Softmax { group: self, rows: rows.clone(), keys: keys.clone(), scores: weights, stride });
 
         let results = results.floats(count * value_width);
         results.fill(0.0);
         let results = View::new_mut(results, [count, value_width]);
-        for (page, own) in pages {
-            let data = layout.floats(isa, page, layout.values(key_head), widened);
-            let weights = View::new(weights, [count, stride]).cols(own);
-            PackedRows { data, depth: PAGE_STEPS }.multiply(isa, weights, results, true, matmul_scratch);
+        for page in 0..page_count {
+            multiply(
+                page_count + page,
+                PAGE_STEPS,
+                View::new(weights, [count, stride]).cols(keys_of(page)),
+                results,
+                true,
+            );
         }
         for (index, row) in rows.enumerate() {
             self.row_of(y, row, value_width).copy_from(results.rows(index..index + 1));

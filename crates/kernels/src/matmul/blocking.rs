@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::left::LeftOperand;
-use super::macrokernel::{MAX_GROUP_ROWS, Panels, multiply_group};
+use super::macrokernel::{MAX_GROUP_ROWS, Panels, Prefetch, multiply_group};
 use super::microkernel::{TILE_ROWS, panel_width_of};
 use super::narrow::{self, Right};
 use super::{COLUMN_MULTIPLE, Operand, RightOperand, Scratch, Sink, packed_width};
@@ -68,7 +68,7 @@ pub(super) fn multiply_one_block(
     scratch: &mut Scratch,
 ) {
     let [rows, depth] = a.shape();
-    let panels = Panels::Packed { data: packed, depth, rows: 0..depth, prefetch_next: false };
+    let panels = Panels::Packed { data: packed, depth, rows: 0..depth, prefetch: Prefetch::Nothing };
     let Scratch { sums, row_pointers, prefetch_queue, .. } = scratch;
     match sink {
         Sink::Overwrite(c) | Sink::Accumulate(c) => {
@@ -132,7 +132,7 @@ fn multiply_streaming(
             let data = &packed[(block_cols.start + first_col) * depth..];
             let c = c.cols(first_col..width.min(first_col + panel_width));
             for depths in split_evenly(depth, max_depth, 1) {
-                let panel = Panels::Packed { data, depth, rows: depths.clone(), prefetch_next: true };
+                let panel = Panels::Packed { data, depth, rows: depths.clone(), prefetch: Prefetch::Following };
                 let accumulate = depths.start > 0 || matches!(sink, Sink::Accumulate(_));
                 multiply_group(isa, a.cols(depths), &panel, c, accumulate, row_pointers, prefetch_queue);
             }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
-use super::microkernel::{Strip, TILE_ROWS, panel_width};
+use super::microkernel::{PanelPrefetch, Strip, TILE_ROWS, panel_width};
 use super::{Operand, PrefetchQueue, RightOperand, Scratch, narrow, pack, packed_width};
 use crate::{AlignedBytes, Isa, View};
 
@@ -18,15 +18,22 @@ const MAX_ROWS_WITHOUT_PACKING: usize = 2 * TILE_ROWS;
 /// A block of the right operand, in a layout that the microkernel can read.
 pub(super) enum Panels<'a> {
     /// The range `rows` of a packed matrix that has `depth` rows in all.
-    Packed {
-        data: &'a [f32],
-        depth: usize,
-        rows: Range<usize>,
-        /// Whether the memory after each panel is used next and is probably not in cache.
-        prefetch_next: bool,
-    },
+    Packed { data: &'a [f32], depth: usize, rows: Range<usize>, prefetch: Prefetch },
     /// A row-major matrix that is a whole number of vectors wide.
     InPlace(View<'a>),
+}
+
+/// What is prefetched while a panel is multiplied, because it is used later and is probably not in cache.
+#[derive(Clone, Copy)]
+pub(crate) enum Prefetch {
+    Nothing,
+    /// The memory after the panel.
+    Following,
+    /// The same panel of another matrix with the same layout, whose elements may have another size.
+    Other {
+        address: usize,
+        element_size: usize,
+    },
 }
 
 impl<'a> Panels<'a> {
@@ -43,7 +50,7 @@ impl<'a> Panels<'a> {
         let [depth, cols] = b.shape();
         match b {
             RightOperand::Packed(data, _) | RightOperand::PackedCold(data, _) => {
-                Panels::Packed { data, depth, rows, prefetch_next: false }
+                Panels::Packed { data, depth, rows, prefetch: Prefetch::Nothing }
             }
             RightOperand::Unpacked(b)
                 if a_rows <= MAX_ROWS_WITHOUT_PACKING && !b.transposed && cols.is_multiple_of(isa.lanes()) =>
@@ -54,15 +61,29 @@ impl<'a> Panels<'a> {
                 let depth = rows.len();
                 let data = scratch.floats(depth * packed_width(cols));
                 narrow::widen(isa, b, rows, data);
-                Panels::Packed { data, depth, rows: 0..depth, prefetch_next: false }
+                Panels::Packed { data, depth, rows: 0..depth, prefetch: Prefetch::Nothing }
             }
             RightOperand::Unpacked(b) | RightOperand::AllowingBf16(b) => {
                 let depth = rows.len();
                 let data = scratch.floats(depth * packed_width(cols));
                 pack(isa, b.rows(rows), data);
-                Panels::Packed { data, depth, rows: 0..depth, prefetch_next: false }
+                Panels::Packed { data, depth, rows: 0..depth, prefetch: Prefetch::Nothing }
             }
         }
+    }
+
+    /// What a strip prefetches, once it has its panel.
+    #[inline(always)]
+    fn prefetch_for(&self, strip: &Strip<'_>) -> Option<PanelPrefetch> {
+        let Panels::Packed { prefetch, depth, .. } = *self else { return None };
+        let (address, element_size) = match prefetch {
+            Prefetch::Nothing => return None,
+            Prefetch::Following => (strip.b.wrapping_add(strip.depth * strip.b_stride).addr(), size_of::<f32>()),
+            Prefetch::Other { address, element_size } => {
+                (address + strip.first_col * depth * element_size, element_size)
+            }
+        };
+        Some(PanelPrefetch { address, stride: strip.b_stride * element_size })
     }
 
     /// Returns the address and row stride of the panel that starts at column `first_col`, after
@@ -113,19 +134,18 @@ pub(super) fn multiply_group(
         row_pointers.a[i] = if a.transposed { a.view.base.cast::<f32>().wrapping_add(i) } else { a.view.row(i).cast() };
         row_pointers.c[i] = c.row(i).cast();
     }
-    let prefetch_next_panel = matches!(b, Panels::Packed { prefetch_next: true, .. });
     let mut strip = Strip {
         depth,
         a: &row_pointers.a[..rows],
         a_stride,
         c: &row_pointers.c[..rows],
         accumulate,
-        prefetch_next_panel,
         // These are set for each panel.
         first_col: 0,
         cols: 0,
         b: std::ptr::null(),
         b_stride: 0,
+        next_panel: None,
     };
     isa.with_token(PanelLoop { strip: &mut strip, b, cols: c.cols, queue });
 }
@@ -135,6 +155,7 @@ pub(super) fn multiply_group(
 pub(crate) struct PackedRows<'a> {
     pub(crate) data: &'a [f32],
     pub(crate) depth: usize,
+    pub(crate) prefetch: Prefetch,
 }
 
 impl PackedRows<'_> {
@@ -144,7 +165,7 @@ impl PackedRows<'_> {
             c.writable && c.kind == a.kind && a.rows == c.rows && a.cols <= self.depth,
             "the operands do not match"
         );
-        let panels = Panels::Packed { data: self.data, depth: self.depth, rows: 0..a.cols, prefetch_next: true };
+        let panels = Panels::Packed { data: self.data, depth: self.depth, rows: 0..a.cols, prefetch: self.prefetch };
         let Scratch { row_pointers, prefetch_queue, .. } = scratch;
         multiply_group(isa, Operand::new(a, false), &panels, c, accumulate, row_pointers, prefetch_queue);
     }
@@ -170,6 +191,7 @@ impl WithSimd for PanelLoop<'_, '_> {
             strip.first_col = first_col;
             strip.cols = panel_width::<S>().min(cols - first_col);
             (strip.b, strip.b_stride) = b.panel(first_col, strip.cols.next_multiple_of(S::F32_LANES), strip.depth);
+            strip.next_panel = b.prefetch_for(strip);
             // SAFETY: the rows of `a` come from its view and hold `depth` elements. `Panels::panel`
             // checked the extent of `b`. `c` is writable, and has these rows and columns.
             unsafe { strip.run(s, queue) };

@@ -51,16 +51,16 @@ pub(super) struct Strip<'a> {
     pub(super) first_col: usize,
     /// Whether to start from the values in `c`, rather than from zero.
     pub(super) accumulate: bool,
-    /// Whether to prefetch the memory after this panel, which the next strip will read.
-    pub(super) prefetch_next_panel: bool,
+    /// A panel that a later strip will read, if that is probably not in cache.
+    pub(super) next_panel: Option<PanelPrefetch>,
 }
 
-/// The progress of prefetching the next panel, which is spread evenly over the tiles of a strip.
+/// The progress of prefetching a panel, which is spread evenly over the tiles of a strip.
 #[derive(Clone, Copy, Default)]
-struct PanelPrefetch {
-    address: usize,
+pub(super) struct PanelPrefetch {
+    pub(super) address: usize,
     /// How many bytes the address advances per unit of depth.
-    stride: usize,
+    pub(super) stride: usize,
 }
 
 impl Strip<'_> {
@@ -151,7 +151,7 @@ impl Strip<'_> {
                         b = b.wrapping_add(b_stride);
                     };
                 }
-                if S::IS_PORTABLE || !self.prefetch_next_panel {
+                if S::IS_PORTABLE || self.next_panel.is_none() {
                     for _ in 0..count {
                         rank_1_update!();
                     }
@@ -199,10 +199,9 @@ impl<const V: usize> WithSimd for Tiles<'_, V> {
     fn with_simd<S: Simd>(self, s: S) {
         let Tiles { strip, queue } = self;
         let rows = strip.a.len();
-        let next_panel = &mut PanelPrefetch::default();
-        if strip.prefetch_next_panel {
-            next_panel.stride = (strip.b_stride * size_of::<f32>()).div_ceil(rows.div_ceil(TILE_ROWS).max(1));
-            next_panel.address = strip.b.wrapping_add(strip.depth * strip.b_stride).addr();
+        let next_panel = &mut strip.next_panel.unwrap_or_default();
+        if next_panel.stride > 0 && rows > TILE_ROWS {
+            next_panel.stride = next_panel.stride.div_ceil(rows.div_ceil(TILE_ROWS));
         }
         let mut top = 0;
         while top < rows {

@@ -25,7 +25,7 @@ pub use pack::{pack, pack_rows, packed_width, unpack};
 pub use prefetch::PrefetchQueue;
 
 use self::left::LeftOperand;
-pub(crate) use self::macrokernel::PackedRows;
+pub(crate) use self::macrokernel::{PackedRows, Prefetch};
 pub(crate) use self::microkernel::panel_width_of;
 use crate::{AlignedBytes, ElementKind, Isa, View};
 

@@ -2,7 +2,7 @@
 
 use super::pack::round_row;
 use super::portable::Plain;
-use super::tile::{Blocks, Dot, Strip, Sums, Tiles, Vector, WholeColumns};
+use super::tile::{Blocks, Dot, OneRow, Strip, Sums, Tiles, Vector, WholeColumns};
 use super::{Format, Matrix, PANEL};
 use crate::isa::Token;
 use crate::matmul::PrefetchQueue;
@@ -94,6 +94,8 @@ pub(super) struct Arithmetic {
     pub(super) widest: (usize, StripLoop),
     /// The same for the fewest panels that fill its registers well.
     pub(super) narrowest: (usize, StripLoop),
+    /// The same for a single row.
+    pub(super) one_row: (usize, StripLoop),
 }
 
 /// # Safety
@@ -196,10 +198,20 @@ impl Arithmetic {
 
     /// The loops whose tiles are `WIDEST` and `NARROWEST` vectors wide.
     fn new<D: Dot, K: Tiles, const WIDEST: usize, const NARROWEST: usize>(left: LeftForm) -> Self {
+        let panels = |vectors: usize| vectors * D::Vector::LANES / PANEL;
+        let widest: (usize, StripLoop) = (panels(WIDEST), D::with_features::<K, WIDEST>);
         Self {
             left,
-            widest: (WIDEST * D::Vector::LANES / PANEL, D::with_features::<K, WIDEST>),
-            narrowest: (NARROWEST * D::Vector::LANES / PANEL, D::with_features::<K, NARROWEST>),
+            widest,
+            narrowest: (panels(NARROWEST), D::with_features::<K, NARROWEST>),
+            // A single row is as fast as its weights arrive, which they do sooner from several panels at once.
+            one_row: if const { D::Vector::LANES != 8 } {
+                widest
+            } else if const { K::SUMS_PER_VECTOR == 1 } {
+                (panels(8), D::with_features::<OneRow<K>, 8>)
+            } else {
+                (panels(4), D::with_features::<OneRow<K>, 4>)
+            },
         }
     }
 }

@@ -8,10 +8,11 @@ use std::ops::Range;
 use super::arithmetic::{Arithmetic, LeftForm};
 use super::pack::round_and_pack;
 use super::tile::{Strip, Sums};
-use super::{Matrix, PANEL};
+use super::{Format, Matrix, PANEL};
 use crate::matmul::blocking::split_evenly;
 use crate::matmul::left::LeftOperand;
 use crate::matmul::{COLUMN_MULTIPLE, Operand, PrefetchQueue, Scratch, Sink};
+use crate::quantize::Encoding;
 use crate::{AlignedBytes, ElementKind, Isa, View};
 
 /// The rows that are converted at a time. The weights are read once for each such group.
@@ -147,7 +148,15 @@ impl<'a> Converted<'a> {
         sums_stride: usize,
         queue: &mut PrefetchQueue,
     ) {
-        let Arithmetic { left, widest, narrowest } = self.arithmetic;
+        /// How many lines ahead a single row prefetches.
+        const NEAR_LINES: usize = 8;
+
+        let Arithmetic { left, widest, narrowest, one_row } = self.arithmetic;
+        let widest = if self.rows == 1 { one_row } else { widest };
+        // A single row does next to nothing with each weight, unless it has to unpack 4 bits. So it only keeps ahead within its
+        // own panels, where other strips have the time to fetch all the next ones.
+        let prefetches_near = self.rows == 1
+            && matches!(weights.format, Format::F16 | Format::Bf16 | Format::Bytes | Format::Encoded(Encoding::Int8));
         let (kind, steps) = left.sums_and_steps(self.depths.len());
         let kind = if self.depths.start > 0 { Sums::MoreFloats } else { kind };
         let panels = weights.shape[1].div_ceil(PANEL);
@@ -164,7 +173,12 @@ impl<'a> Converted<'a> {
                 left: self.words.as_ptr(),
                 left_stride: self.stride,
                 panels: std::array::from_fn(|index| line_of((first + index).min(panels - 1))),
-                next_panels: line_of(first + widest.0),
+                prefetched: if prefetches_near {
+                    line_of(first).wrapping_add(NEAR_LINES * PANEL)
+                } else {
+                    line_of(first + widest.0)
+                },
+                panel_words: weights.column_words() * PANEL,
                 sums: sums[first * PANEL..].as_mut_ptr(),
                 sums_stride,
             };

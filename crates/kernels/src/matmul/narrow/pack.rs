@@ -48,6 +48,19 @@ impl Layout {
         }
     }
 
+    /// Packs all the columns of an [encoded](Format::Encoded) matrix where they are, since each panel takes the place of its
+    /// own rows. `words` has the stored matrix, and then room up to its [packed length](Self::packed_words).
+    pub fn pack_in_place(self, isa: Isa, words: &mut [u32]) {
+        assert!(matches!(self.format, Format::Encoded(_)) && words.len() == self.packed_words(self.shape[1]));
+        let row_words = self.format.column_words(self.shape[0]);
+        words[self.shape[1] * row_words..].fill(0);
+        let mut rows = vec![0; PANEL * row_words];
+        for panel in words.chunks_exact_mut((PANEL * row_words).max(1)) {
+            rows.copy_from_slice(panel);
+            transpose_words(isa, bytemuck::cast_slice(&rows), [PANEL, row_words], bytemuck::cast_slice_mut(panel));
+        }
+    }
+
     /// Copies some columns to a panel in which `GROUP` neighbours along the depth stay together.
     fn pack_panel<T: Pod, const GROUP: usize>(self, stored: &[T], cols: Range<usize>, panel: &mut [T]) {
         let [depth, all_cols] = self.shape;

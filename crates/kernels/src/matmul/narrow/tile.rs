@@ -1,5 +1,7 @@
 //! The inner loops of narrow matmuls. Each keeps a tile of the result in registers, as the f32 microkernel does.
 
+use std::marker::PhantomData;
+
 use super::PANEL;
 use crate::matmul::PrefetchQueue;
 use crate::quantize::activations::BLOCK_WORDS;
@@ -90,28 +92,31 @@ pub(super) struct Strip {
     pub(super) left_stride: usize,
     /// The first line of each panel that the widest tile covers. Past the last panel, that one is repeated.
     pub(super) panels: [*const u32; 4],
-    /// The weights that are read after these.
-    pub(super) next_panels: *const u32,
+    /// Where the prefetches start, and how far apart the panels are.
+    pub(super) prefetched: *const u32,
+    pub(super) panel_words: usize,
     pub(super) sums: *mut u32,
     pub(super) sums_stride: usize,
 }
 
-/// The prefetches of a strip's successor, which are spread evenly over the steps of all its tiles.
+/// The prefetches of a strip, which are spread evenly over the steps of all its tiles. They go through several panels side by
+/// side, since a core reads memory much faster at several places than at one.
 pub(super) struct NextPanels {
     address: usize,
     /// How far the address moves for each line that a tile reads.
     stride: usize,
+    panel_bytes: usize,
 }
 
 impl NextPanels {
     #[inline(always)]
     fn advance<T: Vector, const V: usize>(&mut self) {
-        unroll!(J < V <= 4, {
+        unroll!(J < V <= 8, {
             if const { (J * T::LANES).is_multiple_of(PANEL) } {
-                prefetch_l2(self.address);
-                self.address = self.address.wrapping_add(self.stride);
+                prefetch_l2(self.address.wrapping_add(J * T::LANES / PANEL * self.panel_bytes));
             }
         });
+        self.address = self.address.wrapping_add(self.stride);
     }
 }
 
@@ -122,6 +127,8 @@ impl NextPanels {
 pub(super) trait Tiles {
     /// A further limit on the rows of a tile.
     const ROWS: usize;
+    /// How many registers each vector of the result takes.
+    const SUMS_PER_VECTOR: usize = 1;
 
     /// Computes the tile of `R` rows whose first left row and first sums are given.
     unsafe fn tile<D: Dot, const R: usize, const V: usize>(
@@ -138,7 +145,11 @@ pub(super) trait Tiles {
         const PREFETCH_BURST: usize = 16;
 
         let tiles = strip.rows.div_ceil(D::ROWS.min(Self::ROWS));
-        let next = &mut NextPanels { address: strip.next_panels.addr(), stride: (4 * PANEL).div_ceil(tiles) };
+        let next = &mut NextPanels {
+            address: strip.prefetched.addr(),
+            stride: (4 * PANEL).div_ceil(tiles),
+            panel_bytes: 4 * strip.panel_words,
+        };
         let mut top = 0;
         while top < strip.rows {
             if !queue.is_empty() {
@@ -169,10 +180,28 @@ pub(super) trait Tiles {
     }
 }
 
+/// The loop `K` for a single row, which has registers to spare for more panels.
+pub(super) struct OneRow<K>(PhantomData<K>);
+
+impl<K: Tiles> Tiles for OneRow<K> {
+    const ROWS: usize = 1;
+
+    #[inline(always)]
+    unsafe fn tile<D: Dot, const R: usize, const V: usize>(
+        strip: &Strip,
+        left: *const u32,
+        sums: *mut u32,
+        next: &mut NextPanels,
+    ) {
+        // SAFETY: the caller's obligations are the same.
+        unsafe { K::tile::<D, R, V>(strip, left, sums, next) }
+    }
+}
+
 /// Runs a statement for each row `I` and each vector `J` of a tile.
 macro_rules! for_each_vector {
     ($body:expr) => {
-        unroll!(I < R <= 6, { unroll!(J < V <= 4, { $body }) })
+        unroll!(I < R <= 6, { unroll!(J < V <= 8, { $body }) })
     };
 }
 
@@ -228,13 +257,13 @@ impl Tiles for WholeColumns {
                 next.advance::<D::Vector, V>();
                 for part in 0..D::PARTS {
                     let mut weights = [zero; V];
-                    unroll!(J < V <= 4, {
+                    unroll!(J < V <= 8, {
                         let (line, lane) = strip.line::<D::Vector>(J, step);
                         weights[J] = D::weights(line.add(part * opaque_zero), lane, part);
                     });
                     unroll!(I < R <= 6, {
                         let word = D::Vector::splat(*left.add(I * left_stride + step * D::PARTS + part));
-                        unroll!(J < V <= 4, { sums[I][J] = D::add(sums[I][J], word, weights[J]) });
+                        unroll!(J < V <= 8, { sums[I][J] = D::add(sums[I][J], word, weights[J]) });
                     });
                 }
             }
@@ -254,6 +283,7 @@ pub(super) struct Blocks;
 
 impl Tiles for Blocks {
     const ROWS: usize = 4;
+    const SUMS_PER_VECTOR: usize = 2;
 
     #[inline(always)]
     unsafe fn tile<D: Dot, const R: usize, const V: usize>(
@@ -286,19 +316,19 @@ impl Tiles for Blocks {
                     next.advance::<D::Vector, V>();
                     for part in 0..2 {
                         let mut weights = [zero; V];
-                        unroll!(J < V <= 4, {
+                        unroll!(J < V <= 8, {
                             weights[J] = strip.load::<D::Vector>(J, first + line).look_up_nibbles(part == 1, levels);
                         });
                         unroll!(I < R <= 6, {
                             let word = D::Vector::splat(*left.add(I * left_stride + 2 * line + part));
-                            unroll!(J < V <= 4, { sums[I][J] = D::add(sums[I][J], word, weights[J]) });
+                            unroll!(J < V <= 8, { sums[I][J] = D::add(sums[I][J], word, weights[J]) });
                         });
                     }
                 }
 
                 let header = encoding.scale_position(block);
                 let mut scales = [zero; V];
-                unroll!(J < V <= 4, { scales[J] = strip.load(J, header) });
+                unroll!(J < V <= 8, { scales[J] = strip.load(J, header) });
                 for_each_vector!(sums[I][J] = sums[I][J].to_floats());
                 if block % 2 == 0 || has_zero_points {
                     next.advance::<D::Vector, V>();
@@ -310,7 +340,7 @@ impl Tiles for Blocks {
                         sums[I][J] = negated_sum.to_floats().mul_add(strip.load(J, header + 1), sums[I][J]);
                     });
                 } else {
-                    unroll!(J < V <= 4, { scales[J] = scales[J].widen_bf16(block % 2 == 1) });
+                    unroll!(J < V <= 8, { scales[J] = scales[J].widen_bf16(block % 2 == 1) });
                 }
                 for_each_vector!({
                     let row_scale = D::Vector::splat(*trailers.add(I * left_stride + 1));

@@ -16,7 +16,7 @@ use std::ops::Range;
 
 use self::transform::{InputTransform, OutputGradientTransform, OutputTransform};
 use super::blocking::split_evenly;
-use super::macrokernel::{MAX_GROUP_ROWS, Panels, multiply_group};
+use super::macrokernel::{MAX_GROUP_ROWS, Panels, Prefetch, multiply_group};
 use super::microkernel::{TILE_ROWS, panel_width_of};
 use super::{COLUMN_MULTIPLE, Operand, PrefetchQueue, Scratch, Sink, packed_width};
 use crate::simd::MAX_LANES;
@@ -154,7 +154,8 @@ impl<'a> Patches<'a> {
                     for term in 0..TERMS {
                         let a = Operand::new(input_terms.term(term, channels), false);
                         let rows = term * channels..(term + 1) * channels;
-                        let b = Panels::Packed { data, depth, rows, prefetch_next: !weights_stay_cached };
+                        let prefetch = if weights_stay_cached { Prefetch::Nothing } else { Prefetch::Following };
+                        let b = Panels::Packed { data, depth, rows, prefetch };
                         let c = output_terms.term(term, width).cols(panel_cols.clone());
                         multiply_group(isa, a, &b, c, false, row_pointers, prefetch_queue);
                     }
