@@ -1,12 +1,17 @@
 //! The small files that describe a model. They are kept in its metadata, so that one `.rill` file has them too.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use flate2::Compression;
+use flate2::bufread::{GzDecoder, GzEncoder};
 use rillgraph::Pool;
 
 use crate::architecture::{Architecture, MODULES, Modules, POOLING, Pooling};
-use crate::files::{Folder, Settings};
+use crate::files::{Folder, MOST_TEXT, Settings};
 use crate::tokenizer::{Preparation, TOKENIZER, Tokenizer, read_definition};
 
 pub(crate) const CONFIG: &str = "config.json";
@@ -54,13 +59,29 @@ pub(crate) fn read_into(metadata: &mut Metadata, folder: &Folder) -> Result<()> 
         files.extend(folder.text(name)?.map(|text| (name, text)));
     }
     let settings = Settings::parse(TOKENIZER_CONFIG, files.get(TOKENIZER_CONFIG).map(String::as_str))?;
-    files.extend(read_definition(folder, &settings)?.map(|text| (TOKENIZER, text)));
+    files.extend(
+        read_definition(folder, &settings)?.map(|text| compressed(&text).map(|text| (TOKENIZER, text))).transpose()?,
+    );
     if let Some(own) = Modules::parse(files.get(MODULES).map(String::as_str))?.pooling_folder {
         let name = format!("{own}/{CONFIG}");
         files.insert(POOLING, folder.text(&name)?.with_context(|| format!("there is no {name}"))?);
     }
     files.into_iter().for_each(|(name, text)| insert(metadata, name, text));
     Ok(())
+}
+
+/// A text in gzip and then Base64. A tokenizer is megabytes of JSON, which would be a noticeable part of a small model's file.
+fn compressed(text: &str) -> Result<String> {
+    let mut bytes = Vec::new();
+    GzEncoder::new(text.as_bytes(), Compression::fast()).read_to_end(&mut bytes)?;
+    Ok(BASE64_STANDARD.encode(bytes))
+}
+
+fn decompressed(stored: &str) -> Result<String> {
+    let mut text = String::new();
+    GzDecoder::new(&BASE64_STANDARD.decode(stored)?[..]).take(MOST_TEXT + 1).read_to_string(&mut text)?;
+    ensure!(text.len() as u64 <= MOST_TEXT, "it has more than {MOST_TEXT} bytes");
+    Ok(text)
 }
 
 /// What a model's metadata says about it.
@@ -70,6 +91,16 @@ pub(crate) struct Description<'a>(pub(crate) &'a Metadata);
 impl<'a> Description<'a> {
     pub(crate) fn text(self, name: &str) -> Option<&'a str> {
         self.0.get(&format!("{PREFIX}{name}")).map(String::as_str)
+    }
+
+    /// The contents of a file. Unlike [`text`](Self::text), this undoes the compression of the tokenizer.
+    pub(crate) fn file(self, name: &str) -> Result<Option<Cow<'a, str>>> {
+        match self.text(name) {
+            Some(stored) if name == TOKENIZER && !stored.starts_with('{') => {
+                Ok(Some(decompressed(stored).with_context(|| format!("the model's {TOKENIZER} is damaged"))?.into()))
+            }
+            stored => Ok(stored.map(Cow::Borrowed)),
+        }
     }
 
     pub(crate) fn settings(self, name: &str) -> Result<Settings> {
@@ -109,8 +140,8 @@ impl<'a> Description<'a> {
         let config = self.settings(CONFIG)?;
         let positions = self.positions()?;
         let preparation = if embeds { self.preparation()? } else { Preparation::default() };
-        let json = self.text(TOKENIZER).context("the model has no tokenizer")?;
-        Tokenizer::new(json, &self.settings(TOKENIZER_CONFIG)?, &config, positions, preparation)
+        let json = self.file(TOKENIZER)?.context("the model has no tokenizer")?;
+        Tokenizer::new(&json, &self.settings(TOKENIZER_CONFIG)?, &config, positions, preparation)
     }
 
     fn preparation(self) -> Result<Preparation> {

@@ -9,8 +9,6 @@ use crate::{ChatTemplate, Task, TextDecoder, TextModel, Tokenizer};
 
 impl TextModel {
     /// Compiles a language model for [`rillgraph::generate`]. Its streams are limited to the positions of `config.json`.
-    ///
-    /// Drop this model before the first run, so that the weights are not kept beside their prepacked form.
     pub fn streamer(&self) -> Result<Streamer> {
         ensure!(
             self.task == Task::Language,

@@ -50,9 +50,9 @@ impl TextModel {
             Some(config) => adapters::contents(self, config)?,
             None => self.whole_contents()?,
         };
-        contents
-            .texts
-            .extend(COMPANION_FILES.iter().filter_map(|&name| Some((name, description.text(name)?.to_owned()))));
+        for name in COMPANION_FILES {
+            contents.texts.extend(description.file(name)?.map(|text| (name, text.into_owned())));
+        }
         if self.task == Task::Embed {
             contents.texts.extend(self.sentence_files()?);
         }

@@ -9,7 +9,7 @@ use super::hub::Repository;
 use super::paths::is_inside;
 
 /// The bytes of a tokenizer or of a file of settings.
-const MOST_TEXT: u64 = 64 << 20;
+pub(crate) const MOST_TEXT: u64 = 64 << 20;
 
 #[derive(Debug)]
 pub(crate) struct Folder(Place);

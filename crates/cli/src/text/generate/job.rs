@@ -1,10 +1,10 @@
 //! The model and the settings that the options ask for.
 
 use anyhow::{Result, ensure};
-use rillgraph::Streamer;
 use rillgraph::generate::{BeamSearch, Request, Sampling};
+use rillgraph::{NO_FEEDS, Steps, Streamer};
 use rillgraph_recipe::with_program;
-use rillgraph_text::{ChatTemplate, Task, TextDecoder, TextModel, Tokenizer};
+use rillgraph_text::{ChatTemplate, Task, TextDecoder, TextModel, Tokenizer, Tokens, feeds};
 
 use super::completion::Completion;
 use crate::console;
@@ -38,20 +38,14 @@ impl<'a> Job<'a> {
         let template = arguments.chat.then(|| text.chat_template()).transpose()?;
         let text = narrowed(text, arguments)?;
 
-        // Both take a noticeable part of the time to the first token.
+        // Each of the two takes a noticeable part of the time to the first token.
         let (streamer, tokenizer) = std::thread::scope(|scope| {
-            let helper = (arguments.threads != Some(1)).then(|| scope.spawn(|| text.tokenizer()));
-            let streamer = text.streamer();
+            let helper = (arguments.threads != Some(1)).then(|| scope.spawn(|| ready_streamer(&text, arguments)));
+            let tokenizer = text.tokenizer();
             let joined = helper.map(|helper| helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-            (streamer, joined.unwrap_or_else(|| text.tokenizer()))
+            (joined.unwrap_or_else(|| ready_streamer(&text, arguments)), tokenizer)
         });
-        let (mut streamer, tokenizer) = (streamer?, tokenizer?);
-        if let Some(threads) = arguments.threads {
-            streamer = streamer.with_threads(threads.into());
-        }
-        if arguments.cache == Cache::F16 {
-            streamer = streamer.with_f16_cache();
-        }
+        let (streamer, tokenizer) = (streamer?, tokenizer?);
 
         let mut stop_tokens = if arguments.ignore_eos { Vec::new() } else { text.end_tokens(&tokenizer)? };
         // Special tokens are left out of the text, so they could not be found there.
@@ -103,6 +97,20 @@ impl<'a> Job<'a> {
         let mut tokens = best.tokens.iter().zip(1..);
         tokens.try_for_each(|(&id, count)| completion.push(id, (count == best.tokens.len()).then_some(best.end)))
     }
+}
+
+/// The compiled model, whose weights a run without any step has prepacked.
+fn ready_streamer(text: &TextModel, arguments: &Arguments) -> Result<Streamer> {
+    let mut streamer = text.streamer()?;
+    if let Some(threads) = arguments.threads {
+        streamer = streamer.with_threads(threads.into());
+    }
+    if arguments.cache == Cache::F16 {
+        streamer = streamer.with_f16_cache();
+    }
+    let no_steps = feeds(&text.model().program, &[Tokens::default()])?;
+    streamer.run(&mut [streamer.open(NO_FEEDS)?], no_steps.iter(), Steps::All)?;
+    Ok(streamer)
 }
 
 fn sampling(arguments: &Arguments) -> Result<Sampling> {
