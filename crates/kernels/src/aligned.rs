@@ -154,3 +154,27 @@ impl DerefMut for AlignedBytes {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::AlignedBytes;
+
+    #[test]
+    fn weights_that_share_pages_keep_their_own_bytes() {
+        let filled = |byte: u8| {
+            let mut bytes = AlignedBytes::try_zeroed_for_weight(60_001 * usize::from(byte)).unwrap();
+            assert!(bytes.iter().all(|&byte| byte == 0) && bytes.as_ptr().addr().is_multiple_of(AlignedBytes::ALIGN));
+            bytes.fill(byte);
+            (byte, bytes)
+        };
+        // These fill more than one slab.
+        let mut all = Vec::from_iter((1..=60).map(filled));
+        all.retain(|(byte, _)| byte % 3 > 0);
+        for (byte, bytes) in &mut all {
+            let len = bytes.len();
+            bytes.try_resize(len + usize::from(*byte % 2)).unwrap();
+            bytes.truncate(len - 1);
+        }
+        assert!(all.iter().all(|(byte, bytes)| bytes.len() > 1 && bytes.iter().all(|own| own == byte)));
+    }
+}

@@ -3,11 +3,12 @@
 
 mod guard_page;
 
+use rillgraph_kernels::attention::paged::{Group, PAGE_STEPS, PageLayout, Visibility};
 use rillgraph_kernels::attention::{self, Gradients, Head, Undefined};
 use rillgraph_kernels::matmul::winograd::{FILTER_TRANSFORM, Patches, TERMS};
 use rillgraph_kernels::matmul::{Im2colRows, Operand, RightOperand, Scratch, Sink, matmul_im2col, pack, packed_width};
 use rillgraph_kernels::window::{Axis, Channelwise, Geometry, Im2col};
-use rillgraph_kernels::{Isa, ReduceOp, View, transpose};
+use rillgraph_kernels::{AlignedBytes, Isa, ReduceOp, View, transpose};
 
 const SIZES: [usize; 8] = [0, 1, 3, 8, 16, 19, 32, 67];
 const BATCH: usize = 2;
@@ -234,5 +235,55 @@ fn transposes() {
             });
             assert!(y.iter().enumerate().all(|(at, &y)| y == x[at % rows * cols + at / rows]));
         }
+    }
+}
+
+#[test]
+fn paged_attention_has_the_bits_of_the_whole_sequence() {
+    const STEPS: usize = 150;
+    const KEY_HEADS: usize = 2;
+
+    let (scratch, matmul_scratch) = (&mut attention::Scratch::default(), &mut Scratch::default());
+    let cases = [(1, 1, 1, 149, false), (3, 19, 67, 60, true), (2, 64, 64, 0, false), (50, 8, 17, 147, true)];
+    for (isa, (heads, key_width, value_width, first, is_f16)) in
+        Isa::available().flat_map(|isa| cases.map(|it| (isa, it)))
+    {
+        // These are exact in f16 too.
+        let coarse = |seed, width| {
+            Vec::from_iter(random(seed, STEPS * KEY_HEADS * width).iter().map(|x| (x * 512.0).round() / 256.0))
+        };
+        let (q, k, v) = (random(0, STEPS * heads * key_width), coarse(1, key_width), coarse(2, value_width));
+        let layout = PageLayout { heads: KEY_HEADS, key_width, value_width, is_f16 };
+        let page = |start: usize| {
+            // What has not been written is NaN, and must not matter.
+            let mut page = AlignedBytes::zeroed(layout.bytes());
+            page.fill(0xff);
+            let (keys, values) = (&k[start * KEY_HEADS * key_width..], &v[start * KEY_HEADS * value_width..]);
+            layout.write(isa, &mut page, 0..PAGE_STEPS.min(STEPS - start), keys, values);
+            page
+        };
+        let pages = Vec::from_iter((0..STEPS).step_by(PAGE_STEPS).map(page));
+        let q = View::new(&q, [STEPS, heads * key_width]);
+
+        let expected = collect_output(STEPS * heads * value_width, |out| {
+            let y = View::new_mut(out, [STEPS, heads * value_width]);
+            let [k, v] = [(&k, key_width), (&v, value_width)]
+                .map(|(all, width)| View::new(all, [STEPS, KEY_HEADS * width]).cols(width..2 * width));
+            for head in 0..heads {
+                let own = |width: usize| head * width..(head + 1) * width;
+                let q = q.cols(own(key_width));
+                let whole = Head { q, k, v, mask: None, scale: 0.7, is_causal: true, undefined: Undefined::default() };
+                whole.forward(isa, y.cols(own(value_width)), 0.0..1.0, scratch, matmul_scratch);
+            }
+        });
+        let found = collect_output((STEPS - first) * heads * value_width, |out| {
+            let visibility = Visibility::Causal { first, window: usize::MAX };
+            let page = &|index: usize| &*pages[index];
+            let group =
+                Group { q: q.rows(first..STEPS), heads, key_head: 1, layout, page, visibility, scale: 0.7, mask: None };
+            let y = View::new_mut(out, [STEPS - first, heads * value_width]);
+            group.attend(isa, 0..(STEPS - first) * heads, y, scratch, matmul_scratch);
+        });
+        assert_eq!(found, expected[first * heads * value_width..], "{}, {heads} heads", isa.name());
     }
 }

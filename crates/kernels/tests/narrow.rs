@@ -321,3 +321,14 @@ fn each_instruction_set_is_reached_by_its_name() {
         println!("instruction set: {}", isa.name());
     }
 }
+
+#[test]
+fn packing_in_place_gives_the_same_words() {
+    for ((isa, [_, k, n], mut random), encoding) in cases().zip([Encoding::Int8, Encoding::Int4].into_iter().cycle()) {
+        let layout = Layout { format: Format::Encoded(encoding), shape: [k, n], is_transposed: true };
+        let mut words = Vec::from_iter((0..layout.packed_words(n)).map(|_| random.u32(..)));
+        let expected = packed(isa, layout, bytemuck::cast_slice(&words[..n * encoding.row_words(k)]));
+        layout.pack_in_place(isa, &mut words);
+        assert_eq!(words, expected);
+    }
+}

@@ -8,7 +8,7 @@ use super::{CacheShape, StreamInputs, Streamed};
 use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::ir::ops::{CacheAppend, CachedAttention, Iota, Lengths, Role, Scan, SegmentExpand, Take, Yield};
-use crate::ir::{Atom, Block, Copier, Dim, Graph, Guard, Kind, Node, Op, PerValue, Type, Value, Var};
+use crate::ir::{Atom, Block, Copier, Dim, Function, Graph, Guard, Kind, Node, Op, PerValue, Type, Value, Var};
 use crate::passes::user::{declarations_of, declared_at};
 use crate::tensor::DType;
 
@@ -224,7 +224,7 @@ impl<'a, 'g> StepBuilder<'a, 'g> {
             is_causal: !shape.is_fixed,
             key_heads: shape.heads,
             value_width: shape.value_width,
-            keys: shape.window.map_or(cached.clone(), |window| cached.minimum(&window.into())),
+            keys: Function::Min.of(vec![cached.clone(), shape.window.map_or(cached, Dim::from)]),
         };
         self.caches.push(shape);
         self.g.emit_one(op.into(), &[&[q.cast(DType::F32)], operands].concat()).cast(q.dtype())
