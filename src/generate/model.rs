@@ -50,13 +50,13 @@ impl<'s> LanguageModel<'s> {
         Ok(())
     }
 
-    /// Fails if `stream` cannot be fed the prompt. `is_callers` says that it may be closed, or of another streamer.
-    pub(super) fn check_prompt(&self, stream: &Stream, prompt: &[u32], is_callers: bool) -> Result<()> {
+    /// Fails if `stream` cannot be fed the prompt. If the caller has given the stream, it may be closed or of another streamer.
+    pub(super) fn check_prompt(&self, stream: &Stream, prompt: &[u32], is_given: bool) -> Result<()> {
         let token = prompt.iter().copied().max().unwrap_or_default();
         self.require_fit(token.into())?;
         // A model may read tokens that it never predicts, so only a trial shows whether it knows such a one.
         let is_unusual = token as usize >= self.vocabulary;
-        if is_unusual || is_callers {
+        if is_unusual || is_given {
             let context = format!("cannot feed the prompt's token {token}");
             self.run(&mut [stream.fork()?], &[&[token]], None).map_err(|error| error.context(context))?;
         }

@@ -59,7 +59,7 @@ impl Request {
         sampling.check()?;
         ensure!(limits.max_tokens > 0, Config, "a request must ask for at least one token");
         ensure!(!prompt.is_empty(), Feed, "the prompt has no tokens, but the model needs one to predict the next");
-        let is_callers = start.is_some();
+        let is_given = start.is_some();
         let (stream, mut tokens) = match start {
             Some(start) => start,
             None => {
@@ -82,7 +82,7 @@ impl Request {
             // The last token is never fed, so it needs no position.
             limits.room = (positions - length).saturating_add(1);
         }
-        model.check_prompt(&stream, &prompt, is_callers)?;
+        model.check_prompt(&stream, &prompt, is_given)?;
         Ok(Sequence { stream, prompt_length: tokens.len(), tokens, limits, sampling })
     }
 }

@@ -177,6 +177,15 @@ fn chat_templates_are_found_and_start_the_prompt_once() {
             folder.call(&format!("generate llama {SAMPLED} --chat --system very --prompt good"), &[], 0);
         let [plain, plain_summary] = folder.call(&format!("generate llama {SAMPLED} --prompt very,good,"), &[], 0);
         assert_eq!(chat, plain);
+        let messages = json!([{ "role": "system", "content": "very" }, { "role": "user", "content": "good" }]);
+        folder.write("chat.jsonl", &json!({ "messages": messages }).to_string());
+        folder.call(
+            &format!("generate llama {SAMPLED} --chat --data chat.jsonl --text messages --out out.jsonl"),
+            &[],
+            0,
+        );
+        let row: Json = fs::read_to_string(folder.path("out.jsonl")).unwrap().parse().unwrap();
+        assert_eq!(row["completion"], chat.trim_end_matches('\n'));
         assert!([summary, plain_summary].iter().all(|it| it.starts_with("5 prompt tokens")));
         let generator = TextGenerator::new(folder.model()).unwrap();
         let reply = generator.reply(&[("system", "very"), ("user", "good")], 8, Sampling::with_temperature(3.0));
@@ -233,6 +242,7 @@ fn adapters_apply_in_every_form() {
     for options in ["tuned", "tuned.rill", "narrow.rill", "tuned --precision int8 --cache f16 --beams 2"] {
         assert!(learnt(options), "{options}");
     }
+    folder.refuses("generate tuned --adapter tuned --prompt good", &[], "has adapters already");
     // The adapters go on the model that is given, and not on the one that they name.
     fs::rename(folder.path("llama"), folder.path("moved")).unwrap();
     for model in ["moved", "int8.rill"] {
@@ -243,7 +253,8 @@ fn adapters_apply_in_every_form() {
     folder.refuses("generate tuned.rill --adapter tuned --prompt good", &[], "has adapters already");
     folder.refuses("generate moved --adapter int8.rill --prompt good", &[], "this model has no adapters");
     folder.refuses("generate moved --adapter bert --prompt good", &[], "there is no adapter_config.json");
-    folder.refuses("generate moved --adapter missing --prompt good", &[], "adapters are in a folder");
+    folder.refuses("generate moved --adapter missing --prompt good", &[], "no such folder or file");
+    folder.refuses("generate moved --adapter pairs.csv --prompt good", &[], "adapters are in a folder");
     folder.refuses("generate bert --adapter tuned --prompt good", &[], "tuned: ");
 }
 

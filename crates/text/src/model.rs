@@ -21,6 +21,8 @@ pub struct TextModel {
     /// What it was loaded from, which adapters name as their base.
     pub(crate) source: Option<String>,
     pub(crate) unpadded: Option<Unpadded>,
+    /// Whether loading has merged adapters into its weights.
+    pub(crate) has_merged_adapters: bool,
 }
 
 /// How a model is changed by [`TextModel::adapt`].
@@ -75,14 +77,14 @@ impl TextModel {
         model.program.type_of(task.output())?;
         let ids = model.program.type_of(INPUT_IDS)?;
         ensure!(ids.rank() == 1, "`{INPUT_IDS}` is {ids}, but must be ragged");
-        Ok(Self { model, task, source: None, unpadded: None })
+        Ok(Self { model, task, source: None, unpadded: None, has_merged_adapters: false })
     }
 
     pub(crate) fn new(program: &Program, weights: &Scope, mut metadata: Metadata, task: Task) -> Self {
         description::insert(&mut metadata, TASK, task.to_json());
         let mut model = Model::new(program, weights);
         model.metadata = metadata;
-        Self { model, task, source: None, unpadded: None }
+        Self { model, task, source: None, unpadded: None, has_merged_adapters: false }
     }
 
     /// Its program, weights and metadata.

@@ -5,6 +5,7 @@ use rillgraph::generate::{BeamSearch, Request, Sampling};
 use rillgraph::{NO_FEEDS, Steps, Streamer};
 use rillgraph_recipe::with_program;
 use rillgraph_text::{ChatTemplate, Task, TextDecoder, TextModel, Tokenizer, Tokens, feeds};
+use serde_json::Value as Json;
 
 use super::completion::Completion;
 use crate::console;
@@ -59,7 +60,9 @@ impl<'a> Job<'a> {
         let tokens = match &self.template {
             Some(template) => {
                 let system = self.arguments.system.as_deref().map(|content| ("system", content));
-                template.encode(&self.tokenizer, &Vec::from_iter(system.into_iter().chain([("user", prompt)])))?
+                let json: Json = serde_json::from_str(prompt).unwrap_or_default();
+                let messages = conversation(&json).unwrap_or_else(|| vec![("user", prompt)]);
+                template.encode(&self.tokenizer, &Vec::from_iter(system.into_iter().chain(messages)))?
             }
             None => self.tokenizer.encode_prompt(prompt)?,
         };
@@ -97,6 +100,12 @@ impl<'a> Job<'a> {
         let mut tokens = best.tokens.iter().zip(1..);
         tokens.try_for_each(|(&id, count)| completion.push(id, (count == best.tokens.len()).then_some(best.end)))
     }
+}
+
+/// The role and the content of each message, if this is a list of messages.
+fn conversation(json: &Json) -> Option<Vec<(&str, &str)>> {
+    let messages = json.as_array().filter(|messages| !messages.is_empty())?;
+    messages.iter().map(|message| message["role"].as_str().zip(message["content"].as_str())).collect()
 }
 
 /// The compiled model, whose weights a run without any step has prepacked.

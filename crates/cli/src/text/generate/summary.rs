@@ -49,7 +49,8 @@ impl Summary {
                 timed(new_tokens - 1, elapsed - first)
             ),
             None => format!(
-                "{prompts} prompts of {prompt_tokens} tokens, and {new_tokens} new tokens {}",
+                "{prompts} prompt{} of {prompt_tokens} tokens, and {new_tokens} new tokens {}",
+                if prompts == 1 { "" } else { "s" },
                 timed(new_tokens, elapsed)
             ),
         });
