@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use super::ops::{Binary, Control, Fill, Reshape, Role};
-use super::{Block, Declaration, Graph, Key, Op, Program, StateRole, Value, Values};
+use super::{Block, Declaration, Graph, Key, Node, Op, Program, StateRole, Value, Values};
 use crate::erased::IteratorExt;
 use crate::error::Result;
 use crate::origin::Origin;
@@ -57,13 +57,13 @@ impl Program {
     /// The contents of a copy for evaluation that keeps the [dropped updates](Self::dropped_updates) of these values, and
     /// those of the updates themselves.
     pub(crate) fn evaluation_graph_with_updates(&self, roots: &[Value]) -> Graph {
-        let declarations = &self.graph.interface.declarations;
+        let interface = &self.graph.interface;
         let mut training = self.graph.block.clone();
         fix_mode(&mut training, true, &[]);
         let mut kept: Vec<&Declaration> = Vec::new();
         loop {
             let is_read = training.ancestors(roots.iter().copied().chain(kept.iter().filter_map(|it| it.update)));
-            let read = declarations.values().filter(|it| model_update(it).is_some() && is_read[it.value]);
+            let read = interface.declarations.values().filter(|it| model_update(it).is_some() && is_read[it.value]);
             let known = std::mem::replace(&mut kept, read.collect_dyn()).len();
             if kept.len() == known {
                 break;
@@ -73,14 +73,18 @@ impl Program {
         let mut graph = Graph::clone(&self.graph);
         let is_kept = |state: Value| kept.iter().any(|declared| declared.value == state);
         graph.interface.declarations.values_mut().filter(|it| !is_kept(it.value)).for_each(|it| it.update = None);
-        // Reading assigned state by its name selects by the mode, and must give the new value here as it does in training.
+        // Reading assigned state by its name is `select(training, assigned value, state)`, and must give the assigned value here
+        // as it does in training. A batch norm chooses its statistics in the same form, but has not assigned those.
+        let is_read_by_name = |node: &Node| {
+            let (Op::Select(_), &[_, chosen, state]) = (&node.op, &node.operands[..]) else { return false };
+            let update = interface.declaration_of(state).and_then(|(.., declared)| model_update(declared));
+            update.is_some_and(|update| {
+                update != node.results[0]
+                    && (chosen == update || is_kept(state) || interface.assigned.contains_key(&chosen))
+            })
+        };
         for (node, in_training) in graph.block.nodes.iter_mut().zip(&training.nodes) {
-            let reads_assigned = |declared: &&Declaration| {
-                declared.value == node.operands[2]
-                    && declared.update != Some(node.results[0])
-                    && training.ancestors(declared.update)[node.operands[1]]
-            };
-            if matches!(node.op, Op::Select(_)) && kept.iter().any(reads_assigned) {
+            if is_read_by_name(node) {
                 *node = in_training.clone();
             }
         }

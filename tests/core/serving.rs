@@ -155,3 +155,26 @@ fn each_caller_can_keep_the_state_that_the_program_assigns() {
         }
     });
 }
+
+#[test]
+fn assigned_state_that_is_read_by_name_has_its_new_value() {
+    let program = build(|g| {
+        let x = g.input("x", "f32[]");
+        let [halved, replaced, scratch] =
+            ["halved", "replaced", "scratch"].map(|name| g.state(name, "f32[]", Init::Zeros));
+        g.assign(halved, halved + x);
+        g.assign(replaced, x * 3.0);
+        g.assign(scratch, x * 5.0);
+        (g.var("halved") + g.var("replaced") + g.var("scratch")).named("y");
+        g.assign(halved, halved * 0.5 + 1.0);
+        g.assign(scratch, x);
+    });
+    let mut executor = Executor::new();
+    executor.run(&program.startup(), NO_FEEDS, NO_FETCHES).unwrap();
+    let predictor = Predictor::keeping_state(&program, executor.scope(), ["y"]).unwrap();
+    let mut state = predictor.initial_state();
+    for x in [1.0f32, 2.0, 4.0].map(Tensor::scalar) {
+        let expected = executor.run(&program, [("x", &x)], ["y"]).unwrap();
+        assert_eq!(predictor.run_with_state(&mut state, [("x", &x)], None).unwrap(), expected);
+    }
+}

@@ -15,7 +15,7 @@ use crate::support::{ids, random};
 const WIDTH: usize = 36;
 const TOKENS: usize = 11;
 const LONGEST: usize = 150;
-const LAYER_KINDS: usize = 15;
+const LAYER_KINDS: usize = 17;
 
 /// A mask of the head and the positions: ALiBi, a table of relative positions, or a slice of a full table.
 fn positional_mask<'g>(x: Var<'g>, heads: usize, rng: &mut Rng) -> Var<'g> {
@@ -80,6 +80,18 @@ fn layer<'g>(kind: usize, x: Var<'g>, source: Var<'g>, rng: &mut Rng) -> Var<'g>
         13 => {
             let heads = x.reshape([x.dim(0), 4.into(), 9.into()]).cast(DType::F16);
             fc(Attention::new().causal().apply(heads, heads, heads.slice(2, ..5)).cast(DType::F32).flatten(1), WIDTH)
+        }
+        14 => {
+            let g = x.guard();
+            let is_dropped = g.training() & g.uniform("f32[]").less(0.5);
+            g.cond(is_dropped, || x, || layer(rng.usize(..12), x, source, rng))
+        }
+        15 => {
+            let g = x.guard();
+            let is_open = g.constant(&random(rng.u64(..), [])).greater(0.0);
+            let x = g.cond(is_open, || fc(x, WIDTH) + source.sequence_pool(Pool::Sum).sequence_expand_as(x), || x);
+            let round = |[count, x]: [Var<'g>; 2]| ([count + 1.0, x.tanh()], []);
+            g.while_loop([g.fill("i64[]", 0.0), x], |[count, _]| count.less(2.0), round).0[1]
         }
         _ => x.reshape([x.dim(0) * 4, 9.into()]).softmax(1).reshape(x.ty().shape()) + x,
     }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use rillgraph::nn::{Attention, Embedding, MultiHeadAttention, Recurrent, SequenceConv, TransformerLayer, fc};
 use rillgraph::{
-    CancelToken, DType, Error, ErrorKind, Executor, Guard, Interpreter, NO_FEEDS, NO_FETCHES, Pool, Program, Steps,
-    Stream, Streamer, Tensor, Var,
+    CancelToken, DType, Dim, Error, ErrorKind, Executor, Guard, Interpreter, NO_FEEDS, NO_FETCHES, Pool, Program,
+    Steps, Stream, Streamer, Tensor, Var,
 };
 
 use crate::support::{build, ids, ragged, tensor_mismatch};
@@ -45,13 +45,24 @@ fn first_line(error: Error) -> String {
     error.to_string().lines().next().unwrap().to_owned()
 }
 
+fn if_flag<'g>(x: Var<'g>, layer: impl FnOnce() -> Var<'g>) -> Var<'g> {
+    x.guard().cond(x.guard().input("flag", "bool[]"), layer, || x)
+}
+
+fn counting_in_a_step(x: Var<'_>, size: Dim) -> Var<'_> {
+    x.guard().dynamic_rnn(|rnn| {
+        let step = rnn.step_input(x);
+        rnn.output(step + step.new_full([step.dim(0), size], 1.0).sum_keepdims(1))
+    })
+}
+
 #[test]
 fn the_op_that_looks_ahead_is_named_with_its_line() {
     type Model = for<'g> fn(Var<'g>) -> Var<'g>;
-    let cases: [(Model, &str); 12] = [
+    let cases: [(Model, &str); 17] = [
         (|x| Recurrent::gru(4).bidirectional().apply(x).steps, "it runs from the end"),
         (|x| SequenceConv::new(4, 3).apply(x), "it looks ahead by 1"),
-        (|x| MultiHeadAttention::new(2).apply(x), "each step attends to later ones"),
+        (|x| MultiHeadAttention::new(2).apply(x), "it is not marked as causal"),
         (|x| x.sequence_softmax(), "it needs the whole sequence"),
         (|x| x.sequence_reverse(), "it needs the whole sequence"),
         (|x| x - x.mean(), "it mixes, pads or counts the steps"),
@@ -62,8 +73,13 @@ fn the_op_that_looks_ahead_is_named_with_its_line() {
         (|x| x + x.guard().normal(x.ty()), "its draws depend on the batch"),
         (
             |x| MultiHeadAttention::new(2).attention(Attention::new().causal().key_mask(x.sum_axis(1))).apply(x),
-            "its mask depends on more than the positions",
+            "its mask is not made of the positions",
         ),
+        (|x| if_flag(x, || x.sequence_cumsum()), "it would keep state inside a `cond`"),
+        (|x| if_flag(x, || x - x.mean()), "it mixes, pads or counts the steps"),
+        (|x| x.guard().cond(x.guard().training(), || x, || x.sequence_reverse()), "it needs the whole sequence"),
+        (|x| counting_in_a_step(x, x.dim(0)), "it counts the steps or the sequences"),
+        (|x| counting_in_a_step(x, x.sequence_lengths().dim(0)), "it counts the steps or the sequences"),
     ];
     for (model, cause) in cases {
         let error = streamer_of(&build(|g| _ = model(g.input("x", "f32[seqs/steps, 4]")).named("y"))).unwrap_err();

@@ -78,7 +78,8 @@ impl Predictor {
 
     /// Like [`new`](Self::new), but applies the program's assignments to the state that the outputs read, such as a running
     /// total. Each caller has its own copy of that state, which it gives to [`run_with_state`](Self::run_with_state). The
-    /// other ways to run start from the [initial state](Self::initial_state), and forget the result.
+    /// other ways to run start from the [initial state](Self::initial_state), and forget the result. Parameters are
+    /// shared, so assignments to those are still dropped.
     ///
     /// ```
     /// # use rillgraph::{Executor, Init, NO_FEEDS, NO_FETCHES, Predictor, Program, Tensor};

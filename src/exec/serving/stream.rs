@@ -18,27 +18,27 @@ pub(super) struct StreamState {
     /// The id of the streamer that opened it.
     pub(super) streamer: u64,
     pub(super) len: usize,
-    /// The cache of each attention op. `fixed.is_fixed_cache` tells which of them steps leave alone.
+    /// The cache of each attention op. `fixed.is_static_cache` tells which of them steps leave alone.
     pub(super) caches: Vec<PagedCache>,
     /// Its row of each carry, one after the other.
     pub(super) carries: Vec<u8>,
     pub(super) carries_charge: Charge,
-    pub(super) fixed: Arc<Fixed>,
+    pub(super) statics: Arc<Statics>,
 }
 
 /// What the opening of a sequence has computed, and no step changes. Forks share it.
-pub(super) struct Fixed {
+pub(super) struct Statics {
     pub(super) id: u64,
     pub(super) values: Vec<Tensor>,
-    pub(super) is_fixed_cache: Vec<bool>,
+    pub(super) is_static_cache: Vec<bool>,
     pub(super) _charge: Charge,
 }
 
 impl StreamState {
     /// The caches that each step adds to.
     pub(super) fn growing_caches(&mut self) -> impl Iterator<Item = &mut PagedCache> {
-        let caches = self.caches.iter_mut().zip(&self.fixed.is_fixed_cache);
-        caches.filter(|(_, is_fixed)| !**is_fixed).map(|(cache, _)| cache)
+        let caches = self.caches.iter_mut().zip(&self.statics.is_static_cache);
+        caches.filter(|(_, is_static)| !**is_static).map(|(cache, _)| cache)
     }
 
     /// Frees the pages beyond a length that each cache can go back to.
@@ -69,7 +69,7 @@ impl Stream {
             caches: state.caches.clone(),
             carries: state.carries.clone(),
             carries_charge: state.carries_charge.repeated()?,
-            fixed: Arc::clone(&state.fixed),
+            statics: Arc::clone(&state.statics),
             ..*state
         };
         Ok(Stream { state: Some(copy) })

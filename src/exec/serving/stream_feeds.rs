@@ -61,9 +61,9 @@ pub(super) struct StreamFeeds {
     wanted: Tensor,
     lengths: Tensor,
     carries: Vec<Tensor>,
-    /// The fixed values of the latest batch, and the id of each stream's. They are joined again only if those change.
-    fixed: Vec<Tensor>,
-    fixed_ids: Vec<u64>,
+    /// The static values of the latest batch, and the id of each stream's. They are joined again only if those change.
+    statics: Vec<Tensor>,
+    static_ids: Vec<u64>,
 }
 
 impl StreamFeeds {
@@ -77,8 +77,8 @@ impl StreamFeeds {
             wanted: empty(&inputs.wanted)?.with_lengths([])?,
             lengths: empty(&inputs.lengths)?,
             carries: inputs.carries.iter().map(empty).collect::<Result<_>>()?,
-            fixed: Vec::new(),
-            fixed_ids: Vec::new(),
+            statics: Vec::new(),
+            static_ids: Vec::new(),
         })
     }
 
@@ -112,28 +112,28 @@ impl StreamFeeds {
             }
             start += row_bytes;
         }
-        self.join_fixed_values(batch)
+        self.join_static_values(batch)
     }
 
-    fn join_fixed_values(&mut self, batch: &dyn Batch) -> Result<()> {
-        let ids = || batch.states().map(|state| state.fixed.id);
-        let count = batch.states().next().map_or(0, |first| first.fixed.values.len());
-        if count == 0 || ids().eq(self.fixed_ids.iter().copied()) {
+    fn join_static_values(&mut self, batch: &dyn Batch) -> Result<()> {
+        let ids = || batch.states().map(|state| state.statics.id);
+        let count = batch.states().next().map_or(0, |first| first.statics.values.len());
+        if count == 0 || ids().eq(self.static_ids.iter().copied()) {
             return Ok(());
         }
-        let join = |index: usize| match &Vec::from_iter(batch.states().map(|state| &state.fixed.values[index]))[..] {
+        let join = |index: usize| match &Vec::from_iter(batch.states().map(|state| &state.statics.values[index]))[..] {
             [only] => Ok((*only).clone()),
             parts => Tensor::join(parts, 0, "the input of stream"),
         };
-        self.fixed = (0..count).map(join).collect::<Result<_>>()?;
-        self.fixed_ids = ids().collect();
+        self.statics = (0..count).map(join).collect::<Result<_>>()?;
+        self.static_ids = ids().collect();
         Ok(())
     }
 
     pub(super) fn feeds<'a>(&'a self, inputs: &'a StreamInputs) -> impl Iterator<Item = Feed<'a>> {
         let single = [(&inputs.past, &self.past), (&inputs.wanted, &self.wanted), (&inputs.lengths, &self.lengths)];
         let all = single.into_iter().chain(inputs.carries.iter().zip(&self.carries));
-        all.chain(inputs.fixed.iter().zip(&self.fixed)).map(|(&position, tensor)| Feed { position, tensor })
+        all.chain(inputs.statics.iter().zip(&self.statics)).map(|(&position, tensor)| Feed { position, tensor })
     }
 }
 

@@ -7,7 +7,7 @@ use rillgraph_kernels::attention::paged::PageLayout;
 use smallvec::SmallVec;
 
 use super::served::{Instance, Served, weights_of};
-use super::stream::{Fixed, Stream, StreamState};
+use super::stream::{Statics, Stream, StreamState};
 use super::stream_feeds::{Batch, Steps, StreamFeeds, store_carries};
 use super::workers::Workers;
 use crate::cancel::{CancelToken, check_cancelled};
@@ -143,7 +143,7 @@ impl Streamer {
     /// Rounds cached keys and values to `f16`, which halves their memory and the time to read them.
     ///
     /// Results then differ slightly from those of a run over the whole sequence. They still depend neither on how the steps
-    /// are cut nor on the batch.
+    /// are cut nor on the batch. A key or value beyond 65,504 in magnitude becomes infinite.
     pub fn with_f16_cache(self) -> Self {
         Self { has_f16_cache: true, ..self }
     }
@@ -217,29 +217,29 @@ impl Streamer {
     /// The state of a new stream, from the results of the opening.
     fn first_state(&self, backend: &CpuBackend, results: &[Tensor]) -> Result<StreamState> {
         let (carries, rest) = results.split_at(self.inputs.carries.len());
-        let (values, cached) = rest.split_at(self.inputs.fixed.len());
+        let (values, cached) = rest.split_at(self.inputs.statics.len());
         let bytes = |tensors: &[Tensor]| tensors.iter().map(|tensor| tensor.as_bytes().len()).sum();
         let carries_charge = self.budget.charge(bytes(carries))?;
-        let is_fixed_cache = self.caches.iter().map(|shape| shape.is_fixed).collect();
-        let fixed = Fixed {
+        let is_static_cache = self.caches.iter().map(|shape| shape.is_static).collect();
+        let statics = Statics {
             id: unique(),
             values: values.to_vec(),
-            is_fixed_cache,
+            is_static_cache,
             _charge: self.budget.charge(bytes(values))?,
         };
 
         let mut cached = cached.as_chunks().0.iter();
         let mut caches = Vec::new();
-        for &CacheShape { heads, key_width, value_width, window, is_fixed } in &self.caches {
+        for &CacheShape { heads, key_width, value_width, window, is_static } in &self.caches {
             let mut cache =
                 PagedCache::new(PageLayout { heads, key_width, value_width, is_f16: self.has_f16_cache }, window);
-            if is_fixed && let Some([keys, values]) = cached.next() {
+            if is_static && let Some([keys, values]) = cached.next() {
                 cache.extend(backend.isa(), keys.shape()[0], [keys.as_slice()?, values.as_slice()?], &self.budget)?;
             }
             caches.push(cache);
         }
         let carries = Vec::from_iter(carries.iter().map(Tensor::as_bytes)).concat();
-        Ok(StreamState { streamer: self.id, len: 0, caches, carries, carries_charge, fixed: Arc::new(fixed) })
+        Ok(StreamState { streamer: self.id, len: 0, caches, carries, carries_charge, statics: Arc::new(statics) })
     }
 
     /// Gives each stream its new steps, and computes the outputs for them.

@@ -33,9 +33,9 @@ pub(super) struct Analysis<'a> {
     pub(super) axes: &'a Axes,
     pub(super) nodes: Vec<StepNode<'a>>,
     /// The values of each sequence that the opening computes, and the step program reads.
-    pub(super) fixed: Vec<Value>,
-    /// The levels that the step program mentions, but that no fixed value has.
-    pub(super) bare_levels: Vec<Dim>,
+    pub(super) statics: Vec<Value>,
+    /// The levels that the step program mentions, but that no static value has.
+    pub(super) unbound_levels: Vec<Dim>,
     /// The positions of the inputs that have rows for the steps, or that all sequences share.
     pub(super) step_inputs: Vec<usize>,
     pub(super) max_length: Option<usize>,
@@ -49,7 +49,7 @@ impl<'a> Analysis<'a> {
         block.results.iter().for_each(|&result| needs[result] = Need::Wanted);
         let mut sizes = IndexSet::<Atom>::default();
         let mut nodes = Vec::new();
-        let mut fixed = Vec::new();
+        let mut statics = Vec::new();
         // The walk goes on after a refusal, since that of the earliest node is the likeliest cause.
         let mut refusal = None;
         for node in block.nodes.iter().rev() {
@@ -63,7 +63,7 @@ impl<'a> Analysis<'a> {
             let form = if forms.is_of_steps[first] {
                 forms.of(node)
             } else if needed.iter().all(is_joinable) && !matches!(defined, Some(Atom::Symbol(_))) {
-                fixed.extend(needed);
+                statics.extend(needed);
                 continue;
             } else {
                 forms.require_independent(node).map(|()| Form::PerSequence)
@@ -98,17 +98,17 @@ impl<'a> Analysis<'a> {
             block,
             axes,
             nodes,
-            fixed,
-            bare_levels: Vec::new(),
+            statics,
+            unbound_levels: Vec::new(),
             step_inputs: Vec::new(),
             max_length: forms.max_length,
         };
         analysis.sort_inputs(graph, &needs, &sizes)?;
-        analysis.find_bare_levels(&sizes);
+        analysis.find_unbound_levels(&sizes);
         Ok(analysis)
     }
 
-    /// Decides for each input whether it is fed in every run, or is a fixed value. `sizes` are those that nodes mention.
+    /// Decides for each input whether it is fed in every run, or is a static value. `sizes` are those that nodes mention.
     fn sort_inputs(&mut self, graph: &Graph, needs: &PerValue<Need>, sizes: &IndexSet<Atom>) -> Result<()> {
         let axes = self.axes;
         let declarations = graph.interface.declarations.iter().enumerate();
@@ -122,7 +122,7 @@ impl<'a> Analysis<'a> {
                 let error = error!(Unsupported, "cannot stream the input `{name}`, which is {ty}");
                 return Err(error.at(&declared.origin).hint("sequences and steps can only be on the first axis"));
             } else if axes.has_sequences(ty) {
-                self.fixed.extend(is_read.then_some(declared.value));
+                self.statics.extend(is_read.then_some(declared.value));
             } else if is_read || self.is_needed_for_size(graph, position, sizes) {
                 self.step_inputs.push(position);
             }
@@ -139,17 +139,18 @@ impl<'a> Analysis<'a> {
         sizes.iter().any(|size| own.binds(size) && !others.clone().any(|other| other.binds(size)))
     }
 
-    fn find_bare_levels(&mut self, sizes: &IndexSet<Atom>) {
-        let is_bound =
-            |level: &Dim| self.fixed.iter().any(|&value| self.block.types[value].shape()[0].levels().contains(&level));
+    fn find_unbound_levels(&mut self, sizes: &IndexSet<Atom>) {
+        let is_bound = |level: &Dim| {
+            self.statics.iter().any(|&value| self.block.types[value].shape()[0].levels().contains(&level))
+        };
         let levels = sizes.iter().map(|atom| Dim::from(atom.clone()));
-        let bare = levels.filter(|dim| dim.is_ragged() && self.axes.counts_sequences(dim) && !is_bound(dim));
-        self.bare_levels = bare.collect_dyn();
+        let unbound = levels.filter(|dim| dim.is_ragged() && self.axes.counts_sequences(dim) && !is_bound(dim));
+        self.unbound_levels = unbound.collect_dyn();
     }
 
-    /// The levels of the fixed values that the opening computes the lengths of.
+    /// The levels of the static values that the opening computes the lengths of.
     pub(super) fn computed_levels(&self) -> impl Iterator<Item = (&Dim, &Arc<str>)> {
-        let rows = self.fixed.iter().map(|&value| &self.block.types[value].shape()[0]).chain(&self.bare_levels);
+        let rows = self.statics.iter().map(|&value| &self.block.types[value].shape()[0]).chain(&self.unbound_levels);
         rows.flat_map(Dim::levels).filter_map(|level| Some((level, level.atom()?.computed_name()?)))
     }
 }

@@ -50,9 +50,9 @@ impl Axes {
     /// Whether a size counts the sequences, or the entries of one of their levels other than the steps.
     pub(super) fn counts_sequences(&self, dim: &Dim) -> bool {
         let counts = |atom: &Atom| match atom {
-            Atom::Longest(_) => false,
+            Atom::Active | Atom::Longest(_) => false,
             Atom::Apply(_, dims) => dims.iter().any(|dim| self.counts_sequences(dim)),
-            _ => self.counts_sequences(&atom.clone().into()),
+            Atom::Symbol(_) | Atom::Level { .. } => self.counts_sequences(&atom.clone().into()),
         };
         match dim.atom() {
             Some(Atom::Symbol(_) | Atom::Level { .. }) => self.sequences().own(dim) && !self.steps().own(dim),

@@ -62,23 +62,49 @@ impl<'a> Forms<'a> {
         let time = &self.axes.time;
         let operands = self.block.types_of(&node.operands);
         let has_steps = |operand: usize| operands[operand].shape().first() == Some(time);
+        self.check_body(node)?;
         match &node.op {
+            Op::While(_) => Ok(Form::PerSequence),
             Op::Iota(Iota { size, restarts: true }) if size == time => Ok(Form::Positions),
-            Op::SegmentExpand(expand) if expand.level == *time => self.reading_fixed(&node.operands),
+            Op::SegmentExpand(expand) if expand.level == *time => self.reading_statics(&node.operands),
             Op::Scan(scan) if scan.span.level == *time => self.scan(node, scan),
             &Op::Attention(attention) if has_steps(0) && operands[0].rank() == 3 => self.attention(node, attention),
             &Op::Take(take) if take.depths == [1, 1] && has_steps(0) && has_steps(1) => self.look_back(node, take),
-            Op::Take(take) if take.depths[1] == 1 && has_steps(1) => self.reading_fixed(&node.operands[..1]),
+            Op::Take(take) if take.depths[1] == 1 && has_steps(1) => self.reading_statics(&node.operands[..1]),
             _ => self.row_wise(node),
         }
     }
 
     /// For a node that gives each step something of its sequence, which must then be known before the first step.
-    fn reading_fixed(&self, operands: &[Value]) -> Result<Form> {
+    fn reading_statics(&self, operands: &[Value]) -> Result<Form> {
         match operands.iter().any(|&operand| self.is_of_steps[operand]) {
             true => Err(refusal("it gives each step a value that depends on the whole sequence")),
             false => Ok(Form::PerSequence),
         }
+    }
+
+    /// Checks the body of a loop or a branch, which is copied as it is and so can keep no state.
+    fn check_body(&self, node: &Node) -> Result<()> {
+        let Some(body) = node.op.body() else { return Ok(()) };
+        let mut inner = Forms::new(body, self.axes);
+        for own in &body.nodes {
+            let steps = self.axes.steps();
+            let mut types = own.operands.iter().chain(&own.results).map(|&value| &body.types[value]);
+            let has_steps =
+                types.clone().any(|ty| steps.occur_in_type(ty)) || own.op.any_atom(&mut |it| steps.are_counted_by(it));
+            let outcome = match &node.op {
+                Op::Scan(_) if has_steps || types.any(|ty| self.axes.has_sequences(ty)) => {
+                    Err(refusal("it counts the steps or the sequences, inside a step"))
+                }
+                Op::While(_) if has_steps => inner.of(own).and_then(|form| match form {
+                    Form::RowWise | Form::PerSequence | Form::CrossAttention => Ok(()),
+                    _ => Err(refusal("it would keep state inside a `cond` or a `while_loop`")),
+                }),
+                _ => inner.require_independent(own),
+            };
+            outcome.map_err(|error| error.in_op(own.op.name(), &own.origin))?;
+        }
+        Ok(())
     }
 
     fn row_wise(&mut self, node: &Node) -> Result<Form> {
@@ -86,7 +112,9 @@ impl<'a> Forms<'a> {
         let operands = block.types_of(&node.operands);
         let sees_sequences = node.op.def().sequence_levels(&operands).iter().flatten().any(|level| *level == axes.time);
         if sees_sequences {
-            return Err(refusal("it needs the whole sequence, and so looks ahead"));
+            let error = refusal("it needs the whole sequence, and so looks ahead");
+            let hint = "a custom op that treats each step apart must say so in `rowwise_inputs`";
+            return Err(if let Op::Custom(_) = node.op { error.hint(hint) } else { error });
         }
         if let Op::Conform(conform) = &node.op
             && let Some((from, to)) = operands[0].shape().first().zip(conform.shape.first())
@@ -117,7 +145,7 @@ impl<'a> Forms<'a> {
             return Err(refusal("it sums over all sequences"));
         }
         for (&operand, &role) in node.operands.iter().zip(&scan.roles).filter(|(_, role)| **role != Role::Step) {
-            self.reading_fixed(&[operand])?;
+            self.reading_statics(&[operand])?;
             if role == Role::Carry {
                 self.require_fixed_rows(operand, "a memory")?;
             }
@@ -129,7 +157,9 @@ impl<'a> Forms<'a> {
         let Some(offsets) = Offsets::of(self.axes, &self.producers, node.operands[1]).filter(|it| it.is_relative)
         else {
             let error = refusal("it looks up steps that may be later ones, or any distance back");
-            return Err(error.hint("the positions must be `sequence_positions` less constants"));
+            return Err(
+                error.hint("the positions must be `sequence_positions` less constants, perhaps with `maximum(0.0)`")
+            );
         };
         if offsets.greatest > 0 {
             return Err(refusal(&format!("it looks ahead by {}", offsets.greatest)));
@@ -148,7 +178,7 @@ impl<'a> Forms<'a> {
             return Err(refusal(&format!("its cache cannot hold {dtype}")).hint("compute it in f32"));
         }
         if !self.is_of_steps[k] && !self.is_of_steps[v] {
-            if attention.is_causal || self.reading_fixed(masks).is_err() {
+            if attention.is_causal || self.reading_statics(masks).is_err() {
                 return Err(refusal("it attends to another sequence with a mask that depends on the step"));
             }
             let rows = self.block.types[k].shape();
@@ -158,15 +188,17 @@ impl<'a> Forms<'a> {
             return Ok(if is_cached { Form::CrossAttention } else { Form::PerSequence });
         }
         if !attention.is_causal || !self.axes.has_row_per_step(&self.block.types[k]) {
-            return Err(refusal("each step attends to later ones").hint("use `Attention::causal`"));
+            return Err(refusal("it is not marked as causal")
+                .hint("use `Attention::causal`, even if a mask hides the later steps"));
         }
         [q, k, v].into_iter().try_for_each(|operand| self.require_fixed_rows(operand, "its heads"))?;
         let Some(&mask) = masks.first() else { return Ok(Form::SelfAttention { window: None, mask: None }) };
         let mut reader = MaskReader::new(self.block, &self.producers, self.axes, &self.is_of_steps);
         let expression = reader.read(mask).filter(|_| masks.len() == 1);
         self.limit_length(reader.max_length);
-        let expression =
-            expression.ok_or_else(|| refusal("its mask depends on more than the positions and the head"))?;
+        let expression = expression.ok_or_else(|| {
+            refusal("its mask is not made of the positions and the head by elementwise ops and lookups")
+        })?;
         let (window, mask) = expression.without_window();
         Ok(Form::SelfAttention { window, mask })
     }
@@ -182,6 +214,10 @@ impl<'a> Forms<'a> {
     /// Checks a node that depends on no step, but must be computed in each run because its result is padded to the batch or
     /// belongs to no sequence.
     pub(super) fn require_independent(&self, node: &Node) -> Result<()> {
+        self.check_body(node)?;
+        if let Op::While(_) = node.op {
+            return Ok(());
+        }
         let counts = |dim: &Dim| self.axes.counts_sequences(dim);
         let flow = node.op.describe().axes;
         let operands = self.block.types_of(&node.operands);

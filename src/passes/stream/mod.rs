@@ -14,6 +14,7 @@
 
 mod analysis;
 mod axes;
+mod branches;
 mod forms;
 mod mask;
 mod offsets;
@@ -22,6 +23,7 @@ mod step;
 
 use self::analysis::Analysis;
 use self::axes::Axes;
+use self::branches::inline_known_branches;
 use super::{drop_annotations, prune};
 use crate::error::Result;
 use crate::ir::{Block, Graph, Value};
@@ -30,7 +32,7 @@ use crate::ir::{Block, Graph, Value};
 pub(crate) struct Streamed {
     /// Its last input has an empty row for the one sequence that is being opened.
     pub(crate) opening: Graph,
-    /// The first value of each carry, then the fixed values, and then the keys and values of each fixed cache.
+    /// The first value of each carry, then the static values, and then the keys and values of each static cache.
     pub(crate) opening_results: Vec<Value>,
     /// The positions of the user's inputs that the opening needs.
     pub(crate) sequence_inputs: Vec<usize>,
@@ -51,12 +53,13 @@ pub(crate) struct StreamInputs {
     pub(crate) past: usize,
     /// `i64[seqs/wanted]`: the new steps whose outputs are wanted, counted from each sequence's first new one.
     pub(crate) wanted: usize,
-    /// `bool[longest, cached, 0]`: the greatest length of a sequence with its new steps, and of any cache.
+    /// `bool[longest, cached, 0]`, which only binds two sizes: the greatest length of a sequence with its new steps, and
+    /// that of any cache.
     pub(crate) lengths: usize,
     /// The carries, each with one row for each sequence.
     pub(crate) carries: Vec<usize>,
-    /// The *fixed* values, which the opening has computed for each sequence.
-    pub(crate) fixed: Vec<usize>,
+    /// The *static* values, which the opening has computed for each sequence, and all its steps see.
+    pub(crate) statics: Vec<usize>,
 }
 
 /// What the cache of an attention op holds.
@@ -68,13 +71,15 @@ pub(crate) struct CacheShape {
     /// The most keys that a query sees.
     pub(crate) window: Option<usize>,
     /// Whether the opening fills it, for cross-attention. Otherwise each step adds to it.
-    pub(crate) is_fixed: bool,
+    pub(crate) is_static: bool,
 }
 
 /// Cuts a program that has been pruned to `outputs`, or names the first op that is not causal.
 pub(crate) fn stream(graph: &Graph, outputs: &[Value]) -> Result<Streamed> {
     let mut block = Block { results: outputs.to_vec(), ..graph.block.clone() };
     drop_annotations(&mut block);
+    let mut block = prune(&block);
+    inline_known_branches(&mut block);
     let block = prune(&block);
     let axes = Axes::of_outputs(graph, outputs)?;
     let analysis = Analysis::new(graph, &block, &axes)?;

@@ -1,7 +1,7 @@
 //! Bounding how far from its own step a position can be.
 
 use super::axes::Axes;
-use crate::ir::ops::{Binary, Iota};
+use crate::ir::ops::{Binary, Iota, Unary};
 use crate::ir::{Node, Op, PerValue, Value};
 use crate::tensor::{DType, Scalar};
 
@@ -49,7 +49,8 @@ impl Offsets {
             Op::Fill(fill) => Self::of_numbers([fill.value].into_iter()),
             Op::Constant(constant) => Self::of_numbers(constant.0.scalars()),
             Op::Reshape(_) | Op::Broadcast(_) | Op::StopGradient(_) => operand(0),
-            Op::Cast(cast) if matches!(cast.0, DType::I64) => operand(0),
+            Op::Cast(cast) if matches!(cast.0, DType::I32 | DType::I64) => operand(0),
+            Op::Unary(Unary::Relu) => Self::combined(Binary::Max, operand(0)?, Self::new(false, 0, 0)),
             &Op::Binary(binary) => Self::combined(binary, operand(0)?, operand(1)?),
             _ => None,
         }
@@ -69,7 +70,7 @@ impl Offsets {
                 between(ends.into_iter().min(), ends.into_iter().max())
             }
             // No position is negative, so a constant is at most itself plus the position.
-            Binary::Max => Some(Self {
+            Binary::Max if b.greatest <= 0 => Some(Self {
                 greatest: a.greatest.max(b.greatest),
                 may_be_negative: a.may_be_negative && b.may_be_negative,
                 ..a

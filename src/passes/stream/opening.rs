@@ -15,16 +15,16 @@ pub(super) struct Opening {
     pub(super) graph: Graph,
     /// The first value of each carry, in the order of the nodes that have them.
     pub(super) carries: Vec<Value>,
-    /// The fixed values of the analysis, and then a value without elements for each of its bare levels.
-    pub(super) fixed: Vec<Value>,
+    /// The static values of the analysis, and then a value without elements for each of its unbound levels.
+    pub(super) statics: Vec<Value>,
     /// The shape of the cache of each cross-attention, with its keys and values.
-    pub(super) fixed_caches: Vec<(CacheShape, [Value; 2])>,
+    pub(super) static_caches: Vec<(CacheShape, [Value; 2])>,
 }
 
 impl Opening {
     pub(super) fn results(&self) -> Vec<Value> {
-        let cached = self.fixed_caches.iter().flat_map(|(_, values)| values);
-        self.carries.iter().chain(&self.fixed).chain(cached).copied().collect_dyn()
+        let cached = self.static_caches.iter().flat_map(|(_, values)| values);
+        self.carries.iter().chain(&self.statics).chain(cached).copied().collect_dyn()
     }
 
     /// The positions of the user's inputs that it needs: those that it reads or takes a size from, and all that no step is fed.
@@ -56,7 +56,7 @@ pub(super) fn build(graph: &Graph, analysis: &Analysis<'_>) -> Result<Opening> {
     let zeros = |ty: Type| g.top_value(g.source(Fill { value: Scalar::of(ty.dtype(), 0.0), ty }));
 
     let mut carries = Vec::new();
-    let mut fixed_caches = Vec::new();
+    let mut static_caches = Vec::new();
     for StepNode { node, form, .. } in &analysis.nodes {
         g.at(&node.origin, || match (form, &node.op) {
             (Form::Recurrent, Op::Scan(scan)) => {
@@ -72,20 +72,20 @@ pub(super) fn build(graph: &Graph, analysis: &Analysis<'_>) -> Result<Opening> {
             (Form::CrossAttention, _) => {
                 let (shape, [k, v]) = as_cached(g.top(node.operands[1]), g.top(node.operands[2]));
                 let values = g.top_value(k).zip(g.top_value(v));
-                fixed_caches.extend(values.map(|(k, v)| (CacheShape { is_fixed: true, ..shape }, [k, v])));
+                static_caches.extend(values.map(|(k, v)| (CacheShape { is_static: true, ..shape }, [k, v])));
             }
             _ => {}
         });
     }
-    let mut fixed = analysis.fixed.clone();
-    fixed.extend(analysis.bare_levels.iter().filter_map(|level| zeros(without_elements(level))));
-    Ok(Opening { graph: g.finish()?, carries, fixed, fixed_caches })
+    let mut statics = analysis.statics.clone();
+    statics.extend(analysis.unbound_levels.iter().filter_map(|level| zeros(without_elements(level))));
+    Ok(Opening { graph: g.finish()?, carries, statics, static_caches })
 }
 
 /// Keys and values as a cache holds them, in f32 and without repeated heads, and the shape of that cache.
 pub(super) fn as_cached<'g>(k: Var<'g>, v: Var<'g>) -> (CacheShape, [Var<'g>; 2]) {
     let (k, v) = unrepeated_pair(k, v).unwrap_or((k, v));
     let [heads, key_width, value_width] = [k.dim(1), k.dim(2), v.dim(2)].map(|size| size.fixed().unwrap_or(0));
-    let shape = CacheShape { heads, key_width, value_width, window: None, is_fixed: false };
+    let shape = CacheShape { heads, key_width, value_width, window: None, is_static: false };
     (shape, [k, v].map(|side| side.cast(DType::F32)))
 }

@@ -55,9 +55,9 @@ struct StepBuilder<'a, 'g> {
     past_input: Var<'g>,
     wanted_input: Var<'g>,
     lengths_input: Var<'g>,
-    /// The inputs of the carries, and the shapes of the fixed caches, that no node has taken yet.
+    /// The inputs of the carries, and the shapes of the static caches, that no node has taken yet.
     carries: std::vec::IntoIter<Var<'g>>,
-    fixed_caches: std::slice::Iter<'a, (CacheShape, [Value; 2])>,
+    static_caches: std::slice::Iter<'a, (CacheShape, [Value; 2])>,
     next_carries: Vec<Var<'g>>,
     caches: Vec<CacheShape>,
 }
@@ -94,8 +94,8 @@ impl<'a, 'g> StepBuilder<'a, 'g> {
             types.enumerate().map(|(index, ty)| declare(&format!("{stem}.{index}"), ty)).unzip()
         };
         let (carries, carry_inputs) = declare_each("carry", &opening.carries);
-        let (fixed, fixed_inputs) = declare_each("fixed", &opening.fixed);
-        analysis.fixed.iter().zip(fixed_inputs).for_each(|(&value, input)| all[value] = Some(input));
+        let (statics, static_inputs) = declare_each("static", &opening.statics);
+        analysis.statics.iter().zip(static_inputs).for_each(|(&value, input)| all[value] = Some(input));
 
         let builder = Self {
             g,
@@ -108,11 +108,11 @@ impl<'a, 'g> StepBuilder<'a, 'g> {
             wanted_input,
             lengths_input,
             carries: carry_inputs.into_iter(),
-            fixed_caches: opening.fixed_caches.iter(),
+            static_caches: opening.static_caches.iter(),
             next_carries: Vec::new(),
             caches: Vec::new(),
         };
-        (builder, StreamInputs { of_user: analysis.step_inputs.clone(), past, wanted, lengths, carries, fixed })
+        (builder, StreamInputs { of_user: analysis.step_inputs.clone(), past, wanted, lengths, carries, statics })
     }
 
     fn node(&mut self, StepNode { node, form, is_for_wanted }: &StepNode<'_>) {
@@ -127,7 +127,7 @@ impl<'a, 'g> StepBuilder<'a, 'g> {
             (&Form::LookBack(steps), _) => self.look_back(node, steps),
             (Form::SelfAttention { window, mask }, _) => self.self_attention(node, *window, mask.as_ref()),
             (Form::CrossAttention, _) => {
-                let &(shape, _) = self.fixed_caches.next().expect("the opening fills each fixed cache");
+                let &(shape, _) = self.static_caches.next().expect("the opening fills each static cache");
                 self.attention(node, shape, &[])
             }
             _ => return self.copier.node(block, node, &mut self.all),
@@ -221,7 +221,7 @@ impl<'a, 'g> StepBuilder<'a, 'g> {
         let op = CachedAttention {
             cache: self.caches.len(),
             scale: attention.scale,
-            is_causal: !shape.is_fixed,
+            is_causal: !shape.is_static,
             key_heads: shape.heads,
             value_width: shape.value_width,
             keys: Function::Min.of(vec![cached.clone(), shape.window.map_or(cached, Dim::from)]),
