@@ -9,7 +9,7 @@ use fastrand::Rng;
 use rillgraph::formats::Model;
 use rillgraph::generate::{BeamSearch, Request};
 use rillgraph::nn::{Attention, Embedding, LayerNorm, MultiHeadAttention, TransformerLayer, fc, softmax_cross_entropy};
-use rillgraph::optim::{Adam, Optimizer};
+use rillgraph::optim::{Adam, Optimizer, Schedule};
 use rillgraph::{Executor, Program, Streamer, Tensor, Var};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -36,7 +36,8 @@ fn main() -> Result<()> {
         let logits = fc(fc(LayerNorm::new().apply(x), 2 * WIDTH).relu(), TOKENS).named("logits");
         softmax_cross_entropy(logits, g.input("next", "u8[seqs/steps]")).named("loss");
     })?;
-    Adam::new(2e-3).clip_by_global_norm(1.0).minimize(&mut program, "loss")?;
+    let rate = Schedule::cosine(3e-3, 0.0, STEPS as u64).warmup(50);
+    Adam::new(rate).clip_by_global_norm(1.0).minimize(&mut program, "loss")?;
 
     let mut rng = Rng::with_seed(0);
     let mut executor = Executor::new();
