@@ -36,6 +36,13 @@ impl Drop for Slab {
     fn drop(&mut self) {
         // SAFETY: each piece keeps its slab alive, so none is left.
         unsafe { libc::munmap(std::ptr::with_exposed_provenance_mut(self.address), SLAB_BYTES) };
+        // The weak reference would keep a few bytes, which leak checkers report. Waiting for the lock could deadlock, since
+        // `Piece::new` may drop a slab while it holds the lock; it then replaces the reference itself.
+        if let Ok(mut current) = CURRENT.try_lock()
+            && current.0.strong_count() == 0
+        {
+            current.0 = Weak::new();
+        }
     }
 }
 
