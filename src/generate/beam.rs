@@ -172,13 +172,14 @@ impl Scorer<'_> {
             let log_total = sum(&self.scores).ln() as f32;
             self.scores.clear();
             self.scores.extend(logits.iter().map(|logit| logit - greatest - log_total));
-            penalise(
-                &self.scores,
-                self.prompt.iter().chain(&beam.tokens),
-                self.repetition_penalty,
-                &mut self.penalised,
-            );
-            select_best(&self.penalised, self.count, &mut self.best);
+            let scores = if self.repetition_penalty == 1.0 {
+                &self.scores
+            } else {
+                let seen = self.prompt.iter().chain(&beam.tokens);
+                penalise(&self.scores, seen, self.repetition_penalty, &mut self.penalised);
+                &self.penalised
+            };
+            select_best(scores, self.count, &mut self.best);
             ensure!(!self.best.is_empty(), Nan, "the repetition penalty leaves no token possible");
             extensions.extend(self.best.iter().map(|candidate| Extension {
                 beam: index,
