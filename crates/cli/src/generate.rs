@@ -7,7 +7,7 @@ use clap::{ArgGroup, ValueEnum, value_parser};
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("prompts").required(true).args(["prompt", "data"]))]
-#[cfg_attr(not(feature = "text"), allow(dead_code))]
+#[cfg_attr(not(feature = "text"), allow(dead_code, reason = "the options are still parsed, but not read"))]
 pub(crate) struct Arguments {
     /// A language model: a folder, hf:ORG/NAME or a .rill file, before any list of files
     pub(crate) model: PathBuf,

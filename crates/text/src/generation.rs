@@ -16,7 +16,10 @@ impl TextModel {
             self.task.name()
         );
         let streamer = Streamer::new(&self.model.program, &self.model.scope, [self.task.output()])?;
-        Ok(self.description().positions()?.into_iter().fold(streamer, Streamer::with_max_length))
+        Ok(match self.description().positions()? {
+            Some(positions) => streamer.with_max_length(positions),
+            None => streamer,
+        })
     }
 
     /// The tokens that end a text or a reply: those of `generation_config.json`, of `config.json` and of its tokenizer.

@@ -67,7 +67,7 @@ struct WorkerState {
 /// What the caller gives a run.
 struct NewSteps<'a> {
     feeds: &'a [Feed<'a>],
-    /// Those of each stream's steps in the feeds.
+    /// Where each stream's steps begin in the feeds, followed by the total number of steps.
     offsets: &'a [usize],
     wanted: Steps,
 }

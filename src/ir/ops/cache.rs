@@ -9,7 +9,7 @@ use crate::ir::{Dim, Type};
 use crate::tensor::{DType, Scalar};
 
 /// Writes the keys and values of the new steps, each `f32[seqs/steps, heads, width]`, after those that each sequence has
-/// cached. Its result means nothing, and only makes the attention that reads them wait.
+/// cached. Its result has no meaningful value: it only orders this op before the attention that reads the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct CacheAppend {
     pub(crate) cache: usize,
