@@ -110,7 +110,7 @@ fn main() -> Result<()> {
     };
     let Model { program, scope, .. } = Model::load(model)?;
     let streamer = Streamer::new(&program, &scope, ["logits"])?.with_threads(threads.parse()?);
-    let streamer = if options == ["f16"] { streamer.with_f16_cache() } else { streamer };
+    let streamer = if options == ["f16"] { streamer.with_cache_dtype(rillgraph::DType::F16)? } else { streamer };
     let bench = Bench { streamer, ids: load_tensors(ids_path)?.get("ids")?.as_slice()?.to_vec() };
 
     let mut report = Map::new();

@@ -119,7 +119,7 @@ def check_adapter(subject: Subject, *training: str) -> None:
     """Trains adapters with the command, and has PEFT generate with them."""
     data = write_csv(subject.folder / "pairs.csv", prompt=PAIRS, completion=PAIRS.values())
     tuned, narrow = subject.folder / "tuned", subject.folder / "narrow.rill"
-    task = ["--task", "language", "--lora", "8", "--text", "prompt", "completion"]
+    task = ["--task", "generate", "--lora", "8", "--text", "prompt", "completion"]
     call("train", subject.source, *task, "--data", data, "--out", tuned, *training)
     before = [row["tokens"] for row in subject.written(list(PAIRS))]
     subject.model = peft.PeftModel.from_pretrained(subject.model, tuned)

@@ -148,7 +148,7 @@ def check_language(folder: Path) -> None:
             losses.append(each[max(len(given) - 1, 0) :])
         return torch.cat(losses).mean()
 
-    options = ["--task", "language", "--text", "text"]
+    options = ["--task", "generate", "--text", "text"]
     check_step(start, AutoModelForCausalLM, lambda it: loss(it, [""] * 4, FIRST), *options)
     check_step(start, AutoModelForCausalLM, lambda it: loss(it, FIRST, SECOND), *options, "second")
 
@@ -188,7 +188,7 @@ def check_language_adapters(folder: Path) -> None:
     for name in ("gpt2", "llama"):
         base = CASES[name].save(folder / name, AutoModelForCausalLM)
         ours, theirs = folder / f"{name}-ours", folder / f"{name}-theirs"
-        train(base, ours, "--task", "language", "--text", "text", "--lora", "2", "--epochs", "3")
+        train(base, ours, "--task", "generate", "--text", "text", "--lora", "2", "--epochs", "3")
         settings = {"target_modules": "all-linear", "init_lora_weights": False, "use_rslora": True}
         # GPT-2's output layer is tied, until PEFT trains it by itself.
         config = peft.LoraConfig(

@@ -13,7 +13,7 @@ use std::path::Path;
 use rillgraph::data::{Feeder, Reader, open_files};
 use rillgraph::nn::{BatchNorm, Conv, Window, accuracy, fc, max_pool, softmax_cross_entropy};
 use rillgraph::optim::{AdamW, Optimizer, Schedule};
-use rillgraph::precision::Narrowing;
+use rillgraph::precision::Conversion;
 use rillgraph::{DType, ErrorKind, Executor, NO_FEEDS, Predictor, Program};
 
 use self::common::Result;
@@ -23,13 +23,13 @@ const BATCH: usize = 64;
 const CLASSES: usize = 10;
 
 fn main() -> std::process::ExitCode {
-    common::report(arguments::paths_and_precision().and_then(|(paths, narrowing)| match &paths[..] {
-        [folder] => run(folder, &narrowing),
+    common::report(arguments::paths_and_precision().and_then(|(paths, conversion)| match &paths[..] {
+        [folder] => run(folder, &conversion),
         _ => Err("usage: fashion DIR [--precision NAME]".into()),
     }))
 }
 
-fn run(folder: &Path, narrowing: &Narrowing) -> Result<()> {
+fn run(folder: &Path, conversion: &Conversion) -> Result<()> {
     let ((train, count), (test, test_count)) = (open(folder, "train")?, open(folder, "t10k")?);
     let train = train.shuffle(count, 0).batch(BATCH).double_buffer();
 
@@ -49,7 +49,7 @@ fn run(folder: &Path, narrowing: &Narrowing) -> Result<()> {
 
     let mut executor = Executor::new();
     // The optimizer updates all weights, so they stay in f32 for now. Only `bf16` changes the arithmetic of training.
-    narrowing.apply(&mut program, executor.scope_mut())?;
+    conversion.apply(&mut program, executor.scope_mut())?;
     let progress = common::progress(steps)?;
     while train.tell().pass < EPOCHS as u64 {
         match executor.run(&program, NO_FEEDS, ["loss"]) {
@@ -65,7 +65,7 @@ fn run(folder: &Path, narrowing: &Narrowing) -> Result<()> {
     println!("trained for {EPOCHS} epochs in {:.1?}", progress.elapsed());
 
     let mut program = program.pruned(["accuracy"])?;
-    narrowing.apply(&mut program, executor.scope_mut())?;
+    conversion.apply(&mut program, executor.scope_mut())?;
     let predictor = Predictor::new(&program, executor.scope(), ["accuracy"])?;
     let mut right = 0.0;
     for batch in test.batch(BATCH) {

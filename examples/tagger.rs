@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use rillgraph::formats::Model;
 use rillgraph::nn::{Embedding, Recurrent, fc, softmax_cross_entropy};
 use rillgraph::optim::{Adam, Optimizer};
-use rillgraph::precision::Narrowing;
+use rillgraph::precision::Conversion;
 use rillgraph::{Executor, Init, Predictor, Program, Tensor};
 
 use self::common::Result;
@@ -30,10 +30,10 @@ const UNKNOWN: i64 = 0;
 type Sentence = Vec<(String, String)>;
 
 fn main() -> std::process::ExitCode {
-    common::report(arguments::paths_and_precision().and_then(|(paths, narrowing)| run(&paths, &narrowing)))
+    common::report(arguments::paths_and_precision().and_then(|(paths, conversion)| run(&paths, &conversion)))
 }
 
-fn run(paths: &[PathBuf], narrowing: &Narrowing) -> Result<()> {
+fn run(paths: &[PathBuf], conversion: &Conversion) -> Result<()> {
     let Some(([train_path, test_path], rest @ ([] | [_]))) = paths.split_first_chunk() else {
         return Err(USAGE.into());
     };
@@ -44,7 +44,7 @@ fn run(paths: &[PathBuf], narrowing: &Narrowing) -> Result<()> {
     if path.extension().is_none_or(|extension| extension != "rill") {
         return Err(format!("will not write the model to {}, which is no .rill file", path.display()).into());
     }
-    train(sentences, narrowing)?.save(&path)?;
+    train(sentences, conversion)?.save(&path)?;
 
     let tagger = Tagger::load(&path)?;
     let right = std::thread::scope(|scope| {
@@ -58,7 +58,7 @@ fn run(paths: &[PathBuf], narrowing: &Narrowing) -> Result<()> {
     Ok(())
 }
 
-fn train(mut sentences: Vec<Sentence>, narrowing: &Narrowing) -> Result<Model> {
+fn train(mut sentences: Vec<Sentence>, conversion: &Conversion) -> Result<Model> {
     let mut counts = BTreeMap::from([(String::new(), 0)]);
     let mut tags = Vec::new();
     for (word, tag) in sentences.iter().flatten() {
@@ -80,7 +80,7 @@ fn train(mut sentences: Vec<Sentence>, narrowing: &Narrowing) -> Result<Model> {
 
     let mut executor = Executor::new();
     // The optimizer updates all weights, so they stay in f32 for now. Only `bf16` changes the arithmetic of training.
-    narrowing.apply(&mut program, executor.scope_mut())?;
+    conversion.apply(&mut program, executor.scope_mut())?;
     let mut random = fastrand::Rng::with_seed(0);
     let progress = common::progress(EPOCHS * sentences.len().div_ceil(BATCH))?;
     for _ in 0..EPOCHS {
@@ -98,7 +98,7 @@ fn train(mut sentences: Vec<Sentence>, narrowing: &Narrowing) -> Result<Model> {
     progress.finish();
     println!("trained for {EPOCHS} epochs in {:.1?}", progress.elapsed());
     let mut model = Model::new(&program.pruned(["best"])?, executor.scope()).strict()?;
-    narrowing.apply(&mut model.program, &mut model.scope)?;
+    conversion.apply(&mut model.program, &mut model.scope)?;
     Ok(model
         .with_metadata("words", serde_json::to_string(&words)?)
         .with_metadata("tags", serde_json::to_string(&tags)?))

@@ -71,7 +71,8 @@ struct Report {
 }
 
 impl Error {
-    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+    /// An error of your own, for a function that rillgraph calls, such as one that builds an imported op.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Box::new(Report {
             kind,
             message: message.into(),

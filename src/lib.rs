@@ -42,7 +42,7 @@ pub use self::exec::{
 pub use self::ir::{
     Bundle, Diagram, Dim, Guard, Handle, Init, IntoType, Key, Memory, Operand, Pool, Program, Rnn, Type, Var,
 };
-pub use self::passes::{Backward, Gradients, Unpadded, append_backward};
+pub use self::passes::{Backward, Gradients, UnpadReport, append_backward};
 pub use self::tensor::{DType, Element, Padded, Tensor};
 
 /// Runs the examples of the other pages as tests.

@@ -14,7 +14,8 @@ use crate::origin::Origin;
 use crate::{DType, Executor, Guard, Init, NO_FEEDS, Program, Scope, Type, Var};
 
 /// The settings of low-rank adapters.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
+#[must_use]
 pub struct Lora {
     rank: usize,
     alpha: f64,
@@ -113,7 +114,7 @@ impl Lora {
                 rows,
                 columns,
                 first_use: uses.get(name).copied().unwrap_or(Use::Matmul { is_transposed: shape.len() > 2 }),
-                settings: *self,
+                settings: self.clone(),
             };
             (rows > 1 && columns > 1).then(|| (name.to_owned(), adapter))
         };
@@ -154,7 +155,7 @@ fn matching(program: &Program, patterns: &[&str], weights: &IndexMap<String, Ada
     ensure!(!weights.is_empty(), Name, "the program has no parameter that is a matrix");
     let mut matched = IndexSet::new();
     for pattern in patterns {
-        let matching = program.matching(pattern)?.into_iter();
+        let matching = program.state_matching(pattern)?.into_iter();
         let own: Vec<_> = matching.filter(|name| weights.contains_key(*name)).map(str::to_owned).collect_dyn();
         ensure!(!own.is_empty(), Name, "`{pattern}` matches no parameter that is a matrix");
         matched.extend(own);
@@ -258,6 +259,18 @@ impl Adapter {
     }
 }
 
+/// The names of an adapted weight and of the two matrices of its adapter.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AdapterNames<'a> {
+    /// The weight.
+    pub weight: &'a str,
+    /// Its `lora_a`, on the side of the inputs.
+    pub a: &'a str,
+    /// Its `lora_b`, on the side of the outputs.
+    pub b: &'a str,
+}
+
 /// The adapters that one [`Lora::apply`] has added to a program.
 #[derive(Clone, Debug)]
 pub struct Adapters {
@@ -267,9 +280,9 @@ pub struct Adapters {
 }
 
 impl Adapters {
-    /// The name of each adapted weight, with those of its `lora_a` and `lora_b`.
-    pub fn iter(&self) -> impl Iterator<Item = (&str, [&str; 2])> {
-        self.by_weight.iter().map(|(weight, adapter)| (weight.as_str(), [adapter.a.as_str(), adapter.b.as_str()]))
+    /// The names that belong to each adapter.
+    pub fn iter(&self) -> impl Iterator<Item = AdapterNames<'_>> {
+        self.by_weight.iter().map(|(weight, Adapter { a, b, .. })| AdapterNames { weight, a, b })
     }
 
     /// The adapters that `scope` has. It lacks those of weights that no run has needed, which still correct nothing.

@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rillgraph::formats::{Model, load_weights, onnx, save_tensors};
-use rillgraph::precision::{Narrowing, Precision};
+use rillgraph::precision::{Conversion, Precision};
 use rillgraph::{Executor, Init, Predictor, Program, Result, Tensor};
 
 static LIVE: AtomicUsize = AtomicUsize::new(0);
@@ -81,7 +81,7 @@ fn a_loaded_weight_is_held_once() -> Result<()> {
     let (int8, int4) = if cfg!(target_os = "linux") { (0.1, 0.1) } else { (0.35, 0.24) };
     for (precision, most) in [(Precision::Bf16, 0.65), (Precision::Int8, int8), (Precision::Int4, int4)] {
         let mut narrow = model.clone();
-        Narrowing::new(precision).apply(&mut narrow.program, &mut narrow.scope)?;
+        Conversion::new(precision).apply(&mut narrow.program, &mut narrow.scope)?;
         narrow.save(&rill)?;
         let before = LIVE.load(Relaxed);
         PEAK.store(before, Relaxed);

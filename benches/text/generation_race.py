@@ -123,7 +123,7 @@ def memory(setting: Setting) -> None:
         first = statistics.median(watch([*generate, "--prompt", "Hello"])[0] for _ in range(9))
         for cache in ("f32", "f16"):
             jobs: list[Command] = [["--prompt", prompts[0]], many]
-            peaks = [watch([*generate, *it, "--cache", cache])[1] for it in jobs]
+            peaks = [watch([*generate, *it, "--kv-cache", cache])[1] for it in jobs]
             print(f"| {name}, {cache} cache | {peaks[0]:.0f} | {peaks[1]:.0f} | {first:.2f} |")
     for name in ("q8_0", "q4_0"):
         jobs = [setting.job("memory", name, "--sequences", count) for count in ("1", "16")]

@@ -34,7 +34,7 @@ HERE = Path(__file__).parent
 #: The batch size, the number of steps and the options of each way to train.
 TRAINING = {
     "classify": (32, 24, "--task classify --target genre --lr 1e-4"),
-    "lora": (16, 8, "--task language --lora 8 --lr 1e-3"),
+    "lora": (16, 8, "--task generate --lora 8 --lr 1e-3"),
 }
 HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use rillgraph::distributed::World;
 use rillgraph::formats::onnx;
 use rillgraph::optim::{Adam, Optimizer, Sgd};
-use rillgraph::precision::{Narrowing, Precision};
+use rillgraph::precision::{Conversion, Precision};
 use rillgraph::{Executor, Program, Tensor};
 
 use self::case::{Case, Tensors};
@@ -79,7 +79,7 @@ fn main() -> Result<ExitCode> {
         Some(model) => build(model, &mut case, &mut executor)?,
         None => import(&case, &mut executor)?,
     };
-    Narrowing::new(options.precision).apply(&mut program, executor.scope_mut())?;
+    Conversion::new(options.precision).apply(&mut program, executor.scope_mut())?;
     let world = World::join()?;
     if world.size() > 1 {
         return ranks::time(&world, &program, executor.scope(), &case, &options).map(|()| ExitCode::SUCCESS);

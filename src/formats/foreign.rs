@@ -54,8 +54,8 @@ impl<'g> ForeignNode<'g> {
         if let Attribute::Floats(floats) = self.attributes.get(name)? { Some(floats) } else { None }
     }
 
-    /// The attribute with this name, if that is a text.
-    pub fn text(&self, name: &str) -> Option<&str> {
+    /// The attribute with this name, if that is a string.
+    pub fn string(&self, name: &str) -> Option<&str> {
         if let Attribute::Text(text) = self.attributes.get(name)? { Some(text) } else { None }
     }
 }

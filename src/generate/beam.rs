@@ -2,7 +2,7 @@
 
 use super::logits::{Candidate, exponentiate, greatest, penalise, select_best, sum};
 use super::model::{LanguageModel, PROMPT_BUDGET};
-use super::request::{End, Limits, Request, Sequence};
+use super::request::{FinishReason, Limits, Request, Sequence};
 use crate::error::{Result, ensure};
 use crate::{CancelToken, Stream, Streamer};
 
@@ -26,7 +26,7 @@ pub struct Hypothesis {
     /// The sum of their log-probabilities, divided by their number to the power of the length penalty.
     pub score: f64,
     /// Why it ends.
-    pub end: End,
+    pub finish_reason: FinishReason,
 }
 
 /// An unfinished sequence.
@@ -132,14 +132,14 @@ impl BeamSearch {
         let mut survivors = Vec::new();
         for (rank, extension) in extensions.iter().enumerate() {
             let earlier = &beams[extension.beam].tokens;
-            match limits.end(extension.token, earlier.len() + 1) {
+            match limits.finish_reason(extension.token, earlier.len() + 1) {
                 None if survivors.len() < self.width => survivors.push(*extension),
-                Some(end) if rank < self.width => {
+                Some(finish_reason) if rank < self.width => {
                     let tokens = [earlier, &[extension.token][..]].concat();
                     finished.push(Hypothesis {
                         score: self.score(extension.log_probability, tokens.len()),
                         tokens,
-                        end,
+                        finish_reason,
                     });
                 }
                 _ => {}

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::model::{LanguageModel, PROMPT_BUDGET};
-use super::request::{End, Request, Sequence};
+use super::request::{FinishReason, Request, Sequence};
 use super::sampling::Sampler;
 use crate::error::Result;
 use crate::{CancelToken, Streamer};
@@ -25,13 +25,13 @@ pub struct Generator<'s> {
 pub struct RequestId(u64);
 
 /// A token that has been generated.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Token {
     /// Its index in the vocabulary.
     pub id: u32,
     /// If it is the last of its request, the reason. The request has then left the batch.
-    pub end: Option<End>,
+    pub finish_reason: Option<FinishReason>,
 }
 
 impl fmt::Debug for Generator<'_> {
@@ -125,9 +125,9 @@ impl<'s> Generator<'s> {
             let chosen = self.sampler.choose(logits, &sequence.sampling, &sequence.tokens, sequence.generated());
             let token = chosen.map(|id| {
                 sequence.tokens.push(id);
-                Token { id, end: sequence.limits.end(id, sequence.generated()) }
+                Token { id, finish_reason: sequence.limits.finish_reason(id, sequence.generated()) }
             });
-            if !matches!(token, Ok(Token { end: None, .. })) {
+            if !matches!(token, Ok(Token { finish_reason: None, .. })) {
                 ended.push(*request);
             }
             tokens.push((*request, token));

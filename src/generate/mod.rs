@@ -11,5 +11,5 @@ mod sampling;
 
 pub use self::beam::{BeamSearch, Hypothesis};
 pub use self::generator::{Generator, RequestId, Token};
-pub use self::request::{End, Request};
+pub use self::request::{FinishReason, Request};
 pub use self::sampling::Sampling;

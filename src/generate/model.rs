@@ -26,7 +26,7 @@ impl<'s> LanguageModel<'s> {
         };
         let are_ids = ids.dtype().is_integer() && ids.rank() == 1;
         ensure!(are_ids, Type, "`{input}` is {ids}, but generating needs one integer for each step");
-        let logits = streamer.outputs().next().ok_or_else(|| error!(Type, "the model has no output"))?;
+        let logits = streamer.output_types().next().ok_or_else(|| error!(Type, "the model has no output"))?;
         let vocabulary = match logits.shape() {
             [_, width] if logits.dtype().is_float() => width.fixed().filter(|&width| width > 0),
             _ => None,

@@ -19,7 +19,7 @@ pub struct Request {
 /// Why a token is the last of its sequence. If several reasons hold, it is the first of these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub enum End {
+pub enum FinishReason {
     /// It is one of the request's [stop tokens](Request::stop_tokens).
     StopToken,
     /// The request has as many new tokens as it asked for.
@@ -98,13 +98,13 @@ pub(super) struct Limits {
 
 impl Limits {
     /// Whether `token` ends a sequence that has `generated` new tokens with it.
-    pub(super) fn end(&self, token: u32, generated: usize) -> Option<End> {
+    pub(super) fn finish_reason(&self, token: u32, generated: usize) -> Option<FinishReason> {
         if self.stop_tokens.contains(&token) {
-            Some(End::StopToken)
+            Some(FinishReason::StopToken)
         } else if generated >= self.max_tokens {
-            Some(End::MaxTokens)
+            Some(FinishReason::MaxTokens)
         } else {
-            (generated >= self.room).then_some(End::MaxLength)
+            (generated >= self.room).then_some(FinishReason::MaxLength)
         }
     }
 }

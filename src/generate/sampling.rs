@@ -7,7 +7,7 @@ use crate::error::{Result, ensure};
 ///
 /// The settings mean what they do in `transformers`, and apply in its order: the repetition penalty, the temperature,
 /// top-k and top-p. They are checked when their request is added, or by [`check`](Self::check).
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Sampling {
     pub(super) temperature: f64,
@@ -26,11 +26,11 @@ impl Default for Sampling {
 impl Sampling {
     /// Takes the token with the greatest logit, and of several the first.
     pub fn greedy() -> Self {
-        Self::with_temperature(0.0)
+        Self::new(0.0)
     }
 
     /// Draws from the softmax of the logits divided by `temperature`. Zero is greedy.
-    pub fn with_temperature(temperature: f64) -> Self {
+    pub fn new(temperature: f64) -> Self {
         Self { temperature, top_k: None, top_p: 1.0, repetition_penalty: 1.0, seed: 0 }
     }
 

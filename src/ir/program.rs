@@ -124,7 +124,7 @@ impl Program {
 
     /// The names of the parameters and other state that match a [pattern](crate::Backward::freeze). It is an error if there
     /// are none.
-    pub fn matching(&self, pattern: &str) -> Result<Vec<&str>> {
+    pub fn state_matching(&self, pattern: &str) -> Result<Vec<&str>> {
         let interface = &self.graph.interface;
         let is_state = |name: &str| interface.declarations[name].kind != Kind::Input;
         interface.require_match_among(pattern, &is_state)?;
@@ -187,7 +187,6 @@ impl Program {
     }
 
     /// Whether `name` is state of an optimizer or the counter of random draws, and so no part of the model.
-    #[doc(hidden)]
     pub fn is_training_state(&self, name: &str) -> bool {
         self.graph.interface.is_training_state(name)
     }

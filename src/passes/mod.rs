@@ -51,7 +51,7 @@ pub(crate) use self::stream::{CacheShape, StreamInputs, Streamed, stream};
 #[cfg(feature = "formats")]
 pub(crate) use self::trim::trimmed;
 pub(crate) use self::trim::{drop_weights, keeping_updates};
-pub use self::unpad::Unpadded;
+pub use self::unpad::UnpadReport;
 pub use self::user::Site;
 use crate::error::Result;
 use crate::ir::{Block, Op, verify};

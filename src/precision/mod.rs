@@ -2,8 +2,8 @@
 //!
 #![doc = include_str!("../../docs/precision.md")]
 
+mod accuracy;
 mod convert;
-mod errors;
 mod policy;
 mod rewrite;
 mod survey;
@@ -13,7 +13,7 @@ use std::str::FromStr;
 
 use indexmap::IndexMap;
 
-pub use self::errors::{ErrorReport, OutputError};
+pub use self::accuracy::{AccuracyReport, OutputDifference, WeightDifference};
 use self::survey::Survey;
 use crate::error::{Error, Result, error};
 use crate::exec::Scope;
@@ -55,15 +55,17 @@ impl FromStr for Precision {
 }
 
 /// Rewrites a program and its weights for a [`Precision`]. It needs no data.
+#[doc(alias = "quantize", alias = "quantise")]
 #[derive(Clone, Debug)]
-pub struct Narrowing {
+#[must_use]
+pub struct Conversion {
     precision: Precision,
     kept_patterns: Vec<String>,
     is_for_training: bool,
 }
 
-impl Narrowing {
-    /// Narrows all suitable weights, except those that the program updates.
+impl Conversion {
+    /// Converts all suitable weights, except those that the program updates.
     pub fn new(precision: Precision) -> Self {
         Self { precision, kept_patterns: Vec::new(), is_for_training: false }
     }
@@ -75,7 +77,7 @@ impl Narrowing {
     }
 
     /// Prepares a program that is going to be trained. In `bf16`, all weights then stay f32 and only the arithmetic is
-    /// narrow. In `int8` and `int4`, only the weights that are not [trainable](Program::trainable) are narrowed.
+    /// narrow. In `int8` and `int4`, only the weights that are not [trainable](Program::trainable) are converted.
     pub fn for_training(self) -> Self {
         Self { is_for_training: true, ..self }
     }
@@ -85,18 +87,23 @@ impl Narrowing {
     ///
     /// Cloning a program or a scope copies no data, so keep clones if you need the f32 model too.
     #[track_caller]
-    pub fn apply(&self, program: &mut Program, scope: &mut Scope) -> Result<Narrowed> {
+    pub fn apply(&self, program: &mut Program, scope: &mut Scope) -> Result<ConversionReport> {
         self.apply_to(&|_| true, program, scope)
     }
 
     /// Like [`apply`](Self::apply), for only the weights whose names are `chosen`.
     #[track_caller]
-    fn apply_to(&self, chosen: &dyn Fn(&str) -> bool, program: &mut Program, scope: &mut Scope) -> Result<Narrowed> {
+    fn apply_to(
+        &self,
+        chosen: &dyn Fn(&str) -> bool,
+        program: &mut Program,
+        scope: &mut Scope,
+    ) -> Result<ConversionReport> {
         for pattern in &self.kept_patterns {
-            program.matching(pattern)?;
+            program.state_matching(pattern)?;
         }
         if self.precision == Precision::F32 {
-            return Ok(Narrowed { precision: self.precision, weights: IndexMap::new() });
+            return Ok(ConversionReport { precision: self.precision, weights: IndexMap::new() });
         }
         let original = program.clone();
         let mut survey = Survey::new(&original, self, chosen);
@@ -104,22 +111,22 @@ impl Narrowing {
             convert::convert(weight, &original, scope)?;
         }
         (*program, *scope) = rewrite::rewrite(&original, scope, &survey)?;
-        Ok(Narrowed { precision: self.precision, weights: survey.outcomes(&original) })
+        Ok(ConversionReport { precision: self.precision, weights: survey.outcomes(&original) })
     }
 }
 
-/// What a [`Narrowing`] has done with the weights of matmuls, convolutions and lookups. Its `Display` form lists those
+/// What a [`Conversion`] has done with the weights of matmuls, convolutions and lookups. Its `Display` form lists those
 /// that it has left.
 #[derive(Clone, Debug)]
-pub struct Narrowed {
+pub struct ConversionReport {
     precision: Precision,
     /// For each weight, any reason why it is as it was.
     weights: IndexMap<String, Option<&'static str>>,
 }
 
-impl Narrowed {
+impl ConversionReport {
     /// The [readable names](Program::readable_name) of the weights that are now stored or multiplied in the new precision.
-    pub fn narrowed(&self) -> impl Iterator<Item = &str> {
+    pub fn converted(&self) -> impl Iterator<Item = &str> {
         self.weights.iter().filter(|(_, reason)| reason.is_none()).map(|(name, _)| name.as_str())
     }
 
@@ -129,11 +136,11 @@ impl Narrowed {
     }
 }
 
-impl fmt::Display for Narrowed {
+impl fmt::Display for ConversionReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const MOST_SHOWN: usize = 6;
 
-        write!(f, "{}: {} of {} weights", self.precision, self.narrowed().count(), self.weights.len())?;
+        write!(f, "{}: {} of {} weights", self.precision, self.converted().count(), self.weights.len())?;
         let mut by_reason = IndexMap::<_, Vec<_>>::new();
         self.kept()
             .for_each(|(name, reason)| by_reason.entry(reason).or_default().push(name.escape_debug().to_string()));

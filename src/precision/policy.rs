@@ -3,7 +3,7 @@
 use rillgraph_kernels::quantize::{BLOCK, MAX_DEPTH};
 use rustc_hash::FxHashSet;
 
-use super::{Narrowing, Precision};
+use super::{Conversion, Precision};
 use crate::ir::view::{Node, Value};
 use crate::ir::{Interface, Kind, Op, Program};
 use crate::tensor::DType;
@@ -17,13 +17,13 @@ pub(super) type Order = Result<Vec<usize>, &'static str>;
 /// Decides what becomes of each weight.
 pub(super) struct StoragePolicy<'a> {
     interface: &'a Interface,
-    settings: &'a Narrowing,
+    settings: &'a Conversion,
     chosen: &'a dyn Fn(&str) -> bool,
     trainable: FxHashSet<&'a str>,
 }
 
 impl<'a> StoragePolicy<'a> {
-    pub(super) fn new(program: &'a Program, settings: &'a Narrowing, chosen: &'a dyn Fn(&str) -> bool) -> Self {
+    pub(super) fn new(program: &'a Program, settings: &'a Conversion, chosen: &'a dyn Fn(&str) -> bool) -> Self {
         Self { interface: &program.graph.interface, settings, chosen, trainable: program.trainable().collect() }
     }
 

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 
 use super::policy::{Order, StoragePolicy};
-use super::{Narrowing, Precision};
+use super::{Conversion, Precision};
 use crate::ir::ops::{Conv, Factor, RightLayout};
 use crate::ir::view::{Node, Value};
 use crate::ir::{Dim, Interface, Kind, Op, Program};
@@ -55,7 +55,7 @@ struct Provenance<'p> {
 }
 
 impl<'p> Survey<'p> {
-    pub(super) fn new(program: &'p Program, settings: &Narrowing, chosen: &dyn Fn(&str) -> bool) -> Self {
+    pub(super) fn new(program: &'p Program, settings: &Conversion, chosen: &dyn Fn(&str) -> bool) -> Self {
         let interface = &program.graph.interface;
         let policy = StoragePolicy::new(program, settings, chosen);
         let mut survey =

@@ -49,13 +49,13 @@ fn only_adapters_are_trained_and_merging_keeps_the_results() {
     let before = predict(&model(), &Scope::new());
     assert_eq!(tensor_mismatch(&predict(&program, &Scope::new()), &before, 1e-6), None);
     assert_eq!(predict(&model(), &scope), before);
-    assert!(program.trainable().eq(adapters.iter().flat_map(|(_, names)| names)));
+    assert!(program.trainable().eq(adapters.iter().flat_map(|names| [names.a, names.b])));
     assert_eq!(adapters.iter().count(), model().parameters().filter(|(_, ty)| ty.rank() > 1).count());
 
     let (after, merged) = (predict(&program, &scope), adapters.merge(&scope).unwrap());
     assert!(tensor_mismatch(&after, &before, 1e-2).is_some());
     assert_eq!(tensor_mismatch(&predict(&model(), &merged), &after, 1e-5), None);
-    assert!(adapters.iter().all(|(weight, _)| merged.get(weight).unwrap() != scope.get(weight).unwrap()));
+    assert!(adapters.iter().all(|names| merged.get(names.weight).unwrap() != scope.get(names.weight).unwrap()));
     assert!(merged.iter().all(|(name, _)| !name.contains("lora")));
     Model::new(&model(), &merged).strict().unwrap();
 }
@@ -191,7 +191,12 @@ fn generated_names_get_a_second_one() {
     assert_eq!(first, second);
 
     let adapters = Lora::new(1).apply(&mut program, ["*.query"]).unwrap();
-    assert!(adapters.iter().eq([("onnx::MatMul_7", ["encoder.query.weight.lora_a", "encoder.query.weight.lora_b"])]));
+    assert!(
+        adapters
+            .iter()
+            .map(|names| (names.weight, [names.a, names.b]))
+            .eq([("onnx::MatMul_7", ["encoder.query.weight.lora_a", "encoder.query.weight.lora_b"])])
+    );
 }
 
 #[test]

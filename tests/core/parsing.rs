@@ -98,7 +98,7 @@ fn omitted_elements_fail_only_the_runs_that_need_them() {
         (parameter(g, "w", weights.clone()) * 2.0).named("y");
         (g.constant(&weights) * 2.0).named("z");
     });
-    let parsed: Program = program.to_string().parse().unwrap();
+    let parsed = Program::parse(&program.to_string()).unwrap();
     let mut executor = Executor::new();
     for fetch in ["y", "z"] {
         let error = executor.run(&parsed, NO_FEEDS, [fetch]).unwrap_err().to_string();

@@ -4,7 +4,7 @@ use rillgraph::formats::{Model, onnx};
 use rillgraph::lora::Lora;
 use rillgraph::nn::{Conv, Embedding, Fc, Recurrent, TransformerLayer, Window, fc, mean_squared_error};
 use rillgraph::optim::{Adam, Optimizer};
-use rillgraph::precision::{Narrowed, Narrowing, Precision};
+use rillgraph::precision::{Conversion, ConversionReport, Precision};
 use rillgraph::{
     Backward, DType, Executor, GradientCheck, Guard, Init, Interpreter, NO_FEEDS, NO_FETCHES, Program, Scope, Tensor,
     Type, Var,
@@ -24,9 +24,9 @@ fn relative_error(found: &Tensor, exact: &Tensor) -> f64 {
     (squares / exact.iter().map(|x| x * x).sum::<f64>()).sqrt()
 }
 
-fn narrowed(program: &Program, narrowing: &Narrowing) -> (Program, Scope, Narrowed) {
+fn narrowed(program: &Program, conversion: &Conversion) -> (Program, Scope, ConversionReport) {
     let (mut program, mut scope) = (program.clone(), Scope::new());
-    let narrowed = narrowing.apply(&mut program, &mut scope).unwrap();
+    let narrowed = conversion.apply(&mut program, &mut scope).unwrap();
     program.verify().unwrap();
     (program, scope, narrowed)
 }
@@ -46,8 +46,8 @@ fn compiled(program: &Program, feeds: Feeds<'_>) -> String {
 fn check(program: &Program, feeds: Feeds<'_>) {
     let exact = run(program, feeds, "y");
     for (precision, tolerance) in PRECISIONS {
-        let (narrow, scope, report) = narrowed(program, &Narrowing::new(precision));
-        assert!(report.kept().next().is_none() && report.narrowed().next().is_some(), "{report}");
+        let (narrow, scope, report) = narrowed(program, &Conversion::new(precision));
+        assert!(report.kept().next().is_none() && report.converted().next().is_some(), "{report}");
         assert!(narrow.parameters().all(|(_, ty)| ty.rank() < 2 || ty.fixed_shape().unwrap()[0] <= 2), "{narrow}");
         let [interpreted] = Interpreter::new().run(&narrow, feeds.iter().copied(), ["y"]).unwrap();
         let results =
@@ -110,7 +110,7 @@ fn a_stack_of_matrices_can_share_a_weight() {
         let program = build(|g| _ = matmul(g, g.input("x", ty)).named("y").pow(2.0).sum().named("loss"));
         check(&program, &[("x", &x)]);
         let program = differentiated(program, Backward::new("loss").freeze("*").also("x"));
-        let (narrow, ..) = narrowed(&program, &Narrowing::new(Precision::Int8));
+        let (narrow, ..) = narrowed(&program, &Conversion::new(Precision::Int8));
         let [found, exact] = [narrow, program].map(|it| run(&it, &[("x", &x)], "x@GRAD"));
         assert!(relative_error(&found, &exact) < ACTIVATION_ERROR);
     }
@@ -168,7 +168,7 @@ fn a_tied_table_is_one_weight_of_at_least_eight_bits() {
     let feeds = [("words", &words())];
     check(&program, &feeds);
     for (precision, _) in PRECISIONS {
-        let (narrow, scope, _) = narrowed(&program, &Narrowing::new(precision));
+        let (narrow, scope, _) = narrowed(&program, &Conversion::new(precision));
         assert_eq!(Vec::from_iter(scope.iter().map(|(name, _)| name)), ["table"]);
         let text = compiled(&narrow, &feeds);
         assert!(text.contains(if precision == Precision::Bf16 { "bf16 packed" } else { "int8 packed" }), "{text}");
@@ -186,7 +186,7 @@ fn a_sequence_has_the_same_bits_in_any_batch() {
         TransformerLayer::new(2, 70).apply(states).named("y");
     });
     for (precision, _) in PRECISIONS {
-        let (narrow, scope, _) = narrowed(&program, &Narrowing::new(precision));
+        let (narrow, scope, _) = narrowed(&program, &Conversion::new(precision));
         let mut executor = threaded(3).with_scope(scope);
         let [together] = executor.run(&narrow, [("x", &x)], ["y"]).unwrap();
         for (sequence, expected) in x.sequences().into_iter().zip(together.sequences()) {
@@ -215,7 +215,7 @@ fn unsuitable_weights_stay_and_are_listed() {
         ];
         g.concat(1, results).named("y");
     });
-    let (narrow, _, report) = narrowed(&program, &Narrowing::new(Precision::Int8).keep_f32("head"));
+    let (narrow, _, report) = narrowed(&program, &Conversion::new(Precision::Int8).keep_f32("head"));
     insta::assert_snapshot!(report, @r"
     int8: 1 of 10 weights
       unchanged (too small): shallow
@@ -228,17 +228,17 @@ fn unsuitable_weights_stay_and_are_listed() {
     ");
     let feeds = [("x", &random(0, [1, 40]))];
     assert_eq!(run(&narrow, &feeds, "y").as_bytes()[32..], run(&program, &feeds, "y").as_bytes()[32..]);
-    let (_, _, again) = narrowed(&narrow, &Narrowing::new(Precision::Int4));
+    let (_, _, again) = narrowed(&narrow, &Conversion::new(Precision::Int4));
     assert_eq!(again.kept().next(), Some(("good", "quantised already")));
-    let (halves, ..) = narrowed(&program, &Narrowing::new(Precision::Bf16));
-    assert_eq!(narrowed(&halves, &Narrowing::new(Precision::Int8)).2.narrowed().next(), Some("good"));
+    let (halves, ..) = narrowed(&program, &Conversion::new(Precision::Bf16));
+    assert_eq!(narrowed(&halves, &Conversion::new(Precision::Int8)).2.converted().next(), Some("good"));
 
     let before = program.to_string();
-    let misspelt = Narrowing::new(Precision::Int8).keep_f32("haed").apply(&mut program, &mut Scope::new());
+    let misspelt = Conversion::new(Precision::Int8).keep_f32("haed").apply(&mut program, &mut Scope::new());
     assert!(misspelt.unwrap_err().to_string().contains("did you mean `head`"));
     let mut wrong = Scope::from_iter([("good", random(0, [2, 2]))]);
-    assert!(Narrowing::new(Precision::Int8).apply(&mut program, &mut wrong).is_err());
-    Narrowing::new(Precision::F32).apply(&mut program, &mut wrong).unwrap();
+    assert!(Conversion::new(Precision::Int8).apply(&mut program, &mut wrong).is_err());
+    Conversion::new(Precision::F32).apply(&mut program, &mut wrong).unwrap();
     assert_eq!(program.to_string(), before);
 }
 
@@ -248,7 +248,7 @@ fn a_row_that_is_not_finite_spoils_no_other() {
     let ordinary = random(0, [1, 33]);
     let rows = [&[f32::NAN; 33], &[f32::INFINITY; 33], &[0.0; 33], ordinary.as_slice().unwrap()].concat();
     for (precision, _) in PRECISIONS {
-        let (narrow, ..) = narrowed(&program, &Narrowing::new(precision));
+        let (narrow, ..) = narrowed(&program, &Conversion::new(precision));
         let y = numbers(&run(&narrow, &[("x", &floats([4, 33], &rows))], "y"));
         assert!(y[..18].iter().all(|y| !y.is_finite()) && y[18..27] == [0.0; 9]);
         assert_eq!(y[27..], numbers(&run(&narrow, &[("x", &ordinary)], "y")));
@@ -277,7 +277,7 @@ fn train(program: &mut Program, executor: &mut Executor) -> [f32; 2] {
 #[test]
 fn bf16_trains_f32_weights_with_narrow_matmuls_in_both_passes() {
     let [first, last] = train(&mut regression(), &mut threaded(1));
-    let (mut before_optimizer, ..) = narrowed(&regression(), &Narrowing::new(Precision::Bf16).for_training());
+    let (mut before_optimizer, ..) = narrowed(&regression(), &Conversion::new(Precision::Bf16).for_training());
     let mut executor = threaded(3);
     let losses = train(&mut before_optimizer, &mut executor);
     assert!((losses[0] / first - 1.0).abs() < 0.01 && losses[1] < 1.5 * last && last < 0.1 * first, "{losses:?}");
@@ -285,7 +285,7 @@ fn bf16_trains_f32_weights_with_narrow_matmuls_in_both_passes() {
 
     let mut with_optimizer = regression();
     Adam::new(0.01).minimize(&mut with_optimizer, "loss").unwrap();
-    let (after_optimizer, scope, _) = narrowed(&with_optimizer, &Narrowing::new(Precision::Bf16));
+    let (after_optimizer, scope, _) = narrowed(&with_optimizer, &Conversion::new(Precision::Bf16));
     assert_eq!(scope.iter().len(), 0);
     for program in [before_optimizer, after_optimizer] {
         assert!(program.nodes().filter(|node| node.op() == "matmul").all(|node| node.attributes().contains("bf16")));
@@ -303,7 +303,7 @@ fn a_gradient_keeps_most_of_the_long_tail_of_a_softmax() {
         (logits.logsumexp(1) - logits.slice(1, 0..1).squeeze(1) * 0.5).sum().named("loss");
     };
     program.guard(build).unwrap();
-    let (narrow, ..) = narrowed(&program, &Narrowing::new(Precision::Int8));
+    let (narrow, ..) = narrowed(&program, &Conversion::new(Precision::Int8));
     let program = differentiated(narrow, Backward::new("loss").also("x"));
     let x = Tensor::new([1, 64], [0.01f32; 64]).unwrap();
     let [expected] = Interpreter::new().run(&program, [("x", &x)], ["x@GRAD"]).unwrap();
@@ -317,11 +317,11 @@ fn gradients_flow_through_quantised_weights() {
     let (x, target) = (ragged(0, &[2, 1], 32), ragged(1, &[2, 1], 4));
     let feeds = [("x", &x), ("target", &target)];
     for precision in [Precision::Int8, Precision::Int4] {
-        let (narrow, ..) = narrowed(&regression(), &Narrowing::new(precision));
+        let (narrow, ..) = narrowed(&regression(), &Conversion::new(precision));
         let backward = Backward::new("loss").freeze("*").also("x");
         GradientCheck::new(backward.clone()).run(&narrow, feeds).unwrap();
         let narrowed_first = differentiated(narrow, backward.clone());
-        let (narrowed_last, scope, _) = narrowed(&differentiated(regression(), backward), &Narrowing::new(precision));
+        let (narrowed_last, scope, _) = narrowed(&differentiated(regression(), backward), &Conversion::new(precision));
         assert_eq!(scope.iter().len(), 4, "the backward pass has weights of its own");
         let [expected] = Interpreter::new().run(&narrowed_first, feeds, ["x@GRAD"]).unwrap();
         for program in [narrowed_first, narrowed_last] {
@@ -338,8 +338,9 @@ fn adapters_train_on_a_narrow_base_and_fit_the_f32_one() {
     for (precision, adapts_first) in [(Precision::Int8, true), (Precision::Int8, false), (Precision::Bf16, false)] {
         let (mut program, mut executor) = (regression(), threaded(1));
         let mut adapters = adapts_first.then(|| Lora::new(4).apply(&mut program, patterns).unwrap());
-        let narrowing = if adapts_first { Narrowing::new(precision).for_training() } else { Narrowing::new(precision) };
-        assert_eq!(narrowing.apply(&mut program, executor.scope_mut()).unwrap().narrowed().count(), 4);
+        let conversion =
+            if adapts_first { Conversion::new(precision).for_training() } else { Conversion::new(precision) };
+        assert_eq!(conversion.apply(&mut program, executor.scope_mut()).unwrap().converted().count(), 4);
         let adapters = adapters.get_or_insert_with(|| Lora::new(4).apply(&mut program, patterns).unwrap());
         let base = executor.scope().get("first.w").unwrap().clone();
         let [first, last] = train(&mut program, &mut executor);
@@ -367,9 +368,9 @@ fn adapters_of_a_model_in_halves_fit_it_whichever_comes_first() {
         let (mut program, mut executor) = (original.clone(), threaded(1));
         let adapt = |program: &mut Program| Lora::new(2).apply(program, ["table", "w"]).unwrap();
         let early = adapts_first.then(|| adapt(&mut program));
-        let narrowing = Narrowing::new(Precision::Int8);
-        let narrowing = if adapts_first { narrowing.for_training() } else { narrowing };
-        assert!(narrowing.apply(&mut program, executor.scope_mut()).unwrap().narrowed().eq(["table", "w"]));
+        let conversion = Conversion::new(Precision::Int8);
+        let conversion = if adapts_first { conversion.for_training() } else { conversion };
+        assert!(conversion.apply(&mut program, executor.scope_mut()).unwrap().converted().eq(["table", "w"]));
         let adapters = early.unwrap_or_else(|| adapt(&mut program));
         let feeds = [("words", &words())];
         assert!(!compiled(&program, &feeds).contains("arange"), "a whole weight is decoded");
@@ -393,13 +394,16 @@ fn the_report_finds_the_weight_that_matters() {
         y.argmax(-1).named("best");
         x.sum().named("untouched");
     });
-    let (narrowing, feeds) = (Narrowing::new(Precision::Int4), Scope::from_iter([("x", random(0, [200, 64]))]));
-    let report = narrowing.measure(&program, &Scope::new(), &feeds, &["y", "best", "untouched"]).unwrap();
+    let (conversion, feeds) = (Conversion::new(Precision::Int4), Scope::from_iter([("x", random(0, [200, 64]))]));
+    let report = conversion.measure(&program, &Scope::new(), &feeds, &["y", "best", "untouched"]).unwrap();
     let fed = [("x", feeds.get("x").unwrap())];
-    let expected = relative_error(&run(&narrowed(&program, &narrowing).0, &fed, "y"), &run(&program, &fed, "y"));
+    let expected = relative_error(&run(&narrowed(&program, &conversion).0, &fed, "y"), &run(&program, &fed, "y"));
     assert!((report.outputs[0].relative / expected - 1.0).abs() < 1e-9, "{report}");
     assert!((0.005..0.3).contains(&report.outputs[1].relative) && report.outputs[2].relative == 0.0, "{report}");
-    assert!(report.weights[0].0 == "loud" && report.weights[0].1 > 5.0 * report.weights[1].1, "{report}");
+    assert!(
+        report.weights[0].name == "loud" && report.weights[0].relative > 5.0 * report.weights[1].relative,
+        "{report}"
+    );
 }
 
 #[test]
@@ -463,7 +467,7 @@ fn damaged_narrow_programs_are_refused() {
     assert!(refusal("u32[3, 1]", "f32[0, 3] = dequantize w encoding=int8 order=[1, 0]").contains("from 1 to"));
     assert!(refusal("u32[3, 9]", "f32[20, 3] = dequantize w encoding=int3 order=[1, 0]").contains("int8"));
 
-    let (narrow, scope, _) = narrowed(&tagger(), &Narrowing::new(Precision::Int8));
+    let (narrow, scope, _) = narrowed(&tagger(), &Conversion::new(Precision::Int8));
     let mut executor = Executor::new().with_scope(scope);
     executor.run(&narrow.startup(), NO_FEEDS, NO_FETCHES).unwrap();
     let error = onnx::to_bytes(&Model::new(&narrow, executor.scope())).unwrap_err();

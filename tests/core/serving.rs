@@ -141,15 +141,15 @@ fn each_caller_can_keep_the_state_that_the_program_assigns() {
             threads.spawn(move || {
                 let mut state = predictor.initial_state();
                 for runs in 1..=3 {
-                    let total = predictor.run_with_state(&mut state, [("x", &x)], None).unwrap();
+                    let total = predictor.run_with_state(&mut state, [("x", &x)]).unwrap();
                     let scale = f64::from(runs) / (1.0 + 1e-5f64).sqrt();
                     assert_close(&total[0], [f64::from(caller) * scale, -scale]);
                 }
                 let full = state.clone();
-                assert_eq!(predictor.run_with_state(&mut state, [("x", &x)], None).unwrap_err().kind(), ErrorKind::Run);
+                assert_eq!(predictor.run_with_state(&mut state, [("x", &x)]).unwrap_err().kind(), ErrorKind::Run);
                 assert_eq!(state, full);
                 assert_eq!(predictor.run([("x", &x)]).unwrap(), predictor.run([("x", &x)]).unwrap());
-                let error = predictor.run_with_state(&mut Scope::new(), [("x", &x)], None).unwrap_err();
+                let error = predictor.run_with_state(&mut Scope::new(), [("x", &x)]).unwrap_err();
                 assert!(error.to_string().contains("initial_state"));
             });
         }
@@ -175,6 +175,6 @@ fn assigned_state_that_is_read_by_name_has_its_new_value() {
     let mut state = predictor.initial_state();
     for x in [1.0f32, 2.0, 4.0].map(Tensor::scalar) {
         let expected = executor.run(&program, [("x", &x)], ["y"]).unwrap();
-        assert_eq!(predictor.run_with_state(&mut state, [("x", &x)], None).unwrap(), expected);
+        assert_eq!(predictor.run_with_state(&mut state, [("x", &x)]).unwrap(), expected);
     }
 }

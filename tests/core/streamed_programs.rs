@@ -5,7 +5,7 @@ use rillgraph::nn::{
     Attention, BatchNorm, Embedding, LayerNorm, MultiHeadAttention, Recurrent, Rotary, SequenceConv, TransformerLayer,
     fc,
 };
-use rillgraph::precision::{Narrowing, Precision};
+use rillgraph::precision::{Conversion, Precision};
 use rillgraph::{
     DType, Executor, Guard, Init, NO_FEEDS, NO_FETCHES, Pool, Program, Scope, Steps, Stream, Streamer, Tensor, Var,
 };
@@ -182,7 +182,7 @@ fn check(seed: u64) {
     let mut scope = Scope::new();
     let precisions = [None, Some(Precision::Bf16), Some(Precision::Int8), Some(Precision::Int4)];
     if let Some(precision) = precisions[seed as usize % 4] {
-        Narrowing::new(precision).apply(&mut program, &mut scope).unwrap();
+        Conversion::new(precision).apply(&mut program, &mut scope).unwrap();
     }
     let mut executor = Executor::new().with_threads(1);
     executor.run(&program.startup(), NO_FEEDS, NO_FETCHES).unwrap();

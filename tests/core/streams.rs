@@ -138,7 +138,7 @@ fn forks_share_pages_and_a_full_budget_is_an_error() {
         first_line(error),
         format!("the streams need {PAGE} more bytes, but hold {0} of the {0} allowed", 4 * PAGE)
     );
-    second.close();
+    drop(second);
     assert_eq!(feed(&streamer, &mut third, 1).unwrap(), expected);
     drop(third);
     first.rewind(64).unwrap();
@@ -164,7 +164,7 @@ fn a_sliding_window_frees_its_pages_and_can_undo_its_latest_run() {
 #[test]
 fn a_cache_in_halves_is_close_and_does_not_depend_on_the_cuts() {
     let program = decoder(None);
-    let streamer = streamer_of(&program).unwrap().with_f16_cache();
+    let streamer = streamer_of(&program).unwrap().with_cache_dtype(DType::F16).unwrap();
     let [mut whole, mut single] = [(); 2].map(|()| streamer.open(NO_FEEDS).unwrap());
     let x = steps(&[100]);
     let found = feed(&streamer, &mut whole, 100).unwrap();
@@ -210,9 +210,6 @@ fn misuse_is_a_clear_error() {
     assert!(first_line(streams[0].rewind(0).unwrap_err()).ends_with("has only its latest state"));
     assert_eq!(first_line(streams[0].rewind(2).unwrap_err()), "cannot rewind to 2 steps, since the stream has only 1");
 
-    streams[1].close();
-    assert_eq!(run(&mut streams, &[("x", &x)]), "stream 1 is closed");
-    assert_eq!(refusal(streams[1].fork()), "the stream is closed");
     streams[1] = streamer_of(&program).unwrap().open([("start", &one)]).unwrap();
     assert_eq!(run(&mut streams, &[("x", &x)]), "stream 1 was opened by another streamer");
 }

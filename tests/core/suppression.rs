@@ -15,7 +15,7 @@ fn program(count: &str) -> Program {
            chosen: i64[images, classes, {count}] = non_max_suppression boxes, scores, candidates, threshold
          }}"
     );
-    text.parse().unwrap()
+    Program::parse(&text).unwrap()
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use rillgraph::formats::{Model, onnx};
 use rillgraph::lora::Lora;
 use rillgraph::nn::{Conv, Embedding, Fc, Window, fc};
-use rillgraph::precision::{Narrowing, Precision};
+use rillgraph::precision::{Conversion, Precision};
 use rillgraph::{Backward, DType, ErrorKind, Executor, Init, NO_FEEDS, NO_FETCHES, Program, Scope, Tensor};
 
 use crate::padded_models::{
@@ -274,8 +274,8 @@ fn narrow_weights_give_the_same_with_and_without_padding() {
     for precision in [Precision::Bf16, Precision::Int8] {
         let [expected, actual] = [padded.clone(), padded.unpad("mask").unwrap().0].map(|mut program| {
             let mut scope = Scope::new();
-            let report = Narrowing::new(precision).apply(&mut program, &mut scope).unwrap();
-            assert!(report.narrowed().count() >= 2, "{report}");
+            let report = Conversion::new(precision).apply(&mut program, &mut scope).unwrap();
+            assert!(report.converted().count() >= 2, "{report}");
             let feeds = feeds_for(&program, &["xxx."]);
             let feeds = feeds.iter().map(|(name, tensor)| (*name, tensor));
             numbers(&Executor::new().with_scope(scope).run(&program, feeds, ["y"]).unwrap()[0])

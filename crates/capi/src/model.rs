@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use rillgraph::formats::Model;
 use rillgraph::nn::Fc;
 use rillgraph::optim::Optimizer;
-use rillgraph::precision::{Narrowed, Narrowing};
+use rillgraph::precision::{Conversion, ConversionReport};
 use rillgraph::{DType, Executor, Key, NO_FEEDS, NO_FETCHES, Program, Scope, Tensor, append_backward};
 use rillgraph_recipe::{Loss, Metric, Objective, first_state, optimizer, with_program};
 
@@ -76,11 +76,11 @@ impl Network {
     }
 
     /// Narrows all its programs and its state. A network with a loss keeps the weights that it can train in f32.
-    pub(crate) fn narrow(&mut self, narrowing: Narrowing) -> Result<Narrowed> {
-        let narrowing = if self.objective.is_some() { narrowing.for_training() } else { narrowing };
+    pub(crate) fn narrow(&mut self, conversion: Conversion) -> Result<ConversionReport> {
+        let conversion = if self.objective.is_some() { conversion.for_training() } else { conversion };
         let apply = |program: &Program| {
             let (mut program, mut scope) = (program.clone(), self.executor.scope().clone());
-            narrowing.apply(&mut program, &mut scope).map(|narrowed| (program, scope, narrowed))
+            conversion.apply(&mut program, &mut scope).map(|narrowed| (program, scope, narrowed))
         };
         let (program, scope, narrowed) = apply(self.program())?;
         let forward = if self.objective.is_some() { apply(&self.model.program)?.0 } else { program.clone() };

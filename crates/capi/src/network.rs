@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Result, bail, ensure};
 use rillgraph::formats::Model;
-use rillgraph::precision::Narrowing;
+use rillgraph::precision::Conversion;
 use rillgraph_recipe::{Loss, from_bytes, load, writer};
 
 use crate::batch::Batch;
@@ -143,11 +143,11 @@ pub unsafe extern "C" fn rg_network_set_precision(
     // SAFETY: the header's contract.
     guarded(|| unsafe {
         let narrow = || {
-            let mut narrowing = Narrowing::new(text("precision", precision)?.parse()?);
+            let mut conversion = Conversion::new(text("precision", precision)?.parse()?);
             for &pattern in items("keep_f32", keep_f32, keep_count)? {
-                narrowing = narrowing.keep_f32(text("a pattern", pattern)?);
+                conversion = conversion.keep_f32(text("a pattern", pattern)?);
             }
-            locked(network)?.narrow(narrowing)
+            locked(network)?.narrow(conversion)
         };
         if summary.is_null() {
             narrow().map(drop)

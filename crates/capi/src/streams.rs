@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 
 use anyhow::{Context, Result, bail};
-use rillgraph::{Steps, Stream, Streamer};
+use rillgraph::{DType, Steps, Stream, Streamer};
 
 use crate::network::{RgNetwork, locked};
 use crate::pointers::{Buffer, free, give, item, items, text};
@@ -92,13 +92,13 @@ pub unsafe extern "C" fn rg_streamer_new(
             let outputs = outputs.collect::<Result<Vec<String>>>()?;
             let options = if options.is_null() { &RgStreaming::default() } else { item("options", options)? };
             let model = locked(network)?.model();
-            let streamer = configured(Streamer::new(&model.program, &model.scope, &outputs)?, options);
+            let streamer = configured(Streamer::new(&model.program, &model.scope, &outputs)?, options)?;
             Ok(Box::into_raw(Box::new(RgStreamer { streamer, outputs, streams: Mutex::default() })))
         })
     })
 }
 
-fn configured(mut streamer: Streamer, options: &RgStreaming) -> Streamer {
+fn configured(mut streamer: Streamer, options: &RgStreaming) -> rillgraph::Result<Streamer> {
     if options.threads > 0 {
         streamer = streamer.with_threads(options.threads);
     }
@@ -108,7 +108,7 @@ fn configured(mut streamer: Streamer, options: &RgStreaming) -> Streamer {
     if options.max_length > 0 {
         streamer = streamer.with_max_length(options.max_length);
     }
-    if options.f16_cache > 0 { streamer.with_f16_cache() } else { streamer }
+    if options.f16_cache > 0 { streamer.with_cache_dtype(DType::F16) } else { Ok(streamer) }
 }
 
 /// Frees a streamer, and closes its streams.

@@ -69,7 +69,7 @@ pub(crate) struct Arguments {
     pub(crate) precision: crate::precision::Options,
     /// The dtype of the cached keys and values; f16 halves their memory, and may change the text
     #[arg(long, value_name = "DTYPE", default_value = "f32")]
-    pub(crate) cache: Cache,
+    pub(crate) kv_cache: Cache,
     /// Use at most this many threads [default: all cores]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     pub(crate) threads: Option<u16>,

@@ -52,6 +52,7 @@ enum Command {
     /// Write a model's prediction for each row of data files
     Predict(predict::Arguments),
     /// Write a text model's embedding of each row of data files
+    #[command(mut_arg("bind", |bind| bind.hide(true)))]
     Embed(predict::Common),
     /// Continue a prompt, or each row of data files, with a language model
     Generate(Box<generate::Arguments>),

@@ -1,7 +1,7 @@
 //! The options that choose a precision.
 
 use anyhow::{Result, ensure};
-use rillgraph::precision::{Narrowing, Precision};
+use rillgraph::precision::{Conversion, Precision};
 use rillgraph::{Program, Scope};
 
 use crate::console;
@@ -25,14 +25,17 @@ impl Options {
         matches!(self.precision, Precision::Int8 | Precision::Int4)
     }
 
-    pub(crate) fn narrowing(&self) -> Result<Narrowing> {
+    pub(crate) fn conversion(&self) -> Result<Conversion> {
         ensure!(self.is_narrow() || self.keep_f32.is_empty(), "--keep-f32 needs a --precision other than f32");
-        Ok(self.keep_f32.iter().fold(Narrowing::new(self.precision), |narrowing, pattern| narrowing.keep_f32(pattern)))
+        Ok(self
+            .keep_f32
+            .iter()
+            .fold(Conversion::new(self.precision), |conversion, pattern| conversion.keep_f32(pattern)))
     }
 
     /// Narrows a model that is not trained, and says which weights are left as they were.
     pub(crate) fn apply(&self, program: &mut Program, scope: &mut Scope) -> Result<()> {
-        let narrowed = self.narrowing()?.apply(program, scope)?;
+        let narrowed = self.conversion()?.apply(program, scope)?;
         if self.is_narrow() {
             console::note(narrowed);
         }

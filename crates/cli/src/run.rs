@@ -48,7 +48,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     if let Some(path) = arguments.out.as_ref().filter(|path| !["npz", "safetensors"].contains(&&*extension(path))) {
         bail!("{}: results are written as .npz or .safetensors", path.display());
     }
-    let narrowing = arguments.precision.narrowing()?;
+    let conversion = arguments.precision.conversion()?;
     if arguments.precision_report && !arguments.precision.is_narrow() {
         bail!("--precision-report needs a --precision other than f32");
     }
@@ -76,7 +76,7 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     // The rest of the model would keep the f32 weights alive.
     let mut scope = { model }.scope;
     let report =
-        arguments.precision_report.then(|| narrowing.measure(&program, &scope, &feeds, &fetches)).transpose()?;
+        arguments.precision_report.then(|| conversion.measure(&program, &scope, &feeds, &fetches)).transpose()?;
     arguments.precision.apply(&mut program, &mut scope)?;
     report.into_iter().for_each(console::note);
 

@@ -8,8 +8,9 @@ mod tiny;
 use std::fs;
 use std::process::Stdio;
 
-use rillgraph::generate::Sampling;
-use rillgraph_text::{TextDecoder, TextGenerator, TextModel};
+use rillgraph::ErrorKind;
+use rillgraph::generate::{FinishReason, Sampling};
+use rillgraph_text::{DecodeStream, GenerateOptions, Message, TextGenerator, TextModel};
 use serde_json::{Map, Value as Json, json};
 
 use self::folder::Folder;
@@ -65,7 +66,8 @@ impl Folder {
 
     fn rendered(&self, template: &str) -> Result<String, String> {
         self.write("llama/chat_template.jinja", template);
-        let rendered = self.model().chat_template().and_then(|it| it.render(&[("system", "<é>"), ("user", " Hi ")]));
+        let rendered =
+            self.model().chat_template().and_then(|it| it.render(&[Message::system("<é>"), Message::user(" Hi ")]));
         rendered.map_err(|error| error.to_string())
     }
 }
@@ -98,7 +100,14 @@ fn rows_keep_their_order_and_their_text_at_any_batch_size() {
     assert_eq!(text.strip_suffix('\n').unwrap(), rows[0]["completion"]);
     assert!(summary.starts_with("2 prompt tokens") && summary.contains("tokens/s"), "{summary}");
     let generator = TextGenerator::new(folder.model()).unwrap();
-    assert_eq!(generator.complete("good film", 8, Sampling::with_temperature(3.0)).unwrap(), rows[0]["completion"]);
+    let completion = generator.complete("good film", &GenerateOptions::new(8).sampling(Sampling::new(3.0))).unwrap();
+    assert_eq!(completion.text, rows[0]["completion"]);
+    assert!(completion.tokens.iter().map(|&id| u64::from(id)).eq(tokens(&rows[0])));
+    assert_eq!(completion.finish_reason == FinishReason::StopToken, tokens(&rows[0]).last() == Some(&END));
+    assert_eq!(generator.complete("good", &GenerateOptions::new(0)).unwrap_err().kind(), ErrorKind::Config);
+    assert_eq!(TextModel::load(folder.path("absent")).unwrap_err().kind(), ErrorKind::Io);
+    folder.configure("config.json", "hidden_act", json!("unheard"));
+    assert_eq!(TextModel::load(folder.path("llama")).unwrap_err().kind(), ErrorKind::Unsupported);
 }
 
 #[test]
@@ -149,7 +158,7 @@ fn characters_and_stop_texts_may_span_tokens() {
     assert_eq!(["<s>", "b", "c"].map(|text| tokenizer.special_token(text)), [Some(1), None, None]);
 
     let decoded = |ids: &[u32], stops: &[&str]| {
-        let decoder = TextDecoder::new(&tokenizer, &[1, 3]).unwrap();
+        let decoder = DecodeStream::new(&tokenizer, &[1, 3]).unwrap();
         let mut decoder = stops.iter().fold(decoder, |decoder, stop| decoder.stop_at(stop).unwrap());
         let pieces = Vec::from_iter(ids.iter().map(|&id| decoder.push(id).unwrap()));
         format!("{}|{}", pieces.join("|"), decoder.finish().unwrap())
@@ -188,8 +197,11 @@ fn chat_templates_are_found_and_start_the_prompt_once() {
         assert_eq!(row["completion"], chat.trim_end_matches('\n'));
         assert!([summary, plain_summary].iter().all(|it| it.starts_with("5 prompt tokens")));
         let generator = TextGenerator::new(folder.model()).unwrap();
-        let reply = generator.reply(&[("system", "very"), ("user", "good")], 8, Sampling::with_temperature(3.0));
-        assert_eq!(reply.unwrap() + "\n", chat);
+        let reply = generator.chat(
+            &[Message::system("very"), Message::user("good")],
+            &GenerateOptions::new(8).sampling(Sampling::new(3.0)),
+        );
+        assert_eq!(reply.unwrap().text + "\n", chat);
     }
     assert_eq!(
         folder.rendered("  {% if true %}\r\n{{ messages[1].content.strip() }}\n  {% endif %}\n").unwrap(),
@@ -229,7 +241,7 @@ fn templates_that_fail_or_never_end_are_errors() {
 fn adapters_apply_in_every_form() {
     let folder = Folder::with_models();
     folder.write("pairs.csv", "text,then\ngood film, very bad book\nbook, good good\n");
-    let train = "train llama --task language --lora 8 --data pairs.csv --text text then --epochs 60 --lr 0.02";
+    let train = "train llama --task generate --lora 8 --data pairs.csv --text text then --epochs 60 --lr 0.02";
     for out in ["tuned", "tuned.rill", "narrow.rill --precision int8"] {
         folder.call(&format!("{train} --out {out}"), &[], 0);
     }
@@ -239,7 +251,7 @@ fn adapters_apply_in_every_form() {
         rows[0]["completion"] == " very bad book" && rows[3]["completion"] == " good good"
     };
     assert!(!learnt("llama") && !learnt("int8.rill"));
-    for options in ["tuned", "tuned.rill", "narrow.rill", "tuned --precision int8 --cache f16 --beams 2"] {
+    for options in ["tuned", "tuned.rill", "narrow.rill", "tuned --precision int8 --kv-cache f16 --beams 2"] {
         assert!(learnt(options), "{options}");
     }
     folder.refuses("generate tuned --adapter tuned --prompt good", &[], "has adapters already");

@@ -213,7 +213,7 @@ fn text_models_train_on_several_ranks() {
         "bert --task classify --text text other --sparse-embeddings",
         "bert --task tag --text text --target tags --accumulate 2 --schedule linear",
         "bert --task embed --text text other --target score",
-        "llama --task language --text text --lora 2",
+        "llama --task generate --text text --lora 2",
     ] {
         let alone = last_loss(folder.command(&line(options, 4)));
         let shared = last_loss(mpirun(&folder, &vec![line(options, 2); 2]));

@@ -174,7 +174,7 @@ fn the_other_tasks_learn() {
         "bert --task tag --text words --target tags --out tagger.rill",
         "bert --task embed --text words other --out embedder",
         "bert --task classify --text words other --target tags --dropout 0.05 --out pairs.rill",
-        "llama --task language --text other --out language",
+        "llama --task generate --text other --out language",
         "llama --text words other --lora 4 --out completion",
     ] {
         let losses = train(options);
@@ -192,7 +192,7 @@ fn the_other_tasks_learn() {
     folder.write("short.csv", "words,tags\ngood film,A N\nvery bad film,A N\n");
     let line = "train bert --task tag --text words --target tags --data short.csv --out never.rill";
     folder.refuses(line, "line 3: column `tags`: there are 2 tags for 3 words");
-    folder.refuses("train bert --task language --text text --data reviews.csv --out never.rill", "use a decoder");
+    folder.refuses("train bert --task generate --text text --data reviews.csv --out never.rill", "use a decoder");
     folder.printed(folder.command("train model.rill --data short.csv --columns x=a --lora 2 --out never.rill"), 2);
     folder.refuses("predict bert --text text --data reviews.csv --out never.csv", "no head for classes");
 }

@@ -1,94 +1,137 @@
 //! Generating text with a language model.
 
-use anyhow::{Result, anyhow, ensure};
-use rillgraph::Streamer;
-use rillgraph::generate::{End, Generator, Request, Sampling};
+use anyhow::ensure;
+use rillgraph::generate::{FinishReason, Generator, Request, Sampling};
+use rillgraph::{ErrorKind, Result, Streamer};
 
 use crate::description::{CONFIG, GENERATION_CONFIG};
-use crate::{ChatTemplate, Task, TextDecoder, TextModel, Tokenizer};
+use crate::error::reported;
+use crate::{ChatTemplate, DecodeStream, Message, Task, TextModel, Tokenizer};
 
 impl TextModel {
     /// Compiles a language model for [`rillgraph::generate`]. Its streams are limited to the positions of `config.json`.
     pub fn streamer(&self) -> Result<Streamer> {
-        ensure!(
-            self.task == Task::Language,
-            "this is no language model: its task is to {}, and not to predict the next token",
-            self.task.name()
-        );
-        let streamer = Streamer::new(&self.model.program, &self.model.scope, [self.task.output()])?;
-        Ok(match self.description().positions()? {
-            Some(positions) => streamer.with_max_length(positions),
-            None => streamer,
+        reported(ErrorKind::Config, || {
+            ensure!(
+                self.task == Task::Generate,
+                "this is no language model: its task is to {}, and not to predict the next token",
+                self.task.name()
+            );
+            let streamer = Streamer::new(&self.model.program, &self.model.scope, [self.task.output()])?;
+            Ok(match self.description().positions()? {
+                Some(positions) => streamer.with_max_length(positions),
+                None => streamer,
+            })
         })
     }
 
     /// The tokens that end a text or a reply: those of `generation_config.json`, of `config.json` and of its tokenizer.
-    pub fn end_tokens(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-        let mut tokens = Vec::from_iter(tokenizer.end_of_text());
-        for file in [GENERATION_CONFIG, CONFIG] {
-            tokens.extend(self.description().settings(file)?.ids("eos_token_id")?);
-        }
-        tokens.sort_unstable();
-        tokens.dedup();
-        Ok(tokens)
+    pub fn stop_tokens(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+        reported(ErrorKind::Format, || {
+            let mut tokens = Vec::from_iter(tokenizer.eos_token());
+            for file in [GENERATION_CONFIG, CONFIG] {
+                tokens.extend(self.description().settings(file)?.ids("eos_token_id")?);
+            }
+            tokens.sort_unstable();
+            tokens.dedup();
+            Ok(tokens)
+        })
     }
+}
+
+/// How much text to generate, and how its tokens are chosen.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct GenerateOptions {
+    max_tokens: usize,
+    sampling: Sampling,
+}
+
+impl GenerateOptions {
+    /// Generates at most this many tokens, each the likeliest one.
+    pub fn new(max_tokens: usize) -> Self {
+        Self { max_tokens, sampling: Sampling::greedy() }
+    }
+
+    /// Chooses the tokens in this way.
+    pub fn sampling(self, sampling: Sampling) -> Self {
+        Self { sampling, ..self }
+    }
+}
+
+/// What a [`TextGenerator`] has generated.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The text, without the prompt and without a stop token.
+    pub text: String,
+    /// The generated tokens, with any stop token as the last.
+    pub tokens: Vec<u32>,
+    /// Whether the model ended the text, or a limit cut it short.
+    pub finish_reason: FinishReason,
 }
 
 /// A language model that turns a prompt into text. Threads may share one.
 ///
 /// For batches, beams, stop texts, or text while it is generated, use [`rillgraph::generate`] with
-/// [`TextModel::streamer`] and a [`TextDecoder`].
+/// [`TextModel::streamer`] and a [`DecodeStream`].
 ///
 /// ```no_run
 /// use rillgraph::generate::Sampling;
-/// use rillgraph_text::{TextGenerator, TextModel};
+/// use rillgraph_text::{GenerateOptions, Message, TextGenerator, TextModel};
 ///
 /// let model = TextGenerator::new(TextModel::load("hf:HuggingFaceTB/SmolLM2-135M-Instruct")?)?;
-/// println!("{}", model.complete("The capital of France is", 20, Sampling::greedy())?);
-/// println!("{}", model.reply(&[("user", "Name a fruit.")], 50, Sampling::with_temperature(0.7).seed(1))?);
-/// # Ok::<(), anyhow::Error>(())
+/// println!("{}", model.complete("The capital of France is", &GenerateOptions::new(20))?.text);
+///
+/// let options = GenerateOptions::new(50).sampling(Sampling::new(0.7).seed(1));
+/// println!("{}", model.chat(&[Message::user("Name a fruit.")], &options)?.text);
+/// # Ok::<(), rillgraph::Error>(())
 /// ```
 #[derive(Debug)]
 pub struct TextGenerator {
     streamer: Streamer,
     tokenizer: Tokenizer,
-    end_tokens: Vec<u32>,
+    stop_tokens: Vec<u32>,
     /// A model that has no usable template can still complete texts.
     template: Result<ChatTemplate>,
 }
 
 impl TextGenerator {
-    /// Compiles the model. It is an error if its task is not [`Task::Language`].
+    /// Compiles the model. It is an error if its task is not [`Task::Generate`].
     pub fn new(model: TextModel) -> Result<Self> {
         let streamer = model.streamer()?;
         let tokenizer = model.tokenizer()?;
-        Ok(Self { streamer, end_tokens: model.end_tokens(&tokenizer)?, tokenizer, template: model.chat_template() })
+        Ok(Self { streamer, stop_tokens: model.stop_tokens(&tokenizer)?, tokenizer, template: model.chat_template() })
     }
 
-    /// The text that follows `prompt`, up to an [end token](TextModel::end_tokens) and of at most `max_tokens` tokens.
-    pub fn complete(&self, prompt: &str, max_tokens: usize, sampling: Sampling) -> Result<String> {
-        self.generate(&self.tokenizer.encode_prompt(prompt)?, max_tokens, sampling)
+    /// The text that follows `prompt`, up to a [stop token](TextModel::stop_tokens) or the limit of `options`.
+    pub fn complete(&self, prompt: &str, options: &GenerateOptions) -> Result<Completion> {
+        self.generate(&self.tokenizer.encode_prompt(prompt)?, options)
     }
 
-    /// The assistant's reply to [a conversation](ChatTemplate::render).
-    pub fn reply(&self, messages: &[(&str, &str)], max_tokens: usize, sampling: Sampling) -> Result<String> {
-        let template = self.template.as_ref().map_err(|why| anyhow!("{why:#}"))?;
-        self.generate(&template.encode(&self.tokenizer, messages)?, max_tokens, sampling)
+    /// The assistant's reply to a conversation. It is an error if the model has no [chat template](ChatTemplate).
+    pub fn chat(&self, messages: &[Message], options: &GenerateOptions) -> Result<Completion> {
+        let template = self.template.as_ref().map_err(Clone::clone)?;
+        self.generate(&template.encode(&self.tokenizer, messages)?, options)
     }
 
-    fn generate(&self, prompt: &[u32], max_tokens: usize, sampling: Sampling) -> Result<String> {
+    fn generate(&self, prompt: &[u32], options: &GenerateOptions) -> Result<Completion> {
+        let request = Request::new(prompt, options.max_tokens).sampling(options.sampling.clone());
         let mut generator = Generator::new(&self.streamer)?;
-        generator.add(Request::new(prompt, max_tokens).stop_tokens(self.end_tokens.clone()).sampling(sampling))?;
-        let mut decoder = TextDecoder::new(&self.tokenizer, prompt)?;
-        let mut text = String::new();
-        while !generator.is_empty() {
+        generator.add(request.stop_tokens(self.stop_tokens.clone()))?;
+        let mut decoder = DecodeStream::new(&self.tokenizer, prompt)?;
+        let (mut text, mut tokens) = (String::new(), Vec::new());
+        loop {
             for (_, token) in generator.step()? {
                 let token = token?;
-                if token.end != Some(End::StopToken) {
+                tokens.push(token.id);
+                if token.finish_reason != Some(FinishReason::StopToken) {
                     text += &decoder.push(token.id)?;
+                }
+                if let Some(finish_reason) = token.finish_reason {
+                    return Ok(Completion { text: text + &decoder.finish()?, tokens, finish_reason });
                 }
             }
         }
-        Ok(text + &decoder.finish()?)
     }
 }

@@ -15,7 +15,7 @@
 //! let predictor = Predictor::new(&model.program, &model.scope, ["embedding"])?;
 //! let feeds = rillgraph_text::feeds(&model.program, &batch)?;
 //! assert_eq!(predictor.run(feeds.iter())?[0].shape(), [2, 384]);
-//! # Ok::<(), anyhow::Error>(())
+//! # Ok::<(), rillgraph::Error>(())
 //! ```
 //!
 //! This crate uses only what is public in `rillgraph`.
@@ -24,6 +24,7 @@ mod adapters;
 mod architecture;
 mod chat;
 mod description;
+mod error;
 mod files;
 mod generation;
 mod load;
@@ -32,11 +33,11 @@ mod save;
 mod task;
 mod tokenizer;
 
-pub use self::chat::ChatTemplate;
-pub use self::generation::TextGenerator;
-pub use self::model::{Adaptation, TextModel};
+pub use self::chat::{ChatTemplate, Message};
+pub use self::generation::{Completion, GenerateOptions, TextGenerator};
+pub use self::model::{TaskConfig, TextModel};
 pub use self::task::Task;
-pub use self::tokenizer::{TextDecoder, Tokenizer, Tokens, feeds};
+pub use self::tokenizer::{DecodeStream, Tokenizer, Tokens, feeds};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/text-models.md")]

@@ -4,10 +4,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use rillgraph::formats::Model;
-use rillgraph::{Program, Scope};
+use rillgraph::{ErrorKind, Program, Scope};
 
 use crate::architecture::{Architecture, Blueprint, OUTPUT_LAYER, is_of_pooler, load_onnx};
 use crate::description::{self, CONFIG, Description, IMPORTED, Metadata};
+use crate::error::reported;
 use crate::files::{Folder, WEIGHTS, load_weights};
 use crate::model::require_weights;
 use crate::save::read_own_metadata;
@@ -26,26 +27,32 @@ impl TextModel {
     /// - an `.onnx` file with a tokenizer beside it, or one folder up
     ///
     /// Nothing in a folder is executed, and a setting that is not implemented is an error that names it.
-    pub fn load(source: impl AsRef<Path>) -> Result<Self> {
-        Self::load_source(source.as_ref(), false)
+    pub fn load(source: impl AsRef<Path>) -> rillgraph::Result<Self> {
+        reported(ErrorKind::Format, || Self::load_source(source.as_ref(), false))
     }
 
     /// Like [`load`](Self::load), but takes the ONNX file even of a folder that has safetensors too. `mask` is the input
     /// that says which positions are real.
-    pub fn load_onnx(source: impl AsRef<Path>, mask: &str) -> Result<Self> {
-        let source = source.as_ref();
-        let load = || match Self::is_folder(source) {
-            true => {
-                let folder = Folder::open(source)?;
-                from_onnx(&folder, &folder.onnx_file()?.context("there is no ONNX file to remove padding from")?, mask)
-            }
-            false => {
-                let path = std::path::absolute(source)?;
-                let folder = path.ancestors().skip(1).take(2).find(|folder| folder.join(TOKENIZER).exists());
-                from_onnx(&Folder::open(folder.context("there is no tokenizer.json beside it")?)?, source, mask)
-            }
-        };
-        load().with_context(|| source.display().to_string())
+    pub fn load_onnx(source: impl AsRef<Path>, mask: &str) -> rillgraph::Result<Self> {
+        reported(ErrorKind::Format, || {
+            let source = source.as_ref();
+            let load = || match Self::is_folder(source) {
+                true => {
+                    let folder = Folder::open(source)?;
+                    from_onnx(
+                        &folder,
+                        &folder.onnx_file()?.context("there is no ONNX file to remove padding from")?,
+                        mask,
+                    )
+                }
+                false => {
+                    let path = std::path::absolute(source)?;
+                    let folder = path.ancestors().skip(1).take(2).find(|folder| folder.join(TOKENIZER).exists());
+                    from_onnx(&Folder::open(folder.context("there is no tokenizer.json beside it")?)?, source, mask)
+                }
+            };
+            load().with_context(|| source.display().to_string())
+        })
     }
 
     /// `is_base` says that this is the base model of a folder of adapters.
@@ -148,7 +155,7 @@ fn from_onnx(folder: &Folder, path: &Path, mask: &str) -> Result<TextModel> {
     description::insert(&mut metadata, IMPORTED, String::new());
     let description = Description(&metadata);
     let padding = description.settings(CONFIG)?.id("pad_token_id")?;
-    let (Model { program, scope, .. }, unpadded) = load_onnx(path, mask, padding.unwrap_or(0))?;
+    let (Model { program, scope, .. }, unpad_report) = load_onnx(path, mask, padding.unwrap_or(0))?;
     let task = match program.type_of("logits") {
         Err(_) => Task::Embed,
         Ok(logits) => {
@@ -157,7 +164,7 @@ fn from_onnx(folder: &Folder, path: &Path, mask: &str) -> Result<TextModel> {
                 classes.with_context(|| format!("the logits are {logits}, with no fixed number of classes"))?;
             let is_per_token = logits.shape()[0] == program.type_of(crate::INPUT_IDS)?.shape()[0];
             match Task::of_config(&description.settings(CONFIG)?)? {
-                Task::Language if is_per_token => Task::Language,
+                Task::Generate if is_per_token => Task::Generate,
                 known => {
                     let labels = Some(known.labels().to_vec()).filter(|labels| labels.len() == classes);
                     let labels = labels.unwrap_or_else(|| default_labels(classes));
@@ -168,5 +175,5 @@ fn from_onnx(folder: &Folder, path: &Path, mask: &str) -> Result<TextModel> {
     };
     let pooling = description.pooling()?;
     let program = Blueprint::plain(&task, &pooling).wrap(&program, program.type_of(task.output()).is_ok())?;
-    Ok(TextModel { unpadded: Some(unpadded), ..TextModel::new(&program, &scope, metadata, task) })
+    Ok(TextModel { unpad_report: Some(unpad_report), ..TextModel::new(&program, &scope, metadata, task) })
 }

@@ -4,31 +4,32 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use rillgraph::formats::Model;
-use rillgraph::{DType, Program, Scope, Unpadded};
+use rillgraph::{DType, ErrorKind, Program, Scope, UnpadReport};
 
 use crate::architecture::{Blueprint, is_of_head, is_of_pooler};
 use crate::description::{self, Description, Metadata, TASK};
+use crate::error::reported;
 use crate::{INPUT_IDS, Task, Tokenizer, adapters};
 
 /// A [`Model`] of ragged texts, whose metadata has its tokenizer, its configuration and its task.
 ///
-/// So [`into_model`](Self::into_model) loses nothing, and that model can be saved as one `.rill` file. Its parameters have
-/// their published names, and the states of its last layer are named `last_hidden_state`.
+/// So the result of [`into_model`](Self::into_model) can be saved as one `.rill` file, which is all that is needed to use it
+/// again. Its parameters have their published names, and the states of its last layer are named `last_hidden_state`.
 #[derive(Clone, Debug)]
 pub struct TextModel {
     pub(crate) model: Model,
     pub(crate) task: Task,
     /// What it was loaded from, which adapters name as their base.
     pub(crate) source: Option<String>,
-    pub(crate) unpadded: Option<Unpadded>,
+    pub(crate) unpad_report: Option<UnpadReport>,
     /// Whether loading has merged adapters into its weights.
     pub(crate) has_merged_adapters: bool,
 }
 
-/// How a model is changed by [`TextModel::adapt`].
+/// The task that a model is to have, and how it is to be trained. See [`TextModel::for_task`].
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Adaptation {
+pub struct TaskConfig {
     task: Task,
     has_pairs: bool,
     dropout: f64,
@@ -36,7 +37,7 @@ pub struct Adaptation {
     lora_rank: Option<usize>,
 }
 
-impl Adaptation {
+impl TaskConfig {
     /// The model is to have this task. It keeps its head if it has the same task and labels already.
     pub fn new(task: Task) -> Self {
         Self { task, has_pairs: false, dropout: 0.0, seed: 0, lora_rank: None }
@@ -66,25 +67,30 @@ impl Adaptation {
 
 impl TextModel {
     /// Whether a path is that of a folder or `hf:ORG/NAME`, and not that of a file.
+    #[doc(hidden)]
     pub fn is_folder(source: &Path) -> bool {
         source.is_dir() || crate::files::Folder::hub_name(source).is_some()
     }
 
-    /// The text model that [`into_model`](Self::into_model) has given, perhaps after training, narrowing or saving.
-    pub fn from_model(model: Model) -> Result<Self> {
-        let task = Description(&model.metadata).text(TASK).context("this is no text model: it has no tokenizer")?;
-        let task = Task::from_json(task)?;
-        model.program.type_of(task.output())?;
-        let ids = model.program.type_of(INPUT_IDS)?;
-        ensure!(ids.rank() == 1, "`{INPUT_IDS}` is {ids}, but must be ragged");
-        Ok(Self { model, task, source: None, unpadded: None, has_merged_adapters: false })
+    /// The text model that [`into_model`](Self::into_model) has given, perhaps after training, converting or saving.
+    ///
+    /// It no longer knows the folder that it came from, so adapters that are added afterwards name no base model.
+    pub fn from_model(model: Model) -> rillgraph::Result<Self> {
+        reported(ErrorKind::Format, || {
+            let task = Description(&model.metadata).text(TASK).context("this is no text model: it has no tokenizer")?;
+            let task = Task::from_json(task)?;
+            model.program.type_of(task.output())?;
+            let ids = model.program.type_of(INPUT_IDS)?;
+            ensure!(ids.rank() == 1, "`{INPUT_IDS}` is {ids}, but must be ragged");
+            Ok(Self { model, task, source: None, unpad_report: None, has_merged_adapters: false })
+        })
     }
 
     pub(crate) fn new(program: &Program, weights: &Scope, mut metadata: Metadata, task: Task) -> Self {
         description::insert(&mut metadata, TASK, task.to_json());
         let mut model = Model::new(program, weights);
         model.metadata = metadata;
-        Self { model, task, source: None, unpadded: None, has_merged_adapters: false }
+        Self { model, task, source: None, unpad_report: None, has_merged_adapters: false }
     }
 
     /// Its program, weights and metadata.
@@ -92,7 +98,7 @@ impl TextModel {
         &self.model
     }
 
-    /// Gives up its program, weights and metadata, so that narrowing can free the weights.
+    /// Gives up its program, weights and metadata, so that converting its precision can free the weights.
     pub fn into_model(self) -> Model {
         self.model
     }
@@ -103,13 +109,13 @@ impl TextModel {
     }
 
     /// What became of the padding, if the model has just been imported from ONNX.
-    pub fn unpadded(&self) -> Option<&Unpadded> {
-        self.unpadded.as_ref()
+    pub fn unpad_report(&self) -> Option<&UnpadReport> {
+        self.unpad_report.as_ref()
     }
 
     /// Makes its tokenizer.
-    pub fn tokenizer(&self) -> Result<Tokenizer> {
-        self.description().tokenizer(self.task == Task::Embed)
+    pub fn tokenizer(&self) -> rillgraph::Result<Tokenizer> {
+        reported(ErrorKind::Format, || self.description().tokenizer(self.task == Task::Embed))
     }
 
     /// The text of its `config.json`, if it has one.
@@ -123,8 +129,12 @@ impl TextModel {
 
     /// The model with another task, or made ready for training. A new head has no stored weights, so an executor initialises
     /// them.
-    pub fn adapt(self, adaptation: &Adaptation) -> Result<Self> {
-        let Adaptation { ref task, has_pairs, dropout, seed, lora_rank } = *adaptation;
+    pub fn for_task(self, config: &TaskConfig) -> rillgraph::Result<Self> {
+        reported(ErrorKind::Config, || self.rebuilt(config))
+    }
+
+    fn rebuilt(self, config: &TaskConfig) -> Result<Self> {
+        let TaskConfig { ref task, has_pairs, dropout, seed, lora_rank } = *config;
         let keeps_head = *task == self.task;
         let is_kept = |name: &str| keeps_head || !is_of_head(name);
         let kept = self.model.scope.iter().filter(|(name, _)| is_kept(name));
@@ -141,7 +151,7 @@ impl TextModel {
             require_weights(&program, &weights, &|name| !may_be_new(name))?;
             program
         } else {
-            let has_dropout = own.matching("@random").is_ok();
+            let has_dropout = own.state_matching("@random").is_ok();
             ensure!(
                 dropout == 0.0 || has_dropout,
                 "dropout cannot be added to a model that is imported, narrowed or has adapters"
@@ -151,7 +161,7 @@ impl TextModel {
             let is_ready = keeps_head && !has_pairs && own.inputs().map(|(name, _)| name).eq([INPUT_IDS]);
             if is_ready { body.clone() } else { blueprint.wrap(body, keeps_head)? }
         };
-        let config = match (earlier_rank, lora_rank) {
+        let adapter_config = match (earlier_rank, lora_rank) {
             (Some(earlier), Some(rank)) if earlier != rank => bail!("the model has adapters of rank {earlier} already"),
             // The new head is not that of the architecture, so no base model fits the adapters any more.
             (Some(rank), _) if !keeps_head => Some(adapters::without_base(rank)),
@@ -160,7 +170,7 @@ impl TextModel {
             }
             _ => None,
         };
-        config.into_iter().for_each(|config| description::insert(&mut metadata, adapters::CONFIG, config));
+        adapter_config.into_iter().for_each(|config| description::insert(&mut metadata, adapters::CONFIG, config));
         Ok(Self { source: self.source, ..Self::new(&program, &weights, metadata, task.clone()) })
     }
 

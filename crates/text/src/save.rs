@@ -3,12 +3,14 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use rillgraph::ErrorKind;
 use rillgraph::Scope;
 use rillgraph::formats::save_tensors;
 use serde_json::json;
 
 use crate::architecture::{MODULES, OUTPUT_LAYER, POOLING};
 use crate::description::{COMPANION_FILES, CONFIG, Metadata, PREFIX, SENTENCE_FILES, TRANSFORMER_MODULE};
+use crate::error::reported;
 use crate::files::{Folder, Settings, WEIGHTS, WEIGHTS_INDEX, write_file};
 use crate::{HIDDEN_STATES, Task, TextModel, adapters};
 
@@ -30,18 +32,21 @@ impl TextModel {
     ///
     /// Files of the same names are replaced, and others are left. It is an error if one of those others would change what
     /// the folder means, or if the model is imported from ONNX or narrowed.
-    pub fn save_folder(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let folder = folder.as_ref();
-        let Contents { weights: (weights_file, weights), mut texts, own_metadata } = self.contents(folder)?;
-        texts.push((OWN_FILE, format!("{:#}\n", json!(own_metadata))));
-        std::fs::create_dir_all(folder).with_context(|| format!("cannot write {}", folder.display()))?;
-        save_tensors(folder.join(weights_file), &weights)?;
-        texts.iter().try_for_each(|(name, text)| write_file(&folder.join(name), text))
+    pub fn save_folder(&self, folder: impl AsRef<Path>) -> rillgraph::Result<()> {
+        reported(ErrorKind::Config, || {
+            let folder = folder.as_ref();
+            let Contents { weights: (weights_file, weights), mut texts, own_metadata } = self.contents(folder)?;
+            texts.push((OWN_FILE, format!("{:#}\n", json!(own_metadata))));
+            std::fs::create_dir_all(folder).with_context(|| format!("cannot write {}", folder.display()))?;
+            save_tensors(folder.join(weights_file), &weights)?;
+            texts.iter().try_for_each(|(name, text)| write_file(&folder.join(name), text))
+        })
     }
 
     /// Fails if [`save_folder`](Self::save_folder) would refuse the model or the folder. It writes nothing.
-    pub fn check_folder(&self, folder: impl AsRef<Path>) -> Result<()> {
-        self.contents(folder.as_ref()).map(drop)
+    #[doc(hidden)]
+    pub fn check_folder(&self, folder: impl AsRef<Path>) -> rillgraph::Result<()> {
+        reported(ErrorKind::Config, || self.contents(folder.as_ref()).map(drop))
     }
 
     fn contents(&self, folder: &Path) -> Result<Contents> {

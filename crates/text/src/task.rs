@@ -16,7 +16,7 @@ pub enum Task {
     /// A class for each token: `logits` is `f32[texts/tokens, labels]`.
     Tag(Vec<String>),
     /// The token that follows each token: `logits` is `f32[texts/tokens, vocabulary]`.
-    Language,
+    Generate,
 }
 
 impl Task {
@@ -29,17 +29,17 @@ impl Task {
     pub fn labels(&self) -> &[String] {
         match self {
             Task::Classify(labels) | Task::Tag(labels) => labels,
-            Task::Embed | Task::Language => &[],
+            Task::Embed | Task::Generate => &[],
         }
     }
 
-    /// `embed`, `classify`, `tag` or `language`.
+    /// `embed`, `classify`, `tag` or `generate`.
     pub fn name(&self) -> &'static str {
         match self {
             Task::Embed => "embed",
             Task::Classify(_) => "classify",
             Task::Tag(_) => "tag",
-            Task::Language => "language",
+            Task::Generate => "generate",
         }
     }
 
@@ -55,7 +55,7 @@ impl Task {
         } else if is("ForTokenClassification") {
             Task::Tag(labels_of(config)?)
         } else if is("ForCausalLM") || is("LMHeadModel") {
-            Task::Language
+            Task::Generate
         } else {
             Task::Embed
         })
@@ -85,7 +85,7 @@ impl Task {
             Some("embed") => Task::Embed,
             Some("classify") if !labels.is_empty() => Task::Classify(labels),
             Some("tag") if !labels.is_empty() => Task::Tag(labels),
-            Some("language") => Task::Language,
+            Some("generate") => Task::Generate,
             _ => bail!("the model has the unknown task {text}"),
         })
     }

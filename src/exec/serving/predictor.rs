@@ -93,8 +93,8 @@ impl Predictor {
     /// let predictor = Predictor::keeping_state(&program, executor.scope(), ["sum"])?;
     /// let mut state = predictor.initial_state();
     /// let x = Tensor::scalar(2.0f32);
-    /// predictor.run_with_state(&mut state, [("x", &x)], None)?;
-    /// assert_eq!(predictor.run_with_state(&mut state, [("x", &x)], None)?, [Tensor::scalar(4.0f32)]);
+    /// predictor.run_with_state(&mut state, [("x", &x)])?;
+    /// assert_eq!(predictor.run_with_state(&mut state, [("x", &x)])?, [Tensor::scalar(4.0f32)]);
     /// # Ok::<(), rillgraph::Error>(())
     /// ```
     pub fn keeping_state<'k>(
@@ -147,7 +147,7 @@ impl Predictor {
         &self,
         feeds: impl IntoIterator<Item = (impl Into<Key<'k>>, &'a Tensor)>,
     ) -> Result<Vec<Tensor>> {
-        self.run_with_state(&mut self.initial_state(), feeds, None)
+        self.run_on(&mut self.initial_state(), feeds, None)
     }
 
     /// Like [`run`](Self::run), but stops when `token` is cancelled or its deadline passes.
@@ -158,7 +158,7 @@ impl Predictor {
         feeds: impl IntoIterator<Item = (impl Into<Key<'k>>, &'a Tensor)>,
         token: &CancelToken,
     ) -> Result<Vec<Tensor>> {
-        self.run_with_state(&mut self.initial_state(), feeds, Some(token))
+        self.run_on(&mut self.initial_state(), feeds, Some(token))
     }
 
     /// The state that a caller starts with: what the scope had of the state that this predictor
@@ -168,9 +168,27 @@ impl Predictor {
         names.filter_map(|name| Some((name, self.served.weights.find(name)?.clone()))).collect()
     }
 
-    /// Computes the outputs from a caller's state, and updates that in place. A run that fails or is cancelled through
-    /// `token` leaves it as it was.
+    /// Computes the outputs from a caller's state, and updates that in place. A run that fails leaves it as it was.
     pub fn run_with_state<'a, 'k>(
+        &self,
+        state: &mut Scope,
+        feeds: impl IntoIterator<Item = (impl Into<Key<'k>>, &'a Tensor)>,
+    ) -> Result<Vec<Tensor>> {
+        self.run_on(state, feeds, None)
+    }
+
+    /// Like [`run_with_state`](Self::run_with_state), but stops when `token` is cancelled or its deadline passes. The state
+    /// is then as it was.
+    pub fn run_with_state_cancellable<'a, 'k>(
+        &self,
+        state: &mut Scope,
+        feeds: impl IntoIterator<Item = (impl Into<Key<'k>>, &'a Tensor)>,
+        token: &CancelToken,
+    ) -> Result<Vec<Tensor>> {
+        self.run_on(state, feeds, Some(token))
+    }
+
+    fn run_on<'a, 'k>(
         &self,
         state: &mut Scope,
         feeds: impl IntoIterator<Item = (impl Into<Key<'k>>, &'a Tensor)>,

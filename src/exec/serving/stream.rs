@@ -8,17 +8,16 @@ use crate::tensor::Tensor;
 
 /// One sequence that a [`Streamer`](super::Streamer) has opened, with all that its model remembers of its steps.
 ///
-/// It may move to another thread. Dropping it closes it.
+/// It may move to another thread. Dropping it closes it and frees its memory.
 pub struct Stream {
-    /// There is none once it is closed.
-    pub(super) state: Option<StreamState>,
+    pub(super) state: StreamState,
 }
 
 pub(super) struct StreamState {
     /// The id of the streamer that opened it.
     pub(super) streamer: u64,
     pub(super) len: usize,
-    /// The cache of each attention op. `fixed.is_static_cache` tells which of them steps leave alone.
+    /// The cache of each attention op. `statics.is_static_cache` tells which of them steps leave alone.
     pub(super) caches: Vec<PagedCache>,
     /// Its row of each carry, one after the other.
     pub(super) carries: Vec<u8>,
@@ -49,9 +48,9 @@ impl StreamState {
 }
 
 impl Stream {
-    /// The number of steps that it has had. A closed stream has none.
+    /// The number of steps that it has had.
     pub fn len(&self) -> usize {
-        self.state.as_ref().map_or(0, |state| state.len)
+        self.state.len
     }
 
     /// Whether it has had no steps.
@@ -64,7 +63,7 @@ impl Stream {
     /// The two share their cached keys and values. Whichever next gets a step copies only the last page, if that is partly
     /// filled.
     pub fn fork(&self) -> Result<Stream> {
-        let state = self.state.as_ref().ok_or_else(|| error!(State, "the stream is closed"))?;
+        let state = &self.state;
         let copy = StreamState {
             caches: state.caches.clone(),
             carries: state.carries.clone(),
@@ -72,7 +71,7 @@ impl Stream {
             statics: Arc::clone(&state.statics),
             ..*state
         };
-        Ok(Stream { state: Some(copy) })
+        Ok(Stream { state: copy })
     }
 
     /// Forgets all but the first `len` steps.
@@ -80,7 +79,7 @@ impl Stream {
     /// Attention can go back any distance. With a sliding window, it can undo at least the stream's latest run. A model with
     /// a recurrent cell or a convolution keeps only its latest state, so [`fork`](Self::fork) it where you may want to return.
     pub fn rewind(&mut self, len: usize) -> Result<()> {
-        let state = self.state.as_mut().ok_or_else(|| error!(State, "the stream is closed"))?;
+        let state = &mut self.state;
         let own = state.len;
         ensure!(len <= own, State, "cannot rewind to {len} steps, since the stream has only {own}");
         let least = match state.carries.is_empty() {
@@ -98,15 +97,10 @@ impl Stream {
         state.truncate(len);
         Ok(())
     }
-
-    /// Frees its memory now. Any later use of it is an error, but closing it again does nothing.
-    pub fn close(&mut self) {
-        self.state = None;
-    }
 }
 
 impl std::fmt::Debug for Stream {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Stream").field("len", &self.len()).field("is_open", &self.state.is_some()).finish()
+        f.debug_struct("Stream").field("len", &self.len()).finish_non_exhaustive()
     }
 }

@@ -47,11 +47,11 @@ impl<S: BorrowMut<Stream>> Batch for &mut [S] {
 /// These are for a batch that has been checked to have no closed stream.
 impl dyn Batch + '_ {
     pub(super) fn states(&self) -> impl Iterator<Item = &StreamState> {
-        (0..self.len()).map(|index| self.stream(index).state.as_ref().expect("the stream is open"))
+        (0..self.len()).map(|index| &self.stream(index).state)
     }
 
     pub(super) fn state_mut(&mut self, index: usize) -> &mut StreamState {
-        self.stream_mut(index).state.as_mut().expect("the stream is open")
+        &mut self.stream_mut(index).state
     }
 }
 

@@ -140,12 +140,18 @@ impl Streamer {
         Self { budget: SharedBudget::new(bytes), ..self }
     }
 
-    /// Rounds cached keys and values to `f16`, which halves their memory and the time to read them.
+    /// Sets the dtype of cached keys and values. It is `f32` by default, and `f16` halves their memory and the time to read
+    /// them. Any other dtype is an error.
     ///
-    /// Results then differ slightly from those of a run over the whole sequence. They still depend neither on how the steps
+    /// With `f16`, results differ slightly from those of a run over the whole sequence. They still depend neither on how the steps
     /// are cut nor on the batch. A key or value beyond 65,504 in magnitude becomes infinite.
-    pub fn with_f16_cache(self) -> Self {
-        Self { has_f16_cache: true, ..self }
+    pub fn with_cache_dtype(self, dtype: DType) -> Result<Self> {
+        ensure!(
+            matches!(dtype, DType::F32 | DType::F16),
+            Config,
+            "keys and values are cached as f32 or f16, not {dtype}"
+        );
+        Ok(Self { has_f16_cache: dtype == DType::F16, ..self })
     }
 
     /// Refuses a run that would make a stream longer than this. It cannot raise the [limit](Self::max_length).
@@ -185,7 +191,7 @@ impl Streamer {
     }
 
     /// The types of the outputs, in their order.
-    pub fn outputs(&self) -> impl Iterator<Item = &Type> {
+    pub fn output_types(&self) -> impl Iterator<Item = &Type> {
         self.outputs.iter().map(|&output| &self.program.graph.block.types[output])
     }
 
@@ -210,7 +216,7 @@ impl Streamer {
         let feeds = [feeds, &[Feed { position, tensor: &one_sequence }]].concat();
         self.workers.lend(|backend, worker| {
             let results = self.opening.run(backend, self.opening.instance(&mut worker.opening), &feeds, None)?;
-            Ok(Stream { state: Some(self.first_state(backend, &results)?) })
+            Ok(Stream { state: self.first_state(backend, &results)? })
         })
     }
 
@@ -355,7 +361,7 @@ impl Streamer {
         ensure!(count > 0, Feed, "a run needs at least one stream");
         ensure!(count == fed, Feed, "there are {count} streams, but the feeds have steps for {fed}");
         for (index, rows) in offsets.windows(2).enumerate() {
-            let state = batch.stream(index).state.as_ref().ok_or_else(|| error!(State, "stream {index} is closed"))?;
+            let state = &batch.stream(index).state;
             ensure!(state.streamer == self.id, State, "stream {index} was opened by another streamer");
             let len = state.len + rows[1] - rows[0];
             ensure!(len > state.len || steps == Steps::All, Feed, "stream {index} has no new step, and so no last one");

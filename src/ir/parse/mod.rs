@@ -7,7 +7,6 @@ mod cursor;
 mod literals;
 mod ops;
 
-use std::str::FromStr;
 use std::sync::Arc;
 
 use self::blocks::{Parser, Reference};
@@ -43,16 +42,6 @@ impl Program {
     #[track_caller]
     pub fn parse(text: &str) -> Result<Self> {
         Parser::new(text, Origin::caller()).program().map(|graph| Self { graph: Arc::new(graph) })
-    }
-}
-
-/// The same as [`Program::parse`], but the errors of a run cannot then point at the line that parsed the program.
-impl FromStr for Program {
-    type Err = Error;
-
-    #[track_caller]
-    fn from_str(text: &str) -> Result<Self> {
-        Self::parse(text)
     }
 }
 

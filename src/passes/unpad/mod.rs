@@ -27,7 +27,7 @@ use std::sync::Arc;
 use self::needs::Needs;
 use self::prover::Prover;
 use self::rebuild::Rebuilder;
-pub use self::report::Unpadded;
+pub use self::report::UnpadReport;
 use self::results::{result_layout, result_names, result_values, updates};
 use self::sources::Sources;
 use super::prune::prune_to;
@@ -64,7 +64,7 @@ impl Program {
     /// # Ok::<(), rillgraph::Error>(())
     /// ```
     #[track_caller]
-    pub fn unpad(&self, mask: &str) -> Result<(Program, Unpadded)> {
+    pub fn unpad(&self, mask: &str) -> Result<(Program, UnpadReport)> {
         let origin = Origin::caller().part_of("unpad");
         let unpad = || {
             require_suitable(self, mask)?;
@@ -103,7 +103,7 @@ fn require_suitable(program: &Program, mask: &str) -> Result<()> {
 }
 
 /// Rewrites a program that has only the nodes that the `results`, handles and updates need.
-fn without_padding(old: &Graph, mask: &str, results: &[String], origin: &Origin) -> Result<(Graph, Unpadded)> {
+fn without_padding(old: &Graph, mask: &str, results: &[String], origin: &Origin) -> Result<(Graph, UnpadReport)> {
     let Graph { block, interface } = old;
     let sources = Sources::new(old, mask);
     let prover = Prover::new(&sources);
@@ -144,5 +144,5 @@ fn without_padding(old: &Graph, mask: &str, results: &[String], origin: &Origin)
             assumption.applies = Applies::Always;
         }
     }
-    Ok((graph, Unpadded::new(&sources, &needs, &forms)))
+    Ok((graph, UnpadReport::new(&sources, &needs, &forms)))
 }

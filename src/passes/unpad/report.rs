@@ -15,7 +15,7 @@ use crate::ir::{Node, Op};
 /// The first line counts the matmuls with weights, convolutions included, and the attentions that run on real tokens
 /// alone. Each further line gives a cause for which others stay padded, and names the op that is responsible.
 #[derive(Clone, Debug)]
-pub struct Unpadded {
+pub struct UnpadReport {
     ragged: Counts,
     all: Counts,
     /// What stays padded, by the name of the op that is responsible and the reason.
@@ -65,7 +65,7 @@ impl Counts {
     }
 }
 
-impl Unpadded {
+impl UnpadReport {
     pub(super) fn new(sources: &Sources<'_>, needs: &Needs, forms: &[Form]) -> Self {
         let nodes = &sources.block.nodes;
         let title = |index: usize| nodes[index].origin.title(nodes[index].op.name());
@@ -127,7 +127,7 @@ impl fmt::Display for Counts {
     }
 }
 
-impl fmt::Display for Unpadded {
+impl fmt::Display for UnpadReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { ragged, all, .. } = self;
         if all.matmuls + all.attentions == 0 {

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail};
 use rillgraph::data::{Table, TableRow};
 use rillgraph::{Predictor, Tensor};
-use rillgraph_text::{Adaptation, Task, TextModel, Tokenizer, Tokens, feeds};
+use rillgraph_text::{Task, TaskConfig, TextModel, Tokenizer, Tokens, feeds};
 
 use super::{tokenizer, warn_if_cut, words};
 use crate::console;
@@ -43,9 +43,9 @@ impl<'a> Job<'a> {
         let columns = if arguments.text.is_empty() { trained_on } else { arguments.text.clone() };
         match (columns.len(), &task) {
             (0, _) => bail!("say with --text which column has the texts"),
-            (2, Task::Classify(_)) => text = text.adapt(&Adaptation::new(task.clone()).pairs())?,
+            (2, Task::Classify(_)) => text = text.for_task(&TaskConfig::new(task.clone()).pairs())?,
             (2, _) => bail!("only a model that classifies takes pairs of texts; give --text one column"),
-            _ if *text.task() != task => text = text.adapt(&Adaptation::new(task.clone()))?,
+            _ if *text.task() != task => text = text.for_task(&TaskConfig::new(task.clone()))?,
             _ => {}
         }
         let tokenizer = tokenizer(&text, arguments.max_length.or(max_length))?;
@@ -72,7 +72,7 @@ impl<'a> Job<'a> {
             |batch| self.compute(batch?),
             |(batch, results)| {
                 token_count += batch.tokens.iter().map(|tokens| tokens.ids.len() as u64).sum::<u64>();
-                cut_count += batch.tokens.iter().filter(|tokens| tokens.is_cut).count() as u64;
+                cut_count += batch.tokens.iter().filter(|tokens| tokens.is_truncated).count() as u64;
                 bar.inc(batch.rows.len() as u64);
                 write(&batch, &results)
             },

@@ -26,7 +26,7 @@ pub(super) enum Kind {
     /// Two texts that belong together, or with a score of how alike they are.
     Embed { has_scores: bool },
     /// A text, or a prompt and its completion.
-    Language,
+    Generate,
 }
 
 #[derive(Clone, Debug)]
@@ -70,7 +70,7 @@ pub(super) struct RowEncoder {
 /// The record of a row: a tensor for each input of the loss.
 struct Example {
     tensors: Vec<Tensor>,
-    is_cut: bool,
+    is_truncated: bool,
 }
 
 pub(super) fn table(paths: &[PathBuf], columns: &[String], has_header: Option<bool>) -> Table {
@@ -102,7 +102,7 @@ impl Examples {
     pub(super) fn check(&self, paths: &[PathBuf]) -> Result<()> {
         let [mut rows, mut cut] = [0, 0];
         for row in table(paths, &self.0.columns, self.0.has_header).rows() {
-            cut += u64::from(self.0.example(&row?)?.is_cut);
+            cut += u64::from(self.0.example(&row?)?.is_truncated);
             rows += 1;
         }
         warn_if_cut(cut, rows, &self.0.tokenizer);
@@ -134,20 +134,20 @@ impl RowEncoder {
             Kind::Embed { has_scores } => {
                 let [first, second] = [0, 1].map(|side| self.tokenizer.encode(text(side)).with_context(in_row));
                 let (mut first, second) = (first?, second?);
-                first.is_cut |= second.is_cut;
+                first.is_truncated |= second.is_truncated;
                 let score = has_scores.then(|| similarity(target()).with_context(in_target)).transpose()?;
                 (first, [list(second.ids)?].into_iter().chain(score).collect())
             }
-            Kind::Language => {
+            Kind::Generate => {
                 let (tokens, labels) =
                     self.next_tokens((0..self.text_count).map(text).collect()).with_context(in_row)?;
                 (tokens, vec![list(labels)?])
             }
         };
-        let types = self.has_types.then(|| list(tokens.types)).transpose()?;
+        let types = self.has_types.then(|| list(tokens.type_ids)).transpose()?;
         Ok(Example {
             tensors: [list(tokens.ids)?].into_iter().chain(types).chain(rest).collect(),
-            is_cut: tokens.is_cut,
+            is_truncated: tokens.is_truncated,
         })
     }
 
@@ -156,7 +156,7 @@ impl RowEncoder {
     fn next_tokens(&self, texts: Vec<&str>) -> Result<(Tokens, Vec<i64>)> {
         let (tokens, starts) = self.tokenizer.encode_pieces(&texts)?;
         let first_learnt = starts[texts.len() - 1];
-        let end = self.tokenizer.end_of_text().filter(|end| !tokens.is_cut && tokens.ids.last() != Some(end));
+        let end = self.tokenizer.eos_token().filter(|end| !tokens.is_truncated && tokens.ids.last() != Some(end));
         let next =
             (1..=tokens.ids.len()).map(|next| tokens.ids.get(next).copied().or(end).filter(|_| next >= first_learnt));
         let labels = next.map(|next| next.map_or(IGNORED, i64::from)).collect();

@@ -44,7 +44,7 @@ fn load_text(path: &Path, import: &Import) -> Result<TextModel> {
         Some(mask) => TextModel::load_onnx(path, mask)?,
         None => TextModel::load(path)?,
     };
-    text.unpadded().into_iter().for_each(console::note);
+    text.unpad_report().into_iter().for_each(console::note);
     Ok(text)
 }
 
@@ -54,11 +54,11 @@ fn for_folder(model: &Model) -> Result<TextModel> {
 }
 
 pub(crate) fn check_folder(path: &Path, model: &Model) -> Result<()> {
-    for_folder(model)?.check_folder(path)
+    Ok(for_folder(model)?.check_folder(path)?)
 }
 
 pub(crate) fn save_folder(path: &Path, model: &Model) -> Result<()> {
-    for_folder(model)?.save_folder(path)
+    Ok(for_folder(model)?.save_folder(path)?)
 }
 
 /// The model's tokenizer, with any limit of `--max-length`.

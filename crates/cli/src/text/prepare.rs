@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use rillgraph::formats::Model;
-use rillgraph_text::{Adaptation, TOKEN_TYPE_IDS, Task, TextModel};
+use rillgraph_text::{TOKEN_TYPE_IDS, Task, TaskConfig, TextModel};
 
 use super::examples::{Classes, Examples, Kind, RowEncoder, Target, table};
 use super::{config, is_regression, load_text, tokenizer, words};
@@ -23,12 +23,12 @@ pub(crate) fn prepare(arguments: &Arguments, reports: bool) -> Result<(Model, Ex
     let name = options.task.unwrap_or(match text.task() {
         Task::Classify(_) => TaskName::Classify,
         Task::Tag(_) => TaskName::Tag,
-        Task::Language => TaskName::Language,
+        Task::Generate => TaskName::Generate,
         _ => TaskName::Embed,
     });
     let target = match name {
         TaskName::Classify | TaskName::Tag => Some(arguments.target.as_deref().unwrap_or(DEFAULT_TARGET).to_owned()),
-        TaskName::Embed | TaskName::Language => arguments.target.clone(),
+        TaskName::Embed | TaskName::Generate => arguments.target.clone(),
     };
     let columns = Vec::from_iter(options.text.iter().cloned().chain(target));
     let (task, kind) = task(arguments, name, &text, &columns)?;
@@ -37,12 +37,12 @@ pub(crate) fn prepare(arguments: &Arguments, reports: bool) -> Result<(Model, Ex
         report(&text, &task, options.dropout);
     }
     let has_pairs = name == TaskName::Classify && options.text.len() == 2;
-    let mut adaptation = Adaptation::new(task).dropout(options.dropout.unwrap_or(0.0)).seed(arguments.seed);
-    adaptation = if has_pairs { adaptation.pairs() } else { adaptation };
-    adaptation = options.lora.map(usize::from).into_iter().fold(adaptation, Adaptation::lora);
-    let text = text.adapt(&adaptation)?;
+    let mut task_config = TaskConfig::new(task).dropout(options.dropout.unwrap_or(0.0)).seed(arguments.seed);
+    task_config = if has_pairs { task_config.pairs() } else { task_config };
+    task_config = options.lora.map(usize::from).into_iter().fold(task_config, TaskConfig::lora);
+    let text = text.for_task(&task_config)?;
     let mut tokenizer = tokenizer(&text, options.max_length)?;
-    if name == TaskName::Language && options.max_length.is_none() && tokenizer.max_length() > LANGUAGE_LENGTH {
+    if name == TaskName::Generate && options.max_length.is_none() && tokenizer.max_length() > LANGUAGE_LENGTH {
         tokenizer = tokenizer.with_max_length(LANGUAGE_LENGTH)?;
     }
     let mut model = text.into_model();
@@ -76,7 +76,7 @@ fn report(text: &TextModel, task: &Task, dropout: Option<f64>) {
     }
     let rates = config(text).into_iter().filter(|(key, _)| key.contains("drop") && !key.starts_with("summary_"));
     let published = rates.filter_map(|(_, rate)| rate.as_f64()).fold(0.0, f64::max);
-    if dropout.is_none() && published > 0.0 && text.unpadded().is_none() {
+    if dropout.is_none() && published > 0.0 && text.unpad_report().is_none() {
         console::note(format_args!(
             "there is no dropout; for that of the model's configuration, use --dropout {published}"
         ));
@@ -135,12 +135,12 @@ fn task(arguments: &Arguments, name: TaskName, text: &TextModel, columns: &[Stri
             ensure!(text_count == 2, "--task embed learns from pairs, so give --text two columns");
             (Task::Embed, Kind::Embed { has_scores: arguments.target.is_some() })
         }
-        TaskName::Language => {
+        TaskName::Generate => {
             ensure!(
                 arguments.target.is_none(),
-                "--task language has no --target; give a completion as a second --text"
+                "--task generate has no --target; give a completion as a second --text"
             );
-            (Task::Language, Kind::Language)
+            (Task::Generate, Kind::Generate)
         }
     })
 }

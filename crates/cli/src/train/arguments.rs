@@ -155,7 +155,7 @@ pub(crate) enum TaskName {
     /// Vectors that are alike for the two texts of a pair, or as alike as --target says
     Embed,
     /// The next token of a text, or of the second of two
-    Language,
+    Generate,
 }
 
 /// The word by which a choice is given.

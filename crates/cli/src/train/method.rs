@@ -57,7 +57,7 @@ fn schedule(arguments: &Arguments, epoch_steps: impl FnOnce() -> Result<u64>) ->
 
 /// Has the next run update the weights with the gradients that it has accumulated so far, however few its runs were.
 pub(super) fn end_accumulation(arguments: &Arguments, program: &Program, state: &mut Scope) -> Result<()> {
-    for counter in program.matching("*@accumulate.runs")? {
+    for counter in program.state_matching("*@accumulate.runs")? {
         state.set(counter, Tensor::scalar(i64::try_from(arguments.accumulate - 1)?));
     }
     Ok(())

@@ -40,8 +40,8 @@ impl Setup {
         let model = &whole.program.clone();
         let mut training = model.clone();
         arguments.weights.apply(&mut training)?;
-        let narrowed = arguments.precision.narrowing()?.for_training().apply(&mut training, &mut whole.scope)?;
-        let is_quantized = arguments.precision.is_quantized() && narrowed.narrowed().next().is_some();
+        let narrowed = arguments.precision.conversion()?.for_training().apply(&mut training, &mut whole.scope)?;
+        let is_quantized = arguments.precision.is_quantized() && narrowed.converted().next().is_some();
         if is_quantized {
             whole.program = training.clone();
         } else if examples.is_some() {

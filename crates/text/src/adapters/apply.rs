@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rillgraph::formats::Model;
-use rillgraph::lora::Lora;
-use rillgraph::{Executor, Program, Scope, Tensor};
+use rillgraph::lora::{AdapterNames, Lora};
+use rillgraph::{ErrorKind, Executor, Program, Scope, Tensor};
 use serde_json::json;
 
 use super::{CONFIG, FACTORS, PEFT_SCOPE, WEIGHTS, factor_name, for_peft, transposed};
 use crate::architecture::{Architecture, OUTPUT_LAYER, is_of_head, is_of_pooler};
 use crate::description::{self, Description, IMPORTED, Metadata, TASK};
+use crate::error::reported;
 use crate::files::{Folder, Settings, load_safetensors};
 use crate::load::from_weights;
 use crate::save::read_own_metadata;
@@ -24,20 +25,22 @@ impl TextModel {
     ///
     /// They are merged into weights of f32, and so cost nothing when the model runs. Beside narrow weights they stay apart.
     /// It is an error if the model is imported from ONNX, or has adapters that are not merged.
-    pub fn with_adapters(self, source: impl AsRef<Path>) -> Result<Self> {
-        let source = source.as_ref();
-        let in_source = || source.display().to_string();
-        let trained = if Self::is_folder(source) {
-            let folder = Folder::open(source).with_context(in_source)?;
-            let config = folder.text(CONFIG).and_then(|text| text.with_context(|| format!("there is no {CONFIG}")));
-            config.and_then(|config| Trained::of_folder(&folder, &config))
-        } else {
-            ensure!(source.exists(), "{}: there is no such folder or file", in_source());
-            let is_rill = source.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("rill"));
-            ensure!(is_rill, "{}: adapters are in a folder, in hf:ORG/NAME or in a .rill file", in_source());
-            Trained::of_model(Self::load(source)?)
-        };
-        trained.and_then(|trained| trained.apply_to(self)).with_context(in_source)
+    pub fn with_adapters(self, source: impl AsRef<Path>) -> rillgraph::Result<Self> {
+        reported(ErrorKind::Format, || {
+            let source = source.as_ref();
+            let in_source = || source.display().to_string();
+            let trained = if Self::is_folder(source) {
+                let folder = Folder::open(source).with_context(in_source)?;
+                let config = folder.text(CONFIG).and_then(|text| text.with_context(|| format!("there is no {CONFIG}")));
+                config.and_then(|config| Trained::of_folder(&folder, &config))
+            } else {
+                ensure!(source.exists(), "{}: there is no such folder or file", in_source());
+                let is_rill = source.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("rill"));
+                ensure!(is_rill, "{}: adapters are in a folder, in hf:ORG/NAME or in a .rill file", in_source());
+                Trained::of_model(Self::load(source)?)
+            };
+            trained.and_then(|trained| trained.apply_to(self)).with_context(in_source)
+        })
     }
 }
 
@@ -175,8 +178,8 @@ fn attach(model: &mut Model, architecture: &Architecture, stored: &Scope, scale:
     let weights = BTreeSet::from_iter(factors.iter().filter_map(|(name, _)| Some(name.rsplit_once('.')?.0)));
     let alpha = scale * rank as f64;
     let added = Lora::new(rank).alpha(alpha).apply(&mut model.program, weights).context("the adapters do not fit")?;
-    for (weight, names) in added.iter() {
-        for name in names {
+    for AdapterNames { weight, a, b, .. } in added.iter() {
+        for name in [a, b] {
             let (shape, factor) = (model.program.type_of(name)?.fixed_shape(), factors.get(name)?);
             ensure!(shape.as_deref() == Some(factor.shape()), "the adapter of `{weight}` does not fit it");
         }
@@ -236,7 +239,7 @@ fn task_of(config: &Settings, stored: &Scope, base: Task) -> Result<Task> {
         Some("FEATURE_EXTRACTION") => Task::Embed,
         Some("SEQ_CLS") => Task::Classify(labels()?),
         Some("TOKEN_CLS") => Task::Tag(labels()?),
-        Some("CAUSAL_LM") => Task::Language,
+        Some("CAUSAL_LM") => Task::Generate,
         Some(_) => return config.refuse("task_type"),
     })
 }

@@ -58,7 +58,7 @@ pub(crate) fn add(
             Task::Embed => "FEATURE_EXTRACTION",
             Task::Classify(_) => "SEQ_CLS",
             Task::Tag(_) => "TOKEN_CLS",
-            Task::Language => "CAUSAL_LM",
+            Task::Generate => "CAUSAL_LM",
         },
         "base_model_name_or_path": base,
         "revision": revision,

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use rillgraph::formats::{Model, onnx};
-use rillgraph::{DType, Program, Unpadded};
+use rillgraph::{DType, Program, UnpadReport};
 
 use super::RAGGED_IDS;
 use crate::{HIDDEN_STATES, INPUT_IDS, TOKEN_TYPE_IDS};
@@ -21,7 +21,7 @@ const OUTPUTS: [(&str, &str); 4] = [
 /// `last_hidden_state`, `embedding` and `logits` that the model has.
 ///
 /// The ids are padded with the token `padding`, by which some models find the end of a text.
-pub(crate) fn load_onnx(path: &Path, mask: &str, padding: u32) -> Result<(Model, Unpadded)> {
+pub(crate) fn load_onnx(path: &Path, mask: &str, padding: u32) -> Result<(Model, UnpadReport)> {
     let padded = onnx::load(path)?;
     let (unpadded, report) = padded.program.unpad(mask)?;
     let known = [INPUT_IDS, mask, TOKEN_TYPE_IDS, "position_ids"];

@@ -7,7 +7,7 @@ mod layers;
 mod pooling;
 mod rotary;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rillgraph::{Guard, Init, Pool, Program, Scope, Type, Var};
 
 use self::decoder::Decoder;
@@ -15,6 +15,7 @@ use self::encoder::Encoder;
 pub(crate) use self::imported::load_onnx;
 use self::layers::{dropout, linear};
 pub(crate) use self::pooling::{MODULES, Modules, POOLING, Pooling};
+use crate::error::bail_as;
 use crate::files::Settings;
 use crate::{HIDDEN_STATES, INPUT_IDS, TOKEN_TYPE_IDS, Task};
 
@@ -60,7 +61,7 @@ impl<'a> Blueprint<'a> {
     pub(crate) fn wrap(&self, body: &Program, keeps_head: bool) -> Result<Program> {
         let has_states = body.type_of(HIDDEN_STATES).is_ok();
         ensure!(keeps_head || has_states, "the model does not give `{HIDDEN_STATES}`, so it cannot have another head");
-        ensure!(keeps_head || *self.task != Task::Language, "the model has no head that predicts the next token");
+        ensure!(keeps_head || *self.task != Task::Generate, "the model has no head that predicts the next token");
         let mut program = Program::with_seed(self.seed);
         program.guard(|g| {
             let ids = g.input(INPUT_IDS, RAGGED_IDS);
@@ -72,7 +73,7 @@ impl<'a> Blueprint<'a> {
                 _ if keeps_head => results[results.len() - 1],
                 Task::Classify(labels) => linear(states.sequence_pool(Pool::Average), "classifier", labels.len()),
                 Task::Tag(labels) => linear(states, "classifier", labels.len()),
-                Task::Embed | Task::Language => self.pooling.apply(states),
+                Task::Embed | Task::Generate => self.pooling.apply(states),
             };
             output.named(self.task.output());
         })?;
@@ -115,7 +116,8 @@ impl Architecture {
             "llama" => (decoder(D::Llama)?, "Llama", "model"),
             "qwen2" => (decoder(D::Qwen2)?, "Qwen2", "model"),
             "qwen3" => (decoder(D::Qwen3)?, "Qwen3", "model"),
-            other => bail!(
+            other => bail_as!(
+                Unsupported,
                 "config.json: the `model_type` {other:?} is not implemented\n  hint: bert, distilbert, roberta, xlm-roberta, \
                  mpnet, gpt2, llama, qwen2 and qwen3 are; export any other to ONNX, and give that file"
             ),
@@ -147,8 +149,8 @@ impl Architecture {
             Task::Embed => "Model",
             Task::Classify(_) => "ForSequenceClassification",
             Task::Tag(_) => "ForTokenClassification",
-            Task::Language if self.has_transposed_weights() => "LMHeadModel",
-            Task::Language => "ForCausalLM",
+            Task::Generate if self.has_transposed_weights() => "LMHeadModel",
+            Task::Generate => "ForCausalLM",
         };
         format!("{}{head}", self.class)
     }
@@ -194,7 +196,7 @@ impl Architecture {
         let Blueprint { task, pooling, dropout: rate, seed, .. } = *blueprint;
         let scope = self.scope_in(weights);
         let is_masked = matches!(self.family, Family::Encoder(_));
-        ensure!(!(is_masked && *task == Task::Language), "an encoder cannot predict the next token; use a decoder");
+        ensure!(!(is_masked && *task == Task::Generate), "an encoder cannot predict the next token; use a decoder");
         let mut program = Program::with_seed(seed);
         program.guard(|g| {
             let ids = g.input(INPUT_IDS, RAGGED_IDS);
@@ -221,10 +223,10 @@ impl Architecture {
                     linear(dropout(states, rate), "score", labels.len())
                 }
                 (Task::Tag(labels), _) => linear(dropout(states, rate), "classifier", labels.len()),
-                (Task::Language, Family::Decoder(decoder)) => {
+                (Task::Generate, Family::Decoder(decoder)) => {
                     decoder.next_token(states, scope, weights.get(OUTPUT_LAYER).is_ok())
                 }
-                (Task::Embed | Task::Language, _) => {
+                (Task::Embed | Task::Generate, _) => {
                     keep_pooler(g, weights);
                     pooling.apply(states)
                 }

@@ -1,6 +1,7 @@
 //! Chat templates: the Jinja text with which a model turns a conversation into its prompt.
 
 mod json;
+mod message;
 
 use std::fmt::Write;
 use std::sync::{Arc, mpsc};
@@ -9,10 +10,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{Environment, Error, ErrorKind, Value, context};
+use minijinja::{Environment, Error, Value, context};
+use rillgraph::ErrorKind;
 use serde_json::Value as Json;
 
+pub use self::message::Message;
 use crate::description::{CHAT_TEMPLATE, Description, SPECIAL_TOKENS, TOKENIZER_CONFIG};
+use crate::error::reported;
 use crate::{TextModel, Tokenizer};
 
 const NAME: &str = "template";
@@ -42,8 +46,8 @@ pub struct ChatTemplate {
 
 impl TextModel {
     /// Its chat template, from `chat_template.jinja` or else from `tokenizer_config.json`. It is an error if it has none.
-    pub fn chat_template(&self) -> Result<ChatTemplate> {
-        ChatTemplate::new(self.description())
+    pub fn chat_template(&self) -> rillgraph::Result<ChatTemplate> {
+        reported(ErrorKind::Format, || ChatTemplate::new(self.description()))
     }
 }
 
@@ -83,11 +87,18 @@ impl ChatTemplate {
         Ok(Self { environment: environment.into() })
     }
 
-    /// The text of a conversation, up to where the assistant's reply starts. Each message is a role, such as `system`,
-    /// `user` or `assistant`, and its content.
-    pub fn render(&self, messages: &[(&str, &str)]) -> Result<String> {
+    /// The text of a conversation, up to where the assistant's reply starts.
+    pub fn render(&self, messages: &[Message]) -> rillgraph::Result<String> {
+        reported(ErrorKind::Run, || self.render_within_limits(messages))
+    }
+
+    fn render_within_limits(&self, messages: &[Message]) -> Result<String> {
         ensure!(!messages.is_empty(), "a conversation needs at least one message");
-        let messages = Value::from_iter(messages.iter().map(|&(role, content)| context! { role, content }));
+        let messages = Value::from_iter(
+            messages
+                .iter()
+                .map(|Message { role, content }| context! { role => role.as_str(), content => content.as_str() }),
+        );
         let variables = context! { messages, add_generation_prompt => true, tools => (), documents => () };
         let environment = Arc::clone(&self.environment);
         let (sender, receiver) = mpsc::channel();
@@ -98,20 +109,22 @@ impl ChatTemplate {
             .context("cannot start a thread for the chat template")?;
         match receiver.recv_timeout(DEADLINE) {
             Ok(Ok(text)) => Ok(text),
-            Ok(Err(why)) if why.kind() != ErrorKind::OutOfFuel => bail!("the chat template has failed: {why}"),
+            Ok(Err(why)) if why.kind() != minijinja::ErrorKind::OutOfFuel => {
+                bail!("the chat template has failed: {why}")
+            }
             Err(mpsc::RecvTimeoutError::Disconnected) => bail!("the chat template has failed"),
             _ => bail!("the chat template takes too much time or memory"),
         }
     }
 
     /// The ids of that text. The template writes the special tokens that the model needs, so the tokenizer adds none.
-    pub fn encode(&self, tokenizer: &Tokenizer, messages: &[(&str, &str)]) -> Result<Vec<u32>> {
-        tokenizer.encode_verbatim(&self.render(messages)?)
+    pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message]) -> rillgraph::Result<Vec<u32>> {
+        reported(ErrorKind::Data, || tokenizer.encode_verbatim(&self.render(messages)?))
     }
 }
 
 fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidOperation, message.into())
+    Error::new(minijinja::ErrorKind::InvalidOperation, message.into())
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {

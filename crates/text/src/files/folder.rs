@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::hub::Repository;
 use super::paths::is_inside;
+use crate::error::bail_as;
 
 /// The bytes of a tokenizer or of a file of settings.
 pub(crate) const MOST_TEXT: u64 = 64 << 20;
@@ -30,7 +31,9 @@ impl Folder {
         if let Some(name) = Self::hub_name(source) {
             return Ok(Self(Place::Hub(Repository::open(name)?)));
         }
-        ensure!(source.is_dir(), "there is no such folder; a model on the Hub is named hf:ORG/NAME");
+        if !source.is_dir() {
+            bail_as!(Io, "there is no such folder; a model on the Hub is named hf:ORG/NAME");
+        }
         Ok(Self(Place::Local(source.to_owned())))
     }
 

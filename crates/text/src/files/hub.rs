@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fs, io};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Response, StatusCode};
@@ -16,6 +16,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::paths::{is_inside, temporary_file_in, write_file};
+use crate::error::bail_as;
 
 /// Every model has one of these.
 const FILES_THAT_NAME_THE_COMMIT: [&str; 3] = ["config.json", "adapter_config.json", "tokenizer.json"];
@@ -149,7 +150,7 @@ impl Client {
                     .to_owned());
             }
         }
-        bail!("the Hub has no such model or revision, or it has no config.json")
+        bail_as!(Io, "the Hub has no such model or revision, or it has no config.json")
     }
 
     /// What the Hub itself says about a file, or None if there is no such file. It redirects to another host for the
@@ -169,7 +170,7 @@ impl Client {
                 _ => return successful(response).map(Some),
             }
         }
-        bail!("the Hub redirects {file} too often")
+        bail_as!(Io, "the Hub redirects {file} too often")
     }
 
     /// Writes `blob` only once it is whole.
@@ -193,12 +194,13 @@ impl Client {
 
 fn successful(response: Response<Body>) -> Result<Response<Body>> {
     match response.status() {
-        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => bail!(
+        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => bail_as!(
+            Io,
             "the Hub answers {}: the model does not exist, or is private or gated and needs an HF_TOKEN",
             response.status()
         ),
         status if status.is_success() || status.is_redirection() => Ok(response),
-        status => bail!("the Hub answers {status}"),
+        status => bail_as!(Io, "the Hub answers {status}"),
     }
 }
 

@@ -1,7 +1,9 @@
 //! Files of settings in JSON, such as `config.json`.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value as Json};
+
+use crate::error::bail_as;
 
 /// The greatest size, such as a width or a count of positions, that a setting may give.
 const MOST: u64 = 1 << 31;
@@ -86,7 +88,12 @@ impl Settings {
 
     /// The error for the value that a key has.
     pub(crate) fn refuse<T>(&self, key: &str) -> Result<T> {
-        bail!("{}: the setting `{key}`: {} is not implemented", self.file, self.get(key).unwrap_or(&Json::Null))
+        bail_as!(
+            Unsupported,
+            "{}: the setting `{key}`: {} is not implemented",
+            self.file,
+            self.get(key).unwrap_or(&Json::Null)
+        )
     }
 
     /// Refuses a setting that is there and has another value than `implemented`.

@@ -1,6 +1,6 @@
 //! Turning tokens into text while they are generated.
 
-use anyhow::{Result, ensure};
+use rillgraph::{Error, ErrorKind, Result};
 
 use super::Tokenizer;
 
@@ -9,7 +9,7 @@ use super::Tokenizer;
 /// A token cannot be decoded alone. It may be a part of a character, and whether a space comes before it may depend on the
 /// token before it.
 #[derive(Clone, Debug)]
-pub struct TextDecoder<'t> {
+pub struct DecodeStream<'t> {
     tokenizer: &'t Tokenizer,
     /// Tokens whose text is dealt with, as context, and then those whose text is not.
     ids: Vec<u32>,
@@ -22,7 +22,7 @@ pub struct TextDecoder<'t> {
     is_stopped: bool,
 }
 
-impl<'t> TextDecoder<'t> {
+impl<'t> DecodeStream<'t> {
     /// Decodes what follows the tokens of `prompt`.
     pub fn new(tokenizer: &'t Tokenizer, prompt: &[u32]) -> Result<Self> {
         Ok(Self {
@@ -39,7 +39,9 @@ impl<'t> TextDecoder<'t> {
     /// Ends the text just before the first place where it has `text`, which may span tokens but must not be empty. There
     /// may be several stop texts.
     pub fn stop_at(mut self, text: &str) -> Result<Self> {
-        ensure!(!text.is_empty(), "a stop text must not be empty");
+        if text.is_empty() {
+            return Err(Error::new(ErrorKind::Config, "a stop text must not be empty"));
+        }
         self.stop_texts.push(text.to_owned());
         Ok(self)
     }

@@ -4,11 +4,12 @@ mod decoder;
 mod definition;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rillgraph::{Program, Scope, Tensor};
+use rillgraph::{ErrorKind, Program, Scope, Tensor};
 use tokenizers::{DecodeOptions, EncodeOptions, Inputs, Override, TruncationDirection, TruncationParams};
 
-pub use self::decoder::TextDecoder;
+pub use self::decoder::DecodeStream;
 pub(crate) use self::definition::{TOKENIZER, read_definition};
+use crate::error::reported;
 use crate::files::Settings;
 use crate::{INPUT_IDS, TOKEN_TYPE_IDS};
 
@@ -21,7 +22,7 @@ pub struct Tokenizer {
     truncation: TruncationParams,
     /// How many positions the model has, if that is known.
     positions: Option<usize>,
-    end_of_text: Option<u32>,
+    eos_token: Option<u32>,
     /// Whether the model is told which text of a pair a token is from.
     has_types: bool,
     preparation: Preparation,
@@ -43,9 +44,9 @@ pub struct Tokens {
     /// With any special tokens.
     pub ids: Vec<u32>,
     /// For each token, the text of the pair that it is from, if the tokenizer tells them apart. Otherwise it is 0.
-    pub types: Vec<u8>,
+    pub type_ids: Vec<u32>,
     /// Whether tokens were left out to keep within [`Tokenizer::max_length`].
-    pub is_cut: bool,
+    pub is_truncated: bool,
 }
 
 impl std::fmt::Debug for Tokenizer {
@@ -82,13 +83,13 @@ impl Tokenizer {
         options.truncation = Override::Off;
         let has_types = settings.texts("model_input_names")?.is_none_or(|names| names.contains(&TOKEN_TYPE_IDS));
         let named = settings.token("eos_token");
-        let end_of_text = named.and_then(|token| inner.token_to_id(token)).or(config.id("eos_token_id")?);
+        let eos_token = named.and_then(|token| inner.token_to_id(token)).or(config.id("eos_token_id")?);
         Ok(Self {
             inner,
             options,
             truncation: truncation.with_direction(direction),
             positions,
-            end_of_text,
+            eos_token,
             has_types,
             preparation,
         })
@@ -100,29 +101,33 @@ impl Tokenizer {
     }
 
     /// Sets that limit. It is an error if the model has fewer positions, or if only special tokens would fit.
-    pub fn with_max_length(self, max_length: usize) -> Result<Self> {
-        let positions = self.positions.unwrap_or(usize::MAX);
-        ensure!(max_length <= positions, "the model has only {positions} positions");
-        let special = self.run(("", "").into(), &self.options)?.ids.len();
-        ensure!(max_length > special, "the tokenizer needs more than {special} tokens");
-        Ok(Self { truncation: self.truncation.with_max_length(max_length), ..self })
+    pub fn with_max_length(self, max_length: usize) -> rillgraph::Result<Self> {
+        reported(ErrorKind::Config, || {
+            let positions = self.positions.unwrap_or(usize::MAX);
+            ensure!(max_length <= positions, "the model has only {positions} positions");
+            let special = self.run(("", "").into(), &self.options)?.ids.len();
+            ensure!(max_length > special, "the tokenizer needs more than {special} tokens");
+            Ok(Self { truncation: self.truncation.with_max_length(max_length), ..self })
+        })
     }
 
     /// The token that ends a text, if the model has one.
-    pub fn end_of_text(&self) -> Option<u32> {
-        self.end_of_text
+    pub fn eos_token(&self) -> Option<u32> {
+        self.eos_token
     }
 
     /// The tokens of a text, which may be empty.
-    pub fn encode(&self, text: &str) -> Result<Tokens> {
-        self.within_limit(self.prepared(&self.preparation.prompt, text).into())
+    pub fn encode(&self, text: &str) -> rillgraph::Result<Tokens> {
+        reported(ErrorKind::Data, || self.within_limit(self.prepared(&self.preparation.prompt, text).into()))
     }
 
     /// The ids of a text that a language model is to continue. They start with any special token that the tokenizer puts
     /// before a text, but lack any that it puts after one, and they are never cut.
-    pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
-        let (before, _) = self.special_tokens_around()?;
-        Ok([before, self.encode_verbatim(text)?].concat())
+    pub fn encode_prompt(&self, text: &str) -> rillgraph::Result<Vec<u32>> {
+        reported(ErrorKind::Data, || {
+            let (before, _) = self.special_tokens_around()?;
+            Ok([before, self.encode_verbatim(text)?].concat())
+        })
     }
 
     /// The ids of a text, with no special tokens but those that it spells out.
@@ -131,8 +136,10 @@ impl Tokenizer {
     }
 
     /// The text of some tokens. Special tokens and unknown ids are left out, and a broken character becomes U+FFFD.
-    pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.inner.decode(ids, &DecodeOptions::default()).map_err(|why| anyhow!("cannot decode the tokens: {why}"))
+    pub fn decode(&self, ids: &[u32]) -> rillgraph::Result<String> {
+        reported(ErrorKind::Data, || {
+            self.inner.decode(ids, &DecodeOptions::default()).map_err(|why| anyhow!("cannot decode the tokens: {why}"))
+        })
     }
 
     /// The special token that is spelt like this, such as `<|im_start|>`, if there is one.
@@ -141,8 +148,10 @@ impl Tokenizer {
     }
 
     /// The tokens of two texts together. If they are too many, the longer text is cut first.
-    pub fn encode_pair(&self, first: &str, second: &str) -> Result<Tokens> {
-        self.within_limit((self.prepared(&self.preparation.prompt, first), self.prepared("", second)).into())
+    pub fn encode_pair(&self, first: &str, second: &str) -> rillgraph::Result<Tokens> {
+        reported(ErrorKind::Data, || {
+            self.within_limit((self.prepared(&self.preparation.prompt, first), self.prepared("", second)).into())
+        })
     }
 
     /// The tokens of a text that is given in pieces, such as words with the spaces before them, or a prompt and its
@@ -150,7 +159,14 @@ impl Tokenizer {
     ///
     /// It also gives the position at which each piece starts, and then where the last ends. Pieces that are cut off start
     /// there too.
-    pub fn encode_pieces(&self, pieces: impl IntoIterator<Item = impl AsRef<str>>) -> Result<(Tokens, Vec<usize>)> {
+    pub fn encode_pieces(
+        &self,
+        pieces: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> rillgraph::Result<(Tokens, Vec<usize>)> {
+        reported(ErrorKind::Data, || self.join_pieces(pieces))
+    }
+
+    fn join_pieces(&self, pieces: impl IntoIterator<Item = impl AsRef<str>>) -> Result<(Tokens, Vec<usize>)> {
         let (before, after) = self.special_tokens_around()?;
 
         // Some tokenizers put a space before each text, which then serves as that of the piece.
@@ -168,11 +184,11 @@ impl Tokenizer {
                 ids.extend(self.encode_verbatim(&self.prepared("", piece))?);
             }
         }
-        let is_cut = ids.len() > room;
+        let is_truncated = ids.len() > room;
         ids.truncate(room);
         starts.push(ids.len());
         ids.extend(after);
-        Ok((Tokens { types: vec![0; ids.len()], ids, is_cut }, starts))
+        Ok((Tokens { type_ids: vec![0; ids.len()], ids, is_truncated }, starts))
     }
 
     /// The special tokens that the tokenizer puts before any text, and those after it.
@@ -196,28 +212,32 @@ impl Tokenizer {
         }
         let mut options = self.options.clone();
         options.truncation = Override::With(self.truncation.clone());
-        Ok(Tokens { is_cut: true, ..self.run(input, &options)? })
+        Ok(Tokens { is_truncated: true, ..self.run(input, &options)? })
     }
 
     fn run(&self, input: Inputs, options: &EncodeOptions) -> Result<Tokens> {
         let encodings =
             self.inner.encode(input, options).wait().map_err(|why| anyhow!("cannot tokenise the text: {why}"))?;
         let encoding = encodings.first().context("the tokenizer has given nothing")?;
-        let types =
-            encoding.type_ids().filter(|_| self.has_types).map_or_else(|| vec![0; encoding.len()], <[u8]>::to_vec);
-        Ok(Tokens { ids: encoding.ids().to_vec(), types, is_cut: false })
+        let type_ids = encoding
+            .type_ids()
+            .filter(|_| self.has_types)
+            .map_or_else(|| vec![0; encoding.len()], |types| types.iter().map(|&id| id.into()).collect());
+        Ok(Tokens { ids: encoding.ids().to_vec(), type_ids, is_truncated: false })
     }
 }
 
 /// The feeds of a text model's program for a batch.
-pub fn feeds(program: &Program, batch: &[Tokens]) -> Result<Scope> {
+pub fn feeds(program: &Program, batch: &[Tokens]) -> rillgraph::Result<Scope> {
     let lengths = Vec::from_iter(batch.iter().map(|tokens| tokens.ids.len()));
     let ragged = |numbers: Vec<i64>| Tensor::new([numbers.len()], numbers)?.with_lengths(&lengths);
     let mut feeds = Scope::new();
     feeds.set(INPUT_IDS, ragged(batch.iter().flat_map(|tokens| &tokens.ids).map(|&id| id.into()).collect())?);
     if program.inputs().any(|(name, _)| name == TOKEN_TYPE_IDS) {
-        feeds
-            .set(TOKEN_TYPE_IDS, ragged(batch.iter().flat_map(|tokens| &tokens.types).map(|&it| it.into()).collect())?);
+        feeds.set(
+            TOKEN_TYPE_IDS,
+            ragged(batch.iter().flat_map(|tokens| &tokens.type_ids).map(|&it| it.into()).collect())?,
+        );
     }
     Ok(feeds)
 }

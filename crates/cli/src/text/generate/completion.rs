@@ -1,12 +1,12 @@
 //! The tokens and the text that follow one prompt.
 
 use anyhow::Result;
-use rillgraph::generate::End;
-use rillgraph_text::TextDecoder;
+use rillgraph::generate::FinishReason;
+use rillgraph_text::DecodeStream;
 
 pub(super) struct Completion<'t> {
     /// None once the completion is finished.
-    decoder: Option<TextDecoder<'t>>,
+    decoder: Option<DecodeStream<'t>>,
     pub(super) prompt_length: usize,
     /// All that were generated, with the end token or those of a stop text.
     pub(super) tokens: Vec<u32>,
@@ -16,7 +16,7 @@ pub(super) struct Completion<'t> {
 }
 
 impl<'t> Completion<'t> {
-    pub(super) fn new(decoder: TextDecoder<'t>, prompt_length: usize) -> Self {
+    pub(super) fn new(decoder: DecodeStream<'t>, prompt_length: usize) -> Self {
         Self { decoder: Some(decoder), prompt_length, tokens: Vec::new(), text: String::new(), is_cut: false }
     }
 
@@ -25,14 +25,14 @@ impl<'t> Completion<'t> {
     }
 
     /// Adds a token, unless the completion is finished. `end` is the reason if the token is the last.
-    pub(super) fn push(&mut self, id: u32, end: Option<End>) -> Result<()> {
+    pub(super) fn push(&mut self, id: u32, finish_reason: Option<FinishReason>) -> Result<()> {
         let Some(mut decoder) = self.decoder.take() else { return Ok(()) };
         self.tokens.push(id);
-        if end != Some(End::StopToken) {
+        if finish_reason != Some(FinishReason::StopToken) {
             self.text += &decoder.push(id)?;
         }
-        self.is_cut = end == Some(End::MaxLength) && !decoder.is_stopped();
-        if end.is_some() || decoder.is_stopped() {
+        self.is_cut = finish_reason == Some(FinishReason::MaxLength) && !decoder.is_stopped();
+        if finish_reason.is_some() || decoder.is_stopped() {
             self.text += &decoder.finish()?;
         } else {
             self.decoder = Some(decoder);

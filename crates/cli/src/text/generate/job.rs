@@ -2,9 +2,9 @@
 
 use anyhow::{Result, ensure};
 use rillgraph::generate::{BeamSearch, Request, Sampling};
-use rillgraph::{NO_FEEDS, Steps, Streamer};
+use rillgraph::{DType, NO_FEEDS, Steps, Streamer};
 use rillgraph_recipe::with_program;
-use rillgraph_text::{ChatTemplate, Task, TextDecoder, TextModel, Tokenizer, Tokens, feeds};
+use rillgraph_text::{ChatTemplate, DecodeStream, Message, Task, TextModel, Tokenizer, Tokens, feeds};
 use serde_json::Value as Json;
 
 use super::completion::Completion;
@@ -26,14 +26,14 @@ impl<'a> Job<'a> {
     pub(super) fn new(arguments: &'a Arguments) -> Result<Self> {
         let sampling = sampling(arguments)?;
         let mut text = TextModel::load(&arguments.model)?;
-        text.unpadded().into_iter().for_each(console::note);
+        text.unpad_report().into_iter().for_each(console::note);
         if let Some(adapter) = &arguments.adapter {
             text = text.with_adapters(adapter)?;
         }
         ensure!(
-            *text.task() == Task::Language,
+            *text.task() == Task::Generate,
             "this is no language model: its task is to {}\n  hint: generating needs a decoder whose class is \
-             …ForCausalLM or GPT2LMHeadModel, or one that `train --task language` has written",
+             …ForCausalLM or GPT2LMHeadModel, or one that `train --task generate` has written",
             text.task().name()
         );
         let template = arguments.chat.then(|| text.chat_template()).transpose()?;
@@ -48,7 +48,7 @@ impl<'a> Job<'a> {
         });
         let (streamer, tokenizer) = (streamer?, tokenizer?);
 
-        let mut stop_tokens = if arguments.ignore_eos { Vec::new() } else { text.end_tokens(&tokenizer)? };
+        let mut stop_tokens = if arguments.ignore_eos { Vec::new() } else { text.stop_tokens(&tokenizer)? };
         // Special tokens are left out of the text, so they could not be found there.
         stop_tokens.extend(arguments.stop.iter().filter_map(|stop| tokenizer.special_token(stop)));
         Ok(Self { arguments, streamer, tokenizer, template, sampling, stop_tokens })
@@ -59,9 +59,9 @@ impl<'a> Job<'a> {
         ensure!(!prompt.is_empty(), "the prompt is empty");
         let tokens = match &self.template {
             Some(template) => {
-                let system = self.arguments.system.as_deref().map(|content| ("system", content));
+                let system = self.arguments.system.as_deref().map(Message::system);
                 let json: Json = serde_json::from_str(prompt).unwrap_or_default();
-                let messages = conversation(&json).unwrap_or_else(|| vec![("user", prompt)]);
+                let messages = conversation(&json).unwrap_or_else(|| vec![Message::user(prompt)]);
                 template.encode(&self.tokenizer, &Vec::from_iter(system.into_iter().chain(messages)))?
             }
             None => self.tokenizer.encode_prompt(prompt)?,
@@ -77,7 +77,7 @@ impl<'a> Job<'a> {
         // With a stride of 1, the rows of `--seed 1` would repeat the draws of `--seed 0`, one row earlier.
         const SEED_STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
 
-        let sampling = self.sampling.seed(self.arguments.seed.wrapping_add(row.wrapping_mul(SEED_STRIDE)));
+        let sampling = self.sampling.clone().seed(self.arguments.seed.wrapping_add(row.wrapping_mul(SEED_STRIDE)));
         Request::new(prompt, self.arguments.max_tokens as usize)
             .stop_tokens(self.stop_tokens.clone())
             .sampling(sampling)
@@ -85,7 +85,7 @@ impl<'a> Job<'a> {
 
     /// A completion that has no tokens yet.
     pub(super) fn completion(&self, prompt: &[u32]) -> Result<Completion<'_>> {
-        let decoder = TextDecoder::new(&self.tokenizer, prompt)?;
+        let decoder = DecodeStream::new(&self.tokenizer, prompt)?;
         let decoder = self.arguments.stop.iter().try_fold(decoder, |decoder, stop| decoder.stop_at(stop))?;
         Ok(Completion::new(decoder, prompt.len()))
     }
@@ -98,14 +98,16 @@ impl<'a> Job<'a> {
     pub(super) fn search(&self, prompt: &[u32], completion: &mut Completion<'_>) -> Result<()> {
         let best = BeamSearch::new(self.arguments.beams.into()).run(&self.streamer, self.request(prompt, 0))?.remove(0);
         let mut tokens = best.tokens.iter().zip(1..);
-        tokens.try_for_each(|(&id, count)| completion.push(id, (count == best.tokens.len()).then_some(best.end)))
+        tokens.try_for_each(|(&id, count)| {
+            completion.push(id, (count == best.tokens.len()).then_some(best.finish_reason))
+        })
     }
 }
 
-/// The role and the content of each message, if this is a list of messages.
-fn conversation(json: &Json) -> Option<Vec<(&str, &str)>> {
+/// The messages, if this is a list of objects that each have a role and a content.
+fn conversation(json: &Json) -> Option<Vec<Message>> {
     let messages = json.as_array().filter(|messages| !messages.is_empty())?;
-    messages.iter().map(|message| message["role"].as_str().zip(message["content"].as_str())).collect()
+    messages.iter().map(|message| Some(Message::new(message["role"].as_str()?, message["content"].as_str()?))).collect()
 }
 
 /// The compiled model, whose weights a run without any step has prepacked.
@@ -114,8 +116,8 @@ fn ready_streamer(text: &TextModel, arguments: &Arguments) -> Result<Streamer> {
     if let Some(threads) = arguments.threads {
         streamer = streamer.with_threads(threads.into());
     }
-    if arguments.cache == Cache::F16 {
-        streamer = streamer.with_f16_cache();
+    if arguments.kv_cache == Cache::F16 {
+        streamer = streamer.with_cache_dtype(DType::F16)?;
     }
     let no_steps = feeds(&text.model().program, &[Tokens::default()])?;
     streamer.run(&mut [streamer.open(NO_FEEDS)?], no_steps.iter(), Steps::All)?;
@@ -124,9 +126,13 @@ fn ready_streamer(text: &TextModel, arguments: &Arguments) -> Result<Streamer> {
 
 fn sampling(arguments: &Arguments) -> Result<Sampling> {
     let Arguments { temperature, top_k, top_p, repetition_penalty, beams, .. } = *arguments;
-    let mut sampling = Sampling::with_temperature(temperature).repetition_penalty(repetition_penalty);
-    sampling = top_k.map_or(sampling, |k| sampling.top_k(k as usize));
-    sampling = top_p.map_or(sampling, |p| sampling.top_p(p));
+    let mut sampling = Sampling::new(temperature).repetition_penalty(repetition_penalty);
+    if let Some(k) = top_k {
+        sampling = sampling.top_k(k as usize);
+    }
+    if let Some(p) = top_p {
+        sampling = sampling.top_p(p);
+    }
     sampling.check()?;
     ensure!(beams == 1 || temperature == 0.0, "--beams draws nothing, so it cannot go with a --temperature above 0");
     if temperature == 0.0 && (top_k.is_some() || top_p.is_some()) {
@@ -138,11 +144,11 @@ fn sampling(arguments: &Arguments) -> Result<Sampling> {
 /// The model in the precision of `--precision`.
 fn narrowed(text: TextModel, arguments: &Arguments) -> Result<TextModel> {
     if !arguments.precision.is_narrow() {
-        return arguments.precision.narrowing().map(|_| text);
+        return arguments.precision.conversion().map(|_| text);
     }
     let whole = text.into_model();
-    let mut model = with_program(&whole, &whole.program.pruned([Task::Language.output()])?, &whole.scope);
+    let mut model = with_program(&whole, &whole.program.pruned([Task::Generate.output()])?, &whole.scope);
     drop(whole);
     arguments.precision.apply(&mut model.program, &mut model.scope)?;
-    TextModel::from_model(model)
+    Ok(TextModel::from_model(model)?)
 }

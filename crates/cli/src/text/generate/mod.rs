@@ -35,7 +35,7 @@ fn print_completion(arguments: &Arguments, prompt: &str) -> Result<()> {
             for (_, token) in generator.step()? {
                 let token = token?;
                 summary.note_token();
-                completion.push(token.id, token.end)?;
+                completion.push(token.id, token.finish_reason)?;
             }
             if !console::print_now(std::mem::take(&mut completion.text))? {
                 return Ok(());

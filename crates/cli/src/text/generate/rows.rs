@@ -85,7 +85,7 @@ fn in_running_batch(
         for (request, token) in generator.step()? {
             let (row, completion) = unwritten.get_mut(&request).expect("a row is kept until it is finished");
             let token = token.with_context(|| row.place())?;
-            completion.push(token.id, token.end)?;
+            completion.push(token.id, token.finish_reason)?;
             if completion.is_finished() {
                 generator.remove(request);
             }

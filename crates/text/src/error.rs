@@ -1,0 +1,26 @@
+//! From the errors inside this crate, which gather context, to the one error type that users see.
+
+use rillgraph::{Error, ErrorKind};
+
+/// Returns an error that keeps the named [`ErrorKind`] on its way through [`reported`].
+macro_rules! bail_as {
+    ($kind:ident, $($message:tt)+) => {
+        anyhow::bail!(rillgraph::Error::new(rillgraph::ErrorKind::$kind, format!($($message)+)))
+    };
+}
+
+pub(crate) use bail_as;
+
+/// Runs `action`, and gives any failure as an [`Error`] with all its context in the message.
+///
+/// A cause that has a kind keeps it, and a failure of the system or the network is [`ErrorKind::Io`]. Any other has the kind
+/// `otherwise`.
+pub(crate) fn reported<T>(otherwise: ErrorKind, action: impl FnOnce() -> anyhow::Result<T>) -> rillgraph::Result<T> {
+    action().map_err(|error| {
+        let kind = error.chain().find_map(|cause| {
+            let is_io = cause.is::<std::io::Error>() || cause.is::<ureq::Error>();
+            cause.downcast_ref::<Error>().map(Error::kind).or(is_io.then_some(ErrorKind::Io))
+        });
+        Error::new(kind.unwrap_or(otherwise), format!("{error:#}"))
+    })
+}
