@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crate::error::{Result, ensure};
 
@@ -49,9 +49,11 @@ impl CancelToken {
         Self { deadline: Some(self.deadline.map_or(deadline, |own| own.min(deadline))), ..self }
     }
 
-    /// This token with a [deadline](Self::with_deadline) that is `timeout` from now.
+    /// This token with a [deadline](Self::with_deadline) that is `timeout` from now. It is absent on
+    /// `wasm32-unknown-unknown`, which has no clock.
+    #[cfg(not(all(target_family = "wasm", target_os = "unknown")))]
     #[must_use]
-    pub fn with_timeout(self, timeout: Duration) -> Self {
+    pub fn with_timeout(self, timeout: std::time::Duration) -> Self {
         match Instant::now().checked_add(timeout) {
             Some(deadline) => self.with_deadline(deadline),
             None => self,

@@ -8,7 +8,7 @@ use super::scope::Scope;
 use super::session::Session;
 use super::settings::Settings;
 use crate::cancel::CancelToken;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::ir::{Key, Program};
 use crate::tensor::Tensor;
 
@@ -192,6 +192,8 @@ impl Executor {
     /// # Ok::<(), rillgraph::Error>(())
     /// ```
     pub fn profile<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<(T, Profile)> {
+        let has_clock = !cfg!(all(target_family = "wasm", target_os = "unknown"));
+        ensure!(has_clock, Unsupported, "a profile needs a clock, and this target has none");
         self.session.backend()?.start_recording();
         let outcome = work(self);
         let recorders = self.session.backend()?.stop_recording();

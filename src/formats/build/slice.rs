@@ -47,7 +47,7 @@ pub(in crate::formats) fn slice<'g>(
     let g = x.guard();
     let len = x.dim(axis as isize);
     let lengths = known.lengths().with(&len);
-    let stride = step.unsigned_abs().min(1 << 40) as usize;
+    let stride = usize::try_from(step.unsigned_abs().min(1 << 40)).unwrap_or(usize::MAX);
     let signed_stride = stride as f64 * step.signum() as f64;
     let last = len.clone() - usize::from(step < 0);
     let limits = [[0.into(), last.clone()], [Dim::integer(-i64::from(step < 0)), last]];

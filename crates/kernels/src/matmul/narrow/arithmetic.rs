@@ -14,6 +14,10 @@ use crate::{AlignedBytes, Isa, View};
 #[derive(Clone, Copy)]
 pub(super) enum LeftForm {
     /// Floats, padded to an even depth.
+    #[cfg_attr(
+        not(any(target_arch = "x86_64", target_arch = "aarch64")),
+        expect(dead_code, reason = "no kernel reads it")
+    )]
     Floats,
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only x86 has the instructions"))]
     Bf16,
