@@ -20,11 +20,11 @@ type Outcome<T> = Result<T, OpError>;
 
 /// `x * w` for each row of `x`, and the sum of each row's squares. Its gradient is scaled by `error`.
 #[derive(Clone, Copy)]
-struct ScaleRows {
+pub(crate) struct ScaleRows {
     error: f64,
 }
 
-const SCALE_ROWS: ScaleRows = ScaleRows { error: 1.0 };
+pub(crate) const SCALE_ROWS: ScaleRows = ScaleRows { error: 1.0 };
 
 impl CustomOp for ScaleRows {
     fn name(&self) -> &'static str {

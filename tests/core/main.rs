@@ -17,6 +17,7 @@ mod exports;
 mod fluid;
 mod founding;
 mod fourier;
+mod frozen_ops;
 mod generation;
 mod gradients;
 mod in_place;

@@ -120,6 +120,7 @@ impl Cursor<'_> {
             // Going through an f64 would round twice.
             _ if dtype.is_float() => text.parse::<f32>().ok().map(|x| Scalar::of(dtype, x.into())),
             DType::Complex64 => complex(text).map(Scalar::Complex),
+            DType::Bool if text == "true" || text == "false" => Some(Scalar::Int((text == "true").into())),
             _ => text.parse().ok().map(Scalar::Int).filter(|&integer| integer.to_dtype(dtype) == integer),
         };
         element.ok_or_else(|| start.expected(&format!("a value of {dtype}")))
