@@ -1,9 +1,18 @@
 //! The parsers and mutators of the tests, for `cargo fuzz`.
 
+#[path = "../../tests/core/mutations/targets.rs"]
+mod core_targets;
 #[path = "../../tests/core/mutations/edit.rs"]
 pub mod edit;
-#[path = "../../tests/core/mutations/targets.rs"]
-pub mod targets;
+#[path = "../../crates/cli/tests/mutations/text_targets.rs"]
+mod text_targets;
+#[path = "../../crates/cli/tests/tiny/mod.rs"]
+mod tiny;
+
+pub mod targets {
+    pub use crate::core_targets::*;
+    pub use crate::text_targets::*;
+}
 
 /// Fuzzes a parser. Three changes in four keep to the format's syntax, and the rest are libFuzzer's own.
 #[macro_export]

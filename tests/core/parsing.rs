@@ -197,6 +197,14 @@ fn texts_past_the_limits_are_refused() {
 }
 
 #[test]
+#[ignore = "it parses two million nodes"]
+fn a_text_with_too_many_nodes_is_refused() {
+    let nodes = String::from_iter((0..=2_000_000).map(|index| format!("%{index}: f32[] = neg x\n")));
+    let error = error_of(&format!("program {{\ninput x: f32[]\n{nodes}}}"));
+    assert!(error.contains("2000000"), "{error}");
+}
+
+#[test]
 fn programs_types_and_tensors_go_through_serde() {
     let mut program = with_every_statement();
     program.guard(|g| _ = (parameter(g, "w", random(1, [4, 4])) + g.constant(&random(2, [4, 4]))).named("z")).unwrap();

@@ -210,6 +210,44 @@ fn chat_templates_are_found_and_start_the_prompt_once() {
 }
 
 #[test]
+fn files_past_their_limits_are_refused() {
+    let refusal = |file: &str, contents: String| {
+        let folder = Folder::with_models();
+        folder.write(&format!("llama/{file}"), &contents);
+        let [_, error] = folder.call("generate llama --chat --prompt good", &[], 1);
+        error
+    };
+    let changed = |mut json: Json, pointer: &str, value: Json| {
+        *json.pointer_mut(pointer).unwrap() = value;
+        json.to_string()
+    };
+    let config = |pointer, value| changed(tiny::config("llama", "LlamaForCausalLM"), pointer, value);
+    let cases = [
+        ("config.json", " ".repeat((64 << 20) + 1), "more than 64 MiB"),
+        ("tokenizer.json", " ".repeat((64 << 20) + 1), "more than 64 MiB"),
+        ("config.json", format!("{{\"a\": {}", "[".repeat(100_000)), "recursion limit"),
+        ("tokenizer.json", format!("{{\"a\": {}", "[".repeat(100_000)), "recursion limit"),
+        ("config.json", config("/num_hidden_layers", json!(1025)), "more than 1024 layers"),
+        ("config.json", config("/vocab_size", json!(1u64 << 32)), "`vocab_size` must be"),
+        ("chat_template.jinja", "x".repeat((1 << 20) + 1), "more than 1 MiB"),
+        ("chat_template.jinja", format!("{{{{ {} }}}}", "(".repeat(100_000)), "not valid"),
+    ];
+    for (file, contents, cause) in cases {
+        let error = refusal(file, contents);
+        assert!(error.contains(cause), "{file}: {error}");
+    }
+
+    let folder = Folder::with_models();
+    for (id, is_read) in [((1 << 22) - 1, true), (1 << 22, false)] {
+        folder.write("llama/tokenizer.json", &changed(tiny::tokenizer(false), "/model/vocab/bad", json!(id)));
+        match folder.model().tokenizer() {
+            Ok(tokenizer) => assert!(is_read && tokenizer.encode("bad").unwrap().ids == [id]),
+            Err(error) => assert!(!is_read && error.to_string().contains("the limit is 4194303"), "{error}"),
+        }
+    }
+}
+
+#[test]
 fn templates_that_fail_or_never_end_are_errors() {
     let folder = Folder::with_models();
     let doubled = |value: &str, then: &str| {

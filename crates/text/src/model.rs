@@ -154,7 +154,7 @@ impl TextModel {
             let has_dropout = own.state_matching("@random").is_ok();
             ensure!(
                 dropout == 0.0 || has_dropout,
-                "dropout cannot be added to a model that is imported, narrowed or has adapters"
+                "dropout cannot be added to a model that is imported, or has narrow weights or adapters"
             );
             let body = if dropout == 0.0 && has_dropout { &own.for_evaluation() } else { own };
             // The program of a checkpoint has the inputs of a loss too, which a call leaves behind.

@@ -4,18 +4,19 @@
 
 #![expect(unreachable_pub, reason = "the fuzzers are another crate")]
 
+mod check;
 pub(crate) mod edit;
 mod targets;
 
 use std::io::Read;
 use std::path::Path;
 
-use fastrand::Rng;
 use rillgraph::data::RecordIo;
 use rillgraph::formats::{Model, onnx, pytorch};
-use rillgraph::{Backward, DType, Result, Scope};
+use rillgraph::{Backward, DType, Scope};
 use serde_json::{Map, Value as Json};
 
+use self::check::check;
 use crate::ops::{OPS, program_of};
 use crate::support::{differentiated, ragged};
 
@@ -26,18 +27,6 @@ fn fixtures(folder: &str, ending: &str) -> Vec<Vec<u8>> {
         Vec::from_iter(entries.map(|it| it.unwrap().path()).filter(|it| it.to_string_lossy().ends_with(ending)));
     paths.sort();
     paths.iter().map(|path| std::fs::read(path).unwrap()).collect()
-}
-
-/// Some files must be refused and some not, or the changes do not reach far.
-fn check(name: &str, target: fn(&[u8]) -> Result<()>, edit: edit::Edit, count: usize, seeds: Vec<Vec<u8>>) {
-    if let Some(folder) = std::env::var_os("RILLGRAPH_CORPUS").map(|corpus| Path::new(&corpus).join(name)) {
-        std::fs::create_dir_all(&folder).unwrap();
-        seeds.iter().enumerate().for_each(|(at, seed)| std::fs::write(folder.join(at.to_string()), seed).unwrap());
-    }
-    let mut rng = Rng::with_seed(0);
-    let files = (0..count).filter_map(|at| edit(&seeds[at % seeds.len()], &mut rng));
-    let (read, refused): (Vec<_>, Vec<_>) = files.map(|file| target(&file)).partition(Result::is_ok);
-    assert!(read.len().min(refused.len()) > count / 20, "{} read and {} refused", read.len(), refused.len());
 }
 
 fn archives() -> Vec<Vec<u8>> {
@@ -72,6 +61,15 @@ fn program_texts() {
     let programs = models().map(|model| model.program).chain([crate::parsing::with_every_statement()]);
     let texts = programs.map(|program| format!("{program:#}").into_bytes());
     check("text", targets::text, edit::text, 2500, texts.filter(|text| text.len() < 20_000).collect());
+}
+
+#[test]
+fn serialized_values() {
+    let programs = models().step_by(4).map(|model| serde_json::to_vec(&model.program).unwrap());
+    let tensor = serde_json::to_vec(&ragged(0, &[1, 0, 2], 2).with_lengths([2, 1]).unwrap()).unwrap();
+    let ty = serde_json::to_vec(&"f32[docs/words, width, 3]".parse::<rillgraph::Type>().unwrap()).unwrap();
+    let seeds = programs.filter(|text| text.len() < 20_000).flat_map(|text| [text, tensor.clone(), ty.clone()]);
+    check("serde", targets::serde, edit::json, 600, seeds.collect());
 }
 
 #[test]

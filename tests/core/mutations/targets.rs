@@ -5,10 +5,10 @@
 
 use std::io::{Cursor, Write};
 
-use rillgraph::data::{Feeder, RecordIo, open_files};
+use rillgraph::data::{Feeder, RecordIo, Table, open_files};
 use rillgraph::formats::onnx::Import;
 use rillgraph::formats::{Model, pytorch};
-use rillgraph::{DType, Executor, Result, Tensor, Type};
+use rillgraph::{DType, Error, ErrorKind, Executor, Result, Tensor, Type};
 use serde_json::{Map, Value as Json};
 
 const MOST_DATA: u64 = 1 << 18;
@@ -98,6 +98,14 @@ pub fn table(file: &[u8]) -> Result<()> {
         _ => (".csv", "f64[rows, 2]"),
     };
     let path = on_disk(extension, file);
+    if extension != ".idx" {
+        // The command reads texts and labels as cells, with no feeder.
+        Table::new([&path], &["x".to_owned()])
+            .rows()
+            .take(100)
+            .map_while(Result::ok)
+            .for_each(|row| _ = row.place_of(0));
+    }
     open_files([&path], &Feeder::new([("x", ty)])?)?.batch(2).take(100).try_for_each(|batch| batch.map(drop))
 }
 
@@ -107,6 +115,20 @@ pub fn text(text: &[u8]) -> Result<()> {
     for printed in [format!("{program}"), format!("{program:#}")] {
         assert_eq!(rillgraph::Program::parse(&printed).unwrap().to_string(), program.to_string());
     }
+    exercise(Model::new(&program, &rillgraph::Scope::new()))
+}
+
+/// A tensor, a type or a program, in JSON.
+pub fn serde(json: &[u8]) -> Result<()> {
+    if let Ok(tensor) = serde_json::from_slice::<Tensor>(json) {
+        assert_eq!(serde_json::from_value::<Tensor>(serde_json::to_value(&tensor).unwrap()).unwrap(), tensor);
+        return Ok(());
+    }
+    if let Ok(ty) = serde_json::from_slice::<Type>(json) {
+        assert_eq!(serde_json::from_value::<Type>(serde_json::to_value(&ty).unwrap()).unwrap(), ty);
+        return Ok(());
+    }
+    let program = serde_json::from_slice(json).map_err(|why| Error::new(ErrorKind::Format, why.to_string()))?;
     exercise(Model::new(&program, &rillgraph::Scope::new()))
 }
 

@@ -12,7 +12,7 @@ pub(crate) const WORDS: [&str; 12] =
 pub(crate) const WIDTH: usize = 32;
 pub(crate) const POSITIONS: usize = 12;
 
-fn tokenizer(has_special_tokens: bool) -> Json {
+pub(crate) fn tokenizer(has_special_tokens: bool) -> Json {
     let vocabulary = Map::from_iter(WORDS.iter().zip(0..).map(|(word, id)| (word.to_string(), json!(id))));
     let special = json!({ "type": "BertProcessing", "sep": ["[SEP]", 3], "cls": ["[CLS]", 2] });
     json!({
@@ -47,7 +47,7 @@ fn write(folder: &Path, config: Json, tokenizer: Json, shapes: Vec<(String, Vec<
     fs::write(folder.join("tokenizer.json"), tokenizer.to_string()).unwrap();
 }
 
-fn config(model_type: &str, class: &str) -> Json {
+pub(crate) fn config(model_type: &str, class: &str) -> Json {
     json!({
         "model_type": model_type,
         "architectures": [class],

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::{CONFIG, FACTORS, PEFT_SCOPE, WEIGHTS, factor_name, for_peft, transposed};
 use crate::architecture::{Architecture, OUTPUT_LAYER, is_of_head, is_of_pooler};
 use crate::description::{self, Description, IMPORTED, Metadata, TASK};
-use crate::error::reported;
+use crate::error::{bail_as, reported};
 use crate::files::{Folder, Settings, load_safetensors};
 use crate::load::from_weights;
 use crate::save::read_own_metadata;
@@ -144,7 +144,9 @@ fn merge(mut weights: Scope, architecture: &Architecture, stored: &Scope, scale:
         } else if let Some(layer) = name.strip_suffix(second) {
             stored.get(&format!("{layer}{first}"))?;
         } else {
-            ensure!(!name.contains(".lora_embedding_"), "`{name}`: adapters of embeddings are not implemented");
+            if name.contains(".lora_embedding_") {
+                bail_as!(Unsupported, "`{name}`: adapters of embeddings are not implemented");
+            }
             // Beside the adapter of an output layer, PEFT saves that layer too.
             let own = own_name(&name.replace(".base_layer.", "."));
             ensure!(

@@ -1,9 +1,10 @@
 //! From the states of a text's tokens to its embedding, as the files of sentence-transformers describe it.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use rillgraph::{DType, Pool, Var};
 use serde_json::{Value as Json, json};
 
+use crate::error::bail_as;
 use crate::files::Settings;
 
 pub(crate) const MODULES: &str = "modules.json";
@@ -46,7 +47,7 @@ impl Modules {
                 (0, Some("Transformer")) if path.is_empty() => {}
                 (1, Some("Pooling")) => modules.pooling_folder = Some(path.to_owned()),
                 (2.., Some("Normalize")) => modules.is_normalized = true,
-                _ => bail!("modules.json: the module `{class}` in {path:?} is not implemented"),
+                _ => bail_as!(Unsupported, "modules.json: the module `{class}` in {path:?} is not implemented"),
             }
         }
         Ok(modules)

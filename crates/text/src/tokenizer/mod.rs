@@ -2,6 +2,7 @@
 
 mod decoder;
 mod definition;
+mod limits;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rillgraph::{ErrorKind, Program, Scope, Tensor};
@@ -67,6 +68,7 @@ impl Tokenizer {
         /// For a model that states no limit.
         const DEFAULT_LENGTH: usize = 512;
 
+        limits::check_token_ids(json)?;
         let inner = tokenizers::from_str(json).map_err(|why| anyhow!("tokenizer.json is not valid: {why}"))?;
         // A tokenizer without a limit has 1e30.
         let own_limit = settings.number("model_max_length")?.filter(|&limit| (1.0..1e9).contains(&limit));

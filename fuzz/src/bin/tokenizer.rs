@@ -1,0 +1,3 @@
+#![no_main]
+
+rillgraph_fuzz::fuzz!(tokenizer, json);
