@@ -5,9 +5,11 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use rillgraph::nn::{Embedding, Recurrent, TransformerLayer, fc, softmax_cross_entropy};
+use rillgraph::nn::{Attention, Embedding, Recurrent, TransformerLayer, fc, softmax_cross_entropy};
 use rillgraph::optim::{Adam, Optimizer};
-use rillgraph::{Executor, Interpreter, Predictor, Program, Result, Tensor};
+use rillgraph::{
+    Executor, Interpreter, NO_FEEDS, NO_FETCHES, Predictor, Program, Result, Steps, Stream, Streamer, Tensor,
+};
 
 const WORDS: i64 = 20;
 /// How much memory may grow after the first of ten stages, in KiB.
@@ -37,7 +39,78 @@ fn batch(rng: &mut Rng) -> Result<[Tensor; 2]> {
     Ok([tensor(sentences.concat())?, tensor(labels.collect())?])
 }
 
+/// A causal model with each kind of cached state: attention over all steps and in a window, and a recurrent cell.
+fn decoder() -> Result<Program> {
+    let mut program = Program::new();
+    program.guard(|g| {
+        let mut x = Embedding::new(WORDS as usize, 32).apply(g.input("words", "i64[seqs/words]"));
+        for attention in [Attention::new().causal(), Attention::new().causal().sliding_window(40)] {
+            let [query, key, value] = [(); 3].map(|()| fc(x, 32).reshape([x.dim(0), 2.into(), 16.into()]));
+            x = x + attention.apply(query, key, value).reshape(x.ty().shape());
+        }
+        fc(Recurrent::gru(32).apply(x).steps, WORDS as usize).named("logits");
+    })?;
+    Ok(program)
+}
+
+/// Feeds streams while they are opened, forked and closed at random. The last result of each is checked as it closes.
+fn soak_streams(rng: &mut Rng) -> Result<()> {
+    const MOST_OPEN: usize = 12;
+    const MOST_STEPS: usize = 400;
+
+    let program = decoder()?;
+    let mut executor = Executor::new();
+    executor.run(&program.startup(), NO_FEEDS, NO_FETCHES)?;
+    let streamer = Streamer::new(&program, executor.scope(), ["logits"])?;
+    let ragged = |all: &[Vec<i64>]| {
+        let words = all.concat();
+        Tensor::new([words.len()], words)?.with_lengths(Vec::from_iter(all.iter().map(Vec::len)))
+    };
+    let mut streams: Vec<Stream> = Vec::new();
+    let mut histories: Vec<Vec<i64>> = Vec::new();
+    let [mut opened, mut forked, mut closed] = [0; 3];
+    soak("1,000,000 streamed tokens", || {
+        let mut tokens = 0;
+        while tokens < 100_000 {
+            if streams.is_empty() || streams.len() < MOST_OPEN && rng.u8(..8) == 0 {
+                streams.push(streamer.open(NO_FEEDS)?);
+                histories.push(Vec::new());
+                opened += 1;
+            } else if streams.len() < MOST_OPEN && rng.u8(..8) == 0 {
+                let parent = rng.usize(..streams.len());
+                streams.push(streams[parent].fork()?);
+                histories.push(histories[parent].clone());
+                forked += 1;
+            }
+            // A stream begins with a prompt, and then takes one token at a time.
+            let new_words = Vec::from_iter(streams.iter().map(|stream| {
+                let count = if stream.is_empty() { rng.usize(1..100) } else { 1 };
+                Vec::from_iter((0..count).map(|_| rng.i64(0..WORDS)))
+            }));
+            let logits = streamer.run(&mut streams, [("words", &ragged(&new_words)?)], Steps::Last)?.remove(0);
+            tokens += new_words.iter().map(Vec::len).sum::<usize>();
+            histories.iter_mut().zip(new_words).for_each(|(history, words)| history.extend(words));
+
+            let too_long = streams.iter().position(|stream| stream.len() >= MOST_STEPS);
+            if let Some(index) = too_long.or_else(|| (rng.u8(..8) == 0).then(|| rng.usize(..streams.len()))) {
+                drop(streams.remove(index));
+                closed += 1;
+                let [whole] = executor.run(&program, [("words", &ragged(&[histories.remove(index)])?)], ["logits"])?;
+                let last = logits.as_slice::<f32>()?.chunks(WORDS as usize).nth(index).expect("each has a row");
+                assert!(whole.as_slice::<f32>()?.ends_with(last), "a stream differs from a run of its whole sequence");
+            }
+        }
+        Ok(())
+    })?;
+    println!("{opened} streams were opened, {forked} forked and {closed} closed");
+    drop(streams);
+    assert_eq!(streamer.cache_bytes(), 0, "closed streams still hold memory");
+    Ok(())
+}
+
 fn main() -> Result<()> {
+    soak_streams(&mut Rng::with_seed(1))?;
+
     let mut program = Program::new();
     program.guard(|g| {
         let [words, labels] = ["words", "labels"].map(|name| g.input(name, "i64[seqs/words]"));
