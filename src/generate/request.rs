@@ -64,7 +64,7 @@ impl Request {
             Some(start) => start,
             None => {
                 let hint = "open a stream with the inputs of the sequence, and give it to `Request::on_stream`";
-                let needs_inputs = model.streamer.sequence_inputs().next().is_some();
+                let needs_inputs = model.streamer.open_inputs().next().is_some();
                 let opened = model.streamer.open(NO_FEEDS);
                 (opened.map_err(|error| if needs_inputs { error.hint(hint) } else { error })?, Vec::new())
             }

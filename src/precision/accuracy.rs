@@ -112,7 +112,7 @@ impl fmt::Display for AccuracyReport {
             write!(f, "\n{relative:>14.2e} {max_absolute:>14.2e}  {}", name.escape_debug())?;
         }
         let total: f64 = self.weights.iter().map(|weight| weight.relative.powi(2)).sum();
-        write!(f, "\n\n{:>14} {:>14}  weight, narrowed alone", "relative error", "share")?;
+        write!(f, "\n\n{:>14} {:>14}  weight, converted alone", "relative error", "share")?;
         for WeightDifference { name, relative: error } in self.weights.iter().take(MOST_SHOWN) {
             let share = if total > 0.0 && total.is_finite() {
                 format!("{:.1}%", 100.0 * error * error / total)

@@ -182,7 +182,7 @@ impl Streamer {
     }
 
     /// The inputs that [`open`](Self::open) must be fed, with their types.
-    pub fn sequence_inputs(&self) -> impl Iterator<Item = (&str, &Type)> {
+    pub fn open_inputs(&self) -> impl Iterator<Item = (&str, &Type)> {
         self.described(&self.sequence_inputs)
     }
 
@@ -208,7 +208,7 @@ impl Streamer {
         let position = self.program.graph.interface.declarations.len();
         let batch =
             Declared::at(&self.opening.graph, position).ty.shape()[0].atom().expect("a symbol counts sequences");
-        if self.sequence_inputs().any(|(_, ty)| ty.binds(batch)) {
+        if self.open_inputs().any(|(_, ty)| ty.binds(batch)) {
             let count = bindings.size(&batch.clone().into());
             ensure!(count == 1, Feed, "a stream is opened with one sequence, but the feeds have {count}");
         }

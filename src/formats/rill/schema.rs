@@ -1,4 +1,4 @@
-//! The program of a `.rill` file as plain data. `docs/compatibility.md` describes it.
+//! The program of a `.rill` file as plain data. `docs/file-format.md` describes it.
 //!
 //! These types are the file format: their field names are its keys, and are written in the order declared. They know
 //! nothing of the IR. The attributes of each op are declared in the table of [`ops`](super::ops).

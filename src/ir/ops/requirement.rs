@@ -58,7 +58,7 @@ impl Requirement {
                 error!(Run, "cannot stretch size {} to {}", left(), right())
             }
             Relation::AtMost if a > b => {
-                error!(Run, "needs a size of {}, but has {}", left(), right())
+                error!(Run, "needs a size of at least {}, but has {}", left(), right())
             }
             Relation::Covers if a < b => error!(Run, "a size is negative, since {} is less than {}", left(), right()),
             _ => return Ok(()),

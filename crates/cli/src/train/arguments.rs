@@ -138,7 +138,7 @@ pub(crate) struct TextOptions {
     /// Train low-rank adapters of this rank, and any head for classes, in place of all weights
     #[arg(long, value_name = "RANK", requires = "text", value_parser = value_parser!(u16).range(1..=4096))]
     pub(crate) lora: Option<u16>,
-    /// Cut texts to so many tokens [default: the model's limit, and at most 1024 for language]
+    /// Cut texts to so many tokens [default: the model's limit, and at most 1024 for --task generate]
     #[arg(long, value_name = "N", requires = "text")]
     pub(crate) max_length: Option<usize>,
     /// Drop out at this rate wherever the architecture does [default: 0]
