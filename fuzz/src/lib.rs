@@ -17,8 +17,8 @@ pub mod targets {
 /// Fuzzes a parser. Three changes in four keep to the format's syntax, and the rest are libFuzzer's own.
 #[macro_export]
 macro_rules! fuzz {
-    ($target:ident, $edit:ident) => {
-        libfuzzer_sys::fuzz_target!(|file: &[u8]| drop($crate::targets::$target(file)));
+    ($target:ident, $edit:ident $(, init: $init:expr)?) => {
+        libfuzzer_sys::fuzz_target!($(init: $init,)? |file: &[u8]| drop($crate::targets::$target(file)));
 
         libfuzzer_sys::fuzz_mutator!(|buffer: &mut [u8], len: usize, most: usize, seed: u32| {
             let mut rng = fastrand::Rng::with_seed(seed.into());

@@ -248,6 +248,14 @@ fn files_past_their_limits_are_refused() {
 }
 
 #[test]
+fn a_panic_of_the_tokenizer_is_an_error() {
+    let folder = Folder::with_models();
+    folder.configure("tokenizer.json", "decoder", json!({ "type": "Strip", "content": ",", "start": 1, "stop": 2 }));
+    let error = folder.model().tokenizer().unwrap().decode(&[11]).unwrap_err();
+    assert!(error.to_string().contains("do not fit each other"), "{error}");
+}
+
+#[test]
 fn templates_that_fail_or_never_end_are_errors() {
     let folder = Folder::with_models();
     let doubled = |value: &str, then: &str| {

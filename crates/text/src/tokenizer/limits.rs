@@ -1,8 +1,10 @@
-//! Limits on a `tokenizer.json`, which are checked before the crate `tokenizers` builds its tables.
+//! Keeping a bad `tokenizer.json` from exhausting the memory or causing a panic in the crate `tokenizers`.
 
 use std::collections::HashMap;
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde_json::Value as Json;
 use serde_json::value::RawValue;
 
@@ -29,4 +31,15 @@ pub(super) fn check_token_ids(json: &str) -> Result<()> {
         "tokenizer.json has the token id {greatest}, but the limit is {MAX_TOKEN_ID}"
     );
     Ok(())
+}
+
+/// Makes a call of `tokenizers`, and turns a panic into an error.
+///
+/// That crate trusts the parts of a definition to fit each other. It can panic if a merge is listed twice,
+/// for instance, or if a `Strip` decoder is to remove more than a token has.
+pub(super) fn contained<T>(call: impl FnOnce() -> Result<T, impl Display>) -> Result<T> {
+    match catch_unwind(AssertUnwindSafe(call)) {
+        Ok(result) => result.map_err(|why| anyhow!("{why}")),
+        Err(_) => Err(anyhow!("the tokenizer's vocabulary and settings do not fit each other")),
+    }
 }

@@ -10,6 +10,7 @@ use tokenizers::{DecodeOptions, EncodeOptions, Inputs, Override, TruncationDirec
 
 pub use self::decoder::DecodeStream;
 pub(crate) use self::definition::{TOKENIZER, read_definition};
+use self::limits::{check_token_ids, contained};
 use crate::error::reported;
 use crate::files::Settings;
 use crate::{INPUT_IDS, TOKEN_TYPE_IDS};
@@ -68,8 +69,9 @@ impl Tokenizer {
         /// For a model that states no limit.
         const DEFAULT_LENGTH: usize = 512;
 
-        limits::check_token_ids(json)?;
-        let inner = tokenizers::from_str(json).map_err(|why| anyhow!("tokenizer.json is not valid: {why}"))?;
+        check_token_ids(json)?;
+        let inner =
+            contained(|| tokenizers::from_str(json)).map_err(|why| anyhow!("tokenizer.json is not valid: {why}"))?;
         // A tokenizer without a limit has 1e30.
         let own_limit = settings.number("model_max_length")?.filter(|&limit| (1.0..1e9).contains(&limit));
         let limits = [preparation.max_length.or(own_limit.map(|limit| limit as usize)), positions];
@@ -140,7 +142,8 @@ impl Tokenizer {
     /// The text of some tokens. Special tokens and unknown ids are left out, and a broken character becomes U+FFFD.
     pub fn decode(&self, ids: &[u32]) -> rillgraph::Result<String> {
         reported(ErrorKind::Data, || {
-            self.inner.decode(ids, &DecodeOptions::default()).map_err(|why| anyhow!("cannot decode the tokens: {why}"))
+            contained(|| self.inner.decode(ids, &DecodeOptions::default()))
+                .map_err(|why| anyhow!("cannot decode the tokens: {why}"))
         })
     }
 
@@ -218,8 +221,8 @@ impl Tokenizer {
     }
 
     fn run(&self, input: Inputs, options: &EncodeOptions) -> Result<Tokens> {
-        let encodings =
-            self.inner.encode(input, options).wait().map_err(|why| anyhow!("cannot tokenise the text: {why}"))?;
+        let encodings = contained(|| self.inner.encode(input, options).wait())
+            .map_err(|why| anyhow!("cannot tokenise the text: {why}"))?;
         let encoding = encodings.first().context("the tokenizer has given nothing")?;
         let type_ids = encoding
             .type_ids()
