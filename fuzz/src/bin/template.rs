@@ -1,3 +1,4 @@
 #![no_main]
 
-rillgraph_fuzz::fuzz!(template, text);
+// libFuzzer's hook would abort at a panic of the thread that renders, which we report as an error.
+rillgraph_fuzz::fuzz!(template, text, init: drop(std::panic::take_hook()));

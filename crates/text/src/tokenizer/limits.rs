@@ -37,7 +37,7 @@ pub(super) fn check_token_ids(json: &str) -> Result<()> {
 ///
 /// That crate trusts the parts of a definition to fit each other. It can panic if a merge is listed twice,
 /// for instance, or if a `Strip` decoder is to remove more than a token has.
-pub(super) fn contained<T>(call: impl FnOnce() -> Result<T, impl Display>) -> Result<T> {
+pub(super) fn contained<T, E: Display>(call: impl FnOnce() -> Result<T, E>) -> Result<T> {
     match catch_unwind(AssertUnwindSafe(call)) {
         Ok(result) => result.map_err(|why| anyhow!("{why}")),
         Err(_) => Err(anyhow!("the tokenizer's vocabulary and settings do not fit each other")),
