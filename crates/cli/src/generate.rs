@@ -9,7 +9,7 @@ use clap::{ArgGroup, ValueEnum, value_parser};
 #[command(group = ArgGroup::new("prompts").required(true).args(["prompt", "data"]))]
 #[cfg_attr(not(feature = "text"), allow(dead_code, reason = "the options are still parsed, but not read"))]
 pub(crate) struct Arguments {
-    /// A language model: a folder, hf:ORG/NAME or a .rill file, before any list of files
+    /// A language model: a folder, hf:ORG/NAME or a .rill file; give it before --data
     pub(crate) model: PathBuf,
     /// The text to continue; what follows it is printed as it comes
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -20,13 +20,13 @@ pub(crate) struct Arguments {
     /// The column of the prompts
     #[arg(long, value_name = "COLUMN", conflicts_with = "prompt")]
     pub(crate) text: Option<String>,
-    /// Whether CSV files have a header, where that is in doubt
+    /// Whether CSV files have a header, in case that cannot be detected
     #[arg(long, value_name = "BOOL", conflicts_with = "prompt")]
     pub(crate) header: Option<bool>,
     /// The .jsonl file to write, with each row's completion and tokens
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     pub(crate) out: Option<PathBuf>,
-    /// How many rows run at a time; their text does not depend on it
+    /// How many rows are generated at once; this does not change their text
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u32).range(1..))]
     pub(crate) batch_size: u32,
     /// Put each prompt into the model's chat template, as the user's message
@@ -35,31 +35,31 @@ pub(crate) struct Arguments {
     /// A system message before the user's
     #[arg(long, value_name = "TEXT", requires = "chat", allow_hyphen_values = true)]
     pub(crate) system: Option<String>,
-    /// The most tokens to generate for a prompt
+    /// The maximum number of tokens to generate for a prompt
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u32).range(1..))]
     pub(crate) max_tokens: u32,
-    /// Draw each token at this temperature; 0 takes the likeliest
+    /// The sampling temperature; 0 always takes the most likely token
     #[arg(long, value_name = "T", default_value_t = 0.0, allow_negative_numbers = true)]
     pub(crate) temperature: f64,
-    /// Draw only from so many of the likeliest tokens
+    /// Sample only from the K most likely tokens
     #[arg(long, value_name = "K", value_parser = value_parser!(u32).range(1..))]
     pub(crate) top_k: Option<u32>,
-    /// Draw only from the likeliest tokens that together have this probability
+    /// Sample only from the most likely tokens whose probabilities sum to P
     #[arg(long, value_name = "P", allow_negative_numbers = true)]
     pub(crate) top_p: Option<f64>,
-    /// Above 1, make the tokens of the prompt and of the text so far less likely
+    /// A factor above 1 makes tokens less likely if the prompt or the text already has them
     #[arg(long, value_name = "FACTOR", default_value_t = 1.0, allow_negative_numbers = true)]
     pub(crate) repetition_penalty: f64,
-    /// Above 1, search for the likeliest text with so many beams
+    /// Use beam search with this many beams, if it is above 1
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=1024))]
     pub(crate) beams: u16,
-    /// The seed of the draws
+    /// The seed for sampling
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub(crate) seed: u64,
-    /// End before this text, which is left out; may be given several times
+    /// Stop before this text; can be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
     pub(crate) stop: Vec<String>,
-    /// Go on after the tokens with which the model ends a text
+    /// Continue past the model's end-of-sequence tokens
     #[arg(long)]
     pub(crate) ignore_eos: bool,
     /// Use these LoRA adapters: a folder of PEFT or of train, hf:ORG/NAME, or a .rill file that train has written

@@ -22,24 +22,24 @@ use clap::Parser;
 
 use self::console::report;
 
-/// Runs, shows, converts, trains and applies models. A model is a .rill, .onnx or .pt2 file, or a text model: a folder in
+/// Runs, inspects, converts and trains models. A model is a .rill, .onnx or .pt2 file, or a text model: a folder in
 /// Hugging Face's layout, or hf:ORG/NAME.
 #[derive(Parser)]
 #[command(name = "rillgraph", version)]
 enum Command {
-    /// Compute values of a model from tensors in files
+    /// Run a model on input tensors from files
     Run(run::Arguments),
     /// Print the graph of a model
     Show(show::Arguments),
-    /// Write a model in the format of another extension
+    /// Convert a model to another file format or precision
     Convert {
         /// A .rill, .onnx or .pt2 file, a folder or hf:ORG/NAME
         #[arg(value_name = "IN")]
         from: PathBuf,
-        /// A .rill or .onnx file, or a .py file of PyTorch source, whose weights go beside it; for a text model, also a folder
+        /// The .rill, .onnx or .py (PyTorch source) file to write; a text model can also be written as a folder
         #[arg(value_name = "OUT")]
         to: PathBuf,
-        /// Keep only what this value needs, in place of the model's outputs
+        /// Make this value an output, and drop what no output needs; can be repeated
         #[arg(long, value_name = "NAME")]
         keep: Vec<String>,
         #[command(flatten)]
@@ -53,6 +53,8 @@ enum Command {
     Predict(predict::Arguments),
     /// Write a text model's embedding of each row of data files
     #[command(mut_arg("bind", |bind| bind.hide(true)))]
+    #[command(mut_arg("out", |out| out.help("The .npy, .safetensors or .jsonl file to write")))]
+    #[command(mut_arg("text", |text| text.help("The column with the texts [default: the one that the model was trained on]")))]
     Embed(predict::Common),
     /// Continue a prompt, or each row of data files, with a language model
     Generate(Box<generate::Arguments>),

@@ -13,10 +13,10 @@ use crate::text;
 
 #[derive(clap::Args)]
 pub(crate) struct Import {
-    /// Make the ONNX inputs that this .npz or safetensors file has constants
+    /// Turn inputs of an ONNX model into constants, with the values in this .npz or safetensors file
     #[arg(long, value_name = "FILE")]
     pub(crate) bind: Vec<PathBuf>,
-    /// Skip the padding, which is where this [batch, time] input is zero; outputs are zero there
+    /// Skip padded positions, which are those where this [batch, time] mask is zero; outputs are zero there
     #[arg(long, value_name = "MASK_INPUT")]
     pub(crate) unpad: Option<String>,
 }

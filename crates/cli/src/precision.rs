@@ -8,10 +8,10 @@ use crate::console;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// The arithmetic and the weights of matmuls, convolutions and lookups: f32, bf16, int8 or int4
+    /// The precision of matmuls, convolutions and embedding tables: f32, bf16, int8 or int4
     #[arg(long, value_name = "NAME", default_value = "f32")]
     pub(crate) precision: Precision,
-    /// Leave the weights of this name or scope out of --precision; * is any text
+    /// Exclude the weights with this name or name scope from --precision; * matches any text
     #[arg(long, value_name = "PATTERN")]
     pub(crate) keep_f32: Vec<String>,
 }

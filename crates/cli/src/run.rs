@@ -14,10 +14,10 @@ use crate::model::{Import, differentiate, tensors, warn_if_untrained};
 pub(crate) struct Arguments {
     /// A .rill, .onnx or .pt2 file, a folder or hf:ORG/NAME
     model: PathBuf,
-    /// An .npz or safetensors file of inputs by name; X.lengths groups the rows of X into sequences
+    /// An .npz or safetensors file with the inputs, by name; the key X.lengths gives the sequence lengths of X
     #[arg(long, value_name = "FILE")]
     feed: Vec<PathBuf>,
-    /// Add the gradients of the sum of this value, to be fetched as NAME@GRAD
+    /// Differentiate the sum of this value; fetch a gradient as NAME@GRAD
     #[arg(long, value_name = "LOSS")]
     backward: Option<String>,
     /// A value to compute [default: the model's outputs]
@@ -29,15 +29,15 @@ pub(crate) struct Arguments {
     /// Use at most this many threads [default: all cores]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
-    /// Compute each op as it is written
+    /// Turn off graph optimisations
     #[arg(long)]
     no_optimize: bool,
-    /// Print where the time of a second run goes, on standard error
+    /// Run the model a second time, and print a profile on standard error
     #[arg(long)]
     profile: bool,
     #[command(flatten)]
     precision: crate::precision::Options,
-    /// Print the error of each result against f32, and the weights that add most of it, on standard error
+    /// Print how far each result is from f32, and which weights cause most of that, on standard error
     #[arg(long)]
     precision_report: bool,
     #[command(flatten)]

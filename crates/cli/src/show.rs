@@ -12,10 +12,10 @@ use crate::model::{Import, differentiate};
 pub(crate) struct Arguments {
     /// A .rill, .onnx or .pt2 file, a folder or hf:ORG/NAME
     model: PathBuf,
-    /// Add the gradients of the sum of this value
+    /// Differentiate the sum of this value, and show the gradient ops too
     #[arg(long, value_name = "LOSS")]
     backward: Option<String>,
-    /// Show what the optimiser makes of it
+    /// Show the graph after optimisation
     #[arg(long)]
     optimized: bool,
     /// What to print

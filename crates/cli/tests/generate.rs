@@ -8,9 +8,10 @@ mod tiny;
 use std::fs;
 use std::process::Stdio;
 
-use rillgraph::ErrorKind;
 use rillgraph::generate::{FinishReason, Sampling};
-use rillgraph_text::{DecodeStream, GenerateOptions, Message, TextGenerator, TextModel};
+use rillgraph::precision::{Conversion, Precision};
+use rillgraph::{Error, ErrorKind};
+use rillgraph_text::{DecodeStream, GenerateOptions, Message, Task, TaskConfig, TextGenerator, TextModel};
 use serde_json::{Map, Value as Json, json};
 
 use self::folder::Folder;
@@ -100,7 +101,8 @@ fn rows_keep_their_order_and_their_text_at_any_batch_size() {
     assert_eq!(text.strip_suffix('\n').unwrap(), rows[0]["completion"]);
     assert!(summary.starts_with("2 prompt tokens") && summary.contains("tokens/s"), "{summary}");
     let generator = TextGenerator::new(folder.model()).unwrap();
-    let completion = generator.complete("good film", &GenerateOptions::new(8).sampling(Sampling::new(3.0))).unwrap();
+    let completion =
+        generator.complete("good film", &GenerateOptions::new(8).sampling(Sampling::with_temperature(3.0))).unwrap();
     assert_eq!(completion.text, rows[0]["completion"]);
     assert!(completion.tokens.iter().map(|&id| u64::from(id)).eq(tokens(&rows[0])));
     assert_eq!(completion.finish_reason == FinishReason::StopToken, tokens(&rows[0]).last() == Some(&END));
@@ -199,7 +201,7 @@ fn chat_templates_are_found_and_start_the_prompt_once() {
         let generator = TextGenerator::new(folder.model()).unwrap();
         let reply = generator.chat(
             &[Message::system("very"), Message::user("good")],
-            &GenerateOptions::new(8).sampling(Sampling::new(3.0)),
+            &GenerateOptions::new(8).sampling(Sampling::with_temperature(3.0)),
         );
         assert_eq!(reply.unwrap().text + "\n", chat);
     }
@@ -281,6 +283,51 @@ fn templates_that_fail_or_never_end_are_errors() {
     // Only the deadline ends this one, so it gets a process of its own.
     folder.write("llama/chat_template.jinja", &doubled("[ns.x, ns.x]", "ns.x"));
     folder.refuses("generate llama --chat --prompt good", &[], "too much time");
+}
+
+#[test]
+fn a_chat_is_learnt_in_the_form_in_which_it_is_asked() {
+    let folder = Folder::with_models();
+    folder.write("pairs.csv", "text,then\ngood film,very bad book\nbook,good good\n");
+    let train = "train llama --task generate --chat --data pairs.csv --epochs 60 --lr 0.02 --out tuned --text text";
+    folder.refuses(train, &["then"], "no chat template");
+    folder.write("llama/chat_template.jinja", "é {{ messages[0].content }} ,");
+    folder.refuses(train, &[], "needs two columns");
+    folder.call(train, &["then"], 0);
+    let rows = folder.rows("tuned --chat");
+    assert_eq!([&rows[0]["completion"], &rows[3]["completion"]], [" very bad book", " good good"]);
+    folder.refuses("generate tuned --chat --prompt", &[r#"[{"role": "user", "contents": "good"}]"#], "`content`");
+}
+
+#[test]
+fn the_library_stops_at_texts_and_tells_the_kinds_of_mistakes_apart() {
+    let folder = Folder::with_models();
+    let generator = TextGenerator::new(folder.model()).unwrap().with_threads(1);
+    let options = GenerateOptions::new(8).sampling(Sampling::with_temperature(3.0));
+    let whole = generator.complete("good film", &options).unwrap();
+    let stop = &whole.text[whole.text.rfind(' ').unwrap()..];
+    let stopped = generator.complete("good film", &options.clone().stop_at(stop)).unwrap();
+    assert_eq!(
+        (&*stopped.text, stopped.finish_reason),
+        (whole.text.split(stop).next().unwrap(), FinishReason::StopText)
+    );
+
+    let classify = |labels: &[&str]| TaskConfig::new(Task::Classify(labels.iter().map(|&it| it.into()).collect()));
+    let kinds = [
+        (generator.complete("", &options).err(), ErrorKind::Feed),
+        (generator.chat(&[Message::user("good")], &options).err(), ErrorKind::Config),
+        (folder.model().with_adapters(folder.path("absent")).err(), ErrorKind::Io),
+        (folder.model().for_task(&classify(&[])).err(), ErrorKind::Config),
+        (folder.model().for_task(&classify(&["a", "a"])).err(), ErrorKind::Config),
+        (folder.model().for_task(&classify(&["a", "b"]).dropout(10.0)).err(), ErrorKind::Config),
+    ];
+    kinds.into_iter().for_each(|(error, kind)| assert_eq!(error.as_ref().map(Error::kind), Some(kind), "{error:?}"));
+
+    // A converted model still knows its base, which a folder of adapters names.
+    let mut model = folder.model();
+    assert!(model.convert(&Conversion::new(Precision::Int8)).unwrap().converted().count() > 0);
+    model.for_task(&TaskConfig::new(Task::Generate).lora(2)).unwrap().save_folder(folder.path("tuned")).unwrap();
+    assert!(fs::read_to_string(folder.path("tuned/adapter_config.json")).unwrap().contains("llama"));
 }
 
 #[test]

@@ -25,24 +25,24 @@ use crate::text;
 
 #[derive(clap::Args)]
 pub(crate) struct Common {
-    /// A .rill, .onnx or .pt2 file, a folder or hf:ORG/NAME, before any list of files
+    /// A .rill, .onnx or .pt2 file, a folder or hf:ORG/NAME; give it before --data
     pub(crate) model: PathBuf,
-    /// Files with a row for each result: CSV, TSV, JSON Lines or Parquet
+    /// The files to read, with one record a row: CSV, TSV, JSON Lines or Parquet
     #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
     pub(crate) data: Vec<PathBuf>,
-    /// The column of the texts, or for predict those of a pair [default: those that the model was trained on]
+    /// The column with the texts, or two columns for pairs of texts [default: those that the model was trained on]
     #[arg(long, value_name = "COLUMN", num_args = 1..=2)]
     pub(crate) text: Vec<String>,
-    /// Whether CSV files have a header, where that is in doubt
+    /// Whether CSV files have a header, in case that cannot be detected
     #[arg(long, value_name = "BOOL")]
     pub(crate) header: Option<bool>,
-    /// The file to write: .csv, .tsv or .jsonl for predict, and .npy, .safetensors or .jsonl for embed
+    /// The .csv, .tsv or .jsonl file to write
     #[arg(long, value_name = "FILE")]
     pub(crate) out: PathBuf,
-    /// Cut texts to so many tokens [default: the model's limit]
+    /// Truncate texts to this many tokens [default: the model's limit]
     #[arg(long, value_name = "N")]
     pub(crate) max_length: Option<usize>,
-    /// The most tokens in a batch of texts, unless one text has more
+    /// The maximum number of tokens in a batch; a longer text gets a batch of its own
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = value_parser!(u32).range(1..))]
     pub(crate) batch_tokens: u32,
     /// Use at most this many threads [default: all cores]
@@ -58,13 +58,13 @@ pub(crate) struct Common {
 pub(crate) struct Arguments {
     #[command(flatten)]
     pub(crate) common: Common,
-    /// Make an input of a numeric model of these columns [default: those that it was trained on, or the one of its name]
+    /// Read an input of a numeric model from these columns [default: those that it was trained on, or the column with its name]
     #[arg(long, value_name = "INPUT=A,B", value_parser = crate::train::parse_columns, conflicts_with = "text")]
     columns: Vec<(String, Vec<String>)>,
-    /// The value of a numeric model to write [default: the one that it was trained on, or its only output]
+    /// The output of a numeric model to write [default: the one that it was trained on, or its only output]
     #[arg(long, value_name = "NAME", conflicts_with = "text")]
     prediction: Option<String>,
-    /// Write the model's numbers as they are, and not the likeliest class
+    /// Write the model's raw outputs, instead of the most likely class
     #[arg(long)]
     pub(crate) raw: bool,
 }

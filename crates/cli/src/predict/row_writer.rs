@@ -115,9 +115,10 @@ fn cell_text(value: &Json) -> String {
     }
 }
 
-/// Puts an apostrophe before text that a spreadsheet would take for a formula. A negative number stays one.
+/// Puts an apostrophe before text that a spreadsheet would take for a formula. A negative number stays one, and so
+/// does a lone sign, which is a common label.
 fn escape_formula(text: Cow<'_, str>) -> String {
     let is_number = text.ends_with(|c: char| c.is_ascii_digit()) && text.replace(',', ".").parse::<f64>().is_ok();
     let is_formula = text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']);
-    if is_formula && !is_number { format!("'{text}") } else { text.into_owned() }
+    if is_formula && !is_number && !matches!(&*text, "+" | "-") { format!("'{text}") } else { text.into_owned() }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rillgraph::Tensor;
 use rillgraph::data::{Feeder, Reader, Table, TableRow};
-use rillgraph_text::{Tokenizer, Tokens};
+use rillgraph_text::{ChatTemplate, Message, Tokenizer, Tokens};
 
 use super::{warn_if_cut, words};
 use crate::paths::data_files;
@@ -25,8 +25,8 @@ pub(super) enum Kind {
     Tag(Classes),
     /// Two texts that belong together, or with a score of how alike they are.
     Embed { has_scores: bool },
-    /// A text, or a prompt and its completion.
-    Generate,
+    /// A text, or a prompt and its completion. With a template, those are a user's message and the reply.
+    Generate { template: Option<ChatTemplate> },
 }
 
 #[derive(Clone, Debug)]
@@ -138,9 +138,13 @@ impl RowEncoder {
                 let score = has_scores.then(|| similarity(target()).with_context(in_target)).transpose()?;
                 (first, [list(second.ids)?].into_iter().chain(score).collect())
             }
-            Kind::Generate => {
-                let (tokens, labels) =
-                    self.next_tokens((0..self.text_count).map(text).collect()).with_context(in_row)?;
+            Kind::Generate { template } => {
+                let encoded = match template {
+                    Some(template) => self.chat_tokens(template, text(0), text(1)),
+                    None => self.plain_tokens((0..self.text_count).map(text).collect()),
+                };
+                let (tokens, first_learnt) = encoded.with_context(in_row)?;
+                let labels = self.next_tokens(&tokens, first_learnt);
                 (tokens, vec![list(labels)?])
             }
         };
@@ -151,16 +155,30 @@ impl RowEncoder {
         })
     }
 
-    /// The tokens of a text, with the token that follows each. That of the last is the end of the text, unless it is cut.
-    /// The tokens of a prompt are not learnt.
-    fn next_tokens(&self, texts: Vec<&str>) -> Result<(Tokens, Vec<i64>)> {
+    /// The tokens of a text or of a prompt and its completion, and the position at which the last of those begins.
+    fn plain_tokens(&self, texts: Vec<&str>) -> Result<(Tokens, usize)> {
         let (tokens, starts) = self.tokenizer.encode_pieces(&texts)?;
-        let first_learnt = starts[texts.len() - 1];
+        Ok((tokens, starts[texts.len() - 1]))
+    }
+
+    /// The tokens of the prompt that `generate --chat` makes of a message, and then those of the reply. It also gives the
+    /// position at which the reply begins.
+    fn chat_tokens(&self, template: &ChatTemplate, message: &str, reply: &str) -> Result<(Tokens, usize)> {
+        let prompt = template.encode(&self.tokenizer, &[Message::user(message)])?;
+        let (mut tokens, starts) = self.tokenizer.encode_pieces([reply])?;
+        tokens.ids = [&prompt, &tokens.ids[starts[0]..starts[1]]].concat();
+        tokens.is_truncated |= tokens.ids.len() > self.tokenizer.max_length();
+        tokens.ids.truncate(self.tokenizer.max_length());
+        tokens.type_ids = vec![0; tokens.ids.len()];
+        Ok((tokens, prompt.len()))
+    }
+
+    /// The token that follows each token, where that is to be learnt. After the last comes the end of the text, unless it is cut.
+    fn next_tokens(&self, tokens: &Tokens, first_learnt: usize) -> Vec<i64> {
         let end = self.tokenizer.eos_token().filter(|end| !tokens.is_truncated && tokens.ids.last() != Some(end));
         let next =
             (1..=tokens.ids.len()).map(|next| tokens.ids.get(next).copied().or(end).filter(|_| next >= first_learnt));
-        let labels = next.map(|next| next.map_or(IGNORED, i64::from)).collect();
-        Ok((tokens, labels))
+        next.map(|next| next.map_or(IGNORED, i64::from)).collect()
     }
 }
 

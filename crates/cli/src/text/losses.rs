@@ -33,7 +33,7 @@ impl Examples {
                 (standard.metrics, standard.count)
             }
             Kind::Tag(_) => program.guard(|g| of_tokens(g, true))?,
-            Kind::Generate => program.guard(|g| of_tokens(g, false))?,
+            Kind::Generate { .. } => program.guard(|g| of_tokens(g, false))?,
             Kind::Embed { has_scores } => program.guard(|g| of_pairs(g, &model, *has_scores))?,
         };
         let names = [INPUT_IDS, TOKEN_TYPE_IDS, SECOND_IDS, TARGET].into_iter();

@@ -91,6 +91,7 @@ fn task(arguments: &Arguments, name: TaskName, text: &TextModel, columns: &[Stri
         name == TaskName::Classify || loss == DEFAULT_LOSS,
         "this task has a loss of its own, so --loss would be ignored"
     );
+    ensure!(name == TaskName::Generate || !arguments.text.chat, "--chat is only for --task generate");
     let own_labels = match (name, text.task()) {
         (TaskName::Classify, Task::Classify(labels)) | (TaskName::Tag, Task::Tag(labels)) => labels.as_slice(),
         _ => &[],
@@ -132,7 +133,10 @@ fn task(arguments: &Arguments, name: TaskName, text: &TextModel, columns: &[Stri
             classes().map(|classes| (Task::Tag(classes.labels.clone()), Kind::Tag(classes)))?
         }
         TaskName::Embed => {
-            ensure!(text_count == 2, "--task embed learns from pairs, so give --text two columns");
+            ensure!(
+                text_count == 2,
+                "--task embed learns from pairs, so give --text two columns\n  hint: to predict a column, use --task classify"
+            );
             (Task::Embed, Kind::Embed { has_scores: arguments.target.is_some() })
         }
         TaskName::Generate => {
@@ -140,7 +144,12 @@ fn task(arguments: &Arguments, name: TaskName, text: &TextModel, columns: &[Stri
                 arguments.target.is_none(),
                 "--task generate has no --target; give a completion as a second --text"
             );
-            (Task::Generate, Kind::Generate)
+            let is_chat = arguments.text.chat;
+            ensure!(
+                !is_chat || text_count == 2,
+                "--chat needs two columns of --text: the user's message and the reply"
+            );
+            (Task::Generate, Kind::Generate { template: is_chat.then(|| text.chat_template()).transpose()? })
         }
     })
 }

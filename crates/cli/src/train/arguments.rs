@@ -15,7 +15,7 @@ pub(crate) const DEFAULT_TARGET: &str = "label";
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// A .rill, .onnx or .pt2 file, a folder or hf:ORG/NAME, before any list of files
+    /// A .rill, .onnx or .pt2 file, a folder or hf:ORG/NAME; give it before --data
     pub(crate) model: PathBuf,
     /// Files to train on: CSV, TSV, JSON Lines, RecordIO, .npz, safetensors or Parquet
     #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
@@ -23,66 +23,66 @@ pub(crate) struct Arguments {
     /// Files to measure the loss on after each epoch
     #[arg(long, value_name = "FILE", num_args = 1..)]
     pub(crate) validation: Vec<PathBuf>,
-    /// A value of the model, or one of cross-entropy, binary-cross-entropy, mse and huber
+    /// The name of a loss in the model, or a standard loss: cross-entropy, binary-cross-entropy, mse or huber
     #[arg(long, default_value = DEFAULT_LOSS)]
     pub(crate) loss: String,
-    /// The value that a standard loss is attached to [default: the model's only output]
+    /// The output that a standard loss is computed from [default: the model's only output]
     #[arg(long, value_name = "NAME")]
     pub(super) prediction: Option<String>,
-    /// The column that a standard loss compares it with [default: label]
+    /// The column with the correct answers, for a standard loss [default: label]
     #[arg(long, value_name = "NAME")]
     pub(crate) target: Option<String>,
     /// The axis of the classes, for cross-entropy [default: the last]
     #[arg(long, value_name = "AXIS")]
     pub(super) class_axis: Option<usize>,
-    /// Make an input of these columns, and not of the one with its name; without a header, they are numbered from 1
+    /// Read an input from these columns, and not from the column with its name; without a header, columns are numbered from 1
     #[arg(long, value_name = "INPUT=A,B", value_parser = parse_columns)]
     pub(super) columns: Vec<(String, Vec<String>)>,
-    /// Whether CSV files have a header, where that is in doubt
+    /// Whether CSV files have a header, in case that cannot be detected
     #[arg(long, value_name = "BOOL")]
     pub(crate) header: Option<bool>,
     /// Write the trained model to this .rill, .onnx or .py file; for a text model, a path without an extension is a folder
     #[arg(long, value_name = "FILE", required_unless_present = "checkpoint")]
     pub(super) out: Option<PathBuf>,
 
-    /// How parameters follow their gradients; momentum is SGD with a momentum of 0.9
+    /// The optimizer; momentum is SGD with a momentum of 0.9
     #[arg(long, default_value = "adam", value_parser = OPTIMIZERS)]
     pub(super) optimizer: String,
     /// The learning rate
     #[arg(long, default_value_t = 1e-3)]
     pub(super) lr: f64,
-    /// How the learning rate falls to zero over all epochs, after any warm-up
+    /// How the learning rate decays to zero over all epochs, after any warm-up
     #[arg(long, default_value = "constant")]
     pub(super) schedule: Decay,
-    /// Raise the learning rate evenly over so many updates, or below 1 over this share of all
+    /// Warm up the learning rate linearly over this many updates; a number below 1 is a fraction of all updates
     #[arg(long, value_name = "N", default_value_t = 0.0)]
     pub(super) warmup: f64,
-    /// Update the weights once in so many steps, and at the end of an epoch, as if their batches were one
+    /// Accumulate gradients over this many steps before each update; an epoch always ends with an update
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..=1 << 32))]
     pub(super) accumulate: u64,
     /// Update only the rows of embedding tables that a step looks up
     #[arg(long, conflicts_with = "accumulate")]
     pub(super) sparse_embeddings: bool,
-    /// The weight decay: decoupled for adamw, and else an L2 penalty [default: 0.01 for adamw, else 0]
+    /// The weight decay, which is decoupled for adamw and an L2 penalty for the others [default: 0.01 for adamw, else 0]
     #[arg(long, value_name = "X")]
     pub(super) weight_decay: Option<f64>,
-    /// The greatest global norm of the gradients
+    /// Clip the gradients to this global norm
     #[arg(long, value_name = "NORM")]
     pub(super) clip: Option<f64>,
     #[command(flatten)]
     pub(super) weights: Selection,
     #[command(flatten)]
     pub(super) precision: crate::precision::Options,
-    /// How often to go through the data, resumed epochs included
+    /// The number of epochs, including those before a --resume
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..))]
     pub(super) epochs: u64,
-    /// Records in a step, on each rank [default: 32, or the size that the model fixes]
+    /// The number of records in a batch, on each MPI rank [default: 32, or the size that the model fixes]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub(super) batch_size: Option<u32>,
-    /// In place of --batch-size, as many records as have at most so many tokens or other rows
+    /// Fill each batch with records up to this many tokens or time steps, instead of using --batch-size
     #[arg(long, value_name = "N", conflicts_with = "batch_size", value_parser = value_parser!(u32).range(1..))]
     pub(super) batch_tokens: Option<u32>,
-    /// How many records are shuffled at a time; 1 keeps their order
+    /// The size of the shuffle buffer, in records; 1 keeps their order
     #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = value_parser!(u32).range(1..))]
     pub(super) shuffle: u32,
     /// The seed of the shuffling, and of the new weights of a text model
@@ -91,11 +91,11 @@ pub(crate) struct Arguments {
     /// Use at most this many threads [default: all cores]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     pub(super) threads: Option<u16>,
-    /// Under mpirun, let each rank train by itself, and average the weights after every so many steps
+    /// Under mpirun, let each rank train by itself, and average the weights every N steps
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     pub(super) average_every: Option<u64>,
 
-    /// Write to --out the epoch that does best on --validation, and not the last [default: loss]
+    /// Write the epoch with the best --validation result to --out, instead of the last epoch [default: loss]
     #[arg(long, value_name = "METRIC", num_args = 0..=1, default_missing_value = "loss", value_parser = ["loss", "accuracy"])]
     #[arg(requires_all = ["validation", "out"])]
     pub(super) keep_best: Option<String>,
@@ -105,10 +105,10 @@ pub(crate) struct Arguments {
     /// Save all state to this .rill file after each epoch, and on Ctrl-C
     #[arg(long, value_name = "FILE")]
     pub(super) checkpoint: Option<PathBuf>,
-    /// Also save after every so many steps
+    /// Also save every N steps
     #[arg(long, value_name = "N", requires = "checkpoint", value_parser = value_parser!(u64).range(1..))]
     pub(super) checkpoint_every: Option<u64>,
-    /// Go on from the checkpoint, if it exists
+    /// Continue from the checkpoint, if it exists
     #[arg(long, requires = "checkpoint")]
     pub(super) resume: bool,
     #[command(flatten)]
@@ -119,7 +119,7 @@ pub(crate) struct Arguments {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub(super) enum Decay {
-    /// It does not fall
+    /// Keep the learning rate constant
     Constant,
     Linear,
     Cosine,
@@ -129,32 +129,35 @@ pub(super) enum Decay {
 #[command(next_help_heading = "Text models")]
 #[group(conflicts_with_all = ["columns", "prediction", "class_axis"])]
 pub(crate) struct TextOptions {
-    /// What the model is to learn [default: what it does already]
+    /// The task to train for [default: the model's current task]
     #[arg(long, requires = "text")]
     pub(crate) task: Option<TaskName>,
-    /// The column of the texts, or the two of a pair
+    /// The column with the texts, or two columns for pairs of texts
     #[arg(long, value_name = "COLUMN", num_args = 1..=2)]
     pub(crate) text: Vec<String>,
-    /// Train low-rank adapters of this rank, and any head for classes, in place of all weights
+    /// For --task generate: treat the two columns as a user's message and the reply, in the model's chat template
+    #[arg(long, requires = "text")]
+    pub(crate) chat: bool,
+    /// Freeze the model, and train LoRA adapters of this rank and any classification head
     #[arg(long, value_name = "RANK", requires = "text", value_parser = value_parser!(u16).range(1..=4096))]
     pub(crate) lora: Option<u16>,
-    /// Cut texts to so many tokens [default: the model's limit, and at most 1024 for --task generate]
+    /// Truncate texts to this many tokens [default: the model's limit, and at most 1024 for --task generate]
     #[arg(long, value_name = "N", requires = "text")]
     pub(crate) max_length: Option<usize>,
-    /// Drop out at this rate wherever the architecture does [default: 0]
+    /// The dropout rate, wherever the architecture has dropout [default: 0]
     #[arg(long, value_name = "RATE", requires = "text")]
     pub(crate) dropout: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum TaskName {
-    /// A label for each text or pair, or with --loss mse a number
+    /// Predict a label for each text or pair; with --loss mse, predict a number
     Classify,
-    /// A label for each word
+    /// Predict a label for each word
     Tag,
-    /// Vectors that are alike for the two texts of a pair, or as alike as --target says
+    /// Give the two texts of a pair similar embeddings, or the similarity that --target has
     Embed,
-    /// The next token of a text, or of the second of two
+    /// Predict the next token; with two columns, learn only the second
     Generate,
 }
 
@@ -189,6 +192,7 @@ impl Arguments {
             "task": self.text.task.as_ref().and_then(word),
             "text": (!self.text.text.is_empty()).then_some(&self.text.text),
             "target": self.target.as_ref().filter(|_| !self.text.text.is_empty()),
+            "chat": self.text.chat.then_some(true),
             "lora": self.text.lora,
             "max-length": self.text.max_length,
             "dropout": self.text.dropout,

@@ -1,6 +1,6 @@
 //! The model and the settings that the options ask for.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rillgraph::generate::{BeamSearch, Request, Sampling};
 use rillgraph::{DType, NO_FEEDS, Steps, Streamer};
 use rillgraph_recipe::with_program;
@@ -61,7 +61,7 @@ impl<'a> Job<'a> {
             Some(template) => {
                 let system = self.arguments.system.as_deref().map(Message::system);
                 let json: Json = serde_json::from_str(prompt).unwrap_or_default();
-                let messages = conversation(&json).unwrap_or_else(|| vec![Message::user(prompt)]);
+                let messages = conversation(&json)?.unwrap_or_else(|| vec![Message::user(prompt)]);
                 template.encode(&self.tokenizer, &Vec::from_iter(system.into_iter().chain(messages)))?
             }
             None => self.tokenizer.encode_prompt(prompt)?,
@@ -104,10 +104,12 @@ impl<'a> Job<'a> {
     }
 }
 
-/// The messages, if this is a list of objects that each have a role and a content.
-fn conversation(json: &Json) -> Option<Vec<Message>> {
-    let messages = json.as_array().filter(|messages| !messages.is_empty())?;
-    messages.iter().map(|message| Some(Message::new(message["role"].as_str()?, message["content"].as_str()?))).collect()
+/// The messages, if this is a list that starts with an object that has a role.
+fn conversation(json: &Json) -> Result<Option<Vec<Message>>> {
+    let Some(messages) = json.as_array().filter(|_| json[0].get("role").is_some()) else { return Ok(None) };
+    let read = |message: &Json| Some(Message::new(message["role"].as_str()?, message["content"].as_str()?));
+    let messages = messages.iter().map(read).collect::<Option<_>>();
+    messages.map(Some).context("each message of a conversation needs a `role` and a `content` that are strings")
 }
 
 /// The compiled model, whose weights a run without any step has prepacked.
@@ -126,7 +128,7 @@ fn ready_streamer(text: &TextModel, arguments: &Arguments) -> Result<Streamer> {
 
 fn sampling(arguments: &Arguments) -> Result<Sampling> {
     let Arguments { temperature, top_k, top_p, repetition_penalty, beams, .. } = *arguments;
-    let mut sampling = Sampling::new(temperature).repetition_penalty(repetition_penalty);
+    let mut sampling = Sampling::with_temperature(temperature).repetition_penalty(repetition_penalty);
     if let Some(k) = top_k {
         sampling = sampling.top_k(k as usize);
     }
