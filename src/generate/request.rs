@@ -26,6 +26,8 @@ pub enum FinishReason {
     MaxTokens,
     /// The model has no position left for it; see [`Streamer::max_length`](crate::Streamer::max_length).
     MaxLength,
+    /// The text has reached one of its stop texts. This module sees only tokens, so only `rillgraph-text` gives this reason.
+    StopText,
 }
 
 impl Request {
@@ -64,7 +66,7 @@ impl Request {
             Some(start) => start,
             None => {
                 let hint = "open a stream with the inputs of the sequence, and give it to `Request::on_stream`";
-                let needs_inputs = model.streamer.open_inputs().next().is_some();
+                let needs_inputs = model.streamer.static_inputs().next().is_some();
                 let opened = model.streamer.open(NO_FEEDS);
                 (opened.map_err(|error| if needs_inputs { error.hint(hint) } else { error })?, Vec::new())
             }

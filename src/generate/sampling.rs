@@ -26,11 +26,11 @@ impl Default for Sampling {
 impl Sampling {
     /// Takes the token with the greatest logit, and of several the first.
     pub fn greedy() -> Self {
-        Self::new(0.0)
+        Self::with_temperature(0.0)
     }
 
     /// Draws from the softmax of the logits divided by `temperature`. Zero is greedy.
-    pub fn new(temperature: f64) -> Self {
+    pub fn with_temperature(temperature: f64) -> Self {
         Self { temperature, top_k: None, top_p: 1.0, repetition_penalty: 1.0, seed: 0 }
     }
 

@@ -96,7 +96,7 @@ fn alone(streamer: &Streamer, request: Request) -> Vec<u32> {
 }
 
 fn sampled(seed: u64, prompt: &[u32], max_tokens: usize) -> Request {
-    Request::new(prompt, max_tokens).sampling(Sampling::new(1.5).repetition_penalty(1.1).seed(seed))
+    Request::new(prompt, max_tokens).sampling(Sampling::with_temperature(1.5).repetition_penalty(1.1).seed(seed))
 }
 
 /// Checks that tokens are drawn in proportion to `weights`, within a request and over the seeds of several.
@@ -123,18 +123,18 @@ fn check_draws(logits: &[f32], sampling: Sampling, weights: &[f64]) {
 #[test]
 fn draws_follow_the_filtered_distribution() {
     let logits = [0.1f32, 0.4, 0.0, 0.2, 0.3].map(f32::ln);
-    let plain = || Sampling::new(1.0);
+    let plain = || Sampling::with_temperature(1.0);
     check_draws(&logits, plain(), &[1.0, 4.0, 0.0, 2.0, 3.0]);
     check_draws(&logits, plain().top_k(99), &[1.0, 4.0, 0.0, 2.0, 3.0]);
-    check_draws(&logits, Sampling::new(0.5), &[1.0, 16.0, 0.0, 4.0, 9.0]);
-    check_draws(&logits, Sampling::new(1e300), &[1.0, 1.0, 0.0, 1.0, 1.0]);
-    check_draws(&logits, Sampling::new(1e-300), &[0.0, 1.0, 0.0, 0.0, 0.0]);
+    check_draws(&logits, Sampling::with_temperature(0.5), &[1.0, 16.0, 0.0, 4.0, 9.0]);
+    check_draws(&logits, Sampling::with_temperature(1e300), &[1.0, 1.0, 0.0, 1.0, 1.0]);
+    check_draws(&logits, Sampling::with_temperature(1e-300), &[0.0, 1.0, 0.0, 0.0, 0.0]);
     check_draws(&logits, plain().top_k(2), &[0.0, 4.0, 0.0, 0.0, 3.0]);
     check_draws(&logits, plain().top_p(0.75), &[0.0, 4.0, 0.0, 2.0, 3.0]);
     check_draws(&logits, plain().top_p(1e-30), &[0.0, 1.0, 0.0, 0.0, 0.0]);
     // Top-p sees the probabilities that the temperature and top-k have left.
     check_draws(&logits, plain().top_k(3).top_p(0.75), &[0.0, 4.0, 0.0, 0.0, 3.0]);
-    check_draws(&logits, Sampling::new(0.5).top_p(0.75), &[0.0, 16.0, 0.0, 0.0, 9.0]);
+    check_draws(&logits, Sampling::with_temperature(0.5).top_p(0.75), &[0.0, 16.0, 0.0, 0.0, 9.0]);
     // Top-k keeps ties, and top-p does not.
     check_draws(&[1.0, 0.0, 1.0, 1.0], plain().top_k(2), &[1.0, 0.0, 1.0, 1.0]);
     check_draws(&[1.0; 4], plain().top_p(0.5), &[1.0, 1.0, 0.0, 0.0]);
@@ -147,7 +147,7 @@ fn filters_of_a_large_vocabulary_equal_a_sort() {
     let heavier = |weight: f64| weights.iter().filter(move |&&other| other > weight);
     let only = |keep: &dyn Fn(f64) -> bool| Vec::from_iter(weights.iter().map(|&it| if keep(it) { it } else { 0.0 }));
     let total: f64 = weights.iter().sum();
-    let plain = || Sampling::new(1.0);
+    let plain = || Sampling::with_temperature(1.0);
     check_draws(&logits, plain().top_k(40), &only(&|weight| heavier(weight).count() < 40));
     for p in [0.3, 0.8] {
         check_draws(&logits, plain().top_p(p), &only(&|weight| heavier(weight).sum::<f64>() < p * total));
@@ -328,7 +328,7 @@ fn logits_without_a_distribution_end_only_their_request() {
     let rows = [[1.0, 0.0, 0.0, 0.0], [1.0, nan, 0.0, 0.0], [0.0, 0.0, 0.0, infinity], [-infinity; 4]];
     let streamer = Model::bigram(floats([4, 4], rows.as_flattened())).streamer();
     for (token, cause) in [(1, "NaN"), (2, "is infinite"), (3, "no token is possible")] {
-        for sampling in [Sampling::greedy(), Sampling::new(1.0).top_k(2).top_p(0.5)] {
+        for sampling in [Sampling::greedy(), Sampling::with_temperature(1.0).top_k(2).top_p(0.5)] {
             let mut generator = Generator::new(&streamer).unwrap();
             let bad = generator.add(Request::new([token], 3).sampling(sampling)).unwrap();
             let good = generator.add(Request::new([0], 3)).unwrap();
@@ -357,7 +357,7 @@ fn bad_requests_and_models_are_refused() {
     refused(generator.add(Request::new([0, 3, 1], 1)), "cannot feed the prompt's token 3");
     let with = |sampling| Request::new([0], 1).sampling(sampling);
     for bad in [-1.0, f64::NAN, f64::INFINITY] {
-        refused(generator.add(with(Sampling::new(bad))), "the temperature must");
+        refused(generator.add(with(Sampling::with_temperature(bad))), "the temperature must");
     }
     for bad in [0.0, -1.0, f64::NAN, 1e99] {
         refused(generator.add(with(Sampling::greedy().top_p(bad))), "top-p must");
@@ -368,7 +368,7 @@ fn bad_requests_and_models_are_refused() {
 
     refused(BeamSearch::new(0).run(&streamer, Request::new([0], 1)), "a width of at least 1");
     refused(BeamSearch::new(2).length_penalty(f64::NAN).run(&streamer, Request::new([0], 1)), "must be finite");
-    refused(BeamSearch::new(2).run(&streamer, with(Sampling::new(1.0))), "cannot have a temperature");
+    refused(BeamSearch::new(2).run(&streamer, with(Sampling::with_temperature(1.0))), "cannot have a temperature");
 
     let of = |ops: fn(&Guard)| Generator::new(&Model::new(ops).streamer()).map(drop);
     refused(of(|g| _ = g.input("x", "f32[seqs/steps, 2]").tanh().named("logits")), "one integer for each step");

@@ -134,7 +134,7 @@ fn tokens(count: usize, rng: &mut Rng) -> Vec<i64> {
 fn open(streamer: &Streamer, rng: &mut Rng) -> Tracked {
     let source = tokens([0, 1, 4, 70][rng.usize(..4)], rng);
     let feed = batch([&source[..]]);
-    let stream = streamer.open(streamer.open_inputs().map(|(name, _)| (name, &feed))).unwrap();
+    let stream = streamer.open(streamer.static_inputs().map(|(name, _)| (name, &feed))).unwrap();
     Tracked { stream, source, steps: Vec::new() }
 }
 

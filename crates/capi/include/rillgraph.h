@@ -151,8 +151,10 @@ typedef struct RgStreaming {
   size_t cache_limit;
   // The most steps that a stream may have. A model with a table of positions has a limit by itself.
   size_t max_length;
-  // Unless it is 0, cached keys and values are rounded to f16.
-  uint32_t f16_cache;
+  // The most bytes that one run may need for its results and intermediate values.
+  size_t memory_limit;
+  // The RgDtype of cached keys and values: RG_F32 or RG_F16.
+  uint32_t cache_dtype;
 } RgStreaming;
 
 // One open sequence of a streamer. No number is given out twice, and none is 0.
@@ -239,7 +241,7 @@ RgStatus rg_network_set_threads(struct RgNetwork *network, size_t threads);
 // Has its matmuls, convolutions and lookups use "bf16", "int8" or "int4", but for the weights that match one of the
 // `keep_count` patterns of `keep_f32`. "f32" changes nothing, and no precision can be taken back. A network with a loss
 // keeps all weights in f32 for "bf16", and otherwise those that are trainable. Quantised weights are no longer among
-// those of rg_network_weights.
+// those of rg_network_get_weights.
 //
 // Unless `summary` is null, it gets a new string that lists the weights that are left as they were.
 RgStatus rg_network_set_precision(struct RgNetwork *network,

@@ -129,7 +129,7 @@ pub unsafe extern "C" fn rg_network_set_threads(network: *mut RgNetwork, threads
 /// Has its matmuls, convolutions and lookups use "bf16", "int8" or "int4", but for the weights that match one of the
 /// `keep_count` patterns of `keep_f32`. "f32" changes nothing, and no precision can be taken back. A network with a loss
 /// keeps all weights in f32 for "bf16", and otherwise those that are trainable. Quantised weights are no longer among
-/// those of rg_network_weights.
+/// those of rg_network_get_weights.
 ///
 /// Unless `summary` is null, it gets a new string that lists the weights that are left as they were.
 #[unsafe(no_mangle)]

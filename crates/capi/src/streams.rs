@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 
 use anyhow::{Context, Result, bail};
-use rillgraph::{DType, Steps, Stream, Streamer};
+use rillgraph::{Steps, Stream, Streamer};
 
 use crate::network::{RgNetwork, locked};
 use crate::pointers::{Buffer, free, give, item, items, text};
 use crate::status::{RgStatus, guarded};
-use crate::tensors::{RgTensor, RgTensors, read_feeds};
+use crate::tensors::{RgTensor, RgTensors, read_dtype, read_feeds};
 
 /// The step-by-step form of a causal model, with its open streams.
 pub struct RgStreamer {
@@ -33,8 +33,10 @@ pub struct RgStreaming {
     pub cache_limit: usize,
     /// The most steps that a stream may have. A model with a table of positions has a limit by itself.
     pub max_length: usize,
-    /// Unless it is 0, cached keys and values are rounded to f16.
-    pub f16_cache: u32,
+    /// The most bytes that one run may need for its results and intermediate values.
+    pub memory_limit: usize,
+    /// The RgDtype of cached keys and values: RG_F32 or RG_F16.
+    pub cache_dtype: u32,
 }
 
 /// Which of a run's new steps to compute the outputs for.
@@ -98,7 +100,7 @@ pub unsafe extern "C" fn rg_streamer_new(
     })
 }
 
-fn configured(mut streamer: Streamer, options: &RgStreaming) -> rillgraph::Result<Streamer> {
+fn configured(mut streamer: Streamer, options: &RgStreaming) -> Result<Streamer> {
     if options.threads > 0 {
         streamer = streamer.with_threads(options.threads);
     }
@@ -108,7 +110,10 @@ fn configured(mut streamer: Streamer, options: &RgStreaming) -> rillgraph::Resul
     if options.max_length > 0 {
         streamer = streamer.with_max_length(options.max_length);
     }
-    if options.f16_cache > 0 { streamer.with_cache_dtype(DType::F16) } else { Ok(streamer) }
+    if options.memory_limit > 0 {
+        streamer = streamer.with_memory_limit(options.memory_limit);
+    }
+    Ok(streamer.with_cache_dtype(read_dtype(options.cache_dtype)?)?)
 }
 
 /// Frees a streamer, and closes its streams.

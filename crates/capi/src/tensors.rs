@@ -36,6 +36,10 @@ const DTYPES: [DType; 14] = {
     [F32, F64, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64, Bool, Complex64]
 };
 
+pub(crate) fn read_dtype(number: u32) -> Result<DType> {
+    DTYPES.get(number as usize).copied().with_context(|| format!("{number} is no RgDtype"))
+}
+
 /// Groups the rows of a tensor, or the sequences of the next level, into sequences.
 #[repr(C)]
 pub struct RgLevel {
@@ -78,7 +82,7 @@ pub struct RgTensors {
 impl RgTensor {
     /// Its pointers must be valid.
     unsafe fn read<'a>(&self) -> Result<(&'a str, Tensor)> {
-        let dtype = *DTYPES.get(self.dtype as usize).with_context(|| format!("{} is no RgDtype", self.dtype))?;
+        let dtype = read_dtype(self.dtype)?;
         // SAFETY: the caller vouches for them.
         unsafe {
             let shape = items("shape", self.shape, self.rank)?;

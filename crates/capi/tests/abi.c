@@ -276,7 +276,7 @@ static void streams(const char *model) {
     OK(rg_network_load(model, NULL, &network));
     FAILS(RG_UNSUPPORTED, "cannot stream `loss`", rg_streamer_new(network, (const char *[]){"loss"}, 1, NULL, &small));
     OK(rg_streamer_new(network, logits, 1, &(RgStreaming){.threads = 1, .max_length = 11}, &streamer));
-    OK(rg_streamer_new(network, logits, 1, &(RgStreaming){.threads = 1, .cache_limit = 100}, &small));
+    OK(rg_streamer_new(network, logits, 1, &(RgStreaming){.threads = 1, .cache_limit = 100, .cache_dtype = RG_F16}, &small));
     rg_network_free(network);
 
     size_t count = 13, length;

@@ -45,17 +45,24 @@ impl TextModel {
 pub struct GenerateOptions {
     max_tokens: usize,
     sampling: Sampling,
+    stop_texts: Vec<String>,
 }
 
 impl GenerateOptions {
     /// Generates at most this many tokens, each the likeliest one.
     pub fn new(max_tokens: usize) -> Self {
-        Self { max_tokens, sampling: Sampling::greedy() }
+        Self { max_tokens, sampling: Sampling::greedy(), stop_texts: Vec::new() }
     }
 
     /// Chooses the tokens in this way.
     pub fn sampling(self, sampling: Sampling) -> Self {
         Self { sampling, ..self }
+    }
+
+    /// Ends the text just before the first place where it has `text`. There may be several stop texts.
+    pub fn stop_at(mut self, text: &str) -> Self {
+        self.stop_texts.push(text.to_owned());
+        self
     }
 }
 
@@ -63,17 +70,17 @@ impl GenerateOptions {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Completion {
-    /// The text, without the prompt and without a stop token.
+    /// The text, without the prompt and without a stop token or stop text.
     pub text: String,
-    /// The generated tokens, with any stop token as the last.
+    /// The generated tokens, including a stop token or those of a stop text.
     pub tokens: Vec<u32>,
-    /// Whether the model ended the text, or a limit cut it short.
+    /// Why the text ends here.
     pub finish_reason: FinishReason,
 }
 
 /// A language model that turns a prompt into text. Threads may share one.
 ///
-/// For batches, beams, stop texts, or text while it is generated, use [`rillgraph::generate`] with
+/// For batches, beams, cancellation, or text while it is generated, use [`rillgraph::generate`] with
 /// [`TextModel::streamer`] and a [`DecodeStream`].
 ///
 /// ```no_run
@@ -83,7 +90,7 @@ pub struct Completion {
 /// let model = TextGenerator::new(TextModel::load("hf:HuggingFaceTB/SmolLM2-135M-Instruct")?)?;
 /// println!("{}", model.complete("The capital of France is", &GenerateOptions::new(20))?.text);
 ///
-/// let options = GenerateOptions::new(50).sampling(Sampling::new(0.7).seed(1));
+/// let options = GenerateOptions::new(50).sampling(Sampling::with_temperature(0.7).seed(1));
 /// println!("{}", model.chat(&[Message::user("Name a fruit.")], &options)?.text);
 /// # Ok::<(), rillgraph::Error>(())
 /// ```
@@ -104,6 +111,11 @@ impl TextGenerator {
         Ok(Self { streamer, stop_tokens: model.stop_tokens(&tokenizer)?, tokenizer, template: model.chat_template() })
     }
 
+    /// Lets each call use at most this many threads. The default is all cores.
+    pub fn with_threads(self, threads: usize) -> Self {
+        Self { streamer: self.streamer.with_threads(threads), ..self }
+    }
+
     /// The text that follows `prompt`, up to a [stop token](TextModel::stop_tokens) or the limit of `options`.
     pub fn complete(&self, prompt: &str, options: &GenerateOptions) -> Result<Completion> {
         self.generate(&self.tokenizer.encode_prompt(prompt)?, options)
@@ -119,7 +131,8 @@ impl TextGenerator {
         let request = Request::new(prompt, options.max_tokens).sampling(options.sampling.clone());
         let mut generator = Generator::new(&self.streamer)?;
         generator.add(request.stop_tokens(self.stop_tokens.clone()))?;
-        let mut decoder = DecodeStream::new(&self.tokenizer, prompt)?;
+        let decoder = DecodeStream::new(&self.tokenizer, prompt)?;
+        let mut decoder = options.stop_texts.iter().try_fold(decoder, |decoder, text| decoder.stop_at(text))?;
         let (mut text, mut tokens) = (String::new(), Vec::new());
         loop {
             for (_, token) in generator.step()? {
@@ -128,7 +141,9 @@ impl TextGenerator {
                 if token.finish_reason != Some(FinishReason::StopToken) {
                     text += &decoder.push(token.id)?;
                 }
-                if let Some(finish_reason) = token.finish_reason {
+                if let Some(finish_reason) =
+                    decoder.is_stopped().then_some(FinishReason::StopText).or(token.finish_reason)
+                {
                     return Ok(Completion { text: text + &decoder.finish()?, tokens, finish_reason });
                 }
             }

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use rillgraph::formats::Model;
+use rillgraph::precision::{Conversion, ConversionReport};
 use rillgraph::{DType, ErrorKind, Program, Scope, UnpadReport};
 
 use crate::architecture::{Blueprint, is_of_head, is_of_pooler};
@@ -98,9 +99,14 @@ impl TextModel {
         &self.model
     }
 
-    /// Gives up its program, weights and metadata, so that converting its precision can free the weights.
+    /// Gives up its program, weights and metadata.
     pub fn into_model(self) -> Model {
         self.model
+    }
+
+    /// Converts its weights to another [precision](rillgraph::precision), and reports which have been left as they were.
+    pub fn convert(&mut self, conversion: &Conversion) -> rillgraph::Result<ConversionReport> {
+        conversion.apply(&mut self.model.program, &mut self.model.scope)
     }
 
     /// What it computes.
@@ -135,7 +141,11 @@ impl TextModel {
 
     fn rebuilt(self, config: &TaskConfig) -> Result<Self> {
         let TaskConfig { ref task, has_pairs, dropout, seed, lora_rank } = *config;
+        ensure!((0.0..1.0).contains(&dropout), "the rate of dropout must be at least 0 and below 1, but is {dropout}");
         let keeps_head = *task == self.task;
+        if !keeps_head {
+            task.check_labels()?;
+        }
         let is_kept = |name: &str| keeps_head || !is_of_head(name);
         let kept = self.model.scope.iter().filter(|(name, _)| is_kept(name));
         let weights: Scope = kept.map(|(name, tensor)| (name, tensor.clone())).collect();

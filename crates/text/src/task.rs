@@ -1,5 +1,7 @@
 //! What a model computes for its texts.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value as Json, json};
 
@@ -40,6 +42,17 @@ impl Task {
             Task::Classify(_) => "classify",
             Task::Tag(_) => "tag",
             Task::Generate => "generate",
+        }
+    }
+
+    /// Fails unless a new head can be made for these labels.
+    pub(crate) fn check_labels(&self) -> Result<()> {
+        let (Task::Classify(labels) | Task::Tag(labels)) = self else { return Ok(()) };
+        ensure!(!labels.is_empty(), "the task needs at least one label");
+        let mut seen = HashSet::new();
+        match labels.iter().find(|label| !seen.insert(*label)) {
+            Some(label) => bail!("the task has the label {label:?} twice"),
+            None => Ok(()),
         }
     }
 

@@ -48,7 +48,7 @@ pub struct Streamer {
     opening: Served,
     step: Served,
     /// The positions of the inputs that `open` is fed.
-    sequence_inputs: Vec<usize>,
+    static_inputs: Vec<usize>,
     inputs: StreamInputs,
     caches: Vec<CacheShape>,
     has_f16_cache: bool,
@@ -96,7 +96,7 @@ impl Streamer {
         let program = program.pruned(outputs.iter().copied())?;
         let graph = &*program.graph;
         let outputs: Vec<_> = outputs.iter().map(|&output| graph.interface.value(output)).collect::<Result<_>>()?;
-        let Streamed { opening, opening_results, sequence_inputs, step, step_results, inputs, caches, max_length } =
+        let Streamed { opening, opening_results, static_inputs, step, step_results, inputs, caches, max_length } =
             stream(graph, &outputs)?;
 
         let settings = Settings::from_environment();
@@ -110,11 +110,11 @@ impl Streamer {
         };
         Ok(Self {
             id: unique(),
-            opening: serve(opening, &sequence_inputs, opening_results)?,
+            opening: serve(opening, &static_inputs, opening_results)?,
             step: serve(step, &inputs.of_user, step_results)?,
             program,
             outputs,
-            sequence_inputs,
+            static_inputs,
             inputs,
             caches,
             has_f16_cache: false,
@@ -182,8 +182,8 @@ impl Streamer {
     }
 
     /// The inputs that [`open`](Self::open) must be fed, with their types.
-    pub fn open_inputs(&self) -> impl Iterator<Item = (&str, &Type)> {
-        self.described(&self.sequence_inputs)
+    pub fn static_inputs(&self) -> impl Iterator<Item = (&str, &Type)> {
+        self.described(&self.static_inputs)
     }
 
     fn described<'a>(&'a self, positions: &'a [usize]) -> impl Iterator<Item = (&'a str, &'a Type)> {
@@ -204,11 +204,11 @@ impl Streamer {
     }
 
     fn open_resolved(&self, feeds: &[Feed<'_>]) -> Result<Stream> {
-        let bindings = self.check_feeds(feeds, &self.sequence_inputs, "opening a stream")?;
+        let bindings = self.check_feeds(feeds, &self.static_inputs, "opening a stream")?;
         let position = self.program.graph.interface.declarations.len();
         let batch =
             Declared::at(&self.opening.graph, position).ty.shape()[0].atom().expect("a symbol counts sequences");
-        if self.open_inputs().any(|(_, ty)| ty.binds(batch)) {
+        if self.static_inputs().any(|(_, ty)| ty.binds(batch)) {
             let count = bindings.size(&batch.clone().into());
             ensure!(count == 1, Feed, "a stream is opened with one sequence, but the feeds have {count}");
         }
@@ -343,7 +343,7 @@ impl Streamer {
             let Declared { name, is_input, .. } = Declared::at(graph, feed.position);
             let error = error!(Feed, "{action} does not take `{name}`");
             return Err(error.hint(match is_input {
-                true if self.sequence_inputs.contains(&feed.position) => "it is given once, when a stream is opened",
+                true if self.static_inputs.contains(&feed.position) => "it is given once, when a stream is opened",
                 true => "it is given to each run",
                 false => "it is state, and a streamer takes only inputs",
             }));

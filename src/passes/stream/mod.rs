@@ -35,7 +35,7 @@ pub(crate) struct Streamed {
     /// The first value of each carry, then the static values, and then the keys and values of each static cache.
     pub(crate) opening_results: Vec<Value>,
     /// The positions of the user's inputs that the opening needs.
-    pub(crate) sequence_inputs: Vec<usize>,
+    pub(crate) static_inputs: Vec<usize>,
     pub(crate) step: Graph,
     /// The outputs for the wanted steps, and then the next value of each carry.
     pub(crate) step_results: Vec<Value>,

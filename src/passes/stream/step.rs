@@ -32,7 +32,7 @@ pub(super) fn build(graph: &Graph, analysis: &Analysis<'_>, opening: Opening) ->
 
     Ok(Streamed {
         opening_results: opening.results(),
-        sequence_inputs: opening.user_inputs(analysis),
+        static_inputs: opening.user_inputs(analysis),
         opening: opening.graph,
         step: guard.finish()?,
         step_results,

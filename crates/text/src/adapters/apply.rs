@@ -34,7 +34,9 @@ impl TextModel {
                 let config = folder.text(CONFIG).and_then(|text| text.with_context(|| format!("there is no {CONFIG}")));
                 config.and_then(|config| Trained::of_folder(&folder, &config))
             } else {
-                ensure!(source.exists(), "{}: there is no such folder or file", in_source());
+                if !source.exists() {
+                    bail_as!(Io, "{}: there is no such folder or file", in_source());
+                }
                 let is_rill = source.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("rill"));
                 ensure!(is_rill, "{}: adapters are in a folder, in hf:ORG/NAME or in a .rill file", in_source());
                 Trained::of_model(Self::load(source)?)
@@ -93,12 +95,9 @@ impl Trained {
 
     fn apply_to(self, base: TextModel) -> Result<TextModel> {
         let Self { config, scale, stored, metadata: own_metadata } = self;
-        ensure!(
-            base.description().text(IMPORTED).is_none()
-                && base.description().text(CONFIG).is_none()
-                && !base.has_merged_adapters,
-            "the base model is imported from ONNX, or has adapters already"
-        );
+        if [IMPORTED, CONFIG].iter().any(|name| base.description().text(name).is_some()) || base.has_merged_adapters {
+            bail_as!(Config, "the base model is imported from ONNX, or has adapters already");
+        }
         let (architecture, is_narrow) = (base.description().architecture()?, !base.is_plain());
         let TextModel { mut model, task: base_task, .. } = base;
         let mut metadata = std::mem::take(&mut model.metadata);
@@ -110,8 +109,9 @@ impl Trained {
             None => task_of(&config, &stored, base_task.clone())?,
         };
         if !is_narrow {
-            let merged =
-                from_weights(&architecture, merge(model.scope, &architecture, &stored, scale)?, metadata, task)?;
+            let weights =
+                merge(model.scope, &architecture, &stored, scale).context("the adapters do not fit this model")?;
+            let merged = from_weights(&architecture, weights, metadata, task)?;
             return Ok(TextModel { has_merged_adapters: true, ..merged });
         }
         ensure!(task == base_task, "the adapters are for another task than their narrow base model");

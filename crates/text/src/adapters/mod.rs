@@ -88,8 +88,8 @@ pub(crate) fn contents(text: &TextModel, config: &str) -> Result<Contents> {
     let settings = Settings::parse(CONFIG, Some(config))?;
     ensure!(
         settings.get("base_model_name_or_path").is_some(),
-        "these adapters fit no base model that is stored, since the model had adapters before\n  \
-         hint: write a .rill file, or first make a base model of the earlier adapters with `convert`"
+        "these adapters fit no base model that is stored: the model had adapters before, or came from `from_model`\n  \
+         hint: write a .rill file, or first save the model without these adapters, and load that"
     );
     let modules = settings.texts("modules_to_save")?.unwrap_or_default();
     let is_in_module = |name: &str| name.split('.').take(2).any(|scope| modules.contains(&scope));

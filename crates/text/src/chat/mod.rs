@@ -16,7 +16,7 @@ use serde_json::Value as Json;
 
 pub use self::message::Message;
 use crate::description::{CHAT_TEMPLATE, Description, SPECIAL_TOKENS, TOKENIZER_CONFIG};
-use crate::error::reported;
+use crate::error::{bail_as, reported};
 use crate::{TextModel, Tokenizer};
 
 const NAME: &str = "template";
@@ -63,7 +63,7 @@ impl ChatTemplate {
                 source.context("none of the model's chat templates is named `default`")?
             }
             (None, Some(_)) => bail!("{TOKENIZER_CONFIG}: `chat_template` must be a string, or a list of named ones"),
-            (None, None) => bail!("the model has no chat template"),
+            (None, None) => bail_as!(Config, "the model has no chat template"),
         };
         ensure!(source.len() <= MOST_SOURCE, "the chat template has more than {} MiB", MOST_SOURCE >> 20);
 
@@ -93,7 +93,9 @@ impl ChatTemplate {
     }
 
     fn render_within_limits(&self, messages: &[Message]) -> Result<String> {
-        ensure!(!messages.is_empty(), "a conversation needs at least one message");
+        if messages.is_empty() {
+            bail_as!(Feed, "a conversation needs at least one message");
+        }
         let messages = Value::from_iter(
             messages
                 .iter()
