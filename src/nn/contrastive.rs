@@ -24,7 +24,7 @@ pub struct ContrastiveLoss<T = f64> {
     is_symmetric: bool,
 }
 
-impl<'g, T: Operand<'g>> ContrastiveLoss<T> {
+impl<'g, T: Operand<'g> + Copy> ContrastiveLoss<T> {
     /// A loss with this temperature, which must be above 0. A scale of 20 is a temperature of 0.05.
     pub fn new(temperature: T) -> Self {
         Self { temperature, is_symmetric: false }

@@ -483,3 +483,7 @@ fn layers_refuse_what_would_be_wrong_without_a_word() {
     let cause = refusal(|g| _ = tokens.logits(g.name_scope("encoder", || tokens.apply(g.input("ids", "i64[n]")))));
     assert!(cause.contains("there is no table `tokens.w`"), "{cause}");
 }
+
+/// The list of the API does not show whether a trait can be used with `dyn`, so this must keep compiling.
+const _: fn(&dyn rillgraph::Operand<'_>, &dyn rillgraph::optim::Optimizer, &dyn rillgraph::extend::CustomOp) =
+    |_, _, _| ();

@@ -24,24 +24,25 @@ mod sealed {
         Number(f64),
     }
 
-    pub trait Sealed<'g>: Copy {
-        fn term(self) -> Term<'g>;
+    /// It has no bound such as `Copy`, which would keep users from naming `dyn Operand`.
+    pub trait Sealed<'g> {
+        fn term(&self) -> Term<'g>;
 
         /// The number, unless this is a value of the program.
-        fn as_number(self) -> Option<f64> {
+        fn as_number(&self) -> Option<f64> {
             if let Term::Number(number) = self.term() { Some(number) } else { None }
         }
     }
 
     impl<'g> Sealed<'g> for Var<'g> {
-        fn term(self) -> Term<'g> {
-            Term::Var(self)
+        fn term(&self) -> Term<'g> {
+            Term::Var(*self)
         }
     }
 
     impl<'g> Sealed<'g> for f64 {
-        fn term(self) -> Term<'g> {
-            Term::Number(self)
+        fn term(&self) -> Term<'g> {
+            Term::Number(*self)
         }
     }
 }
