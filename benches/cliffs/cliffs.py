@@ -8,6 +8,7 @@ twice as long, and DIFFERS if the results do.
 """
 
 import argparse
+import json
 import re
 import statistics
 import subprocess
@@ -78,6 +79,7 @@ def main() -> int:
     parser.add_argument("command", type=Path)
     parser.add_argument("parts", nargs="*", help="only the cases whose names have one of these")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--json", type=Path, metavar="OUT", help="also write the ratios here")
     args = parser.parse_intermixed_args()
 
     print(f"{'case':32} {'ours, ms':>9} {'ORT, ms':>9} {'ratio':>7}")
@@ -95,6 +97,8 @@ def main() -> int:
         worst = max(ratios, key=lambda name: ratios[name])
         mean = statistics.geometric_mean(ratios.values())
         print(f"geometric mean of {len(ratios)}: {mean:.2f}; worst: {worst}, {ratios[worst]:.2f}")
+    if args.json:
+        args.json.write_text(json.dumps(ratios))
     return 0 if all_agree else 1
 
 

@@ -5,7 +5,7 @@ the English Web Treebank's `en_ewt-ud-test.conllu.gz`, and FOLDER keeps the conv
 
 | part | gives |
 | --- | --- |
-| speed | tokens a second, for prompts and for decoding, in interleaved rounds |
+| speed | tokens a second in interleaved rounds, of which the best also go to `FOLDER/speed.json` |
 | quality | the size of each file, and the mean KL divergence from f32 over 320 tokens |
 | memory | the peak memory of the command and of llama.cpp, and the time to the first token |
 | contexts | the time of a token at several lengths, and the share of the memory's bandwidth |
@@ -32,6 +32,12 @@ HERE = Path(__file__).parent
 OURS = ["int8", "int4"]
 THEIRS = ["q8_0", "q4_0", "bf16", "f16"]
 SCORED = 320
+#: The rates that go to `speed.json`, and their titles in a chart.
+CHARTED = {
+    "prompt_1": "reading a prompt",
+    "decode_1": "decoding 1 sequence",
+    "decode_16": "decoding 16 sequences",
+}
 
 Command = list[str | Path]
 
@@ -81,6 +87,15 @@ def speed(setting: Setting) -> None:
         rates = [[report[column] for report in own] for column in columns]
         cells = [f"{max(it):,.0f} ({statistics.median(it):,.0f})" for it in rates]
         print(f"| {name} | {' | '.join(cells)} |")
+
+    best = {
+        title: {
+            f"{'rillgraph' if name in OURS else 'llama.cpp'} {name}": max(it[column] for it in own)
+            for name, own in reports.items()
+        }
+        for column, title in CHARTED.items()
+    }
+    (setting.folder / "speed.json").write_text(json.dumps(best))
 
 
 def quality(setting: Setting) -> None:

@@ -36,6 +36,8 @@ TRAINING = {
     "classify": (32, 24, "--task classify --target genre --lr 1e-4"),
     "lora": (16, 8, "--task generate --lora 8 --lr 1e-3"),
 }
+#: What a chart calls each job.
+TITLES = {"embed": "embedding", "classify": "fine-tuning a classifier", "lora": "training LoRA"}
 HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
 
@@ -156,6 +158,18 @@ def cosines(folder: Path) -> str:
     return f"{each.mean():.5f}, {each.min():.4f}"
 
 
+def best_rates(records: dict[str, Record], tokens: dict[str, int]) -> dict[str, dict[str, float]]:
+    """The tokens a second of each engine at each job. PyTorch has its best number of groups."""
+    rates: dict[str, dict[str, float]] = {}
+    for name, record in records.items():
+        job, _, variant = name.partition("/")
+        is_peer = variant in PEERS or variant.startswith("pytorch")
+        engine = " ".join(variant.split("-")[:2]) if is_peer else f"rillgraph {variant}"
+        own = rates.setdefault(TITLES[job], {})
+        own[engine] = max(own.get(engine, 0), tokens[job] / min(record.seconds))
+    return rates
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("treebank", type=Path)
@@ -165,6 +179,7 @@ def main() -> None:
     )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--json", type=Path, metavar="OUT", help="also write the best rates here")
     args = parser.parse_args()
     known = contestants()
     chosen = [name for name in known if any(fnmatch.fnmatch(name, it) for it in args.patterns)]
@@ -183,6 +198,8 @@ def main() -> None:
             f"{count / min(record.seconds):,.0f} | {count / statistics.median(record.seconds):,.0f}"
         )
         print(f"| {name} | {rates} | {record.peak_mib:,} | {record.cosines} |")
+    if args.json:
+        args.json.write_text(json.dumps(best_rates(records, tokens)))
 
 
 if __name__ == "__main__":
