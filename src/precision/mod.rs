@@ -88,7 +88,11 @@ impl Conversion {
     /// Cloning a program or a scope copies no data, so keep clones if you need the f32 model too.
     #[track_caller]
     pub fn apply(&self, program: &mut Program, scope: &mut Scope) -> Result<ConversionReport> {
-        self.apply_to(&|_| true, program, scope)
+        let report = self.apply_to(&|_| true, program, scope)?;
+        if report.converted().next().is_some() {
+            rillgraph_kernels::trim_heap();
+        }
+        Ok(report)
     }
 
     /// Like [`apply`](Self::apply), for only the weights whose names are `chosen`.
